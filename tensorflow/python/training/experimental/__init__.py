@@ -1,0 +1,1 @@
+"""Large-batch training in little memory, for TensorFlow graph mode."""

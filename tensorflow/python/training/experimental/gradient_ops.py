@@ -1,0 +1,78 @@
+"""Arithmetic that treats dense and sparse gradients alike."""
+
+from typing import Any, Callable, List, Sequence, Tuple
+
+from tensorflow.python.framework import constant_op, dtypes
+from tensorflow.python.ops import array_ops, math_ops
+
+from . import tf_compat
+
+Gradient = Any  # A Tensor or an IndexedSlices.
+Pairs = List[Tuple[Gradient, Any]]  # (gradient, variable)
+
+
+def is_sparse(gradient: Gradient) -> bool:
+  return isinstance(gradient, tf_compat.IndexedSlices)
+
+
+def values(gradient: Gradient) -> tf_compat.Tensor:
+  """The numbers that a gradient holds."""
+  return gradient.values if is_sparse(gradient) else gradient
+
+
+def map_values(fn: Callable[[Any], Any], gradient: Gradient) -> Gradient:
+  """Applies `fn` to a gradient's numbers; None stays None."""
+  if gradient is None:
+    return None
+  if is_sparse(gradient):
+    return tf_compat.IndexedSlices(
+      fn(gradient.values), gradient.indices, gradient.dense_shape
+    )
+  return fn(gradient)
+
+
+def wide_dtype(dtype: dtypes.DType) -> dtypes.DType:
+  """The type to compute in: float32, or float64 for float64."""
+  is_double = dtype.base_dtype == dtypes.float64
+  return dtypes.float64 if is_double else dtypes.float32
+
+
+def cast(gradient: Gradient, dtype: dtypes.DType) -> Gradient:
+  return map_values(lambda x: math_ops.cast(x, dtype.base_dtype), gradient)
+
+
+def widen(gradient: Gradient) -> Gradient:
+  return map_values(lambda x: cast(x, wide_dtype(x.dtype)), gradient)
+
+
+def merge_rows(gradient: Gradient) -> Gradient:
+  """Adds up the duplicate rows of a sparse gradient; a dense one is kept."""
+  if not is_sparse(gradient):
+    return gradient
+  ids, positions = array_ops.unique(gradient.indices)
+  rows = math_ops.unsorted_segment_sum(
+    gradient.values, positions, array_ops.size(ids)
+  )
+  return tf_compat.IndexedSlices(rows, ids, gradient.dense_shape)
+
+
+def each_finite(gradients: Sequence[Gradient]) -> tf_compat.Tensor:
+  """A bool vector that tells, for each gradient, whether it is finite."""
+  return tf_compat.stack(
+    [math_ops.reduce_all(math_ops.is_finite(_testable(g))) for g in gradients]
+  )
+
+
+def all_finite(gradients: Sequence[Gradient]) -> tf_compat.Tensor:
+  """A bool scalar; None counts as finite."""
+  present = [g for g in gradients if g is not None]
+  if not present:
+    return constant_op.constant(True)
+  return math_ops.reduce_all(each_finite(present))
+
+
+def _testable(gradient: Gradient) -> tf_compat.Tensor:
+  # TensorFlow 1.15 has no IsFinite kernel for bfloat16.
+  numbers = values(gradient)
+  is_bfloat = getattr(numbers, "dtype", None) == dtypes.bfloat16
+  return widen(numbers) if is_bfloat else numbers

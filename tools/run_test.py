@@ -1,0 +1,52 @@
+"""Runs a test file with the library importable as `tf_headroom`.
+
+    python tools/run_test.py PATH_TO_TEST [TestClass.test_name ...]
+
+Under Bazel the library's folder holds only the files that the target declares,
+so a missing `deps` entry is an ImportError, in child processes too.
+"""
+
+import os
+import pathlib
+import runpy
+import sys
+import tempfile
+
+_LIBRARY = "tensorflow/python/training/experimental"
+
+
+def _link_package(library: pathlib.Path, package: pathlib.Path) -> None:
+  package.mkdir()
+  for source in library.glob("*"):
+    (package / source.name).symlink_to(source)
+  if not (package / "__init__.py").exists():
+    (package / "__init__.py").touch()
+
+
+def _require_gpu() -> None:
+  import tensorflow as tf
+
+  if not tf.config.experimental.list_physical_devices("GPU"):
+    sys.exit("This is a GPU test, and TensorFlow finds no GPU.")
+
+
+def main() -> None:
+  # Not resolve(): it would follow Bazel's links back to the whole checkout.
+  library = pathlib.Path(os.path.abspath(__file__)).parents[1] / _LIBRARY
+  test = pathlib.Path(os.path.abspath(sys.argv.pop(1)))
+  os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+  if os.environ.get("TF_HEADROOM_REQUIRE_GPU"):
+    _require_gpu()
+  with tempfile.TemporaryDirectory() as path:
+    _link_package(library, pathlib.Path(path, "tf_headroom"))
+    os.environ["PYTHONPATH"] = sys.path[0] = path
+    if test.parent == library:
+      name = "tf_headroom." + test.stem
+      runpy.run_module(name, run_name="__main__", alter_sys=True)
+    else:
+      sys.path.insert(1, str(test.parent))
+      runpy.run_path(str(test), run_name="__main__")
+
+
+if __name__ == "__main__":
+  main()
