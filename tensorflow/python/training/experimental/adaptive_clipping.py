@@ -1,0 +1,197 @@
+"""Unit-wise adaptive gradient clipping (Brock et al., 2021)."""
+
+import numbers
+from typing import Any, Callable, Hashable, List, Optional, Tuple
+
+import numpy as np
+from tensorflow.python.framework import dtypes, ops
+from tensorflow.python.ops import array_ops, math_ops
+from tensorflow.python.ops import variables as variables_lib
+
+from . import (
+  arguments,
+  clipping,
+  compat_precision,
+  gradient_ops,
+  norms,
+  tf_compat,
+)
+
+Gradients = List[gradient_ops.Gradient]
+
+
+def adaptive_clip(
+  clip_factor: float = 0.01,
+  eps: float = 1e-3,
+  *,
+  axes: Any = None,
+  exclude: Any = None,
+) -> clipping.Transform:
+  """Limits each unit's gradient to a fraction of the norm of its weights.
+
+  A unit's gradient is scaled down to a norm of
+  `clip_factor * max(norm(weights), eps)`, if it is longer than that.
+
+  >>> kernel = tf.Variable([[3.0, 60.0], [4.0, 80.0]])  # A column is a unit.
+  >>> gradient = tf.constant([[0.0, 0.0], [8.0, 8.0]])
+  >>> [(clipped, _)] = hr.adaptive_clip(0.5)([(gradient, kernel)])
+  >>> with tf.Session() as session:
+  ...   session.run(kernel.initializer)
+  ...   session.run(clipped).tolist()
+  [[0.0, 0.0], [2.5, 8.0]]
+
+  Args:
+    clip_factor: The largest ratio of the two norms; above 0.
+    eps: The least norm that weights count as having, so that weights that
+      start at zero can move; above 0.
+    axes: The axes that one unit spans: an int, a list of ints, None for the
+      default, or a function from a variable to one of these. By default a
+      scalar or a vector is one unit, and otherwise a unit spans all axes but
+      the last, as in dense and convolution kernels. Use 1 for an embedding
+      table and [0, 1] for a depthwise kernel.
+    exclude: The variables to leave unclipped: a list of them, or a function
+      that returns True for them.
+
+  Returns:
+    A transform, for `AccumulatingOptimizer` or to call on pairs.
+  """
+  clip_factor = arguments.number_above("clip_factor", clip_factor)
+  eps = arguments.number_above("eps", eps)
+  is_excluded = _as_predicate(exclude)
+  if not callable(axes):
+    axes = _as_ints(axes)
+
+  def axes_of(variable: Any) -> List[int]:
+    chosen = _as_ints(axes(variable)) if callable(axes) else axes
+    return _resolved(chosen, variable)
+
+  def group_of(variable: Any) -> Optional[Hashable]:
+    """Puts together the shards that hold parts of the same units."""
+    if is_excluded(variable):
+      return None
+    info = compat_precision.slice_info(variable)
+    offsets = [] if info is None else info.var_offset
+    spanned = axes_of(variable)
+    place = tuple(x for axis, x in enumerate(offsets) if axis not in spanned)
+    return clipping.whole_variable(variable), place
+
+  def clip(gradients: Gradients, shards: List[Any]) -> Gradients:
+    spanned = axes_of(shards[0])
+    _require_whole_units(shards, spanned)
+
+    def limit(parts: Gradients, weights: List[Any]) -> Gradients:
+      wide = [math_ops.cast(w, parts[0].dtype) for w in weights]
+      peak, root = norms.factors(wide, spanned)
+      bound = math_ops.maximum(clip_factor * peak * root, clip_factor * eps)
+      return clipping.limit_norm(parts, bound, spanned)
+
+    if 0 in spanned or not any(map(gradient_ops.is_sparse, gradients)):
+      return limit(gradients, [ops.convert_to_tensor(v) for v in shards])
+    # Each unit lies within a row, so only the touched rows are read.
+    if len(shards) == 1:
+      return limit(
+        gradients, [array_ops.gather(shards[0], gradients[0].indices)]
+      )
+    ids, rows, positions = _aligned_rows(gradients)
+    limited = limit(rows, [array_ops.gather(v, ids) for v in shards])
+    return [
+      clipping.with_values(g, array_ops.gather(x, p))
+      for g, x, p in zip(gradients, limited, positions)
+    ]
+
+  return clipping.grouped_transform("adaptive_clip", group_of, clip)
+
+
+def _aligned_rows(gradients: Gradients) -> Tuple[Any, List[Any], List[Any]]:
+  """Lines up the gradients of shards that split a table's columns.
+
+  Returns:
+    The ids of the rows that any of them touches, each gradient's values for
+    those ids, and the positions of its own rows among them.
+  """
+  values = [gradient_ops.values(g) for g in gradients]
+  counts = [array_ops.shape(x)[0] for x in values]
+  own_ids = [
+    g.indices if gradient_ops.is_sparse(g) else math_ops.range(count)
+    for g, count in zip(gradients, counts)
+  ]
+  ids, positions = array_ops.unique(
+    array_ops.concat([math_ops.cast(x, dtypes.int64) for x in own_ids], 0)
+  )
+  positions = array_ops.split(
+    positions, tf_compat.stack(counts), num=len(counts)
+  )
+  rows = [
+    math_ops.unsorted_segment_sum(x, p, array_ops.size(ids))
+    for x, p in zip(values, positions)
+  ]
+  return ids, rows, positions
+
+
+def _require_whole_units(shards: List[Any], axes: List[int]) -> None:
+  infos = [compat_precision.slice_info(shard) for shard in shards]
+  if infos[0] is None:
+    return
+  held = sum(np.prod([info.var_shape[a] for a in axes]) for info in infos)
+  if held != np.prod([infos[0].full_shape[a] for a in axes]):
+    raise ValueError(
+      f"The units of {infos[0].full_name} span its shards, but adaptive_clip "
+      "got gradients for only some of them. Train all of its shards, or put "
+      "all of them in `exclude`."
+    )
+
+
+def _as_ints(axes: Any) -> Optional[List[int]]:
+  if axes is None:
+    return None
+  listed = list(axes) if isinstance(axes, (list, tuple, range)) else [axes]
+  if any(
+    isinstance(axis, bool) or not isinstance(axis, numbers.Integral)
+    for axis in listed
+  ):
+    raise ValueError(
+      "`axes` must be None, an int, a list of ints, or a function from a "
+      f"variable to one of these, got {axes!r}."
+    )
+  return [int(axis) for axis in listed]
+
+
+def _resolved(axes: Optional[List[int]], variable: Any) -> List[int]:
+  """The axes that a unit of `variable` spans, none of them negative."""
+  rank = variable.shape.ndims
+  if rank is None:
+    raise ValueError(
+      f"adaptive_clip cannot find the units of {variable.name}, whose rank is "
+      "unknown. Give the variable a shape, or put it in `exclude`."
+    )
+  if axes is None:
+    return list(range(rank if rank <= 1 else rank - 1))
+  resolved = {axis % rank for axis in axes if -rank <= axis < rank}
+  if len(resolved) != len(axes):
+    raise ValueError(
+      f"`axes` {axes} are not distinct axes of {variable.name}, which has rank "
+      f"{rank}. To choose axes for each variable, pass a function that maps a "
+      "variable to its axes, or to None for the default."
+    )
+  return sorted(resolved)
+
+
+def _as_predicate(exclude: Any) -> Callable[[Any], bool]:
+  if callable(exclude):
+    return exclude
+  if exclude is None:
+    exclude = []
+  listed = exclude if isinstance(exclude, (list, tuple, set)) else [exclude]
+  excluded = []
+  for item in listed:
+    if isinstance(item, variables_lib.PartitionedVariable):
+      excluded.extend(item)
+    elif isinstance(item, variables_lib.Variable):
+      excluded.append(item)
+    else:
+      raise ValueError(
+        "`exclude` must be a list of variables, or a function such as "
+        f'`lambda v: "logits" in v.name`, got {item!r}.'
+      )
+  by_id = {id(variable): variable for variable in excluded}
+  return lambda variable: id(variable) in by_id
