@@ -1,0 +1,263 @@
+"""Packs short sequences into full rows, so that little work goes on padding."""
+
+import functools
+import numbers
+from typing import Any, Callable, Dict, Mapping, Tuple
+
+import numpy as np
+from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.data.ops import dataset_ops
+from tensorflow.python.framework import dtypes, ops, tensor_spec
+from tensorflow.python.ops import array_ops, check_ops, math_ops
+
+from . import arguments, compat_packing, tf_compat
+
+_Fields = Dict[str, Any]
+
+
+def pack_sequences(
+  max_length: int, *, pad_id: int = 0, split: bool = False
+) -> Callable[[Any], Any]:
+  """Returns a transformation, for `dataset.apply`, that packs sequences.
+
+  An input element is a vector of integer tokens, or a dict of vectors of one
+  length that has `"tokens"`. An output element is a dict of vectors of
+  `max_length`: the input's fields, `"positions"` (from 0 in each sequence) and
+  `"segment_ids"` (from 1 in each row; 0 marks padding). Empty sequences are
+  dropped. Sequences are reordered within a buffer of at most 1,024, and the
+  same input always gives the same rows.
+
+  >>> data = tf.data.Dataset.from_tensor_slices([3, 4, 2]).map(tf.range)
+  >>> data = data.apply(hr.pack_sequences(5, pad_id=-1)).batch(2)
+  >>> with tf.Session() as session:
+  ...   rows = session.run(tf.data.make_one_shot_iterator(data).get_next())
+  >>> rows["tokens"].tolist()
+  [[0, 1, 2, 0, 1], [0, 1, 2, 3, -1]]
+  >>> rows["segment_ids"].tolist()
+  [[1, 1, 1, 2, 2], [1, 1, 1, 1, 0]]
+
+  Args:
+    max_length: The length of a row.
+    pad_id: What pads `"tokens"`. Other fields are padded with zeros.
+    split: Whether a sequence longer than a row is cut into pieces, each of
+      which becomes a sequence of its own. If not, reading it raises an
+      `InvalidArgumentError`.
+  """
+  max_length = arguments.positive_int("max_length", max_length)
+  if not isinstance(pad_id, numbers.Integral) or isinstance(pad_id, bool):
+    raise ValueError(f"`pad_id` must be an integer, got {pad_id!r}.")
+  _check_bool("split", split)
+  # A longer row has more lengths of gap, so it needs more sequences to match.
+  buffer_size = min(max(2 * max_length, 256), 1024)
+  buffer_size = min(buffer_size, 1 + 2**28 // max_length)  # Offsets are int32.
+
+  def pack(dataset: Any) -> Any:
+    types = _field_types(dataset.element_spec, pad_id)
+    pads = {key: _zeros([], dtype) for key, dtype in types.items()}
+    pads["tokens"] += np.array(pad_id, pads["tokens"].dtype)
+    pads["positions"] = _zeros([], dtypes.int32)
+
+    pieces = dataset.map(_as_written(_cut, max_length, split)).unbatch()
+    buffers = pieces.padded_batch(buffer_size, ({k: [None] for k in types}, []))
+    # An empty buffer tells the scan that the input has ended.
+    end = {key: _zeros([0, 0], dtype) for key, dtype in types.items()}
+    buffers = buffers.concatenate(
+      dataset_ops.Dataset.from_tensors((end, _zeros([0], dtypes.int32)))
+    )
+    open_row = {key: np.full([max_length], pad) for key, pad in pads.items()}
+    step = _as_written(_pack_buffer, max_length, pads)
+    return compat_packing.scan(buffers, (open_row, 0), step).unbatch()
+
+  return pack
+
+
+def packed_attention_mask(segment_ids: Any, causal: bool = True) -> Any:
+  """Returns which keys each query of a packed row may attend to.
+
+  A token sees its own sequence alone. Padding sees only itself, so no softmax
+  is empty and masking with -Inf gives no NaN.
+
+  >>> with tf.Session() as session:
+  ...   mask = session.run(hr.packed_attention_mask([1, 1, 2, 0]))
+  >>> mask.astype(int).tolist()
+  [[1, 0, 0, 0], [1, 1, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]]
+
+  Args:
+    segment_ids: Integers of shape `[..., length]`; 0 marks padding.
+    causal: Whether a token is kept from seeing later ones.
+
+  Returns:
+    Booleans of shape `[..., query, key]`, true where attention is allowed.
+  """
+  _check_bool("causal", causal)
+  with ops.name_scope("packed_attention_mask"):
+    ids = ops.convert_to_tensor(segment_ids)
+    if not ids.dtype.is_integer or ids.shape.ndims == 0:
+      raise ValueError(
+        "`segment_ids` must be integers of shape [..., length], got "
+        f"{ids.dtype.name} of shape {ids.shape}."
+      )
+    ids = math_ops.cast(ids, dtypes.int64)
+    queries, keys = ids[..., :, None], ids[..., None, :]
+    column = math_ops.range(array_ops.shape(ids)[-1])
+    row = column[:, None]
+    mask = math_ops.equal(queries, keys) & math_ops.not_equal(queries, 0)
+    if causal:
+      mask &= column <= row
+    return mask | math_ops.equal(column, row)
+
+
+def _check_bool(name: str, value: Any) -> None:
+  if not isinstance(value, (bool, np.bool_)):
+    raise ValueError(f"`{name}` must be True or False, got {value!r}.")
+
+
+def _as_written(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
+  """Binds `args`, and keeps AutoGraph from rewriting the function."""
+  return autograph.do_not_convert()(functools.partial(function, *args))
+
+
+def _zeros(shape: Any, dtype: Any) -> np.ndarray:
+  if dtype == dtypes.string:
+    return np.full(shape, b"", object)
+  return np.zeros(shape, dtype.as_numpy_dtype)
+
+
+def _field_types(spec: Any, pad_id: int) -> _Fields:
+  """Returns each field's type, if such elements can be packed."""
+  specs = spec if isinstance(spec, Mapping) else {"tokens": spec}
+  are_vectors = all(
+    isinstance(s, tensor_spec.TensorSpec) and s.shape.ndims in (None, 1)
+    for s in specs.values()
+  )
+  if not are_vectors or "tokens" not in specs:
+    raise ValueError(
+      "pack_sequences takes a dataset of token vectors, or of dicts of dense "
+      "vectors with the key 'tokens'. Map the elements to that form, and batch "
+      f"after packing. Got {spec}."
+    )
+  for key in ("positions", "segment_ids"):
+    if key in specs:
+      raise ValueError(f"pack_sequences writes {key!r}; rename that field.")
+  dtype = specs["tokens"].dtype
+  if not dtype.is_integer:
+    raise ValueError(f"Tokens must be integer ids, got {dtype.name}.")
+  if not dtype.min <= pad_id <= dtype.max:
+    raise ValueError(
+      f"`pad_id` {pad_id} does not fit the tokens' type, {dtype.name}. Choose "
+      "another, or cast the tokens."
+    )
+  return {key: s.dtype for key, s in specs.items()}
+
+
+def _cut(max_length: int, split: bool, element: Any) -> Tuple[_Fields, Any]:
+  """Returns one element as a batch of pieces (none if empty), and lengths."""
+  fields = element if isinstance(element, Mapping) else {"tokens": element}
+  fields = {k: check_ops.ensure_shape(v, [None]) for k, v in fields.items()}
+  length = array_ops.size(fields["tokens"])
+  checks = []
+  for key in sorted(set(fields) - {"tokens"}):
+    size = array_ops.size(fields[key])
+    message = [f"pack_sequences: give {key!r} one value per token. It has"]
+    message += [size, "values, and 'tokens' has", length]
+    checks.append(tf_compat.assert_op(math_ops.equal(size, length), message))
+  if not split:
+    message = ["pack_sequences: a sequence has length", length]
+    message += [f"but max_length is {max_length}. Raise it or pass split=True."]
+    checks.append(tf_compat.assert_op(length <= max_length, message))
+  with ops.control_dependencies(checks):
+    starts = math_ops.range(0, length, max_length)
+  columns = math_ops.range(math_ops.minimum(length, max_length))
+  # The last piece is filled up with repeats, which its length leaves out.
+  index = math_ops.minimum(starts[:, None] + columns, length - 1)
+  pieces = {key: array_ops.gather(v, index) for key, v in fields.items()}
+  return pieces, math_ops.minimum(length - starts, max_length)
+
+
+def _place(lengths: Any, cursor: Any, max_length: int) -> Tuple[Any, Any]:
+  """Lays sequences out from `cursor`, along rows that are put end to end.
+
+  A row takes sequences in their order of arrival until it is nearly full, then
+  one or two that fill it exactly. That packs tighter than longest-first best
+  fit, and does not sort the rows by length.
+
+  Returns:
+    Where each sequence starts, and where the last one ends.
+  """
+  to_int = functools.partial(math_ops.cast, dtype=dtypes.int32)
+  count, total = array_ops.size(lengths), math_ops.reduce_sum(lengths)
+  index = math_ops.range(count)
+  reserve = 2 * total // math_ops.maximum(count, 1)
+  exact_fit = array_ops.one_hot(0, max_length + 1, dtype=dtypes.int32)
+
+  def place_some(todo: Any, starts: Any, cursor: Any) -> Any:
+    shortest = math_ops.reduce_min(lengths + (1 - todo) * max_length)
+    room = max_length - cursor % max_length
+    cursor += room * to_int(shortest > room)
+    room = max_length - cursor % max_length
+
+    # The earliest ones, all at once, while room for two typical ones is left.
+    left = lengths * todo
+    ends = math_ops.cumsum(left)
+    early = todo * to_int(ends <= room - reserve)
+    starts += early * (cursor + ends - left)
+    taken = math_ops.reduce_sum(early * left)
+    todo -= early
+
+    # Then one more: the longest that fills the row alone or with a partner,
+    # else the earliest that leaves a usable gap, else the longest that fits.
+    gap = room - taken - lengths
+    counts = math_ops.unsorted_segment_sum(todo, lengths, max_length + 1)
+    partners = array_ops.gather(counts + exact_fit, math_ops.maximum(gap, 0))
+    fills = partners > to_int(math_ops.equal(gap, lengths))
+    otherwise = math_ops.maximum(lengths, max_length * to_int(gap >= shortest))
+    score = math_ops.maximum(to_int(fills) * (max_length + lengths), otherwise)
+    fits = todo * to_int(gap >= 0)
+    rank = fits * (score * count - index)
+    best = fits * to_int(math_ops.equal(rank, math_ops.reduce_max(rank)))
+    starts += best * (cursor + taken)
+    cursor += taken + math_ops.reduce_sum(best * lengths)
+    return todo - best, starts, cursor
+
+  return tf_compat.while_loop(
+    lambda todo, *_: math_ops.reduce_sum(todo) > 0,
+    place_some,
+    (array_ops.ones_like(lengths), array_ops.zeros_like(lengths), cursor),
+    parallel_iterations=1,
+  )[1:]
+
+
+def _pack_buffer(
+  max_length: int, pads: _Fields, state: Any, buffer: Any
+) -> Tuple[Any, _Fields]:
+  """Returns the row that stays open for the next buffer, and the full rows."""
+  (open_row, used), (fields, lengths) = state, buffer
+  starts, end = _place(lengths, used, max_length)
+  shape = array_ops.shape(fields["tokens"])
+  columns = math_ops.range(shape[1])
+  fields = dict(fields, positions=array_ops.broadcast_to(columns, shape))
+
+  # Each cell of the rows reads from [padding, the open row, the buffer].
+  is_token = array_ops.reshape(columns < lengths[:, None], [-1])
+  tokens = math_ops.cast(array_ops.where(is_token)[:, 0], dtypes.int32)
+  cells = array_ops.reshape(starts[:, None] + columns, [-1])
+  kept = math_ops.range(used)
+  full = end // max_length
+  source = array_ops.scatter_nd(
+    array_ops.concat([kept, array_ops.gather(cells, tokens)], 0)[:, None],
+    array_ops.concat([kept, max_length + tokens], 0) + 1,
+    [(full + 1) * max_length],
+  )
+  source = array_ops.reshape(source, [-1, max_length])
+  rows = {}
+  for key, values in fields.items():
+    pool = [pads[key][None], open_row[key], array_ops.reshape(values, [-1])]
+    rows[key] = array_ops.gather(array_ops.concat(pool, 0), source)
+  state = {key: values[-1] for key, values in rows.items()}, end % max_length
+
+  is_real = math_ops.cast(source > 0, dtypes.int32)
+  is_first = math_ops.cast(math_ops.equal(rows["positions"], 0), dtypes.int32)
+  rows["segment_ids"] = math_ops.cumsum(is_first, axis=1) * is_real
+  is_last = math_ops.equal(shape[0], 0) & (used > 0)
+  ready = full + math_ops.cast(is_last, dtypes.int32)
+  return state, {key: values[:ready] for key, values in rows.items()}
