@@ -2,7 +2,8 @@
 
 import math
 import numbers
-from typing import Any
+import re
+from typing import Any, Optional
 
 
 def positive_int(name: str, value: Any, otherwise: str = "") -> int:
@@ -23,3 +24,30 @@ def number_above(name: str, value: Any, bound: float = 0) -> float:
       f"`{name}` must be a finite number above {bound}, got {value!r}."
     )
   return float(value)
+
+
+def choice(name: str, value: Any, *options: str) -> str:
+  """Returns the one of `options` that `value` spells, in any case."""
+  if not isinstance(value, str) or value.lower() not in options:
+    listed = " or ".join(f'"{option}"' for option in options)
+    raise ValueError(f"`{name}` must be {listed}, got {value!r}.")
+  return value.lower()
+
+
+def function(name: str, value: Any) -> Any:
+  """Returns `value`, if it is None or can be called."""
+  if value is not None and not callable(value):
+    raise ValueError(f"`{name}` must be a function or None, got {value!r}.")
+  return value
+
+
+def scope_name(value: Any) -> Optional[str]:
+  """Returns `value`, if it is None or can name a scope."""
+  pattern = r"[A-Za-z0-9.][\w.-]*(/[\w.-]+)*"
+  is_name = isinstance(value, str) and re.fullmatch(pattern, value, re.ASCII)
+  if value is not None and not is_name:
+    raise ValueError(
+      "`name` must be None or a scope name of letters, digits and `_.-/`, got "
+      f"{value!r}."
+    )
+  return value

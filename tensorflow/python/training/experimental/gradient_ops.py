@@ -2,7 +2,7 @@
 
 from typing import Any, Callable, List, Sequence, Tuple
 
-from tensorflow.python.framework import constant_op, dtypes
+from tensorflow.python.framework import constant_op, dtypes, ops
 from tensorflow.python.ops import array_ops, math_ops
 
 from . import tf_compat
@@ -43,6 +43,18 @@ def cast(gradient: Gradient, dtype: dtypes.DType) -> Gradient:
 
 def widen(gradient: Gradient) -> Gradient:
   return map_values(lambda x: cast(x, wide_dtype(x.dtype)), gradient)
+
+
+def add(a: Gradient, b: Gradient) -> Gradient:
+  """The sum of two gradients, widened, and sparse if both are."""
+  a, b = widen(a), widen(b)
+  if is_sparse(a) and is_sparse(b):
+    return tf_compat.IndexedSlices(
+      array_ops.concat([a.values, b.values], 0),
+      array_ops.concat([a.indices, b.indices], 0),
+      a.dense_shape,
+    )
+  return ops.convert_to_tensor(a) + ops.convert_to_tensor(b)
 
 
 def merge_rows(gradient: Gradient) -> Gradient:

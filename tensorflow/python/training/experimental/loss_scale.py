@@ -1,0 +1,292 @@
+"""Loss scale policies: by how much to multiply the loss, and when to skip."""
+
+import abc
+from typing import Any, Dict, List, Optional, Tuple
+
+import numpy as np
+import six
+from tensorflow.python.distribute import reduce_util
+from tensorflow.python.eager import context
+from tensorflow.python.framework import dtypes, ops
+from tensorflow.python.ops import array_ops, control_flow_ops, math_ops
+from tensorflow.python.util import nest
+
+from . import arguments, branching, gradient_ops, tf_compat
+
+_FLOAT32 = np.finfo(np.float32)
+
+
+def _checked_scale(name: str, value: Any) -> float:
+  scale = arguments.number_above(name, value)
+  if not float(_FLOAT32.tiny) <= scale <= float(_FLOAT32.max):
+    raise ValueError(f"`{name}` must fit a float32, got {value!r}.")
+  return scale
+
+
+@six.add_metaclass(abc.ABCMeta)
+class LossScale(tf_compat.Trackable):
+  """The base of all policies: implement `__call__`, `update`, `get_config`.
+
+  >>> isinstance(hr.FixedLossScale(8), hr.LossScale)
+  True
+  """
+
+  def __init__(self) -> None:
+    self._weights: Dict[Tuple[str, Any], Any] = {}
+
+  @abc.abstractmethod
+  def __call__(self) -> tf_compat.Tensor:
+    """Returns the current scale, a float32 scalar."""
+
+  @abc.abstractmethod
+  def update(self, grads: Any) -> Tuple[Any, Any]:
+    """Moves the scale. Under a strategy, call it in cross-replica context.
+
+    Args:
+      grads: A nest of unscaled gradients, which may hold None.
+
+    Returns:
+      The op that moves the scale, and a bool or a bool tensor that tells
+      whether to apply `grads`.
+    """
+
+  @abc.abstractmethod
+  def get_config(self) -> Dict[str, Any]:
+    """Returns the arguments from which `from_config` makes this policy."""
+
+  @classmethod
+  def from_config(cls, config: Dict[str, Any]) -> "LossScale":
+    """Makes a policy from the result of `get_config`."""
+    return cls(**config)
+
+  def _add_weight(
+    self, name: str, initial_value: Any, dtype: Optional[dtypes.DType] = None
+  ) -> Any:
+    """Makes a variable that is saved with this policy."""
+    key = (name, tf_compat.outer_graph())
+    if key in self._weights:
+      raise RuntimeError(f"Duplicate variables detected. {key}")
+    self._weights[key] = tf_compat.VariableV1(
+      initial_value, name=name, dtype=dtype, trainable=False, use_resource=True
+    )
+    tf_compat.track(self, self._weights[key], name)
+    return self._weights[key]
+
+
+class FixedLossScale(LossScale):
+  """A scale that never moves.
+
+  >>> hr.FixedLossScale(128)
+  FixedLossScale(128.0)
+  """
+
+  def __init__(self, loss_scale_value: float) -> None:
+    super().__init__()
+    if not isinstance(loss_scale_value, (*six.integer_types, float)):
+      raise ValueError("loss_scale_value must be a Python int or float.")
+    if loss_scale_value < 1:
+      raise ValueError("loss_scale_value must be at least 1.")
+    self._loss_scale_value = _checked_scale(
+      "loss_scale_value", loss_scale_value
+    )
+
+  def __call__(self) -> tf_compat.Tensor:
+    return ops.convert_to_tensor(self._loss_scale_value)
+
+  def update(self, grads: Any) -> Tuple[Any, Any]:
+    return control_flow_ops.no_op(), True
+
+  def get_config(self) -> Dict[str, Any]:
+    return {"loss_scale_value": self._loss_scale_value}
+
+  def __repr__(self) -> str:
+    return f"FixedLossScale({self._loss_scale_value})"
+
+
+class DynamicLossScale(LossScale):
+  """A scale that falls on overflow, and rises after a run of good updates.
+
+  >>> scale = hr.DynamicLossScale(1024, min_loss_scale=1 / 16)
+  >>> update, _ = scale.update([tf.constant(np.inf)])
+  >>> with tf.Session() as session:
+  ...   session.run(tf.global_variables_initializer())
+  ...   session.run(update)
+  ...   print(session.run(scale()))
+  512.0
+
+  Args:
+    initial_loss_scale: The first scale.
+    increment_period: After this many good updates in a row the scale rises.
+    multiplier: The factor by which it rises and falls.
+    min_loss_scale: It never falls below this, which may be less than 1.
+    max_loss_scale: It never rises above this. None is no limit.
+    hysteresis: It falls from this many overflows in a row on. The gradients of
+      every overflow are skipped.
+  """
+
+  def __init__(
+    self,
+    initial_loss_scale: float = 2**15,
+    increment_period: int = 2000,
+    multiplier: float = 2.0,
+    *,
+    min_loss_scale: float = 1.0,
+    max_loss_scale: Optional[float] = None,
+    hysteresis: int = 1,
+  ) -> None:
+    super().__init__()
+    if isinstance(increment_period, float) and increment_period.is_integer():
+      increment_period = int(increment_period)
+    self._initial = _checked_scale("initial_loss_scale", initial_loss_scale)
+    self._period = arguments.positive_int("increment_period", increment_period)
+    self._multiplier = arguments.number_above("multiplier", multiplier)
+    self._min = _checked_scale("min_loss_scale", min_loss_scale)
+    self._max = max_loss_scale
+    if max_loss_scale is not None:
+      self._max = _checked_scale("max_loss_scale", max_loss_scale)
+    self._hysteresis = arguments.positive_int("hysteresis", hysteresis)
+    if self._multiplier < 1:
+      raise ValueError(f"`multiplier` must be at least 1, got {multiplier}.")
+    if not self._min <= self._initial <= (self._max or self._initial):
+      raise ValueError(
+        f"`initial_loss_scale` ({self._initial}) must lie between "
+        f"`min_loss_scale` ({self._min}) and `max_loss_scale` ({self._max})."
+      )
+    self._current_loss_scale = self._add_weight(
+      "current_loss_scale", self._initial, dtypes.float32
+    )
+    self._num_good_steps = self._add_weight("good_steps", 0, dtypes.int64)
+    if self._hysteresis > 1:
+      self._num_bad_steps = self._add_weight("bad_steps", 0, dtypes.int64)
+
+  @property
+  def initial_loss_scale(self) -> float:
+    return self._initial
+
+  @property
+  def increment_period(self) -> int:
+    return self._period
+
+  @property
+  def multiplier(self) -> float:
+    return self._multiplier
+
+  def __call__(self) -> tf_compat.Tensor:
+    return ops.convert_to_tensor(self._current_loss_scale)
+
+  def update(self, grads: Any) -> Tuple[Any, Any]:
+    finite = _finite_on_all_replicas(nest.flatten(grads))
+    return self._record(finite), finite
+
+  def _record(self, finite: tf_compat.Tensor) -> Any:
+    """The op that moves the scale, given whether the gradients are finite."""
+    moved = branching.cond(finite, self._count_good, self._count_overflow)
+    return control_flow_ops.group(moved)
+
+  def _count_good(self) -> tf_compat.Tensor:
+    def rise() -> Any:
+      scale = self()
+      higher = scale * self._multiplier
+      if self._max is not None:
+        higher = math_ops.minimum(higher, self._max)
+      higher = array_ops.where_v2(math_ops.is_finite(higher), higher, scale)
+      return control_flow_ops.group(
+        _assign(self._current_loss_scale, higher),
+        _assign(self._num_good_steps, 0),
+      )
+
+    done = [branching.when(_count(self._num_good_steps) >= self._period, rise)]
+    if self._hysteresis > 1:
+      done.append(_assign(self._num_bad_steps, 0))
+    return branching.after(done)
+
+  def _count_overflow(self) -> tf_compat.Tensor:
+    def fall() -> Any:
+      lower = math_ops.maximum(self() / self._multiplier, self._min)
+      return _assign(self._current_loss_scale, lower)
+
+    due = True
+    if self._hysteresis > 1:
+      due = _count(self._num_bad_steps) >= self._hysteresis
+    return branching.after(
+      [branching.when(due, fall), _assign(self._num_good_steps, 0)]
+    )
+
+  def get_config(self) -> Dict[str, Any]:
+    config = {
+      "initial_loss_scale": self._initial,
+      "increment_period": self._period,
+      "multiplier": self._multiplier,
+    }
+    # Defaults are left out, so that the stock class can read the result.
+    if self._min != 1:
+      config["min_loss_scale"] = self._min
+    if self._max is not None:
+      config["max_loss_scale"] = self._max
+    if self._hysteresis != 1:
+      config["hysteresis"] = self._hysteresis
+    return config
+
+  def __repr__(self) -> str:
+    fields = DynamicLossScale.get_config(self)
+    if context.executing_eagerly() and hasattr(self(), "numpy"):
+      fields = {
+        "current_loss_scale": self._current_loss_scale.numpy(),
+        "num_good_steps": self._num_good_steps.numpy(),
+        **fields,
+      }
+    listed = ", ".join(f"{name}={value!s}" for name, value in fields.items())
+    return f"DynamicLossScale({listed})"
+
+
+def get(identifier: Any) -> Optional[LossScale]:
+  """Returns the policy for a number, "dynamic", a `LossScale` or None.
+
+  >>> hr.loss_scale.get(8)
+  FixedLossScale(8.0)
+  """
+  policies = (LossScale, tf_compat.stock("loss_scale").LossScale)
+  if identifier is None or isinstance(identifier, policies):
+    return identifier
+  if isinstance(identifier, (*six.integer_types, float)):
+    return FixedLossScale(identifier)
+  if isinstance(identifier, str) and identifier == "dynamic":
+    return DynamicLossScale()
+  raise ValueError(
+    f"Could not interpret loss scale identifier: {identifier}. `loss_scale` "
+    'takes a Python number, "dynamic" or a LossScale.'
+  )
+
+
+def get_loss_scale_weights(loss_scale: LossScale) -> List[Any]:
+  """Returns a policy's variables. TensorFlow 1.15's Keras calls this."""
+  return tf_compat.scale_weights(loss_scale)
+
+
+def _assign(variable: Any, value: Any) -> Any:
+  copies = tf_compat.components(variable)
+  return control_flow_ops.group([copy.assign(value) for copy in copies])
+
+
+def _count(variable: Any) -> tf_compat.Tensor:
+  """Adds 1 to a counter and returns its new value."""
+  copies = tf_compat.components(variable)
+  with ops.control_dependencies([copy.assign_add(1) for copy in copies]):
+    return copies[0].read_value()
+
+
+def _finite_on_all_replicas(grads: List[Any]) -> tf_compat.Tensor:
+  if not tf_compat.distribute.has_strategy():
+    return gradient_ops.all_finite(grads)
+  if not tf_compat.distribute.in_cross_replica_context():
+    raise ValueError(
+      "Under a strategy, update() must be called in cross-replica context. "
+      "Call it through `merge_call`."
+    )
+  strategy = tf_compat.distribute.get_strategy()
+  overflows = strategy.extended.call_for_each_replica(
+    lambda own: 1 - math_ops.cast(gradient_ops.all_finite(own), dtypes.float32),
+    args=(grads,),
+  )
+  total = strategy.reduce(reduce_util.ReduceOp.SUM, overflows, axis=None)
+  return math_ops.equal(total, 0)
