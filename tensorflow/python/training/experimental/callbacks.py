@@ -1,0 +1,102 @@
+"""The user's part of an update: `transform`, the optimizer, `on_update`."""
+
+from typing import Any, Callable, Sequence
+
+from tensorflow.python.framework import ops
+from tensorflow.python.ops import (
+  control_flow_ops,
+  math_ops,
+  state_ops,
+)
+from tensorflow.python.util import nest
+
+from . import branching, gradient_ops, intake, replicas, tf_compat
+
+_WRITES = ("Assign", "AssignAdd", "AssignVariableOp", "AssignAddVariableOp")
+
+
+def transformed(
+  transforms: Sequence[Callable[..., Any]], pairs: gradient_ops.Pairs
+) -> gradient_ops.Pairs:
+  """Runs the transforms; returns the pairs that still have a gradient."""
+  known = {id(variable) for _, variable in pairs}
+  for transform in transforms:
+    result = transform(list(pairs))
+    try:
+      pairs = [pair for pair in intake.converted(result) if pair[0] is not None]
+      if not known.issuperset(id(variable) for _, variable in pairs):
+        raise ValueError("It returned a variable that it was not given.")
+    except (TypeError, ValueError) as error:
+      raise ValueError(
+        "`transform` must map (gradient, variable) pairs to such pairs, and "
+        f"{transform!r} does not: {error}"
+      ) from error
+  return pairs
+
+
+def apply(
+  optimizer: Any,
+  pairs: gradient_ops.Pairs,
+  global_step: Any,
+  where: replicas.Replicas,
+) -> Any:
+  """Applies `pairs`, and adds exactly 1 to `global_step` whoever does it."""
+
+  def inner() -> Any:
+    return where.apply_once(
+      lambda: optimizer.apply_gradients(list(pairs), global_step=global_step)
+    )
+
+  if global_step is None:
+    return inner()
+  copies = tf_compat.components(global_step)
+  if where.uses_servers:
+    # Other workers move the step too, so its value proves nothing.
+    graph = ops.get_default_graph()
+    older = len(graph.get_operations())
+    applied = inner()
+    if any(_writes(op, global_step) for op in graph.get_operations()[older:]):
+      return applied
+    with branching.following([applied]):
+      return state_ops.assign_add(global_step, 1, use_locking=True)
+  target = math_ops.add(_fresh_read(copies[0]), 1)
+  with branching.following([target]):
+    applied = inner()
+  with branching.following([applied]):
+    return branching.group([state_ops.assign(copy, target) for copy in copies])
+
+
+def on_update_op(on_update: Callable[[], Any]) -> Any:
+  """Calls `on_update`, and refuses a result that would not run in its turn."""
+  if not tf_compat.in_session_graph():
+    return branching.group(on_update())
+  marker = control_flow_ops.no_op()
+  result = [x for x in nest.flatten(on_update()) if x is not None]
+  tops = [getattr(x, "op", x) for x in result]
+  tops = [op for op in tops if isinstance(op, ops.Operation)]
+  tops += [c for op in tops if op.type == "NoOp" for c in op.control_inputs]
+  older = [
+    op
+    for op in tops
+    if op not in marker.control_inputs and tf_compat.made_before(op, marker)
+  ]
+  if not result or older:
+    raise ValueError(
+      "`on_update` must build its op when it is called, and return it, as in "
+      "`lambda: average.apply(variables)`. An op that was built earlier would "
+      "run on every micro-batch, and one that is not returned would never run."
+    )
+  return branching.group(result)
+
+
+def _fresh_read(variable: Any) -> Any:
+  return variable.read_value() if hasattr(variable, "read_value") else variable
+
+
+def _writes(op: ops.Operation, variable: Any) -> bool:
+  if op.type not in _WRITES:
+    return False
+  source = op.inputs[0].op
+  while source.type in ("Switch", "RefSwitch", "Enter", "RefEnter"):
+    source = source.inputs[0].op
+  return source is variable.op
