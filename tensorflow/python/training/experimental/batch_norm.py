@@ -1,0 +1,213 @@
+"""Batch normalization whose moving statistics follow the window."""
+
+import functools
+import numbers
+from typing import Any, List, Optional, Tuple
+
+import numpy as np
+from tensorflow.python.framework import dtypes, ops, tensor_util
+from tensorflow.python.ops import array_ops, init_ops, math_ops, variable_scope
+
+from . import arguments, branching, gradient_ops, stack, tallies, tf_compat
+
+
+def batch_normalization(
+  inputs: Any,
+  optimizer: Any,
+  *,
+  training: Any,
+  axis: int = -1,
+  momentum: float = 0.99,
+  epsilon: float = 1e-3,
+  center: bool = True,
+  scale: bool = True,
+  trainable: bool = True,
+  name: Optional[str] = None,
+  reuse: Any = None,
+) -> tf_compat.Tensor:
+  """`tf.layers.batch_normalization`, with one moving update per window.
+
+  The train op moves the statistics with each applied update, by the mean and
+  variance of the whole window. Each micro-batch is still normalised by its own
+  statistics, so the gradients are not those of the large batch.
+
+  >>> sgd = tf.train.GradientDescentOptimizer(0.1)
+  >>> opt = hr.AccumulatingOptimizer(sgd, steps=2)
+  >>> x = tf.placeholder(tf.float32, [None, 1])
+  >>> y = hr.batch_normalization(x, opt, training=True, momentum=0.5)
+  >>> train_op = opt.minimize(tf.reduce_mean(y * y))
+  >>> with tf.Session() as session:
+  ...   session.run(tf.global_variables_initializer())
+  ...   session.run(train_op, {x: [[0], [0]]})
+  ...   session.run(train_op, {x: [[2], [2]]})
+  ...   print(session.run(tf.global_variables(".*moving_mean$")[0]))
+  [0.5]
+
+  Args:
+    inputs: A floating tensor of known rank, at least 2.
+    optimizer: The `AccumulatingOptimizer` that will train this layer, or a
+      wrapper around it. It may be None if `training` or `trainable` is False.
+    training: A bool or a scalar bool tensor: whether to use batch statistics.
+    axis: The axis of the channels.
+    momentum: The share of the moving statistics that an update keeps.
+    epsilon: What is added to the variance.
+    center: Whether to add `beta`.
+    scale: Whether to multiply by `gamma`.
+    trainable: If False, none of the layer's variables moves.
+    name: The variable scope.
+    reuse: Whether to share the variables of an earlier layer of this name.
+
+  Returns:
+    A tensor of the type and shape of `inputs`.
+  """
+  inputs = ops.convert_to_tensor(inputs)
+  shape = _statistics_shape(inputs, axis)
+  training = _checked_training(training)
+  epsilon = arguments.number_above("epsilon", epsilon)
+  if not isinstance(momentum, numbers.Real) or not 0 <= momentum <= 1:
+    raise ValueError(
+      f"`momentum` must be a number in [0, 1], got {momentum!r}."
+    )
+  moves = trainable and training is not False
+  registry = _registry(optimizer) if moves else None
+  x = gradient_ops.widen(inputs)
+
+  default = "batch_normalization"
+  with variable_scope.variable_scope(
+    name or (default if reuse else None), default, reuse=reuse
+  ) as scope:
+    scope.set_partitioner(None)
+
+    def variable(key: str, value: int, trains: bool) -> Any:
+      return variable_scope.get_variable(
+        key,
+        [shape[axis]],
+        x.dtype.base_dtype,
+        init_ops.constant_initializer(value),
+        trainable=trains,
+      )
+
+    gamma = variable("gamma", 1, trainable) if scale else None
+    beta = variable("beta", 0, trainable) if center else None
+    moving = (
+      variable("moving_mean", 0, False),
+      variable("moving_variance", 1, False),
+    )
+    mean, variance = (array_ops.reshape(v, shape) for v in moving)
+    if training is not False:
+      batch_mean, batch_variance, totals = _moments(x, axis)
+      mean = _select(training, batch_mean, mean)
+      variance = _select(training, batch_variance, variance)
+      if registry is not None:
+        totals = _select(training, totals, array_ops.zeros_like(totals))
+        move = functools.partial(_move, moving, momentum)
+        registry.offer(tallies.Tally(moving[0], totals, move), batch_mean.op)
+
+    factor = math_ops.rsqrt(variance + epsilon)
+    if gamma is not None:
+      factor *= array_ops.reshape(gamma, shape)
+    y = (x - mean) * factor
+    if beta is not None:
+      y += array_ops.reshape(beta, shape)
+    return math_ops.cast(y, inputs.dtype.base_dtype)
+
+
+def _moments(x: Any, axis: int) -> Tuple[Any, Any, Any]:
+  """The mean, the variance, and rows of (count, sum, sum of squares)."""
+  axes = [i for i in range(x.shape.ndims) if i != axis % x.shape.ndims]
+  sizes = array_ops.gather(array_ops.shape(x, out_type=dtypes.int64), axes)
+  count = math_ops.reduce_prod(sizes)
+  divisor = math_ops.cast(math_ops.maximum(count, 1), x.dtype.base_dtype)
+
+  def average(values: Any) -> Any:
+    return math_ops.reduce_sum(values, axes, keepdims=True) / divisor
+
+  mean = average(x)
+  centered = x - array_ops.stop_gradient(mean)
+  variance = average(math_ops.square(centered))
+  # Raw sums add up over micro-batches and replicas. They are formed in float64
+  # from centered values, so that a large mean does not drown the variance.
+  shift, residue, square = (
+    math_ops.cast(array_ops.reshape(value, [-1]), dtypes.float64)
+    for value in (mean, average(centered), variance)
+  )
+  totals = math_ops.cast(count, dtypes.float64) * tf_compat.stack(
+    [
+      array_ops.ones_like(shift),
+      shift + residue,
+      shift * (shift + 2 * residue) + square,
+    ]
+  )
+  totals.set_shape([3, x.shape[axis]])
+  return mean, variance, array_ops.stop_gradient(totals)
+
+
+def _move(moving: Any, momentum: float, totals: Any) -> Any:
+  """The op that moves the statistics, unless no training input was seen."""
+  count, total, squares = totals[0], totals[1], totals[2]
+  mean = total / count
+  variance = math_ops.maximum(squares / count - math_ops.square(mean), 0)
+  moved = []
+  for variable, target in zip(moving, (mean, variance)):
+    for copy in tf_compat.components(variable):
+      gap = copy.read_value() - math_ops.cast(target, copy.dtype.base_dtype)
+      change = _select(count > 0, gap, array_ops.zeros_like(gap))
+      moved.append(copy.assign_sub(change * (1 - momentum)))
+  return branching.group(moved)
+
+
+def _select(flag: Any, if_true: Any, if_false: Any) -> Any:
+  return (
+    if_true if flag is True else array_ops.where_v2(flag, if_true, if_false)
+  )
+
+
+def _statistics_shape(inputs: Any, axis: Any) -> List[int]:
+  """The shape in which per-channel values broadcast against `inputs`."""
+  rank = inputs.shape.ndims
+  if not inputs.dtype.is_floating or rank is None or rank < 2:
+    raise ValueError(
+      f"`inputs` must be floating, with a known rank of 2 or more: {inputs!r}."
+    )
+  if not isinstance(axis, numbers.Integral) or not -rank <= int(axis) < rank:
+    raise ValueError(
+      f"`axis` must be an integer from {-rank} to {rank - 1}, got {axis!r}."
+    )
+  shape = [1] * rank
+  shape[axis] = inputs.shape.as_list()[axis]
+  if shape[axis] is None:
+    raise ValueError(
+      f"`inputs` must have a known size on axis {axis}. Call its `set_shape`."
+    )
+  return shape
+
+
+def _checked_training(training: Any) -> Any:
+  """A Python bool where that is known, and otherwise a tensor."""
+  if isinstance(training, (bool, np.bool_)):
+    return bool(training)
+  if not (
+    tensor_util.is_tensor(training)
+    and training.dtype.is_bool
+    and training.shape.is_compatible_with([])
+  ):
+    raise ValueError(
+      f"`training` must be a bool or a scalar bool tensor, got {training!r}."
+    )
+  return array_ops.reshape(training, [])
+
+
+def _registry(optimizer: Any) -> tallies.Registry:
+  accumulator = stack.accumulator(optimizer)
+  if accumulator is None:
+    raise ValueError(
+      "While training, `optimizer` must be the AccumulatingOptimizer that "
+      f"trains this layer, or wrap it, got {optimizer!r}."
+    )
+  if not tf_compat.in_session_graph() or tf_compat.control_flow_scope():
+    raise ValueError(
+      "batch_normalization can train only at the top level of a Session's "
+      "graph: not eagerly, nor in a tf.function, `cond` or loop. In place of a "
+      "`cond`, pass `training` a tensor; elsewhere, use the stock layer."
+    )
+  return accumulator._tallies()

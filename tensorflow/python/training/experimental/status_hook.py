@@ -1,0 +1,182 @@
+"""A hook that reports on the window, and closes it when training ends."""
+
+import collections
+import os
+from typing import Any, Deque, Dict, FrozenSet, Optional
+
+from absl import logging
+from tensorflow.core.framework import summary_pb2
+from tensorflow.core.protobuf import config_pb2
+from tensorflow.python.framework import ops
+from tensorflow.python.summary.writer import writer_cache
+from tensorflow.python.training import saver, session_run_hook, training_util
+from tensorflow.python.util import nest
+
+from . import ancestry, arguments, branching, peak_memory, stack, tf_compat
+
+# Skips are frequent when this many fall within this many windows.
+_MANY_SKIPS, _RECENT_WINDOWS = 10, 100
+
+
+class StatusHook(session_run_hook.SessionRunHook):
+  """Logs updates, skips and the loss scale, and flushes at the end.
+
+  >>> w = tf.Variable(3.0)
+  >>> sgd = tf.train.GradientDescentOptimizer(0.25)
+  >>> opt = hr.AccumulatingOptimizer(sgd, steps=4)
+  >>> train_op = opt.minimize(w * w)
+  >>> hook = hr.StatusHook(opt, every_n_updates=10)
+  >>> with tf.train.MonitoredSession(hooks=[hook]) as session:
+  ...   session.run(train_op)  # The hook flushes this one micro-batch.
+
+  Args:
+    optimizer: An `AccumulatingOptimizer`, or a wrapper around one.
+    every_n_updates: How often to report.
+    output_dir: Where summaries go, and the checkpoint that follows the flush.
+      Give it on the chief alone.
+    flush_at_end: Whether to close the last window and save. If False, a
+      checkpoint keeps that window open for the next start.
+    log_peak_memory: Whether to report peak memory too, from a trace of the
+      first window and of the last before each report.
+  """
+
+  def __init__(
+    self,
+    optimizer: Any,
+    *,
+    every_n_updates: int = 100,
+    output_dir: Optional[str] = None,
+    flush_at_end: bool = True,
+    log_peak_memory: bool = False,
+  ) -> None:
+    self._optimizer: Any = stack.accumulator(optimizer)
+    if self._optimizer is None:
+      raise ValueError(
+        "`optimizer` must be an AccumulatingOptimizer or wrap one, got "
+        f"{optimizer!r}. To skip and count without accumulating, use steps=1."
+      )
+    self._period = arguments.positive_int("every_n_updates", every_n_updates)
+    self._folder = None if output_dir is None else os.fspath(output_dir)
+    self._flush_at_end = flush_at_end
+    self._log_peak_memory = log_peak_memory
+
+  def begin(self) -> None:
+    counters = self._optimizer.counters
+    self._graph = ops.get_default_graph()
+    self._reading = self._with_step(counters)
+    try:
+      self._training = self._with_step(self._optimizer.status)
+    except ValueError:  # Inside another wrapper's cond. These may lag by a run.
+      self._training = self._reading
+    self._trains: Dict[FrozenSet[Any], bool] = {}
+    self._flush = self._optimizer.flush() if self._flush_at_end else None
+    self._spare_saver = None
+    if self._flush_at_end and self._folder and not _savers(self._graph):
+      self._spare_saver = saver.Saver(sharded=True, max_to_keep=None)
+
+  def _with_step(self, report: Any) -> Any:
+    step = training_util.get_global_step()
+    if step is None:
+      return report, report.updates
+    with branching.following([report.updates]):
+      return report, tf_compat.components(step)[0].read_value()
+
+  def after_create_session(self, session: Any, coord: Any) -> None:
+    self._last, _ = session.run(self._reading)
+    self._first_update = self._last.updates
+    self._skipped_at: Deque[int] = collections.deque(maxlen=_MANY_SKIPS)
+    self._peaks: Dict[str, int] = {}
+
+  def before_run(self, run_context: Any) -> Any:
+    if not self._does_train(run_context.original_args.fetches):
+      return None  # Fetching `status` would train.
+    self._feeds = run_context.original_args.feed_dict
+    updates = self._last.updates
+    options = None
+    if self._log_peak_memory and (
+      updates == self._first_update or (updates + 1) % self._period == 0
+    ):
+      trace = config_pb2.RunOptions.FULL_TRACE
+      options = config_pb2.RunOptions(trace_level=trace)
+    return session_run_hook.SessionRunArgs(self._training, options=options)
+
+  def _does_train(self, fetches: Any) -> bool:
+    if self._training is self._reading:
+      return True
+    flat = nest.flatten(fetches, expand_composites=True)
+    elements = [self._graph.as_graph_element(x) for x in flat if x is not None]
+    roots = frozenset(getattr(element, "op", element) for element in elements)
+    if roots not in self._trains:
+      needed = ancestry.ancestors(roots)
+      self._trains[roots] = self._optimizer._training_op() in needed
+    return self._trains[roots]
+
+  def after_run(self, run_context: Any, run_values: Any) -> None:
+    if run_values.results is None:
+      return
+    now, step = run_values.results
+    if self._log_peak_memory and run_values.run_metadata.step_stats.dev_stats:
+      peaks = peak_memory.peaks_from_trace(run_values.run_metadata)
+      for device, peak in peaks.items():
+        self._peaks[device] = max(peak, self._peaks.get(device, 0))
+    if now.skipped_updates > self._last.skipped_updates:
+      self._note_skip(now)
+    if now.updates // self._period > self._last.updates // self._period:
+      self._report(now, step)
+    self._last = now
+
+  def end(self, session: Any) -> None:
+    if self._flush is not None:
+      # The update may read a placeholder, such as a fed learning rate.
+      session.run(self._flush, getattr(self, "_feeds", None))
+    now, step = session.run(self._reading)
+    self._report(now, step)
+    if self._folder and self._flush is not None:
+      self._save(session, step)
+
+  def _note_skip(self, now: Any) -> None:
+    window = now.updates + now.skipped_updates
+    self._skipped_at.append(window)
+    span = window - self._skipped_at[0] + 1
+    if len(self._skipped_at) == _MANY_SKIPS and span <= _RECENT_WINDOWS:
+      logging.warning(
+        "%d of the last %d windows were skipped as not finite; the loss scale "
+        "is %g. Check the input, the loss and the learning rate.",
+        _MANY_SKIPS,
+        span,
+        now.loss_scale,
+      )
+      self._skipped_at.clear()
+
+  def _report(self, now: Any, step: int) -> None:
+    values = {
+      "updates": now.updates,
+      "skipped_updates": now.skipped_updates,
+      "loss_scale": now.loss_scale,
+    }
+    for device, peak in sorted(self._peaks.items()):
+      values["peak_memory_mib" + device] = round(peak / 2**20, 3)
+    self._peaks = {}
+    name = self._optimizer.get_name()
+    listed = ", ".join(f"{key} = {value!s}" for key, value in values.items())
+    logging.info("%s: %s", name, listed)
+    if self._folder:
+      summary = summary_pb2.Summary()
+      for key, value in values.items():
+        summary.value.add(tag=f"{name}/{key}", simple_value=float(value))
+      writer = writer_cache.FileWriterCache.get(self._folder)
+      writer.add_summary(summary, step)
+      writer.flush()
+
+  def _save(self, session: Any, step: int) -> None:
+    """Saves once more, since the stock saver hook ends before the flush."""
+    folder: Any = self._folder
+    chosen = (_savers(self._graph) or [self._spare_saver])[0]
+    earlier = tf_compat.get_checkpoint_state(folder)
+    if earlier and not chosen.last_checkpoints:
+      chosen.recover_last_checkpoints(earlier.all_model_checkpoint_paths)
+    chosen.save(session, os.path.join(folder, "model.ckpt"), global_step=step)
+
+
+def _savers(graph: ops.Graph) -> Any:
+  return graph.get_collection(ops.GraphKeys.SAVERS)
