@@ -11,7 +11,6 @@ from tensorflow.python.ops import variables as variables_lib
 from . import (
   arguments,
   clipping,
-  compat_precision,
   gradient_ops,
   norms,
   tf_compat,
@@ -69,7 +68,7 @@ def adaptive_clip(
     """Puts together the shards that hold parts of the same units."""
     if is_excluded(variable):
       return None
-    info = compat_precision.slice_info(variable)
+    info = tf_compat.slice_info(variable)
     offsets = [] if info is None else info.var_offset
     spanned = axes_of(variable)
     place = tuple(x for axis, x in enumerate(offsets) if axis not in spanned)
@@ -129,7 +128,7 @@ def _aligned_rows(gradients: Gradients) -> Tuple[Any, List[Any], List[Any]]:
 
 
 def _require_whole_units(shards: List[Any], axes: List[int]) -> None:
-  infos = [compat_precision.slice_info(shard) for shard in shards]
+  infos = [tf_compat.slice_info(shard) for shard in shards]
   if infos[0] is None:
     return
   held = sum(np.prod([info.var_shape[a] for a in axes]) for info in infos)

@@ -9,7 +9,7 @@ from typing import Any, Callable, Dict, Hashable, Iterable, List, Optional
 from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, math_ops
 
-from . import arguments, compat_precision, gradient_ops, norms, tf_compat
+from . import arguments, gradient_ops, norms, tf_compat
 
 Gradient = gradient_ops.Gradient
 Transform = Callable[[Iterable[Any]], gradient_ops.Pairs]
@@ -129,7 +129,7 @@ def grouped_transform(
 
 def whole_variable(variable: Any) -> Hashable:
   """A key that only the shards of one partitioned variable share."""
-  info = compat_precision.slice_info(variable)
+  info = tf_compat.slice_info(variable)
   return id(variable) if info is None else info.full_name
 
 
