@@ -6,7 +6,7 @@ from tensorflow.python.framework import ops
 
 
 def op_id(op: ops.Operation) -> int:
-  """Rises with each op made; `Graph.version` is that of the newest op."""
+  """A number that rises with each op made in a graph."""
   return op._id
 
 

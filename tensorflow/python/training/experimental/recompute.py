@@ -71,11 +71,15 @@ def recompute_gradients(
     RuntimeError: If executing eagerly.
   """
   xs = list(xs) if isinstance(xs, (list, tuple)) else [xs]
+
+  def differentiate() -> gradient_ops.Pairs:
+    # As an optimizer does, lest an update overtake the gradient of an input.
+    gate = any(map(_is_reference, xs))
+    gradients = gradients_impl.gradients(ys, xs, grad_ys, gate_gradients=gate)
+    return list(zip(gradients, xs))
+
   pairs = with_recomputation(
-    lambda: list(zip(gradients_impl.gradients(ys, xs, grad_ys), xs)),
-    ys,
-    checkpoints=checkpoints,
-    memory_budget=memory_budget,
+    differentiate, ys, checkpoints=checkpoints, memory_budget=memory_budget
   )
   return [gradient for gradient, _ in pairs]
 
@@ -105,12 +109,18 @@ def recompute_scope() -> Iterator[None]:
   if spans and spans[-1][1] == math.inf:
     yield
     return
-  span = [graph.version, math.inf]
+  span = [_mark(graph), math.inf]
   spans.append(span)
   try:
     yield
   finally:
-    span[1] = graph.version
+    span[1] = _mark(graph)
+
+
+def _mark(graph: ops.Graph) -> int:
+  """An id above that of every op so far. `Graph.version` lags on 2.x."""
+  with graph.as_default():
+    return compat_recompute.op_id(control_flow_ops.no_op("recompute_scope"))
 
 
 def check_options(checkpoints: Any, memory_budget: Any) -> None:
@@ -159,7 +169,7 @@ def with_recomputation(
     _require_graph()
   with graph.as_default():
     start = control_flow_ops.no_op(name="backward_pass")
-    result = differentiate()
+    result = list(differentiate())
     pairs = [r if isinstance(r, (tuple, list)) else (r, None) for r in result]
     parts = nest.flatten([g for g, _ in pairs], expand_composites=True)
     passes = recompute_graph.Passes(
@@ -176,8 +186,8 @@ def with_recomputation(
         recompute_graph.is_reference(a.tensor) for a in buffers.values()
       ):
         return result
-      finished = recompute_rewire.finished(passes, copies)
-      held = [_after_readers(g, x, finished) for g, x in pairs]
+      waits = recompute_rewire.waits_for_copies(passes, copies)
+      held = [_after_readers(g, x, waits) for g, x in pairs]
   return [
     (gradient, r[1]) if isinstance(r, (tuple, list)) else gradient
     for gradient, r in zip(held, result)
@@ -187,6 +197,10 @@ def with_recomputation(
 def _is_symbolic(value: Any) -> bool:
   is_tensor = isinstance(value, tf_compat.Tensor)
   return is_tensor and not isinstance(value, ops.EagerTensor)
+
+
+def _is_reference(x: Any) -> bool:
+  return hasattr(x, "dtype") and recompute_graph.is_reference(x)
 
 
 def _ops_in(graph: ops.Graph, values: Sequence[Any]) -> List[ops.Operation]:
@@ -201,12 +215,12 @@ def _require_graph() -> None:
     )
 
 
-def _after_readers(gradient: Any, x: Any, finished: Dict[Any, Any]) -> Any:
+def _after_readers(gradient: Any, x: Any, waits: Dict[Any, Any]) -> Any:
   """Holds back the update of `x`, which would overwrite what copies read."""
   if gradient is None or resource_variable_ops.is_resource_variable(x):
     return gradient  # A resource variable is copied on write.
-  wait = finished.get(getattr(x, "op", None), finished[None])
-  with ops.device(gradient.device), ops.control_dependencies([wait]):
+  readers = waits.get(x.op if _is_reference(x) else None, waits[None])
+  with ops.device(gradient.device), ops.control_dependencies(readers):
     return gradient_ops.map_values(array_ops.identity, gradient)
 
 
@@ -219,12 +233,7 @@ def _plan(
   """The plan that the options ask for."""
   every = list(dict.fromkeys(buffers.values()))
   # With a guessed size, only the smallest plan's peak is of use: in the error.
-  unsized = [
-    a
-    for a in every
-    if a.guessed
-    and (a.saved or any(r.saved and not r.pinned for r in a.readers))
-  ]
+  unsized = [a for a in every if a.guessed and a.saved]
   limit = None if unsized else budget
   if not isinstance(checkpoints, str):
     listed = [

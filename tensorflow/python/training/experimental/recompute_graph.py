@@ -1,6 +1,6 @@
 """Reads a differentiated graph: its two passes, and what may run twice."""
 
-from typing import Any, Dict, Iterable, List, Sequence, Set
+from typing import Any, Dict, List, Sequence, Set
 
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import (
@@ -14,9 +14,9 @@ from tensorflow.python.ops import (
   gen_spectral_ops,
 )
 
-from . import compat_recompute, tf_compat
+from . import ancestry, compat_recompute, tf_compat
 
-Op = ops.Operation
+Op = Any  # An Operation.
 
 # Only TensorFlow's own arithmetic is copied. Elsewhere "not stateful" is no
 # promise: custom ops communicate, and function calls hide anything.
@@ -53,18 +53,6 @@ _BACK_EDGES = ("NextIteration", "RefNextIteration")
 
 def parents(op: Op) -> List[Op]:
   return [tensor.op for tensor in op.inputs] + list(op.control_inputs)
-
-
-def ancestors(roots: Iterable[Op]) -> Set[Op]:
-  """These ops and all that they depend on."""
-  found = set(roots)
-  stack = list(found)
-  while stack:
-    for parent in parents(stack.pop()):
-      if parent not in found:
-        found.add(parent)
-        stack.append(parent)
-  return found
 
 
 def _in_order(unordered: Set[Op]) -> List[Op]:
@@ -124,8 +112,8 @@ class Passes:
 
   def __init__(self, start: Op, ys: Sequence[Op], gradients: Sequence[Op]):
     self.start = start
-    forward = ancestors(ys)
-    order = _in_order(forward | ancestors([start, *gradients]))
+    forward = ancestry.ancestors(ys)
+    order = _in_order(forward | ancestry.ancestors([start, *gradients]))
     first = compat_recompute.op_id(start)
     self.forward = [op for op in order if op in forward]
     self.backward = [
@@ -149,7 +137,7 @@ class Passes:
         and all(t.op in self.constant for t in op.inputs)
       ):
         self.constant.add(op)
-    changing = self._changing_ops(forward)
+    changing = self._changing_ops()
     context = compat_recompute.flow_context(start)
     self.copyable = {
       op
@@ -158,7 +146,7 @@ class Passes:
       and op not in self.constant
       and compat_recompute.flow_context(op) is context
       and is_pure(op)
-      and not any(t.op in changing for t in op.inputs)
+      and not any(t.op in changing for t in _values_read(op))
     }
     backward = set(self.backward)
     self.reads = [
@@ -170,57 +158,52 @@ class Passes:
       if tensor.op in forward
     ]
 
-  def _changing_ops(self, forward: Set[Op]) -> Set[Op]:
+  def _changing_ops(self) -> Set[Op]:
     """Ops whose output may be a buffer that is overwritten during the run.
 
     Reading a reference variable makes no copy. An optimizer's write can be
     made to wait for the recomputation; that of a moving average cannot.
     """
-    graph = self.start.graph
-    trainable = {v.name for v in graph.get_collection("trainable_variables")}
+    collection = self.start.graph.get_collection
+    steady = {v.name for v in collection(ops.GraphKeys.TRAINABLE_VARIABLES)}
     updates = [
-      getattr(update, "op", update)
-      for update in graph.get_collection(ops.GraphKeys.UPDATE_OPS)
+      getattr(u, "op", u) for u in collection(ops.GraphKeys.UPDATE_OPS)
     ]
-    with_forward = forward | ancestors(u for u in updates if isinstance(u, Op))
+    for op in ancestry.ancestors(
+      [*self.forward, *(u for u in updates if isinstance(u, ops.Operation))]
+    ):
+      if op.type not in ENTRANCES and any(map(is_reference, op.outputs)):
+        written = op.outputs[0]
+        while written.op.inputs and is_reference(written.op.inputs[0]):
+          written = written.op.inputs[0]
+          steady.discard(written.name)
     changing = set()
     for op in self.forward:
-      if not op.inputs and op.outputs and is_reference(op.outputs[0]):
-        writers = _writers(op)
-        if op.outputs[0].name in trainable:
-          writers &= with_forward
-        if writers:
+      if not op.inputs:
+        if any(is_reference(t) and t.name not in steady for t in op.outputs):
           changing.add(op)
       elif any(t.op in changing for t in op.inputs):
         # Beside a view, `v * 1` or `v[:3]` can share the buffer.
-        passes_on = op.type in (*VIEWS, *ENTRANCES, *_MERGES, "IdentityN")
-        if (
-          passes_on
-          or any(map(is_reference, op.outputs))
-          or not any(
-            t.dtype.is_floating
-            and t.op not in changing
-            and t.op not in self.constant
-            for t in op.inputs
-          )
-        ):
+        is_mixed = any(
+          t.dtype.is_floating
+          and t.op not in changing
+          and t.op not in self.constant
+          for t in op.inputs
+        )
+        passes_on = op.type in (*_MERGES, "IdentityN")
+        if passes_on or not is_mixed or any(map(is_reference, op.outputs)):
           changing.add(op)
     return changing
 
 
-def _writers(variable: Op) -> Set[Op]:
-  """The ops that write a reference variable, but for setting it up."""
-  found, stack = set(), [variable]
-  while stack:
-    for op in (c for t in stack.pop().outputs for c in t.consumers()):
-      if op.type in ("RefEnter", "RefSwitch", "RefIdentity"):
-        stack.append(op)
-      elif any(map(is_reference, op.outputs)):
-        initializes = op.name == variable.name + "/Assign"
-        restores = op.type == "Assign" and op.inputs[1].op.type == "RestoreV2"
-        if not initializes and not restores:
-          found.add(op)
-  return found
+def _values_read(op: Op) -> Sequence[tf_compat.Tensor]:
+  """The inputs that matter: batch norm in training ignores its averages."""
+  if op.type in ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"):
+    attrs = op.node_def.attr
+    factor = attrs.get("exponential_avg_factor")
+    if op.get_attr("is_training") and (factor is None or factor.f == 1):
+      return op.inputs[:3]
+  return op.inputs
 
 
 def _cond_depths(order: Sequence[Op]) -> Dict[Op, int]:

@@ -2,15 +2,15 @@
 
 import collections
 import contextlib
-from typing import Dict, Iterator, List, Optional, Sequence, Set
+from typing import Any, Dict, Iterator, List, Optional, Sequence, Set
 
 from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, control_flow_ops, math_ops
 
-from . import compat_recompute, recompute_graph, recompute_plan, tf_compat
+from . import compat_recompute, recompute_graph, recompute_plan
 
-Op = recompute_graph.Op
-Tensor = tf_compat.Tensor
+Op = Any  # An Operation.
+Tensor = Any
 
 
 def rewire(
@@ -21,16 +21,20 @@ def rewire(
   """Carries out `plan`; returns each segment's copies, by their originals."""
   index_of = {a: index for index, segment in enumerate(plan) for a in segment}
   segment_of = {n: index_of[a] for n, a in buffers.items() if a in index_of}
-  originals: List[List[Op]] = [[] for _ in plan]
-  for op in passes.forward:
-    for index in {segment_of.get(t.name, -1) for t in op.outputs} - {-1}:
-      originals[index].append(op)
   readers: List[List[Op]] = [[] for _ in plan]
   reads = collections.defaultdict(list)
+  needed = set()
   for op, slot in passes.reads:
     reads[op].append(slot)
-    if op.inputs[slot].name in segment_of:
-      readers[segment_of[op.inputs[slot].name]].append(op)
+    name = op.inputs[slot].name
+    if name in segment_of:
+      readers[segment_of[name]].append(op)
+      needed.add(name)
+  originals: List[List[Op]] = [[] for _ in plan]
+  for op in reversed(passes.forward):
+    for index in {segment_of[t.name] for t in op.outputs if t.name in needed}:
+      originals[index].append(op)
+      needed.update(t.name for t in op.inputs if t.name in segment_of)
   stages = _Stages(passes, readers)
 
   copies: List[Dict[Op, Op]] = [{} for _ in plan]
@@ -43,8 +47,8 @@ def rewire(
     one = _one_after(waits + stages.ends(index + 1), trigger)
     waits = [one.op]
     copier = _Copier(passes, buffers, one)
-    for op in originals[index]:
-      dropped = [t for t in op.outputs if segment_of.get(t.name) == index]
+    for op in reversed(originals[index]):
+      dropped = [t for t in op.outputs if t.name in needed]
       copies[index][op] = copy = copier.copy(op, dropped)
       late.update((t.name, copy.outputs[t.value_index]) for t in dropped)
       _delay_mask(passes, op)
@@ -135,7 +139,7 @@ def _one_after(waits: Sequence[Op], trigger: Optional[Tensor]) -> Tensor:
 
   XLA drops control edges, and would merge each copy with its original.
   """
-  with ops.control_dependencies(waits):
+  with ops.name_scope("wait"), ops.control_dependencies(waits):
     if trigger is None:
       return array_ops.identity(1.0, name="ready")
     with _on_device_of(trigger.op):
@@ -201,7 +205,8 @@ class _Copier:
       tensor = max(choices, key=lambda t: self._buffers[t.name].size)
       is_mask = tensor.dtype == dtypes.bool
       times = math_ops.logical_and if is_mask else math_ops.multiply
-      gate = times(tensor, math_ops.cast(self._one, tensor.dtype), name="gate")
+      with ops.name_scope("gate"):
+        gate = times(tensor, math_ops.cast(self._one, tensor.dtype))
       self.gated[tensor.name] = gate
       self._behind_gate.add(gate.op)
 
@@ -228,20 +233,19 @@ def _delay_mask(passes: recompute_graph.Passes, op: Op) -> None:
           compat_recompute.add_control_input(op, other)
 
 
-def finished(
+def waits_for_copies(
   passes: recompute_graph.Passes, copies: List[Dict[Op, Op]]
-) -> Dict[Optional[Op], Op]:
-  """Maps a forward op to an op that waits for every copy downstream of it.
+) -> Dict[Optional[Op], List[Op]]:
+  """For each forward op, ops that end once all copies downstream of it have.
 
-  The key None waits for all copies.
+  The key None stands for any op.
   """
-  done: List[Op] = []
-  first = {}
+  first = {op: len(copies) for op in passes.forward}
+  done: List[List[Op]] = [[]]
   for index in reversed(range(len(copies))):
-    done.insert(0, control_flow_ops.group(*copies[index].values(), *done[:1]))
+    done.insert(0, [control_flow_ops.group(*copies[index].values(), *done[0])])
     first.update(dict.fromkeys(copies[index], index))
   for op in reversed(passes.forward):
-    if op in first:
-      for tensor in op.inputs:
-        first[tensor.op] = min(first.get(tensor.op, len(copies)), first[op])
+    for tensor in op.inputs:
+      first[tensor.op] = min(first[tensor.op], first[op])
   return {None: done[0], **{op: done[index] for op, index in first.items()}}

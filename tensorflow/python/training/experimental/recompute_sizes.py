@@ -1,7 +1,8 @@
 """Lists a forward pass's activations, with their sizes."""
 
-import collections
-from typing import Dict, List, Optional, Sequence, Set
+from typing import Dict, List, Sequence, Set
+
+from tensorflow.python.ops import control_flow_util
 
 from . import recompute_graph, tf_compat
 
@@ -38,9 +39,8 @@ class Activation:
 
 def activations(passes: recompute_graph.Passes) -> Dict[str, Activation]:
   """Maps the name of each forward tensor to its buffer, in forward order."""
-  found: Dict[str, Activation] = collections.OrderedDict()
+  found: Dict[str, Activation] = {}
   resident: Set[recompute_graph.Op] = set()
-  loop = recompute_graph.loop_of(passes.start)
   for position, op in enumerate(passes.forward):
     inputs = [
       t for t in op.inputs if t.name in found
@@ -65,11 +65,8 @@ def activations(passes: recompute_graph.Passes) -> Dict[str, Activation]:
       if op not in resident and not _is_reserve(tensor):
         is_numeric = tensor.dtype.is_numpy_compatible
         new.size = int(elements * (tensor.dtype.size if is_numeric else 4))
-        new.guessed = not (
-          is_numeric
-          and tensor.shape.is_fully_defined()
-          and recompute_graph.loop_of(op) in _loops_around(loop, op)
-        )
+        is_sized = is_numeric and tensor.shape.is_fully_defined()
+        new.guessed = not is_sized or _in_inner_loop(op, passes.start)
       new.sources = sources
       for source in sources:
         source.readers.append(new)
@@ -87,15 +84,12 @@ def activations(passes: recompute_graph.Passes) -> Dict[str, Activation]:
   return found
 
 
-def _loops_around(loop: Optional[object], op: recompute_graph.Op) -> List:
-  """The loops in which `op` leaves one value for the backward pass."""
-  if op.type in ("Exit", "RefExit"):
-    return [recompute_graph.loop_of(op)]
-  loops = [None]
-  while loop is not None:
-    loops.append(loop)
-    loop = loop.outer_context
-  return loops
+def _in_inner_loop(op: recompute_graph.Op, start: recompute_graph.Op) -> bool:
+  """Whether `op` leaves a value per iteration for one backward pass."""
+  loop = recompute_graph.loop_of(op)
+  return not control_flow_util.IsLoopExit(op) and not (
+    control_flow_util.IsContainingContext(recompute_graph.loop_of(start), loop)
+  )
 
 
 def _is_reserve(tensor: tf_compat.Tensor) -> bool:

@@ -1,0 +1,286 @@
+"""Tests that recomputed gradients are the plain ones."""
+
+import random
+
+from absl.testing import parameterized
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from . import recompute, recompute_testlib
+from .recompute_testlib import chain, copies, dense, normal, weight
+
+
+def _input(rows=6, columns=4):
+  value = normal(rows, columns, seed=99)
+  return tf.placeholder_with_default(value, value.shape)
+
+
+def _loss(x):
+  return tf.reduce_sum(tf.sin(x))
+
+
+@tf.custom_gradient
+def _steep_sine(x):
+  inner = tf.cos(x)
+  return tf.sin(x), lambda gradient: 3 * gradient * inner
+
+
+def _loop(x):
+  return tf.while_loop(
+    lambda i, _: i < 12, lambda i, h: (i + 1, tf.sin(h) + 0.1 * x), (0, x)
+  )[1]
+
+
+def _branch(flag, x, y):
+  def noisy():
+    inner = tf.reduce_sum(y) > 0
+    return tf.nn.dropout(tf.cond(inner, lambda: x * y, lambda: -x), rate=0.3)
+
+  return tf.cond(flag, noisy, lambda: tf.tanh(x))
+
+
+class GradientTest(recompute_testlib.TestCase):
+  @parameterized.parameters("auto", "list", "scope")
+  def test_ways_to_choose(self, way):
+    x, keep = _input(), []
+    for _ in range(4):
+      if way == "scope":
+        with recompute.recompute_scope():
+          x = chain(x, 3)
+      else:
+        x = chain(x, 3)
+      keep.append(x)
+    self.assert_plain_gradients(
+      _loss(x), checkpoints=keep if way == "list" else "auto"
+    )
+    if way == "list":
+      self.assertLen(copies("Tanh"), 8)
+      self.assertNoCommonElements(copies(), [t.op.name for t in keep])
+
+  def test_a_scope_recomputes_just_its_tensors(self):
+    x = chain(_input(), 5)
+    with recompute.recompute_scope():
+      first = dense(x)
+      with recompute.recompute_scope():
+        second = dense(first)
+    self.assertEqual(second.op.name, "Tanh_6")
+    self.assert_plain_gradients(_loss(chain(second, 5)))
+    self.assertEqual(copies("Tanh"), [first.op.name, second.op.name])
+
+  def test_a_scope_ends_on_an_error(self):
+    with self.assertRaises(KeyError), recompute.recompute_scope():
+      x = dense(_input())
+      raise KeyError
+    self.assert_plain_gradients(_loss(chain(x, 3)))
+    self.assertEqual(copies("Tanh"), [x.op.name])
+
+  def test_dropout_keeps_its_mask(self):
+    x = tf.placeholder_with_default(tf.ones([200]), [200])
+    with recompute.recompute_scope():
+      y = tf.nn.dropout(x, rate=0.5)
+    # The second loss needs the output itself, and its gradient is 2 * y.
+    fetches = [
+      y,
+      recompute.recompute_gradients(tf.reduce_sum(y), x)[0],
+      recompute.recompute_gradients(tf.nn.l2_loss(y), x)[0] / 2,
+    ]
+    session = self.start()
+    first, second = session.run(fetches), session.run(fetches)
+    self.assertAllEqual(first, [first[0]] * 3)
+    self.assertAllEqual(second, [second[0]] * 3)
+    self.assertNotEqual(list(first[0]), list(second[0]))
+
+  @parameterized.parameters(True, False)
+  def test_batch_norm_moves_once(self, resource):
+    x = tf.placeholder_with_default(tf.reshape([0.0, 2.0], [2, 1, 1, 1]), None)
+    x.set_shape([2, 1, 1, 1])
+    moving = tf.Variable([0.0], trainable=False, use_resource=resource)
+    gamma = tf.Variable([1.5], use_resource=resource)
+    with recompute.recompute_scope():
+      y, mean, _ = tf.nn.fused_batch_norm(x, gamma, [0.5])
+      with tf.control_dependencies([moving.assign_sub(0.1 * (moving - mean))]):
+        y = tf.square(y)
+    ours = recompute.recompute_gradients(_loss(y), [gamma])
+    self.assertLen(copies("FusedBatchNormV3"), 1)
+    session = self.start()
+    self.assert_same(session, ours, tf.gradients(_loss(y), [gamma]))
+    self.assertAllClose(session.run(moving), [0.1])
+
+  def test_stateful_and_random_ops_run_once(self):
+    calls = []
+
+    def record(value):
+      calls.append(1)
+      return value
+
+    x = dense(_input(8, 8))
+    for stateful in (True, False):
+      seen = tf.py_func(record, [x], tf.float32, stateful=stateful)
+      x = dense(x * tf.reshape(seen, [8, 8]) + tf.random_normal([8, 8]))
+    pooled = tf.nn.fractional_max_pool(
+      tf.reshape(x, [1, 8, 8, 1]), [1, 1.5, 1.5, 1]
+    )[0]
+    self.assert_plain_gradients(_loss(tf.tanh(pooled)), checkpoints=[])
+    self.assertLen(calls, 2)
+    self.assertEmpty(copies("FractionalMaxPool"))
+
+  @parameterized.parameters(1, 2)
+  def test_fed_flag_cond_and_while_loop(self, version):
+    self.enter(recompute_testlib.control_flow(version))
+    flag = tf.placeholder(tf.bool, [])
+    x = _input()
+    for _ in range(3):
+      with recompute.recompute_scope():
+        h = chain(x, 2)
+        x = x + dense(_loop(dense(_branch(flag, dense(h), h))))
+    self.assert_plain_gradients(_loss(x), feeds=[{flag: True}, {flag: False}])
+
+  def test_custom_gradients_and_stop_gradient(self):
+    x = _steep_sine(chain(_input(), 2))
+    x = dense(x * tf.stop_gradient(dense(x)))
+    with tf.get_default_graph().gradient_override_map({"Round": "Identity"}):
+      x = tf.round(4 * x)
+    self.assert_plain_gradients(_loss(dense(x)), checkpoints=[])
+
+  @parameterized.parameters(True, False)
+  def test_sparse_gradients_stay_sparse(self, resource):
+    table = weight(9, 4, resource)
+    loss = _loss(chain(tf.nn.embedding_lookup(table, [1, 1, 7]), 9, resource))
+    xs = [*tf.trainable_variables(), weight(1, 1, resource)]
+    ours = recompute.recompute_gradients(loss, xs)
+    self.assertNotEmpty(copies())
+    self.assertIsInstance(ours[0], tf.IndexedSlices)
+    self.assertIsNone(ours[-1])
+    self.assert_same(self.start(), ours, tf.gradients(loss, xs))
+
+  def test_several_ys_with_grad_ys_by_an_intermediate(self):
+    x = _input()
+    middle = chain(x, 6)
+    ys, xs = [chain(middle, 6), dense(middle)], (x, middle)
+    grad_ys = [tf.constant(normal(6, 4)), None]
+    ours = recompute.recompute_gradients(ys, xs, grad_ys)
+    self.assertNotEmpty(copies())
+    self.assert_same(self.start(), ours, tf.gradients(ys, list(xs), grad_ys))
+
+  @parameterized.parameters(tf.float16, tf.bfloat16, tf.float64)
+  def test_other_float_types(self, dtype):
+    x = h = tf.cast(_input(), dtype)
+    for _ in range(9):
+      h = h * h * 0.25 + x * 0.25
+    ours, plain = recompute.recompute_gradients(h, x), tf.gradients(h, x)
+    self.assertNotEmpty(copies())
+    ours, plain = ([tf.cast(g[0], tf.float64)] for g in (ours, plain))
+    # Equal to the bit, unless Grappler reorders the two sums differently.
+    config = tf.ConfigProto()
+    rewrites = config.graph_options.rewrite_options
+    rewrites.arithmetic_optimization = rewrites.OFF
+    self.assert_same(self.start(config), ours, plain, tolerance=0)
+
+  def test_an_empty_batch_and_an_infinite_gradient(self):
+    x = tf.placeholder(tf.float32, [None, 4])
+    scale = tf.placeholder(tf.float32, [])
+    loss = scale * _loss(chain(x, 9))
+    xs = tf.trainable_variables()
+    both = [recompute.recompute_gradients(loss, xs), tf.gradients(loss, xs)]
+    session = self.start()
+    for rows, factor in [(0, 1), (3, np.inf), (3, np.nan)]:
+      ours, plain = session.run(both, {x: normal(rows, 4), scale: factor})
+      np.testing.assert_array_equal(ours, plain)
+
+  @parameterized.parameters(tf.gradients, recompute.recompute_gradients)
+  def test_differentiating_twice(self, again):
+    w = tf.Variable(2.0)
+    with recompute.recompute_scope():
+      h = tf.square(w)
+    (first,) = recompute.recompute_gradients(tf.square(h), w)
+    self.assertEqual(copies("Square"), [h.op.name])
+    self.assertEqual(self.start().run([first, *again(first, w)]), [32, 48])
+
+  def test_gradient_penalty(self):
+    x = _input()
+    y, xs = chain(x, 9), tf.trainable_variables()
+    ours, plain = (
+      differentiate(tf.nn.l2_loss(differentiate(y, x)[0]), xs)
+      for differentiate in (recompute.recompute_gradients, tf.gradients)
+    )
+    self.assert_same(self.start(), ours, plain)
+
+  @parameterized.parameters(range(24))
+  def test_random_graphs(self, seed):
+    rng = random.Random(seed)
+    self.enter(recompute_testlib.control_flow(1 + seed % 2))
+    resource = seed % 4 != 0
+    flag = tf.placeholder(tf.bool, [])
+    x = tf.placeholder(tf.float32, [rng.choice([6, None]), 4])
+    shared = weight(4, 4, resource)
+    steps = [
+      lambda a, b: dense(a, resource=resource),
+      lambda a, b: tf.matmul(a, shared),
+      lambda a, b: a + b,
+      lambda a, b: tf.tanh(a * b),
+      lambda a, b: a / (1 + tf.square(b)),
+      lambda a, b: tf.nn.dropout(a, rate=0.2),
+      lambda a, b: a + 0.1 * tf.random_normal(tf.shape(b)),
+      lambda a, b: tf.sin(a) + tf.stop_gradient(b),
+      lambda a, b: _steep_sine(a),
+      lambda a, b: tf.concat([tf.split(a, 2, 1)[1], b[:, :2]], 1),
+      lambda a, b: tf.reshape(tf.nn.softmax(tf.reshape(a, [-1, 2])), [-1, 4]),
+      lambda a, b: a - tf.reduce_mean(b, 0),
+      lambda a, b: tf.gather(a, [0, 0, 5, 3, 2, 1]) + b,
+      lambda a, b: tf.where(a > b, a, tf.sin(b)),
+      lambda a, b: _branch(flag, a, b) if rng.random() < 0.5 else a,
+      lambda a, b: _loop(a) if rng.random() < 0.3 else a,
+    ]
+    made = [tf.sin(tf.tanh(tf.matmul(x, shared)))]
+    way = seed % 3
+    for _ in range(6):
+      scoped = way == 1 and (len(made) == 1 or rng.random() < 0.7)
+      with recompute.recompute_scope() if scoped else tf.name_scope(None):
+        made.append(tf.sin(dense(made[-1], resource=resource)))
+        for _ in range(4):
+          made.append(rng.choice(steps)(made[-1], rng.choice(made)))
+    loss = tf.add_n([_loss(t) for t in [made[-1], *rng.sample(made, 2)]])
+    self.assert_plain_gradients(
+      loss,
+      [x, *tf.trainable_variables()],
+      [{x: normal(6, 4), flag: value} for value in (True, False)],
+      checkpoints=rng.sample(made, 4) if way == 2 else "auto",
+    )
+
+
+class ErrorTest(recompute_testlib.TestCase):
+  def test_bad_options(self):
+    x = _input()
+    version = tf.get_default_graph().version
+    for value in ("memory", None, 3, x, ["Tanh:0"], [x.op], np.ones(2)):
+      with self.assertRaisesRegex(ValueError, '`checkpoints` must be "auto"'):
+        recompute.recompute_gradients(x, x, checkpoints=value)
+    for value in (0, -1, 2.5, True, "1GB", x):
+      with self.assertRaisesRegex(ValueError, "`memory_budget`.*bytes"):
+        recompute.recompute_gradients(x, x, memory_budget=value)
+    recompute.check_options((x,), np.int64(4))
+    self.assertEqual(tf.get_default_graph().version, version)
+
+  def test_checkpoints_of_another_loss(self):
+    x = _input()
+    with tf.Graph().as_default():
+      foreign = _input()
+    for other in (foreign, dense(x)):
+      with self.assertRaisesRegex(ValueError, "depends on none of"):
+        recompute.recompute_gradients(dense(x), x, checkpoints=[other])
+
+
+class EagerTest(tf.test.TestCase):
+  def test_is_refused(self):
+    if not tf.executing_eagerly():
+      self.skipTest("TensorFlow 1.15 builds graphs by default.")
+    x = tf.constant(1.0)
+    with self.assertRaisesRegex(RuntimeError, "tf.Graph or in a tf.function"):
+      recompute.recompute_gradients(x, x)
+    with self.assertRaisesRegex(RuntimeError, "tf.Graph or in a tf.function"):
+      with recompute.recompute_scope():
+        pass
+
+
+if __name__ == "__main__":
+  tf.test.main()
