@@ -1,0 +1,173 @@
+"""Trains a byte-level transformer on a text file, one sequence per line.
+
+    python examples/language_model.py --text=book.txt --accumulate=4
+
+Ctrl-C saves, and the same command resumes. See docs/recipes.md.
+"""
+
+import contextlib
+import os
+import sys
+import tempfile
+import zlib
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+from absl import flags
+import tensorflow.compat.v1 as tf
+import text_corpus
+import training_loop
+import transformer
+
+import tf_headroom as hr
+
+FLAGS = flags.FLAGS
+flags.DEFINE_string(
+  "text", None, "A text file. Default: Python's language reference."
+)
+flags.DEFINE_string("encoding", None, "The file's encoding, if not UTF-8.")
+flags.DEFINE_string(
+  "output_dir",
+  os.path.join(tempfile.gettempdir(), "tf_headroom", "language_model"),
+  "Where checkpoints and summaries go. A run that is there is resumed.",
+)
+flags.DEFINE_bool("packed", True, "Pack lines into rows instead of padding.")
+flags.DEFINE_bool("compile", False, "Compile the model with XLA.")
+flags.DEFINE_bool("recompute", False, "Recompute activations to save memory.")
+flags.DEFINE_bool(
+  "log_peak_memory_stats", False, "Log peak memory, and list what holds it."
+)
+flags.DEFINE_enum(
+  "precision",
+  "float32",
+  ["float32", "float16", "bfloat16"],
+  "The type to compute in. Weights stay float32.",
+)
+flags.DEFINE_integer("accumulate", 4, "Micro-batches per update.", 1)
+flags.DEFINE_integer("rows", 2, "Rows per micro-batch.", 1)
+flags.DEFINE_integer("max_length", 256, "Bytes per row.", 1)
+flags.DEFINE_integer("updates", 600, "Updates to train for.", 1)
+flags.DEFINE_integer("layers", 2, "Transformer layers.", 1)
+flags.DEFINE_integer("width", 128, "The model's width.", 1)
+flags.register_validator(
+  "width",
+  lambda width: width % transformer.HEAD_WIDTH == 0,
+  f"must be a multiple of {transformer.HEAD_WIDTH}",
+)
+
+
+def uncompiled(getter, *args, **kwargs):
+  """Makes variables outside XLA: on 1.15 they would never seem initialized."""
+  with tf.xla.experimental.jit_scope(False):
+    return getter(*args, **kwargs)
+
+
+def build(lines, training):
+  """Returns the input, its mean loss per token, and its count of tokens."""
+  data, feed = transformer.sequences(lines, FLAGS.max_length, shuffle=training)
+  data = transformer.batches(data, FLAGS.max_length, FLAGS.rows, FLAGS.packed)
+  source = training_loop.Input(data, feed)
+  with contextlib.ExitStack() as scopes:
+    if training and FLAGS.compile:
+      scopes.enter_context(tf.xla.experimental.jit_scope())
+      scopes.enter_context(tf.variable_scope("", custom_getter=uncompiled))
+    loss, tokens = transformer.loss_and_tokens(
+      source.batch, FLAGS.width, FLAGS.layers
+    )
+  return source, loss, tokens
+
+
+def session_config():
+  if FLAGS.precision == "float32":
+    return None
+  has_gpu = tf.config.experimental.list_physical_devices("GPU")
+  device = "GPU" if has_gpu and FLAGS.precision == "float16" else "CPU"
+  try:
+    return hr.mixed_precision_config(dtype=FLAGS.precision, device=device)
+  except ValueError as error:
+    sys.exit(f"Cannot use --precision={FLAGS.precision}. {error}")
+
+
+def train(lines, config):
+  tf.set_random_seed(0)
+  source, loss, tokens = build(lines, training=True)
+  step = tf.train.get_or_create_global_step()  # Counts updates.
+  warm_up = tf.minimum(tf.cast(step + 1, tf.float32) / 20, 1.0)
+  rate = warm_up * tf.train.cosine_decay(6e-3, step, FLAGS.updates, alpha=0.05)
+
+  optimizer = tf.train.AdamOptimizer(rate, beta2=0.99)
+  if FLAGS.recompute:
+    optimizer = hr.RecomputingOptimizer(optimizer)
+  optimizer = hr.AccumulatingOptimizer(
+    optimizer,
+    steps=FLAGS.accumulate,
+    loss_scale="dynamic" if FLAGS.precision == "float16" else None,
+    transform=hr.clip_by_global_norm(1.0),
+  )
+  optimizer.minimize(loss, step, weight=tokens)
+  return training_loop.train(
+    optimizer,
+    source,
+    loss,
+    tokens,
+    steps=FLAGS.accumulate,
+    updates=FLAGS.updates,
+    directory=FLAGS.output_dir,
+    config=config,
+    log_peak_memory=FLAGS.log_peak_memory_stats,
+  )
+
+
+def evaluate(lines):
+  """Returns the last checkpoint's loss per byte, in float32."""
+  source, loss, tokens = build(lines, training=False)
+  total = count = 0.0
+  with tf.Session() as session:
+    checkpoint = tf.train.latest_checkpoint(FLAGS.output_dir)
+    tf.train.Saver().restore(session, checkpoint)
+    source.start(session)
+    with contextlib.suppress(tf.errors.OutOfRangeError):
+      while True:
+        mean, size = map(float, session.run([loss, tokens]))
+        total, count = total + mean * size, count + size
+  return total / count
+
+
+def main():
+  config = session_config()
+  try:
+    if FLAGS.text is None:
+      lines = text_corpus.default_lines()
+    else:
+      lines = text_corpus.read_lines(FLAGS.text, FLAGS.encoding)
+    train_lines, held_out = text_corpus.hold_out(lines)
+  except text_corpus.TextError as error:
+    sys.exit(str(error))
+  fixed = ["packed", "accumulate", "rows", "max_length", "layers", "width"]
+  training_loop.claim(
+    FLAGS.output_dir,
+    text="checksum %08x" % zlib.crc32("\n".join(lines).encode()),
+    **{name: FLAGS[name].value for name in fixed},
+  )
+  print(f"{len(train_lines)} lines to train on, {len(held_out)} held out.")
+  with tf.Graph().as_default():
+    report = train(train_lines, config)
+  with tf.Graph().as_default():
+    loss = evaluate(held_out)
+  training_loop.write_summary(FLAGS.output_dir, "held_out_loss", loss)
+
+  print(f"Held-out loss: {loss:.4f} nats per byte")
+  if report.items_per_second:
+    print(f"Tokens per second: {report.items_per_second:.0f}")
+  if report.memory is None:
+    print("This run had already ended. For a new one, change --output_dir.")
+    return
+  peak = max(report.memory.peak_bytes.values()) / 2**20
+  note = "" if report.memory.complete else ", not counting XLA's buffers"
+  print(f"Peak memory: {peak:.1f} MiB{note}")
+  if FLAGS.log_peak_memory_stats:
+    print(report.memory)
+
+
+if __name__ == "__main__":
+  training_loop.run(main)
