@@ -1,0 +1,123 @@
+"""How full packed rows are, and what packing gains in real tokens per second.
+
+    python benchmarks/packing.py [--quick]
+
+The model is that of examples/language_model.py, at its default size.
+"""
+
+import argparse
+import os
+import sys
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+import timing
+
+import tf_headroom as hr
+
+_ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+sys.path.append(os.path.join(_ROOT, "examples"))
+import text_corpus  # noqa: E402
+import transformer  # noqa: E402
+
+
+def log_normal(max_length, share, sigma, count):
+  """Lengths whose mean is `share` of a row, before the longest are cut."""
+  mu = np.log(share * max_length) - sigma**2 / 2
+  lengths = np.random.RandomState(0).lognormal(mu, sigma, count)
+  return np.clip(np.round(lengths), 1, max_length).astype(np.int32)
+
+
+def print_fill(max_lengths, count):
+  words = [len(line.split()) for line in text_corpus.default_lines()[:count]]
+  rows = []
+  for max_length in max_lengths:
+    with tf.Graph().as_default(), tf.Session() as session:
+      lengths_in = tf.placeholder(tf.int32, [None])
+      data = tf.data.Dataset.from_tensor_slices(lengths_in).map(tf.range)
+      data = data.apply(hr.pack_sequences(max_length, split=True))
+      iterator = tf.data.make_initializable_iterator(data.batch(2 * count))
+      is_real = iterator.get_next()["segment_ids"] > 0
+      cases = {"sentences, in words": np.array(words)}
+      for parts, sigma in (5, 1), (5, 0.5), (5, 0.1), (5.5, 0.1), (20, 0.5):
+        name = f"log-normal, mean 1/{parts} row, sigma {sigma}"
+        cases[name] = log_normal(max_length, 1 / parts, sigma, count)
+      for name, lengths in cases.items():
+        session.run(iterator.initializer, {lengths_in: lengths})
+        padded = np.minimum(lengths, max_length).mean() / max_length
+        packed = session.run(is_real).mean()
+        rows.append([max_length, name, f"{padded:.1%}", f"{packed:.1%}"])
+  timing.print_table(["Row", "Lengths", "Full, padded", "Full, packed"], rows)
+
+
+def contender(lines, max_length, rows, packed, model, runs, counts):
+  """Returns a function that reads `runs` batches, and trains if `model`."""
+  with tf.Graph().as_default():
+    data, feed = transformer.sequences(lines, max_length, shuffle=True)
+    data = transformer.batches(data, max_length, rows, packed)
+    # No prefetch: it would work while another contender is being timed.
+    iterator = tf.data.make_initializable_iterator(data)
+    batch = iterator.get_next()
+    fetches = [tf.count_nonzero(batch["segment_ids"])]
+    if model:
+      loss, _ = transformer.loss_and_tokens(batch, *model)
+      fetches.append(tf.train.AdamOptimizer(1e-3).minimize(loss))
+    session = tf.Session()
+    session.run([tf.global_variables_initializer(), iterator.initializer], feed)
+  return lambda: counts.append(
+    sum(session.run(fetches)[0] for _ in range(runs))
+  )
+
+
+def print_speed(max_lengths, model, rounds, runs):
+  table = []
+  for max_length in max_lengths:
+    lengths = log_normal(max_length, 1 / 4, 0.5, 5000)
+    lines = ["x" * (length - 1) for length in lengths]  # And a newline each.
+    rows = 1024 // max_length
+    # The packer works a buffer at a time, so its round spans several.
+    kinds = {
+      "padded": (False, model, runs),
+      "packed": (True, model, runs),
+      "packer": (True, None, 80 * runs),
+    }
+    counts = {name: [] for name in kinds}
+    seconds = timing.interleave(
+      {
+        name: contender(lines, max_length, rows, *kind, counts[name])
+        for name, kind in kinds.items()
+      },
+      rounds,
+      warm_up=1,
+    )
+    cost = {name: seconds[name] / counts[name][1:] for name in kinds}
+    table.append(
+      [
+        max_length,
+        *(f"{sum(counts[k][1:]) / seconds[k].sum():,.0f}" for k in kinds),
+        timing.ratio(cost["padded"], cost["packed"]),
+        timing.ratio(cost["packed"], cost["packer"]),
+      ]
+    )
+  speeds = ["Padded tokens/s", "Packed tokens/s", "Packer alone"]
+  timing.print_table(
+    ["Row", *speeds, "Packed / padded", "Packer / packed"], table
+  )
+
+
+def main():
+  parser = argparse.ArgumentParser(description=__doc__)
+  parser.add_argument("--quick", action="store_true", help="a smoke test")
+  quick = parser.parse_args().quick
+  tf.disable_eager_execution()
+  tf.logging.set_verbosity(tf.logging.ERROR)
+  if quick:
+    print_fill([128], count=200)
+    print_speed([128], model=(32, 1), rounds=1, runs=1)
+  else:
+    print_fill([128, 512], count=10000)
+    print_speed([128, 512], model=(128, 2), rounds=9, runs=6)
+
+
+if __name__ == "__main__":
+  main()
