@@ -96,8 +96,14 @@ class _Stages:
           # An inner loop stalls until all of its inputs have come.
           stack += loops.pop(recompute_graph.loop_of(op), [])
     self.ops: List[List[Op]] = [[] for _ in range(len(readers) + 1)]
+    self._handed = collections.defaultdict(list)
     for op in passes.backward:
       self.ops[self._stage[op]].append(op)
+      for tensor in op.inputs:
+        stage = self._stage.get(tensor.op, -1)
+        if stage > self._stage[op] and tensor.dtype.is_floating:
+          if tensor.op in self._certain and tensor.op.type != "Const":
+            self._handed[stage].append(tensor)
 
   def ends(self, index: int) -> List[Op]:
     """Ops that finish a stage. Left to lag, they would hold its buffers."""
@@ -114,15 +120,7 @@ class _Stages:
 
   def last_gradient(self, index: int) -> Optional[Tensor]:
     """The last float tensor that a stage hands to a later one."""
-    handed = [
-      tensor
-      for op in self.ops[index]
-      if op in self._certain and op.type != "Const"
-      for child in self._children[op]
-      if self._stage[child] < index
-      for tensor in child.inputs
-      if tensor.op is op and tensor.dtype.is_floating
-    ]
+    handed = self._handed[index]
     return max(handed, key=lambda t: self._depth[t.op], default=None)
 
 
