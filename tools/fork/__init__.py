@@ -1,0 +1,1 @@
+"""The parts of tools/import_into_fork."""

@@ -1,0 +1,147 @@
+"""Works out and checks every change to a tree, and then makes them."""
+
+import os
+import pathlib
+from typing import Dict, List, Optional, Tuple
+
+from . import builds, labels, modules, starlark, trees
+
+Changes = Dict[pathlib.Path, Optional[str]]  # A file's new text; None removes.
+
+# The modules of this folder that TensorFlow has, or has had.
+_STOCK = {
+  "loss_scale",
+  "loss_scale_optimizer",
+  "loss_scaling_gradient_tape",
+  "mixed_precision",
+  "mixed_precision_global_state",
+}
+
+
+def make(source: pathlib.Path, tree: trees.Tree) -> Tuple[Changes, List[str]]:
+  """Returns the changes that import the library at `source`, and notes."""
+  library, left_out = modules.load(source)
+  present = {
+    path: trees.read(path) for path in sorted(tree.folder.glob("*.py"))
+  }
+  _check_files(tree, library, present)
+  _check_imports(tree, library)
+  texts = {n: m.in_fork(tree.folder / f"{n}.py") for n, m in library.items()}
+  wanted: Changes = {p: None for p in present if trees.has_stamp(present[p])}
+  wanted.update((tree.folder / f"{n}.py", text) for n, text in texts.items())
+  notes = []
+  if tree.is_source:
+    our_build = starlark.BuildFile(source / "BUILD")
+    files, notes = builds.plan(tree, library, our_build, texts)
+    wanted.update(files)
+  else:
+    notes.append("This is an installed copy, so no BUILD file is written.")
+  if left_out:
+    notes.append(
+      f"These need the package tf_headroom and stay out: {', '.join(left_out)}."
+    )
+  changes = {
+    path: text
+    for path, text in wanted.items()
+    if not path.exists() or trees.read(path) != text
+  }
+  for path in changes:
+    tree.check_writable(path)
+  return changes, notes + _check_history(tree, changes)
+
+
+def apply(changes: Changes) -> None:
+  """Stages every file first, so that a full disk leaves the tree as it was.
+
+  Files are replaced, never written to: one may be a link into another tree.
+  """
+  staged = {
+    path: path.with_name(f".{path.name}.{os.getpid()}")
+    for path, text in changes.items()
+    if text is not None
+  }
+  try:
+    for path, temporary in staged.items():
+      is_crlf = path.exists() and b"\r\n" in path.read_bytes()
+      text = changes[path].replace("\n", "\r\n" if is_crlf else "\n")
+      temporary.write_bytes(text.encode())
+    for path in changes:
+      if path in staged:
+        staged[path].replace(path)
+      else:
+        path.unlink()
+  finally:
+    for temporary in filter(pathlib.Path.exists, staged.values()):
+      temporary.unlink()
+
+
+def _check_files(
+  tree: trees.Tree, library: builds.Modules, present: Dict[pathlib.Path, str]
+) -> None:
+  """Refuses edits to an earlier import, and files that are in the way."""
+  build = tree.folder / "BUILD"
+  written = {
+    path: text for path, text in present.items() if trees.has_stamp(text)
+  }
+  if build.exists() and trees.has_stamp(trees.read(build)):
+    written[build] = builds.section(trees.read(build))
+  edited = [str(path) for path in written if not trees.is_intact(written[path])]
+  if edited:
+    raise trees.Refusal(
+      f"These were edited after the last import: {', '.join(edited)}. Make "
+      "those changes in tf-headroom, and undo them here."
+    )
+  for path in sorted(present.keys() - written.keys()):
+    is_stock = path.stem in _STOCK or path.stem[: -len("_test")] in _STOCK
+    if path.stem in library and not is_stock:
+      raise trees.Refusal(
+        f"{path} is the fork's own, and the library has a file of that name. "
+        "Rename the fork's."
+      )
+    is_new_package = tree.is_source and not build.exists()
+    if is_new_package and path.stem not in (*library, "__init__"):
+      raise trees.Refusal(
+        f"{path} would drop out of the build, since its folder becomes a "
+        "package. Move it out, import, and then give it a target in that "
+        "folder's new BUILD file."
+      )
+
+
+def _check_imports(tree: trees.Tree, library: builds.Modules) -> None:
+  def is_there(module: str) -> bool:
+    *folders, name = module.split(".")[1:]
+    is_generated = name.startswith("gen_") or name.endswith("_pb2")
+    if tree.is_source and is_generated:
+      return True
+    folder = tree.code.joinpath(*folders)
+    places = folder / f"{name}.py", folder / name, folder.with_suffix(".py")
+    return any(place.exists() for place in places)
+
+  for module in library.values():
+    for choices in sorted(module.imports):
+      is_needed = labels.is_inner(choices[0]) and not module.is_test_only
+      if is_needed and not any(map(is_there, choices)):
+        raise trees.Refusal(
+          f"{module.name}.py needs {' or '.join(choices)}, which this tree "
+          "lacks. Use a supported TensorFlow, or port tf_compat.py to this one."
+        )
+
+
+def _check_history(tree: trees.Tree, changes: Changes) -> List[str]:
+  """Refuses uncommitted edits to the tree's own files; returns notes."""
+  theirs = [
+    path
+    for path in changes
+    if path.exists() and not trees.has_stamp(trees.read(path))
+  ]
+  edited = tree.uncommitted(theirs) if theirs else []
+  if edited is None:
+    return [
+      "This tree has no git history, so local edits to the files that are "
+      "replaced cannot be seen."
+    ]
+  if edited:
+    raise trees.Refusal(
+      f"These have uncommitted edits: {', '.join(edited)}. Commit or undo them."
+    )
+  return []

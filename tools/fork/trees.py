@@ -1,0 +1,101 @@
+"""The TensorFlow tree that receives the library, and its local edits."""
+
+import hashlib
+import os
+import pathlib
+import re
+import subprocess
+from typing import List, Optional
+
+PACKAGE = "tensorflow/python/training/experimental"
+_LANDMARKS = "framework/ops.py", "training/experimental/loss_scale.py"
+_STAMP = "# Imported from tf-headroom; make changes there. Checksum: "
+STAMP_LINE = re.compile(f"^{re.escape(_STAMP)}\\w+$\n?", re.MULTILINE)
+
+
+class Refusal(Exception):
+  """Why the import cannot be done, and what to do about it."""
+
+
+class Tree:
+  """A source tree or an installed copy.
+
+  Attributes:
+    root: The folder that holds `tensorflow/`.
+    code: `tensorflow/`, or `tensorflow_core/` in an installed 1.15.
+    folder: Where the library goes.
+    is_source: Whether it has BUILD files.
+  """
+
+  def __init__(self, root: pathlib.Path) -> None:
+    self.root = root
+    for name in ("tensorflow", "tensorflow_core"):
+      self.code = root / name
+      if all((self.code / "python" / path).is_file() for path in _LANDMARKS):
+        break
+    else:
+      raise Refusal(
+        f"{root} is not TensorFlow 1.15 or later: it must have "
+        f"{' and '.join(_LANDMARKS)} under tensorflow/python/. Pass the folder "
+        "that holds tensorflow/."
+      )
+    self.folder = self.code / "python/training/experimental"
+    self.is_source = (self.code / "python/BUILD").is_file()
+
+  def check_writable(self, path: pathlib.Path) -> None:
+    real = path.parent.resolve()
+    if self.root.resolve() not in real.parents:
+      raise Refusal(
+        f"{path.parent} leads out of {self.root}, to {real}. Replace the link "
+        "by a copy."
+      )
+    if not os.access(real, os.W_OK | os.X_OK):
+      raise Refusal(f"{real} cannot be written to. Use a copy that you own.")
+
+  def uncommitted(self, paths: List[pathlib.Path]) -> Optional[List[str]]:
+    """Those of `paths` that differ from git's HEAD; None without a history."""
+    try:
+      if not self._git("ls-files", "--", self.code / "python" / _LANDMARKS[0]):
+        return None
+      status = self._git("status", "--porcelain", "--ignored", "--", *paths)
+    except (OSError, subprocess.CalledProcessError) as error:
+      if not (self.root / ".git").exists():
+        return None
+      detail = getattr(error, "stderr", None) or str(error)
+      raise Refusal(
+        f"git cannot tell whether {self.root} has local edits: "
+        f"{detail.strip()}\nMake `git status` work there."
+      ) from None
+    return [line[3:] for line in status.splitlines()]
+
+  def _git(self, *arguments: object) -> str:
+    # Inside a git hook, these would point at another repository.
+    foreign = "GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"
+    return subprocess.run(
+      ["git", "--no-optional-locks", *map(str, arguments)],
+      cwd=self.root,
+      env={k: v for k, v in os.environ.items() if k not in foreign},
+      capture_output=True,
+      text=True,
+      check=True,
+    ).stdout
+
+
+def read(path: pathlib.Path) -> str:
+  try:
+    return path.read_text(encoding="utf-8")
+  except UnicodeDecodeError:
+    raise Refusal(f"{path} is not UTF-8 text. Convert it.") from None
+
+
+def stamped(text: str) -> str:
+  """Ends `text` with a checksum, by which later edits show."""
+  return f"{text}{_STAMP}{hashlib.sha256(text.encode()).hexdigest()[:16]}\n"
+
+
+def has_stamp(text: str) -> bool:
+  return bool(STAMP_LINE.search(text))
+
+
+def is_intact(text: str) -> bool:
+  return stamped(STAMP_LINE.sub("", text)) == text

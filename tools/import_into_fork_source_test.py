@@ -1,0 +1,344 @@
+"""Tests the import of a toy library into toy source trees of each layout."""
+
+import os
+import pathlib
+import shutil
+import subprocess
+import tempfile
+import unittest
+
+import fork_testlib as lib
+
+_FOLDER = "tensorflow/python/training/experimental"
+_HERE = f"//{_FOLDER}:"
+_WHEEL = "tensorflow/tools/pip_package/BUILD"
+_OPEN = 'package(default_visibility = ["//tensorflow:internal"])\n'
+
+_LIBRARY = {
+  "__init__.py": "from . import loss_scale\n",
+  "loss_scale.py": (
+    "import six\nfrom tensorflow.python.training import optimizer\n"
+    "from . import tf_compat\nclass LossScale: pass\n"
+  ),
+  "tf_compat.py": (
+    'cond = _find("ops.cond:cond", "framework.ops:cond")\n'
+    "from tensorflow.python.ops import gen_logging_ops\n"
+  ),
+  "window.py": "from tensorflow.python.training import optimizer\n",
+  "loss_scale_test.py": (
+    "import tensorflow.compat.v1 as tf\nfrom . import loss_scale\n"
+    "from tensorflow.python.training.experimental import loss_scale as stock\n"
+  ),
+  "mixed_precision_test.py": "import numpy\n",
+  "window_test.py": "from .window import X\n",
+  "package_test.py": "import tf_headroom\n",
+  "BUILD": (
+    'cuda_py_test(name = "window_test", shard_count = 2, tags = ["a"])'
+  ),
+}
+_SOURCES = {
+  "tensorflow/python/framework/ops.py": "",
+  "tensorflow/python/ops/logging_ops.py": "",
+  "tensorflow/python/training/optimizer.py": "",
+  "tensorflow/python/util/tf_export.py": "",
+  f"{_FOLDER}/loss_scale.py": (
+    "@tf_export('new.Name', v1=['old.Name'])\nclass LossScale: pass\n"
+  ),
+  f"{_FOLDER}/loss_scale_test.py": "",
+  f"{_FOLDER}/mixed_precision_test.py": "",
+}
+# As in 2.15 and later: a package per folder, and a target per file.
+_SPLIT = {
+  "tensorflow/python/BUILD": "",
+  "tensorflow/python/framework/BUILD": (
+    "visibility = tf_python_framework_friends()\n"
+    'py_library(name = "ops", srcs = ["ops.py"], visibility = visibility)\n'
+  ),
+  "tensorflow/python/ops/cond.py": "",
+  "tensorflow/python/ops/BUILD": _OPEN
+  + 'py_library(name = "cond", srcs = ["cond.py"])\n'
+  'tf_gen_op_strict_wrapper_private_py(name = "logging_ops_gen")\n'
+  'py_library(name = "logging_ops", deps = [":logging_ops_gen"])\n',
+  "tensorflow/python/training/BUILD": _OPEN
+  + 'py_library(name = "optimizer", srcs = ["optimizer.py"])\n',
+  "tensorflow/python/util/BUILD": _OPEN
+  + 'py_library(name = "tf_export", srcs = ["tf_export.py"])\n',
+  f"{_FOLDER}/BUILD": """load("//tensorflow:strict.bzl", "lib", "test", "gpu")
+
+lib(
+    name = "loss_scale",
+    srcs = ["loss_scale.py"],
+    visibility = ["//visibility:public"],
+)
+
+# The fork's own.
+lib(name = "offload", srcs = ["offload.py"])
+lib(name = "scale_lib", srcs = ["loss_scale.py"])
+test(name = "loss_scale_test", srcs = ["loss_scale_test.py"])
+gpu(name = "mixed_precision_test", srcs = ["mixed_precision_test.py"])
+""",
+  _WHEEL: f'DEPS = [\r\n    "{_HERE}loss_scale",\r\n]\r\n',
+}
+# As in 1.15: one package, where the optimizers depend on our modules.
+_SINGLE = {
+  "tensorflow/python/BUILD": _OPEN
+  + """load("//tensorflow:tensorflow.bzl", "cuda_py_test", "py_test", "other")
+py_library(name = "framework_ops", srcs = ["framework/ops.py"])
+py_library(name = "util", srcs = glob(["util/*.py"], exclude = ["**/*test*"]))
+tf_gen_op_wrapper_private_py(name = "logging_ops_gen")
+py_library(name = "logging_ops", deps = [":logging_ops_gen"])
+py_library(
+    name = "training_lib",
+    srcs = glob(["training/**/*.py"]),
+    deps = [":loss_scale"],
+)
+py_library(
+    name = "loss_scale",
+    srcs = ["training/experimental/loss_scale.py"],
+    srcs_version = "PY2AND3",
+)
+py_test(
+    name = "loss_scale_test",
+    srcs = ["training/experimental/loss_scale_test.py"],
+)
+cuda_py_test(
+    name = "mixed_precision_test",
+    srcs = ["training/experimental/mixed_precision_test.py"],
+    additional_deps = [":loss_scale"],
+)
+""",
+  _WHEEL: 'DEPS = [\n    "//tensorflow/python:loss_scale",\n]\n',
+}
+
+
+def _write(root, files):
+  for name, text in files.items():
+    (root / name).parent.mkdir(parents=True, exist_ok=True)
+    with open(root / name, "ab") as file:
+      file.write(text.encode())
+
+
+class _Macros(dict):
+  """Evaluates a BUILD file, and keeps each target's macro and attributes."""
+
+  def __init__(self, path):
+    self.targets = {}
+    exec(path.read_text(), {}, self)
+
+  def __missing__(self, macro):
+    def call(*_, name=None, **attributes):
+      if name:
+        assert name not in self.targets, name
+        self.targets[name] = {"macro": macro, **attributes}
+
+    return call
+
+
+class SourceTreeTest(unittest.TestCase):
+  def setUp(self):
+    temporary = pathlib.Path(tempfile.mkdtemp())
+    self.addCleanup(shutil.rmtree, temporary)
+    self.root, self.tools = temporary / "a fork", temporary / "project/tools"
+    self.folder, self.library = self.root / _FOLDER, self.tools.parent / _FOLDER
+    shutil.copytree(lib.TOOLS / "fork", self.tools / "fork")
+    shutil.copy(lib.TOOLS / "import_into_fork", self.tools)
+    _write(self.library, _LIBRARY)
+
+  def _make(self, layout, **more):
+    _write(self.root, {**_SOURCES, **layout})
+    _write(self.folder, {f"{name}.py": text for name, text in more.items()})
+    self._git("init")
+    self._commit()
+
+  def _git(self, *arguments):
+    identity = "-c", "user.name=Test", "-c", "user.email=test@example.com"
+    environment = {"PATH": os.environ["PATH"], "HOME": str(self.root)}
+    subprocess.run(
+      ["git", *identity, *arguments],
+      cwd=self.root,
+      env=environment,
+      capture_output=True,
+      check=True,
+    )
+
+  def _commit(self):
+    self._git("add", ".")
+    self._git("commit", "-m", "Change")
+
+  def _import(self, *options):
+    return lib.run_tool(self.root, *options, tools=self.tools)
+
+  def _assert_refused(self, reason):
+    before = lib.snapshot(self.root)
+    printed = lib.run_tool(self.root, tools=self.tools, succeeds=False)
+    self.assertRegex(printed, reason)
+    self.assertEqual(lib.snapshot(self.root), before)
+
+  def test_a_tree_with_a_package_per_folder(self):
+    self._make(_SPLIT)
+    self.assertIn("stay out: package_test", self._import())
+    targets = _Macros(self.folder / "BUILD").targets
+    self.assertEqual(
+      targets["loss_scale"],
+      {
+        "macro": "lib",
+        "srcs": ["loss_scale.py"],
+        "visibility": ["//visibility:public"],
+        "deps": [
+          ":tf_compat",
+          "//tensorflow/python/training:optimizer",
+          "//tensorflow/python/util:tf_export",
+          "@six_archive//:six",
+        ],
+      },
+    )
+    self.assertEqual(
+      targets["tf_compat"]["deps"],
+      [
+        "//tensorflow/python/framework:ops",
+        "//tensorflow/python/ops:cond",
+        "//tensorflow/python/ops:logging_ops",
+      ],
+    )
+    self.assertEqual(targets["loss_scale_test"]["macro"], "test")
+    self.assertIn(
+      "//tensorflow:tensorflow_py", targets["loss_scale_test"]["deps"]
+    )
+    gpu_test = targets["window_test"]
+    self.assertEqual(
+      [gpu_test[key] for key in ("macro", "shard_count", "tags", "deps")],
+      ["gpu", 2, ["a"], [":window"]],
+    )
+    self.assertEqual(
+      targets["offload"], {"macro": "lib", "srcs": ["offload.py"]}
+    )
+    self.assertEqual(targets["scale_lib"]["actual"], _HERE + "loss_scale")
+    self.assertEqual(
+      targets["tf_headroom"]["deps"], [":loss_scale", ":tf_compat", ":window"]
+    )
+    self.assertIn(b':tf_headroom",\r\n', (self.root / _WHEEL).read_bytes())
+
+  def test_a_tree_with_one_package(self):
+    self._make(_SINGLE)
+    self._import()
+    outer = _Macros(self.root / "tensorflow/python/BUILD").targets
+    self.assertEqual(
+      outer["loss_scale"], {"macro": "alias", "actual": _HERE + "loss_scale"}
+    )
+    self.assertEqual(outer["training_lib"]["deps"], [":loss_scale"])
+    self.assertNotIn("loss_scale_test", outer)
+    build = (self.folder / "BUILD").read_text()
+    self.assertIn('load("//tensorflow:tensorflow.bzl", "cuda_py_test")', build)
+    targets = _Macros(self.folder / "BUILD").targets
+    self.assertEqual(  # Not training_lib, which would be a cycle.
+      targets["loss_scale"]["deps"],
+      [":tf_compat", "//tensorflow/python:util", "@six_archive//:six"],
+    )
+    self.assertEqual(
+      targets["window"]["deps"], ["//tensorflow/python:training_lib"]
+    )
+    self.assertEqual(targets["window"]["srcs_version"], "PY2AND3")
+    self.assertEqual(targets["window_test"]["additional_deps"], [":window"])
+    self.assertIn(_HERE + "tf_headroom", (self.root / _WHEEL).read_text())
+    self.assertIn("Already up to date", self._import())
+
+  def test_the_files(self):
+    self._make(_SPLIT)
+    self._import()
+    texts = {path.stem: path.read_text() for path in self.folder.glob("*.py")}
+    self.assertFalse({"__init__", "package_test"} & texts.keys())
+    self.assertTrue(texts["loss_scale"].startswith(_LIBRARY["loss_scale.py"]))
+    self.assertIn(
+      "\ntf_export('new.Name', v1=['old.Name'])(LossScale)\n",
+      texts["loss_scale"],
+    )
+    package = _FOLDER.replace("/", ".")
+    self.assertIn(f"from {package} import loss_scale", texts["loss_scale_test"])
+    self.assertIn(f"from {package}.window import X", texts["window_test"])
+
+  def test_dry_run_and_second_run_change_nothing(self):
+    self._make(_SPLIT)
+    before = lib.snapshot(self.root)
+    planned = self._import("--dry-run").splitlines()
+    self.assertEqual(lib.snapshot(self.root), before)
+    self.assertEqual(self._import().splitlines()[:-1], planned[:-1])
+    after = lib.snapshot(self.root)
+    self.assertIn("Already up to date", self._import())
+    self.assertEqual(lib.snapshot(self.root), after)
+
+  def test_an_update_keeps_exports_and_later_targets(self):
+    self._make(_SINGLE)
+    _write(self.library, {"old.py": ""})
+    self._import()
+    _write(self.folder, {"BUILD": 'py_library(name = "later")\n'})
+    _write(self.library, {"loss_scale.py": "NEW = 1\n"})
+    (self.library / "old.py").unlink()
+    self._import()
+    self.assertFalse((self.folder / "old.py").exists())
+    self.assertRegex(
+      (self.folder / "loss_scale.py").read_text(), r"(?s)NEW = 1.*old\.Name"
+    )
+    targets = _Macros(self.folder / "BUILD").targets
+    self.assertEqual(("later" in targets, "old" in targets), (True, False))
+
+  def test_uncommitted_edits_are_refused(self):
+    self._make(_SINGLE)
+    for name in (f"{_FOLDER}/loss_scale.py", "tensorflow/python/BUILD", _WHEEL):
+      _write(self.root, {name: "# Edited.\n"})
+      self._assert_refused(f"uncommitted edits: {name}")
+      self._commit()
+    _write(self.root, {"tensorflow/python/framework/ops.py": "# Not ours.\n"})
+    self._import()
+
+  def test_edits_to_an_import_are_refused_even_if_committed(self):
+    self._make(_SPLIT)
+    self._import()
+    build = self.folder / "BUILD"
+    build.write_text(build.read_text().replace(":tf_compat", ":other"))
+    _write(self.folder, {"window.py": "# Edited.\n"})
+    self._commit()
+    self._assert_refused("edited after the last import: .*window.py, .*BUILD")
+
+  def test_the_forks_own_work_is_not_lost(self):
+    self._make(_SINGLE, window="")
+    self._assert_refused("window.py is the fork's own")
+    (self.folder / "window.py").rename(self.folder / "offload.py")
+    self._assert_refused("offload.py would drop out of the build")
+    (self.folder / "offload.py").unlink()
+    _write(self.folder, {"loss_scale.py": "def extra(): pass\n"})
+    self._commit()
+    self._assert_refused("defines extra, which")
+
+  def test_a_target_name_that_is_taken(self):
+    self._make(_SPLIT)
+    _write(self.folder, {"BUILD": 'lib(name = "window")\n'})
+    self._assert_refused("a target of its own named window")
+
+  def test_trees_that_do_not_fit(self):
+    self._assert_refused("is not TensorFlow")
+    self._make(_SPLIT)
+    self.assertIn(
+      "is not TensorFlow", lib.run_tool(self.tools.parent, succeeds=False)
+    )
+    (self.folder / "BUILD").write_text("")
+    self._assert_refused("lacks one of the targets")
+    (self.folder / "BUILD").write_text("lib(")
+    self._assert_refused("BUILD cannot be parsed")
+    (self.root / "tensorflow/python/training/optimizer.py").unlink()
+    self._assert_refused("needs tensorflow.python.training.optimizer")
+
+  def test_a_link_to_another_tree_is_not_followed(self):
+    self._make(_SPLIT)
+    self.folder.rename(self.root.parent / "elsewhere")
+    self.folder.symlink_to(self.root.parent / "elsewhere")
+    self._assert_refused("leads out of")
+
+  def test_without_git_it_says_so(self):
+    _write(self.root, {**_SOURCES, **_SPLIT, _WHEEL: ""})
+    printed = self._import()
+    self.assertIn("no git history", printed)
+    self.assertIn("To put the whole library into the wheel", printed)
+
+
+if __name__ == "__main__":
+  unittest.main()

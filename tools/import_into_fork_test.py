@@ -1,0 +1,129 @@
+"""Tests the import into a copy of the installed TensorFlow."""
+
+import importlib.util
+import os
+import pathlib
+import shutil
+import subprocess
+import sys
+import tempfile
+import unittest
+
+import fork_testlib as lib
+
+_USE_THE_FORK = """
+import importlib
+import pkgutil
+import sys
+import tensorflow
+import tensorflow.compat.v1 as tf
+from tensorflow.python.training import experimental
+
+def ours(name):
+  module = importlib.import_module(experimental.__name__ + "." + name)
+  assert module.__file__.startswith(sys.argv[1]), module.__file__
+  assert "Imported from tf-headroom" in open(module.__file__).read(), name
+  return module
+
+for module in pkgutil.iter_modules(experimental.__path__):
+  if not module.name.endswith(("_test", "_testlib")):
+    ours(module.name)
+
+for name in ("LossScale", "FixedLossScale", "DynamicLossScale"):
+  public = getattr(tf.train.experimental, name)
+  assert public is getattr(ours("loss_scale"), name)
+scaling = ours("loss_scale_optimizer").MixedPrecisionLossScaleOptimizer
+assert tf.train.experimental.MixedPrecisionLossScaleOptimizer is scaling
+on_1_15 = tf.__version__.startswith("1.")
+api = tf.train.experimental if on_1_15 else tf.mixed_precision
+assert api.DynamicLossScale is ours("loss_scale").DynamicLossScale
+assert api.DynamicLossScale._tf_api_names_v1
+
+with tf.Graph().as_default():
+  tf.Session().close()
+  flags = ours("mixed_precision_global_state")
+  assert flags.non_mixed_precision_session_created()
+  opt = ours("accumulating_optimizer").AccumulatingOptimizer(
+    tf.train.GradientDescentOptimizer(1.0), steps=2
+  )
+  opt = api.enable_mixed_precision_graph_rewrite(opt)
+  weight, gradient = tf.Variable(0.0), tf.placeholder(tf.float32, [])
+  train = opt.minimize(weight * gradient)
+  with tf.Session() as session:
+    assert session._config.graph_options.rewrite_options.auto_mixed_precision
+    session.run(tf.global_variables_initializer())
+    for value in (1, 4, 2, 7):
+      session.run(train, {gradient: value})
+    print("weight", session.run(weight), session.run(opt.counters.loss_scale))
+
+tensorflow.keras.layers.Dense(2)
+has_keras_3 = importlib.util.find_spec("tf_keras") is not None
+keras = importlib.import_module("tf_keras") if has_keras_3 else tensorflow.keras
+sgd = (keras.optimizers if on_1_15 else keras.optimizers.legacy).SGD()
+print("keras", type(api.enable_mixed_precision_graph_rewrite(sgd)).__name__)
+api.disable_mixed_precision_graph_rewrite()
+if on_1_15:
+  keras.mixed_precision.experimental.set_policy("infer_float32_vars")
+else:
+  keras.mixed_precision.set_global_policy("mixed_float16")
+try:
+  api.enable_mixed_precision_graph_rewrite(tf.train.AdamOptimizer())
+except ValueError as error:
+  print(error)
+"""
+
+
+def _mirror(original, copy, real):
+  """Links `copy` to `original`; only the way to `real` has real folders."""
+  copy.mkdir()
+  for entry in original.iterdir():
+    if entry == real or entry in real.parents:
+      _mirror(entry, copy / entry.name, real)
+    elif (original, entry.name) != (real, "__pycache__"):
+      (copy / entry.name).symlink_to(entry)
+
+
+class InstalledCopyTest(unittest.TestCase):
+  def setUp(self):
+    self.root = pathlib.Path(tempfile.mkdtemp())
+    self.addCleanup(shutil.rmtree, self.root)
+    site = pathlib.Path(importlib.util.find_spec("tensorflow").origin).parents[
+      1
+    ]
+    packages = [site / "tensorflow", *site.glob("tensorflow_core")]
+    self.original = packages[-1] / "python/training/experimental"
+    self.folder = self.root / self.original.relative_to(site)
+    for package in packages:
+      _mirror(package, self.root / package.name, self.original)
+
+  def _python(self, *arguments):
+    environment = {**os.environ, "PYTHONPATH": str(self.root)}
+    environment["PYTHONDONTWRITEBYTECODE"] = "1"  # Most caches are links.
+    run = subprocess.run(
+      [sys.executable, *map(str, arguments)],
+      cwd=self.root,
+      env=environment,
+      capture_output=True,
+      text=True,
+    )
+    self.assertEqual(run.returncode, 0, run.stderr)
+    return run.stdout
+
+  def test_tensorflow_and_keras_work_with_our_modules(self):
+    installed = lib.snapshot(self.original)
+    printed = lib.run_tool(self.root)
+    self.assertIn("no git history, so local edits", printed)
+    self.assertEqual(lib.snapshot(self.original), installed)
+    self.assertEqual((self.folder / "__init__.py").read_text(), "")
+    self.assertFalse((self.folder / "BUILD").exists())
+
+    printed = self._python("-c", _USE_THE_FORK, self.root)
+    self.assertIn("weight -7.0 32768.0", printed)
+    self.assertIn("keras LossScaleOptimizer", printed)
+    self.assertIn("graph rewrite cannot be enabled", printed)
+    self._python(self.folder / "mixed_precision_test.py")
+    self.assertIn("Already up to date", lib.run_tool(self.root))
+
+
+if __name__ == "__main__":
+  unittest.main()
