@@ -35,7 +35,7 @@ flags.DEFINE_string("plot", None, "A PNG file for the part `budgets`.")
 
 
 def sized(make, **sizes):
-  return make(**({"depth": 2, "batch": 16} if FLAGS.quick else sizes))
+  return make(**({"depth": 1, "batch": 16} if FLAGS.quick else sizes))
 
 
 def stock_block(layer, x):
@@ -134,7 +134,7 @@ def part_pieces():
 
 
 def part_depth():
-  depths = [2, 4] if FLAGS.quick else [16, 32, 64, 160]
+  depths = [1, 2] if FLAGS.quick else [16, 48, 160]
   peaks = np.array(
     [
       [Step(models.dense(d, 4096, 32, rate), m).peak() for d in depths]
@@ -209,9 +209,9 @@ def part_xla():
 
 
 def part_budgets():
-  model = sized(models.dense)
+  model = sized(models.dense, width=128)
   steps = {m: Step(model, m) for m in (PLAIN, OURS, STOCK, GRAPPLER)}
-  for mib in [240, 160, 90]:
+  for mib in [110, 60]:
     steps[f"budget {mib} MiB"] = Step(model, OURS, budget=mib * MIB)
   steps["16 pieces"] = Step(model, pieces=16)
   rows, points = compare(model, steps)

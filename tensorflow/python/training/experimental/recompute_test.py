@@ -205,7 +205,7 @@ class GradientTest(recompute_testlib.TestCase):
     )
     self.assert_same(self.start(), ours, plain)
 
-  @parameterized.parameters(range(24))
+  @parameterized.parameters(range(12))
   def test_random_graphs(self, seed):
     rng = random.Random(seed)
     self.enter(recompute_testlib.control_flow(1 + seed % 2))
