@@ -2,7 +2,7 @@
 
 import importlib.util
 
-# A bare folder named `tensorflow`, as in this project's checkout, has no origin.
+# A bare folder named `tensorflow`, as in a checkout, has no origin.
 if getattr(importlib.util.find_spec("tensorflow"), "origin", None) is None:
   raise ImportError(
     "tf-headroom needs TensorFlow 1.15.5 or later. Install your own build, or "

@@ -206,6 +206,7 @@ class AccumulatingOptimizer(wrapper.Wrapper):
     pairs = [(scaled[id(g)][1], v) for g, v in pairs]
     return self._accumulate(pairs, factor, global_step, name, weight)
 
+  @tf_compat.no_autograph
   def apply_gradients(
     self,
     grads_and_vars: Any,
@@ -258,6 +259,7 @@ class AccumulatingOptimizer(wrapper.Wrapper):
     use.status = reports.Published(run.status, may_be_dropped)
     return run.op
 
+  @tf_compat.no_autograph
   def flush(self) -> Any:
     """An op that closes a short window, and does nothing to an empty one.
 

@@ -11,6 +11,7 @@ from tensorflow.python.ops import array_ops, init_ops, math_ops, variable_scope
 from . import arguments, branching, gradient_ops, stack, tallies, tf_compat
 
 
+@tf_compat.no_autograph
 def batch_normalization(
   inputs: Any,
   optimizer: Any,

@@ -80,7 +80,7 @@ def on_update_op(on_update: Callable[[], Any]) -> Any:
     for op in tops
     if op not in marker.control_inputs and tf_compat.made_before(op, marker)
   ]
-  if not result or older:
+  if not result or older or tf_compat.outer_control_inputs():
     raise ValueError(
       "`on_update` must build its op when it is called, and return it, as in "
       "`lambda: average.apply(variables)`. An op that was built earlier would "

@@ -9,7 +9,7 @@ from typing import Any, Tuple
 from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, math_ops
 
-from . import gradient_ops, stack, tf_compat
+from . import branching, gradient_ops, stack, tf_compat
 
 
 def table_of(variable: Any) -> Any:
@@ -54,4 +54,5 @@ def as_pair(gradient: Any, variable: Any) -> Tuple[Any, Any]:
     )
   trainable = graph.get_collection_ref(ops.GraphKeys.TRAINABLE_VARIABLES)
   trainable[:] = [v for v in trainable if v is not rows]
-  return gradient.values, rows
+  # Reading the stand-in loads it, which the optimizer counts on.
+  return branching.after([rows.read_value()], gradient.values), rows

@@ -166,7 +166,7 @@ def _checked_in_run(value: Any, good: Any, message: str) -> tf_compat.Tensor:
 
 
 def _one_per_variable(pairs: gradient_ops.Pairs) -> gradient_ops.Pairs:
-  """Drops None, checks shapes, and adds the gradients of a repeated variable."""
+  """Drops None, checks shapes, and adds up a repeated variable's gradients."""
   extended = tf_compat.distribute.get_strategy().extended
   found: Dict[int, Any] = {}
   for gradient, variable in pairs:

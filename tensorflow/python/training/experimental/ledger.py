@@ -10,9 +10,10 @@ from . import loss_scale as loss_scale_lib
 
 _TOO_MANY_SKIPS = (
   "{} windows in a row were skipped because their gradients are not finite. "
-  "The weights are intact. Check the input, the loss (log 0, 0/0), the learning "
-  "rate and `transform`; in float16, try a lower `min_loss_scale`. To go on "
-  "regardless, pass `max_consecutive_skips=None`. The variables at fault:"
+  "The weights are intact. Check the input, the loss (log 0, 0/0), the "
+  "learning rate and `transform`; in float16, try a lower `min_loss_scale`. "
+  "To go on regardless, pass `max_consecutive_skips=None`. The variables at "
+  "fault:"
 )
 
 

@@ -174,6 +174,7 @@ class DynamicLossScale(LossScale):
   def __call__(self) -> tf_compat.Tensor:
     return ops.convert_to_tensor(self._current_loss_scale)
 
+  @tf_compat.no_autograph
   def update(self, grads: Any) -> Tuple[Any, Any]:
     finite = _finite_on_all_replicas(nest.flatten(grads))
     return self._record(finite), finite

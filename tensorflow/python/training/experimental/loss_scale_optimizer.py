@@ -82,6 +82,7 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
     pairs, factor = scaling.differentiate(inner, loss, self._loss_scale)
     return [(scaling.unscale(g, factor), v) for g, v in pairs]
 
+  @tf_compat.no_autograph
   def apply_gradients(
     self,
     grads_and_vars: Any,

@@ -19,6 +19,7 @@ from . import (
 )
 
 
+@tf_compat.no_autograph
 def microbatch_gradients(
   loss_fn: Callable[[Any], Any],
   batch: Any,

@@ -1,14 +1,15 @@
 """Where a window's replicas run, and how gradients pass between them."""
 
 import contextlib
+import functools
 from typing import Any, Callable, Dict, Iterator, List, Sequence
 
 from tensorflow.python.distribute import reduce_util
 from tensorflow.python.framework import device as device_lib
 from tensorflow.python.framework import ops
-from tensorflow.python.ops import control_flow_ops
+from tensorflow.python.ops import array_ops, control_flow_ops
 
-from . import branching, gradient_ops, stack, tf_compat
+from . import branching, gradient_ops, row_exchange, stack, tf_compat
 
 _SUM = reduce_util.ReduceOp.SUM
 _SUPPORTED = ("MirroredExtended", "OneDeviceExtended")  # And their subclasses.
@@ -103,19 +104,43 @@ class Replicas:
     """Adds up one list of gradients per local replica, over all replicas."""
     if self.strategy is None or self.count == 1:
       return list(held[0])
+    totals = {}
     # A strategy may pack a batch into one tensor, so a batch has one type.
     batches: Dict[Any, List[int]] = {}
     for i, gradient in enumerate(held[0]):
-      kind = (gradient.dtype, gradient_ops.is_sparse(gradient))
-      batches.setdefault(kind, []).append(i)
-    each = for_each(lambda index: list(held[index]))
-    totals = {}
+      if gradient_ops.is_sparse(gradient):
+        totals[i] = self._sum_rows([each[i] for each in held])
+      else:
+        batches.setdefault(gradient.dtype, []).append(i)
     for batch in batches.values():
-      reduced = self.strategy.extended.batch_reduce_to(
-        _SUM, [(each[i], self.devices[0]) for i in batch]
-      )
-      totals.update(zip(batch, map(self._first, reduced)))
+      reduced = self._reduce([[each[i] for i in batch] for each in held])
+      totals.update(zip(batch, reduced))
     return [totals[i] for i in range(len(totals))]
+
+  def _sum_rows(self, parts: List[Any]) -> Any:
+    total = functools.reduce(gradient_ops.add, parts)
+    if not self.spans_workers:
+      return total
+
+    def gather_equal(chunk: Any) -> Any:
+      padding = tf_compat.IndexedSlices(
+        chunk.values, -array_ops.ones_like(chunk.indices), chunk.dense_shape
+      )
+      return self._reduce([[chunk]] + [[padding]] * (len(parts) - 1))[0]
+
+    return row_exchange.gather(gradient_ops.merge_rows(total), gather_equal)
+
+  def _reduce(self, held: Sequence[Sequence[Any]]) -> List[Any]:
+    """The strategy's sum of one list per local replica, on the first device."""
+    each = for_each(
+      lambda i: [
+        gradient_ops.map_values(array_ops.identity, g) for g in held[i]
+      ]
+    )
+    reduced = tf_compat.distribute.get_strategy().extended.batch_reduce_to(
+      _SUM, [(value, self.devices[0]) for value in each]
+    )
+    return list(map(self._first, reduced))
 
   def apply_once(self, apply: Callable[[], Any]) -> Any:
     """Runs an `apply_gradients` whose gradients are summed already.

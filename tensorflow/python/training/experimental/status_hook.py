@@ -32,10 +32,10 @@ class StatusHook(session_run_hook.SessionRunHook):
   Args:
     optimizer: An `AccumulatingOptimizer`, or a wrapper around one.
     every_n_updates: How often to report.
-    output_dir: Where summaries go, and the checkpoint that follows the flush.
-      Give it on the chief alone.
-    flush_at_end: Whether to close the last window and save. If False, a
-      checkpoint keeps that window open for the next start.
+    output_dir: Where summaries and the last checkpoint go. Give it on the
+      chief alone.
+    flush_at_end: Whether to close the last window. If False, the last
+      checkpoint keeps it open for the next start.
     log_peak_memory: Whether to report peak memory too, from a trace of the
       first window and of the last before each report.
   """
@@ -71,7 +71,7 @@ class StatusHook(session_run_hook.SessionRunHook):
     self._trains: Dict[FrozenSet[Any], bool] = {}
     self._flush = self._optimizer.flush() if self._flush_at_end else None
     self._spare_saver = None
-    if self._flush_at_end and self._folder and not _savers(self._graph):
+    if self._folder and not _savers(self._graph):
       self._spare_saver = saver.Saver(sharded=True, max_to_keep=None)
 
   def _with_step(self, report: Any) -> Any:
@@ -131,7 +131,7 @@ class StatusHook(session_run_hook.SessionRunHook):
       session.run(self._flush, getattr(self, "_feeds", None))
     now, step = session.run(self._reading)
     self._report(now, step)
-    if self._folder and self._flush is not None:
+    if self._folder:
       self._save(session, step)
 
   def _note_skip(self, now: Any) -> None:

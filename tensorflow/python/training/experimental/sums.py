@@ -128,6 +128,7 @@ class SparseSum:
   Rows are appended to a buffer, of which the first `used` count. A full buffer
   has its duplicates merged and is given as much room again, so a micro-batch
   costs its own rows on average, however large the table or long the window.
+  XLA cannot resize a variable, so these ops stay outside its clusters.
   """
 
   def __init__(
@@ -176,12 +177,14 @@ class SparseSum:
       lambda: pooled("values"),
     )
 
+  @tf_compat.outside_xla()
   def add(self, replica: int, gradient: Any, weighting: Weighting) -> Any:
     term = weighting.weigh(gradient)
     ids, rows = self._ids[replica], self._rows[replica]
     count = array_ops.size(term.indices)
     used = self._count(replica)
 
+    @tf_compat.outside_xla()
     def make_room() -> tf_compat.Tensor:
       held = gradient_ops.merge_rows(self.read(replica))
       distinct = array_ops.size(held.indices)
@@ -207,6 +210,7 @@ class SparseSum:
       ]
     )
 
+  @tf_compat.outside_xla()
   def read(self, replica: int) -> tf_compat.IndexedSlices:
     """The rows so far, with duplicates."""
     used = self._count(replica)
@@ -219,6 +223,7 @@ class SparseSum:
       dense_shape,
     )
 
+  @tf_compat.outside_xla()
   def clear(self, replica: int) -> Any:
     # With a constant 0 here, Grappler folds the buffers' size to 0 for good.
     zero = math_ops.minimum(self._count(replica), 0)

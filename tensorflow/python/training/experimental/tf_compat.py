@@ -9,6 +9,7 @@ import copy
 import importlib
 from typing import Any, Callable, Dict, Iterator, List, Optional
 
+from tensorflow.core.framework import attr_value_pb2
 from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import control_flow_util, variable_scope
@@ -47,6 +48,8 @@ stack = _find("ops.array_ops_stack:stack", "ops.array_ops:stack")
 distribute = _find(
   "distribute.distribution_strategy_context", "distribute.distribute_lib"
 )
+# Marks an entry point, so that a tf.function does not rewrite our source.
+no_autograph = _find("autograph.impl.api:do_not_convert")
 # Unlike tf.Assert, this builds no `cond` around itself.
 assert_op = _find("ops.gen_logging_ops:_assert")
 # handle -= alpha * delta, in place and in one pass.
@@ -101,6 +104,14 @@ def in_xla_function() -> bool:
 
 
 @contextlib.contextmanager
+def outside_xla() -> Iterator[None]:
+  """Keeps new ops out of the clusters that XLA picks or a `jit_scope` marks."""
+  never = {"_XlaCompile": attr_value_pb2.AttrValue(b=False)}
+  with ops.get_default_graph()._attr_scope(never):
+    yield
+
+
+@contextlib.contextmanager
 def control_flow_v1() -> Iterator[None]:
   """Builds Switch and Merge ops, whatever the program's setting."""
   setting = control_flow_util.ENABLE_CONTROL_FLOW_V2
@@ -112,13 +123,22 @@ def control_flow_v1() -> Iterator[None]:
 
 
 def keep_functional(if_op: ops.Operation) -> None:
-  """Stops an `If` op from being lowered to Switch and Merge ops."""
+  """Stops an `If` op from being lowered to Switch and Merge, or compiled."""
+  if_op._set_attr("_XlaCompile", attr_value_pb2.AttrValue(b=False))
   if_op._clear_attr("_lower_using_switch_merge")
 
 
 def made_before(op: ops.Operation, marker: ops.Operation) -> bool:
   """Whether `op` is older than `marker`, or from another graph."""
   return op.graph is not marker.graph or op._id < marker._id
+
+
+def outer_control_inputs() -> List[Any]:
+  """Ops outside the control flow v2 branch being built that it waits for."""
+  graph = ops.get_default_graph()
+  if hasattr(graph, "function_captures"):
+    return list(graph.function_captures.control)
+  return list(getattr(graph, "control_captures", []))
 
 
 def estimator_loss_divisor() -> int:

@@ -32,6 +32,7 @@ class Wrapper(optimizer.Optimizer):
     """A wrapper like this one around `opt`, or itself if that cannot be."""
     return self
 
+  @tf_compat.no_autograph
   def compute_gradients(
     self,
     loss: Any,
@@ -60,6 +61,7 @@ class Wrapper(optimizer.Optimizer):
     """Returns the gradients of `loss`; `inner` maps a loss to gradients."""
     return inner(loss)
 
+  @tf_compat.no_autograph
   def apply_gradients(
     self,
     grads_and_vars: Any,
@@ -75,6 +77,7 @@ class Wrapper(optimizer.Optimizer):
       grads_and_vars, global_step=global_step, name=name, **extra
     )
 
+  @tf_compat.no_autograph
   def minimize(
     self,
     loss: Any,
