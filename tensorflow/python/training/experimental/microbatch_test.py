@@ -1,0 +1,170 @@
+"""`microbatch_gradients` against the whole batch."""
+
+from absl.testing import parameterized
+import numpy as np
+import tensorflow.compat.v1 as tf
+from tensorflow.python.eager import context
+
+from . import training_testlib as lib
+from .accumulating_optimizer import AccumulatingOptimizer
+from .loss_scale_optimizer import MixedPrecisionLossScaleOptimizer
+from .microbatch import microbatch_gradients
+from .recomputing_optimizer import RecomputingOptimizer
+
+in_all_modes = parameterized.named_parameters(lib.MODES)
+
+
+class MicrobatchTest(lib.TestCase):
+  def check(self, result, whole_loss, feeds=(None,)):
+    loss, pairs, _ = result
+    want = tf.gradients(whole_loss, [v for _, v in pairs])
+    got = [g for g, _ in pairs]
+    self.assertEqual(list(map(type, got)), list(map(type, want)))
+    got, want = (
+      [first] + [tf.convert_to_tensor(g) for g in rest if g is not None]
+      for first, rest in ((loss, got), (whole_loss, want))
+    )
+    with lib.start() as session:
+      for feed in feeds:
+        for pair in zip(*session.run([got, want], feed)):
+          self.assertAllClose(*pair, rtol=1e-5, atol=1e-5)
+
+  @in_all_modes
+  def test_any_batch_size_dense_sparse_and_unused(self, *mode):
+    with lib.graph(*mode):
+      batch, model = lib.placeholders(), lib.weights()
+      tf.Variable(1.0, name="unused")
+      result = microbatch_gradients(lambda b: lib.mean_loss(b, model), batch, 4)
+      feeds = [{batch: lib.examples(size)} for size in (12, 9, 4, 1)]
+      self.check(result, lib.mean_loss(batch, model), feeds)
+      with lib.start() as session:
+        self.assertEqual(session.run(result[2], feeds[1]), 9)
+        empty = session.run(result[::2], {batch: lib.examples(0)})
+        self.assertEqual(empty, (0, 0))
+
+  @parameterized.parameters((12, 4), (9, None), (3, 3))
+  def test_pieces_of_a_known_batch_have_a_static_size(self, size, want):
+    def loss_fn(piece):
+      self.assertEqual(piece["x"].shape.as_list(), [want, 3])
+      return lib.mean_loss((piece["x"], *piece["rest"]), model)
+
+    with lib.graph():
+      model = lib.weights(partitioner=tf.fixed_size_partitioner(2))
+      x, *rest = batch = lib.examples(size)
+      result = microbatch_gradients(loss_fn, {"x": x, "rest": rest}, 4)
+      self.check(result, lib.mean_loss(batch, model))
+
+  def test_weights_with_a_piece_that_has_none(self):
+    def loss_fn(piece):
+      x, mask = piece
+      count = tf.reduce_sum(mask)
+      return tf.reduce_sum(tf.sin(w * x) * mask) / count, count
+
+    with lib.graph():
+      w = tf.Variable(0.5)
+      batch = tf.range(6.0), tf.constant([1.0, 1, 0, 0, 0, 1])
+      self.check(microbatch_gradients(loss_fn, batch, 2), loss_fn(batch)[0])
+
+  @in_all_modes
+  def test_variables_losses_and_tensors_from_outside(self, *mode):
+    def loss_fn(x):
+      with tf.variable_scope(None, "layer"):
+        kernel = tf.get_variable("kernel", [3], regularizer=tf.nn.l2_loss)
+      bias = tf.Variable(0.3, name="bias")
+      tf.losses.add_loss(tf.reduce_mean(tf.sin(x * kernel * outside + bias)))
+      return tf.losses.get_total_loss()
+
+    with lib.graph(*mode):
+      outside = tf.exp(tf.Variable(0.2))
+      x = lib.examples(7)[0]
+      result = microbatch_gradients(loss_fn, x, 2)
+      _, kernel, bias = tf.trainable_variables()
+      self.assertEmpty(tf.losses.get_losses())
+      with tf.variable_scope(None, "layer") as scope:
+        self.assertEqual(scope.name, "layer_1")
+      whole = tf.reduce_mean(tf.sin(x * kernel * outside + bias))
+      self.check(result, whole + tf.nn.l2_loss(kernel))
+
+  @in_all_modes
+  def test_update_ops_run_once_per_piece(self, *mode):
+    def loss_fn(x):
+      y = lib.stock_layers().batch_normalization(x, momentum=0.5, training=True)
+      return tf.reduce_mean(tf.sin(y))
+
+    with lib.graph(*mode):
+      x = tf.constant([[0.0], [2], [3], [5], [8]])
+      loss, _, _ = microbatch_gradients(loss_fn, x, 2)
+      self.assertEmpty(tf.get_collection(tf.GraphKeys.UPDATE_OPS))
+      (mean,) = tf.global_variables(".*moving_mean")
+      with lib.start() as session:
+        session.run(loss)
+        self.assertEqual(session.run(mean), [1 / 8 + 4 / 4 + 8 / 2])
+
+  @parameterized.named_parameters(lib.MAIN_MODES)
+  def test_inside_a_window_with_scaling_and_recomputation(self, *mode):
+    batches = [lib.examples(12, seed) for seed in range(2)]
+    with lib.graph(*mode):
+      want = lib.train(lambda: lib.SGD(0.1), batches)
+    with lib.graph(*mode):
+      batch, model = lib.placeholders(), lib.weights()
+      opt = AccumulatingOptimizer(
+        RecomputingOptimizer(lib.SGD(0.1)), 2, loss_scale="dynamic"
+      )
+      _, pairs, weight = microbatch_gradients(
+        lambda piece: lib.mean_loss(piece, model), batch, 2, optimizer=opt
+      )
+      step = tf.train.get_or_create_global_step()
+      train_op = opt.apply_gradients(pairs, step, weight=weight)
+      with lib.start() as session:
+        for part in [p for each in batches for p in lib.cut(each, [5, 7])]:
+          session.run(train_op, {batch: part})
+        self.assertSameValues(lib.values(session), want)
+
+  def test_the_scale_reaches_each_piece(self):
+    def loss_fn(x):
+      return tf.cast(tf.cast(w * x[0], tf.float16), tf.float32) * 2.0**-30
+
+    with lib.graph():
+      w = tf.Variable(1.0)
+      opt = MixedPrecisionLossScaleOptimizer(lib.SGD(1.0), 2.0**20)
+      found = [
+        microbatch_gradients(loss_fn, tf.ones([2]), 1, [w], optimizer=each)[1]
+        for each in (None, opt)
+      ]
+      with lib.start() as session:
+        self.assertEqual(session.run([p[0][0] for p in found]), [0, 2.0**-30])
+
+  def test_bad_input(self):
+    with lib.graph():
+      w, x = tf.Variable(1.0), tf.ones([4])
+
+      def loss_fn(piece):
+        return tf.reduce_mean(w * tf.nest.flatten(piece)[0])
+
+      sparse = tf.SparseTensor([[0]], [1.0], [4])
+      for message, arguments in [
+        (
+          r"share their first dimension, got \[4, 3\]",
+          (loss_fn, (x, x[1:]), 2),
+        ),
+        ("holds a scalar", (loss_fn, (x, 1.0), 2)),
+        ("nest of dense tensors", (loss_fn, sparse, 2)),
+        ("at least one tensor", (loss_fn, {}, 2)),
+        ("`micro_batch_size`", (loss_fn, x, 0)),
+        ("`loss_fn` must be a function", (x, x, 2)),
+        ("must return a scalar mean loss", (lambda piece: w * piece, x, 2)),
+        ("No gradients provided", (tf.reduce_mean, x, 2)),
+      ]:
+        with self.assertRaisesRegex(ValueError, message):
+          microbatch_gradients(*arguments)
+      unknown = tf.placeholder(tf.float32, [None])
+      loss, _, _ = microbatch_gradients(loss_fn, (x, unknown), 2)
+      with lib.start() as session:
+        with self.assertRaisesRegex(tf.errors.OpError, r"first dim.*\[4 1\]"):
+          session.run(loss, {unknown: np.ones(1)})
+    with context.eager_mode(), self.assertRaisesRegex(ValueError, "a Session"):
+      microbatch_gradients(loss_fn, [1.0], 1)
+
+
+if __name__ == "__main__":
+  tf.test.main()

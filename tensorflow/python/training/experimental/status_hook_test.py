@@ -1,0 +1,149 @@
+"""`StatusHook`, alone and among the stock hooks."""
+
+import glob
+import os
+from unittest import mock
+
+from absl.testing import parameterized
+import numpy as np
+import tensorflow.compat.v1 as tf
+from tensorflow.python.platform import tf_logging
+
+from . import training_testlib as lib
+from .accumulating_optimizer import AccumulatingOptimizer
+from .loss_scale_optimizer import MixedPrecisionLossScaleOptimizer
+from .status_hook import StatusHook
+
+
+def rig(steps, **options):
+  return lib.Rig(AccumulatingOptimizer(lib.SGD(1.0), steps, **options))
+
+
+def summaries(folder):
+  """{tag: {step: value}} of the hook's summaries."""
+  found = {}
+  for path in glob.glob(os.path.join(folder, "events.*")):
+    for event in tf.train.summary_iterator(path):
+      for value in event.summary.value:
+        tag = value.tag.partition("AccumulatingOptimizer/")[2]
+        found.setdefault(tag, {})[event.step] = value.simple_value
+  return found
+
+
+class StatusHookTest(lib.TestCase):
+  @parameterized.named_parameters(lib.MAIN_MODES)
+  def test_logs_summaries_flush_and_last_checkpoint(self, *mode):
+    folder = self.path()
+    with lib.graph(*mode), self.assertLogs("absl", "INFO") as logs:
+      r = rig(2, loss_scale="dynamic")
+      hook = StatusHook(r.opt, every_n_updates=2, output_dir=folder)
+      with tf.train.MonitoredTrainingSession(
+        checkpoint_dir=folder, hooks=[hook], log_step_count_steps=None
+      ) as session:
+        # `run` also fetches the weight alone, which must not train.
+        r.run(session, 1, 1, np.inf, 1, *[1] * 6, 10)
+    found = summaries(folder)
+    self.assertEqual(found["updates"], {2: 2, 4: 4, 5: 5})
+    self.assertEqual(found["skipped_updates"][2], 1)
+    self.assertEqual(found["loss_scale"][5], 2**14)
+    self.assertIn(
+      "updates = 5, skipped_updates = 1, loss_scale = 16384", logs.output[-1]
+    )
+    self.assertEqual(tf.train.load_variable(folder, "w"), -14)
+    kept = tf.train.get_checkpoint_state(folder).all_model_checkpoint_paths
+    self.assertEqual([path[-1] for path in kept], ["0", "4", "5"])
+
+  def test_saves_beside_a_scaffolds_own_saver(self):
+    folder = self.path()
+    with lib.graph():
+      rate = tf.placeholder(tf.float32, [])
+      r = lib.Rig(AccumulatingOptimizer(lib.SGD(rate), 2))
+      with tf.train.MonitoredTrainingSession(
+        checkpoint_dir=folder,
+        scaffold=tf.train.Scaffold(saver=tf.train.Saver()),
+        hooks=[StatusHook(r.opt, output_dir=folder)],
+      ) as session:
+        session.run(r.train_op, {r.g: 3, rate: 2})
+    self.assertEqual(tf.train.load_variable(folder, "w"), -6)
+    self.assertLen(
+      tf.train.get_checkpoint_state(folder).all_model_checkpoint_paths, 2
+    )
+
+  def test_without_a_flush_the_checkpoint_holds_the_open_window(self):
+    folder = self.path()
+    for gradient, want in (1, 0), (3, -2):
+      with lib.graph():
+        r = rig(2)
+        hook = StatusHook(r.opt, output_dir=folder, flush_at_end=False)
+        with tf.train.MonitoredTrainingSession(
+          checkpoint_dir=folder, hooks=[hook]
+        ) as session:
+          r.run(session, gradient)
+      self.assertEqual(tf.train.load_variable(folder, "w"), want)
+
+  def test_an_ordinary_step_is_one_session_run(self):
+    with lib.graph():
+      r = rig(2)
+      hook = StatusHook(r.opt, every_n_updates=1, output_dir=self.path())
+      with tf.train.MonitoredSession(hooks=[hook]) as session:
+        with mock.patch.object(
+          tf.Session, "run", autospec=True, side_effect=tf.Session.run
+        ) as run:
+          for _ in range(6):
+            session.run(r.train_op, {r.g: 1})
+    self.assertEqual(run.call_count, 6)
+
+  @parameterized.parameters((3, 1), (20, 0))
+  def test_frequent_skips_get_a_warning(self, period, warnings):
+    with lib.graph(), self.assertLogs("absl", "INFO") as logs:
+      r = rig(1)
+      with tf.train.MonitoredSession(hooks=[StatusHook(r.opt)]) as session:
+        for i in range(12 * period):
+          session.run(r.train_op, {r.g: 1 if i % period else np.nan})
+    self.assertLen([x for x in logs.output if "were skipped" in x], warnings)
+
+  def test_peak_memory(self):
+    folder = self.path()
+    with lib.graph():
+      w = tf.Variable(1.0)
+      opt = AccumulatingOptimizer(lib.SGD(1.0), 2)
+      train_op = opt.minimize(tf.reduce_sum(w * tf.random.normal([2**20])))
+      hook = StatusHook(opt, output_dir=folder, log_peak_memory=True)
+      with tf.train.MonitoredSession(hooks=[hook]) as session:
+        session.run(train_op)
+    (peak,) = [v[1] for tag, v in summaries(folder).items() if "peak" in tag]
+    self.assertBetween(peak, 4, 17)
+
+  def test_around_a_loss_scale_optimizer(self):
+    with lib.graph(), self.assertLogs("absl", "INFO") as logs:
+      inner = AccumulatingOptimizer(lib.SGD(1.0), 2)
+      r = lib.Rig(MixedPrecisionLossScaleOptimizer(inner, "dynamic"))
+      with tf.train.MonitoredSession(hooks=[StatusHook(r.opt)]) as session:
+        self.assertEqual(r.run(session, 1, 3, 5), [0, -2, -2])
+    self.assertIn("updates = 2", logs.output[-1])
+
+  def test_stock_hooks_stop_on_updates_with_no_false_alarm(self):
+    with lib.graph(), mock.patch.object(tf_logging, "log_first_n") as alarm:
+      r = rig(8)
+      runs = 0
+      with tf.train.MonitoredTrainingSession(
+        checkpoint_dir=self.path(),
+        hooks=[tf.train.StopAtStepHook(last_step=5), StatusHook(r.opt)],
+        save_checkpoint_steps=2,
+        log_step_count_steps=None,
+      ) as session:
+        while not session.should_stop():
+          session.run(r.train_op, {r.g: 1})
+          runs += 1
+    self.assertEqual(runs, 40)
+    self.assertNotIn("global step", str(alarm.call_args_list))
+
+  def test_bad_arguments(self):
+    with self.assertRaisesRegex(ValueError, "`optimizer` must be an Accum"):
+      StatusHook(lib.SGD(1.0))
+    with self.assertRaisesRegex(ValueError, "`every_n_updates`"):
+      StatusHook(AccumulatingOptimizer(lib.SGD(1.0), 2), every_n_updates=0)
+
+
+if __name__ == "__main__":
+  tf.test.main()
