@@ -1,0 +1,5 @@
+filegroup(
+    name = "manual",
+    srcs = ["README.md"] + glob(["docs/*.md"]),
+    visibility = ["//tensorflow:internal"],
+)

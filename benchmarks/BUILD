@@ -1,0 +1,76 @@
+load("//tensorflow:tensorflow.bzl", "py_test")
+
+package(default_visibility = ["//tensorflow:internal"])
+
+py_library(
+    name = "memory",
+    srcs = ["memory.py"],
+    deps = [
+        ":memory_models",
+        ":timing",
+        "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "//third_party/py/numpy",
+        "@absl_py//absl:app",
+        "@absl_py//absl/flags",
+    ],
+)
+
+py_library(
+    name = "memory_models",
+    srcs = ["memory_models.py"],
+    deps = [
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_test(
+    name = "memory_test",
+    srcs = ["memory_test.py"],
+    deps = [
+        ":memory",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
+    name = "packing",
+    srcs = ["packing.py"],
+    deps = [
+        ":timing",
+        "//examples:text_corpus",
+        "//examples:transformer",
+        "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_test(
+    name = "packing_test",
+    srcs = ["packing_test.py"],
+    deps = [
+        ":packing",
+        "@absl_py//absl/testing:absltest",
+    ],
+)
+
+py_library(
+    name = "timing",
+    srcs = ["timing.py"],
+    deps = ["//third_party/py/numpy"],
+)
+
+py_library(
+    name = "window",
+    srcs = ["window.py"],
+    deps = [
+        ":timing",
+        "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "//third_party/py/numpy",
+        "@absl_py//absl:app",
+        "@absl_py//absl/flags",
+    ],
+)

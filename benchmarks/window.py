@@ -1,0 +1,156 @@
+"""Times an 8-step window with dynamic loss scaling against its floor.
+
+The floor is the work that no accumulator avoids, as separate ops with no
+`cond`: eight backward passes, seven `assign_add`s per variable and one bare
+Adam update.
+"""
+
+from typing import Any, Callable, Dict, List, Tuple
+
+from absl import app, flags
+import numpy as np
+import tensorflow.compat.v1 as tf
+from tensorflow.python.training.experimental import (
+  loss_scale_optimizer as stock,
+)
+import timing
+
+import tf_headroom as hr
+
+FLAGS = flags.FLAGS
+flags.DEFINE_integer("rounds", 60, "Interleaved rounds.", lower_bound=1)
+flags.DEFINE_bool("quick", False, "Tiny models, to check that all of it runs.")
+flags.DEFINE_list("only", [], "The contenders to run, besides the floor.")
+
+STEPS, BATCH = 8, 16
+MODELS = {"wide": (6, 1024), "deep": (40, 64)}
+Window = Callable[[], None]
+
+
+def first_weights(depth: int, width: int) -> List[np.ndarray]:
+  random = np.random.RandomState(0)
+  shapes = [(width, width), (width,)] * depth
+  return [np.float32(random.normal(0, 0.1 / width**0.5, s)) for s in shapes]
+
+
+def loss_of(x: Any, weights: List[Any]) -> tf.Tensor:
+  for kernel, bias in zip(weights[::2], weights[1::2]):
+    x += tf.tanh(tf.nn.bias_add(tf.matmul(x, kernel), bias))
+  return tf.reduce_mean(tf.square(x))
+
+
+def adam() -> tf.train.Optimizer:
+  return tf.train.AdamOptimizer(1e-5)
+
+
+def floor(loss: Any, weights: List[Any]) -> List[Any]:
+  gradients = tf.gradients(loss, weights)
+  sums = [tf.Variable(tf.zeros(w.shape), trainable=False) for w in weights]
+  add = tf.group([s.assign_add(g) for s, g in zip(sums, gradients)])
+  return [add] * (STEPS - 1) + [adam().apply_gradients(zip(gradients, weights))]
+
+
+def ours(loss: Any, weights: List[Any], weight: Any = None) -> List[Any]:
+  opt = hr.AccumulatingOptimizer(adam(), STEPS, loss_scale="dynamic")
+  return [opt.minimize(loss, weight=weight)] * STEPS
+
+
+def ours_weighted(loss: Any, weights: List[Any]) -> List[Any]:
+  return ours(loss, weights, tf.placeholder_with_default(BATCH, []))
+
+
+def usual(loss: Any, weights: List[Any]) -> List[Any]:
+  """Stock loss scaling, and sums that a `cond` applies and clears."""
+  opt = stock.MixedPrecisionLossScaleOptimizer(adam(), "dynamic")
+  sums = [tf.Variable(tf.zeros(w.shape), trainable=False) for w in weights]
+  count = tf.Variable(0, trainable=False)
+
+  def close() -> Any:
+    means = [s.read_value() / STEPS for s in sums]
+    with tf.control_dependencies([opt.apply_gradients(zip(means, weights))]):
+      return tf.group([s.assign(tf.zeros(s.shape)) for s in sums])
+
+  pairs = opt.compute_gradients(loss, weights)
+  with tf.control_dependencies(
+    [s.assign_add(g) for s, (g, _) in zip(sums, pairs)]
+  ):
+    due = tf.equal(count.assign_add(1) % STEPS, 0)
+  return [tf.group(tf.cond(due, close, tf.no_op))] * STEPS
+
+
+def in_session(
+  build: Any, initial: List[np.ndarray], batch: np.ndarray
+) -> Window:
+  with tf.Graph().as_default():
+    x = tf.placeholder(tf.float32, batch.shape)
+    # From placeholders, so that the graph does not hold the weights.
+    values = [tf.placeholder(tf.float32, w.shape) for w in initial]
+    weights = [tf.Variable(value) for value in values]
+    runs = build(loss_of(x, weights), weights)
+    session = tf.Session()
+    session.run(tf.global_variables_initializer(), dict(zip(values, initial)))
+  return lambda: [session.run(op, {x: batch}) for op in runs] and None
+
+
+def keras_3(initial: List[np.ndarray], batch: np.ndarray) -> Window:
+  import keras
+
+  weights = [keras.Variable(w) for w in initial]
+  opt = keras.optimizers.LossScaleOptimizer(
+    keras.optimizers.Adam(1e-5, gradient_accumulation_steps=STEPS)
+  )
+  opt.build(weights)
+
+  @tf.function
+  def step(x: Any) -> None:
+    with tf.GradientTape() as tape:
+      loss = opt.scale_loss(loss_of(x, weights))
+    opt.apply(tape.gradient(loss, weights), weights)
+
+  def window() -> None:
+    for _ in range(STEPS):
+      step(batch)
+
+  return window
+
+
+def contenders(shape: Tuple[int, int]) -> Dict[str, Window]:
+  initial = first_weights(*shape)
+  batch = np.float32(np.random.RandomState(1).normal(size=(BATCH, shape[1])))
+  builds = {
+    "floor": floor,
+    "floor again": floor,
+    "ours": ours,
+    "ours with weight": ours_weighted,
+    "stock and usual": usual,
+  }
+  found = {
+    name: in_session(build, initial, batch)
+    for name, build in builds.items()
+    if name in ["floor", *(FLAGS.only or builds)]
+  }
+  has_keras_3 = getattr(tf.keras.optimizers, "LossScaleOptimizer", None)
+  if has_keras_3 and "Keras 3" in (FLAGS.only or ["Keras 3"]):
+    found["Keras 3"] = keras_3(initial, batch)
+  return found
+
+
+def main(_: List[str]) -> None:
+  tf.logging.set_verbosity(tf.logging.ERROR)
+  tf.enable_resource_variables()
+  tf.enable_control_flow_v2()
+  rows = []
+  for name, shape in MODELS.items():
+    seconds = timing.interleave(
+      contenders((2, 8) if FLAGS.quick else shape),
+      1 if FLAGS.quick else FLAGS.rounds,
+    )
+    base = seconds.pop("floor")
+    ratios = [timing.ratio(each, base) for each in seconds.values()]
+    rows.append([name, f"{np.median(base) * 1e3:.1f} ms", *ratios])
+  print(f"TensorFlow {tf.__version__}: times the floor, median (quartiles)")
+  timing.print_table(["model", "floor", *seconds], rows)
+
+
+if __name__ == "__main__":
+  app.run(main)

@@ -1,0 +1,182 @@
+load("//tensorflow:tensorflow.bzl", "py_test")
+
+package(default_visibility = ["//tensorflow:internal"])
+
+py_library(
+    name = "bert_accumulation",
+    srcs = ["bert_accumulation.py"],
+    deps = [
+        "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_test(
+    name = "bert_accumulation_test",
+    srcs = ["bert_accumulation_test.py"],
+    deps = [
+        ":bert_accumulation",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
+    name = "demo",
+    srcs = ["demo.py"],
+    deps = [
+        ":mnist",
+        "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "//third_party/py/numpy",
+        "@absl_py//absl:app",
+        "@absl_py//absl/flags",
+    ],
+)
+
+py_test(
+    name = "demo_test",
+    srcs = ["demo_test.py"],
+    deps = [
+        ":demo",
+        "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "@absl_py//absl/testing:absltest",
+        "@absl_py//absl/testing:flagsaver",
+    ],
+)
+
+py_library(
+    name = "float16_autoencoder",
+    srcs = ["float16_autoencoder.py"],
+    deps = [
+        ":mnist",
+        "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "//third_party/py/numpy",
+        "@absl_py//absl:app",
+        "@absl_py//absl/flags",
+    ],
+)
+
+py_test(
+    name = "float16_autoencoder_test",
+    srcs = ["float16_autoencoder_test.py"],
+    deps = [
+        ":float16_autoencoder",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
+    name = "image_classifier",
+    srcs = ["image_classifier.py"],
+    deps = [
+        ":mnist",
+        ":training_loop",
+        "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "//third_party/py/numpy",
+        "@absl_py//absl/flags",
+    ],
+)
+
+py_test(
+    name = "image_classifier_test",
+    srcs = ["image_classifier_test.py"],
+    deps = [
+        ":image_classifier",
+        ":recipe_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
+    name = "language_model",
+    srcs = ["language_model.py"],
+    deps = [
+        ":text_corpus",
+        ":training_loop",
+        ":transformer",
+        "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "@absl_py//absl/flags",
+    ],
+)
+
+py_test(
+    name = "language_model_test",
+    srcs = ["language_model_test.py"],
+    deps = [
+        ":language_model",
+        ":recipe_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
+    name = "mnist",
+    srcs = ["mnist.py"],
+    deps = ["//third_party/py/numpy"],
+)
+
+py_library(
+    name = "recipe_testlib",
+    testonly = True,
+    srcs = ["recipe_testlib.py"],
+    deps = [
+        "//tensorflow:tensorflow_py",
+        "@absl_py//absl/testing:flagsaver",
+    ],
+)
+
+py_library(
+    name = "text_corpus",
+    srcs = ["text_corpus.py"],
+)
+
+py_test(
+    name = "text_corpus_test",
+    srcs = ["text_corpus_test.py"],
+    deps = [
+        ":text_corpus",
+        "@absl_py//absl/testing:absltest",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+py_library(
+    name = "training_loop",
+    srcs = ["training_loop.py"],
+    deps = [
+        "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "@absl_py//absl:app",
+        "@absl_py//absl/logging",
+    ],
+)
+
+py_library(
+    name = "transformer",
+    srcs = ["transformer.py"],
+    deps = [
+        "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_test(
+    name = "transformer_test",
+    srcs = ["transformer_test.py"],
+    deps = [
+        ":transformer",
+        "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "//third_party/py/numpy",
+    ],
+)

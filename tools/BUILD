@@ -1,0 +1,28 @@
+load("//tensorflow:tensorflow.bzl", "py_test")
+
+package(default_visibility = ["//tensorflow:internal"])
+
+exports_files(["run_test.py"])
+
+py_library(
+    name = "fork_testlib",
+    testonly = True,
+    srcs = ["fork_testlib.py"],
+)
+
+py_test(
+    name = "import_into_fork_source_test",
+    srcs = ["import_into_fork_source_test.py"],
+    deps = [":fork_testlib"],
+)
+
+py_test(
+    name = "import_into_fork_test",
+    size = "large",
+    srcs = ["import_into_fork_test.py"],
+    data = [
+        "import_into_fork",
+        "//tensorflow/python/training/experimental:all_files",
+    ] + glob(["fork/*.py"]),
+    deps = [":fork_testlib"],
+)

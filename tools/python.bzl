@@ -1,0 +1,35 @@
+"""Finds a Python that has TensorFlow: $PYTHON_BIN_PATH, else .venv, else PATH."""
+
+# A bare tensorflow/ folder imports as a namespace package, so ask for its origin.
+_PROBE = """
+import hashlib, importlib.util, os, sys
+origin = getattr(importlib.util.find_spec("tensorflow"), "origin", None)
+if not origin:
+  sys.exit("TensorFlow is not installed")
+names = sorted(os.listdir(os.path.dirname(os.path.dirname(origin))))
+print(sys.executable)
+print(hashlib.sha256(str([n for n in names if "-info" in n]).encode()).hexdigest())
+"""
+
+def _impl(ctx):
+    venv = ctx.workspace_root.get_child(".venv")
+
+    # Notices a .venv that comes, goes or is made anew.
+    ctx.watch(venv.get_child("pins.txt"))
+    chosen = ctx.os.environ.get("PYTHON_BIN_PATH")
+    candidates = [chosen] if chosen else [venv.get_child("bin/python"), ctx.which("python3")]
+    failures = []
+    for python in [python for python in candidates if python]:
+        probe = ctx.execute([python, "-I", "-c", _PROBE])
+        if probe.return_code == 0:
+            ctx.file("BUILD")
+            ctx.file("defs.bzl", "PYTHON = %r\nPACKAGES = %r\n" % tuple(probe.stdout.splitlines()))
+            return
+        failures.append("  %s: %s" % (python, probe.stderr.strip()))
+    fail("No Python with TensorFlow. Run tools/test, or set PYTHON_BIN_PATH. Tried:\n" + "\n".join(failures))
+
+host_python = repository_rule(
+    implementation = _impl,
+    environ = ["PYTHON_BIN_PATH", "PATH"],
+    local = True,
+)
