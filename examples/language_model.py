@@ -46,7 +46,7 @@ flags.DEFINE_enum(
 flags.DEFINE_integer("accumulate", 4, "Micro-batches per update.", 1)
 flags.DEFINE_integer("rows", 2, "Rows per micro-batch.", 1)
 flags.DEFINE_integer("max_length", 256, "Bytes per row.", 1)
-flags.DEFINE_integer("updates", 600, "Updates to train for.", 1)
+flags.DEFINE_integer("updates", 1200, "Updates to train for.", 1)
 flags.DEFINE_integer("layers", 2, "Transformer layers.", 1)
 flags.DEFINE_integer("width", 128, "The model's width.", 1)
 flags.register_validator(
@@ -93,7 +93,7 @@ def train(lines, config):
   source, loss, tokens = build(lines, training=True)
   step = tf.train.get_or_create_global_step()  # Counts updates.
   warm_up = tf.minimum(tf.cast(step + 1, tf.float32) / 20, 1.0)
-  rate = warm_up * tf.train.cosine_decay(6e-3, step, FLAGS.updates, alpha=0.05)
+  rate = warm_up * tf.train.cosine_decay(3e-3, step, FLAGS.updates, alpha=0.05)
 
   optimizer = tf.train.AdamOptimizer(rate, beta2=0.99)
   if FLAGS.recompute:
