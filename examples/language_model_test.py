@@ -15,7 +15,7 @@ import recipe_testlib
 import tensorflow.compat.v1 as tf
 
 LINES = [f"{n} and {n * n} make {n + n * n}." for n in range(40)]
-SMALL = dict(width=32, layers=1, max_length=48, accumulate=3, updates=20)
+SMALL = dict(width=32, layers=1, max_length=48, accumulate=3, updates=26)
 
 
 def _held_out_loss(output):
