@@ -189,7 +189,12 @@ def part_xla():
     "TF_XLA_FLAGS": "--tf_xla_cpu_global_jit",
   }
   if any(os.environ.get(name) != value for name, value in needed.items()):
-    command = [sys.executable, __file__, *sys.argv[1:], "--parts=xla"]
+    command = [
+      sys.executable,
+      __file__,
+      f"--quick={FLAGS.quick}",
+      "--parts=xla",
+    ]
     subprocess.run(command, env={**os.environ, **needed}, check=True)
     return
   model, rows = sized(models.dense, batch=4096, width=64), []
@@ -223,7 +228,7 @@ def part_budgets():
 def plot(title, points):
   from matplotlib import figure
 
-  canvas = figure.Figure(figsize=(7, 4), dpi=90, layout="constrained")
+  canvas = figure.Figure(figsize=(7, 4), dpi=90, constrained_layout=True)
   axes = canvas.subplots()
   budgets = [name for name in points if name.startswith("budget")]
   series = [
@@ -245,7 +250,7 @@ def plot(title, points):
   axes.set_xlim(left=0)
   axes.margins(y=0.15)
   axes.grid(alpha=0.3)
-  canvas.legend(loc="outside lower center", ncols=3, fontsize=8, frameon=False)
+  axes.legend(loc="upper right", fontsize=8)
   canvas.savefig(FLAGS.plot)
 
 
