@@ -107,7 +107,7 @@ def peaks_from_trace(run_metadata: config_pb2.RunMetadata) -> Dict[str, int]:
 def _events_up_to_peak(
   trace: config_pb2.RunMetadata,
 ) -> Dict[str, List[_Event]]:
-  """Each device's allocations and releases in time order, ending at its peak."""
+  """Each device's allocations and releases in time order, up to its peak."""
   timed = collections.defaultdict(list)
   for device in trace.step_stats.dev_stats:
     for node in device.node_stats:
