@@ -3,6 +3,36 @@ load("//tensorflow:tensorflow.bzl", "py_test")
 package(default_visibility = ["//tensorflow:internal"])
 
 py_library(
+    name = "exchange",
+    srcs = ["exchange.py"],
+    deps = [
+        ":timing",
+        ":window",
+        "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:cluster_testlib",
+        "//tensorflow/python/training/experimental:horovod_testlib",
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "//tensorflow/python/training/experimental:training_testlib",
+        "//third_party/py/numpy",
+        "@absl_py//absl:app",
+        "@absl_py//absl/flags",
+    ],
+)
+
+py_library(
+    name = "growth",
+    srcs = ["growth.py"],
+    deps = [
+        ":timing",
+        "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "//third_party/py/numpy",
+        "@absl_py//absl:app",
+        "@absl_py//absl/flags",
+    ],
+)
+
+py_library(
     name = "memory",
     srcs = ["memory.py"],
     deps = [
@@ -53,6 +83,18 @@ py_test(
     deps = [
         ":packing",
         "@absl_py//absl/testing:absltest",
+    ],
+)
+
+py_test(
+    name = "smoke_test",
+    srcs = ["smoke_test.py"],
+    deps = [
+        ":exchange",
+        ":growth",
+        ":window",
+        "@absl_py//absl/testing:absltest",
+        "@absl_py//absl/testing:parameterized",
     ],
 )
 

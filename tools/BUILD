@@ -4,6 +4,11 @@ package(default_visibility = ["//tensorflow:internal"])
 
 exports_files(["run_test.py"])
 
+filegroup(
+    name = "fork",
+    srcs = ["import_into_fork"] + glob(["fork/*.py"]),
+)
+
 py_library(
     name = "fork_testlib",
     testonly = True,
@@ -13,6 +18,7 @@ py_library(
 py_test(
     name = "import_into_fork_source_test",
     srcs = ["import_into_fork_source_test.py"],
+    data = [":fork"],
     deps = [":fork_testlib"],
 )
 
@@ -21,8 +27,8 @@ py_test(
     size = "large",
     srcs = ["import_into_fork_test.py"],
     data = [
-        "import_into_fork",
+        ":fork",
         "//tensorflow/python/training/experimental:all_files",
-    ] + glob(["fork/*.py"]),
+    ],
     deps = [":fork_testlib"],
 )

@@ -238,27 +238,6 @@ py_library(
     ],
 )
 
-py_library(
-    name = "compat_packing",
-    srcs = ["compat_packing.py"],
-    deps = ["//tensorflow:tensorflow_py"],
-)
-
-py_library(
-    name = "compat_precision",
-    srcs = ["compat_precision.py"],
-    deps = [
-        ":tf_compat",
-        "//tensorflow:tensorflow_py",
-    ],
-)
-
-py_library(
-    name = "compat_recompute",
-    srcs = ["compat_recompute.py"],
-    deps = ["//tensorflow:tensorflow_py"],
-)
-
 py_test(
     name = "conformance_test",
     size = "large",
@@ -434,6 +413,7 @@ py_library(
         ":state",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
     ],
 )
 
@@ -502,7 +482,6 @@ py_library(
     name = "loss_scaling_gradient_tape",
     srcs = ["loss_scaling_gradient_tape.py"],
     deps = [
-        ":compat_precision",
         ":gradient_ops",
         ":loss_scale",
         ":scaling",
@@ -581,11 +560,11 @@ py_library(
     name = "mixed_precision",
     srcs = ["mixed_precision.py"],
     deps = [
-        ":compat_precision",
         ":loss_scale_optimizer",
         ":mixed_precision_global_state",
         ":precision_config",
         ":stack",
+        ":tf_compat",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -647,7 +626,6 @@ py_library(
     srcs = ["packing.py"],
     deps = [
         ":arguments",
-        ":compat_packing",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -718,7 +696,7 @@ py_library(
     name = "precision_config",
     srcs = ["precision_config.py"],
     deps = [
-        ":compat_precision",
+        ":tf_compat",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -727,11 +705,11 @@ cuda_py_test(
     name = "precision_config_test",
     srcs = ["precision_config_test.py"],
     deps = [
-        ":compat_precision",
         ":loss_scale_optimizer",
         ":mixed_precision_global_state",
         ":precision_config",
         ":precision_testlib",
+        ":tf_compat",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
     ],
@@ -752,7 +730,6 @@ py_library(
     srcs = ["recompute.py"],
     deps = [
         ":arguments",
-        ":compat_recompute",
         ":gradient_ops",
         ":recompute_graph",
         ":recompute_plan",
@@ -768,7 +745,6 @@ py_library(
     srcs = ["recompute_graph.py"],
     deps = [
         ":ancestry",
-        ":compat_recompute",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
     ],
@@ -798,9 +774,9 @@ py_library(
     name = "recompute_rewire",
     srcs = ["recompute_rewire.py"],
     deps = [
-        ":compat_recompute",
         ":recompute_graph",
         ":recompute_plan",
+        ":tf_compat",
         "//tensorflow:tensorflow_py",
     ],
 )

@@ -194,17 +194,18 @@ class AccumulatingOptimizer(wrapper.Wrapper):
     return pairs
 
   def _apply_own(
-    self, pairs: Any, global_step: Any, name: Optional[str], weight: Any
+    self, loss: Any, pairs: Any, global_step: Any, name: Any, weight: Any
   ) -> Any:
+    if type(self).apply_gradients is not AccumulatingOptimizer.apply_gradients:
+      return super()._apply_own(loss, pairs, global_step, name, weight)
     # Nobody can feed or change these gradients, so the window may take their
     # scaled form, and unscale in the pass that adds.
-    scaled = self._uses.current().scaled
-    is_own = type(self).apply_gradients is AccumulatingOptimizer.apply_gradients
-    if not (is_own and pairs and all(id(g) in scaled for g, _ in pairs)):
-      return super()._apply_own(pairs, global_step, name, weight)
-    factor = scaled[id(pairs[0][0])][2]
-    pairs = [(scaled[id(g)][1], v) for g, v in pairs]
-    return self._accumulate(pairs, factor, global_step, name, weight)
+    scaled, factor = self._uses.current().scaled, None
+    if pairs and all(id(g) in scaled for g, _ in pairs):
+      factor = scaled[id(pairs[0][0])][2]
+      pairs = [(scaled[id(g)][1], v) for g, v in pairs]
+    loss = loss if isinstance(loss, tf_compat.Tensor) else None
+    return self._accumulate(pairs, global_step, name, weight, factor, loss)
 
   @tf_compat.no_autograph
   def apply_gradients(
@@ -226,10 +227,16 @@ class AccumulatingOptimizer(wrapper.Wrapper):
     Returns:
       The train op, to be run once per micro-batch.
     """
-    return self._accumulate(grads_and_vars, None, global_step, name, weight)
+    return self._accumulate(grads_and_vars, global_step, name, weight)
 
   def _accumulate(
-    self, pairs: Any, scale: Any, global_step: Any, name: Any, weight: Any
+    self,
+    pairs: Any,
+    global_step: Any,
+    name: Any,
+    weight: Any,
+    scale: Any = None,
+    loss: Any = None,
   ) -> Any:
     wrapper.check_replica_context()
     use = self._uses.current()
@@ -240,7 +247,9 @@ class AccumulatingOptimizer(wrapper.Wrapper):
     weight = intake.checked_weight(weight)
     if weight is not None:
       scale = _with_loss_divisor(scale, use.loss_divisor)
-    batch = intake.MicroBatch(pairs, weight, scale, use.tallies.behind(pairs))
+    batch = intake.MicroBatch(
+      pairs, weight, scale, use.tallies.behind(pairs), loss
+    )
 
     def merged(batches: Sequence[intake.MicroBatch]) -> _Run:
       target = use.window

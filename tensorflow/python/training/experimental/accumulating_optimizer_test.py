@@ -224,6 +224,25 @@ class WindowTest(lib.TestCase):
         session.run(flush)
         self.assertEqual(session.run([w, decayed]), [-3, -1])
 
+  @in_main_modes
+  def test_a_failure_in_the_backward_pass_skips_the_window(self, *mode):
+    @tf.custom_gradient
+    def fragile(x):
+      return tf.identity(x), lambda g: tf.check_numerics(g, "backward")
+
+    with lib.graph(*mode):
+      early, late = tf.Variable(0.0), tf.Variable(0.0)
+      g = tf.placeholder(tf.float32, [])
+      opt = AccumulatingOptimizer(lib.SGD(1.0), 2, loss_scale="dynamic")
+      train_op = opt.minimize(early + fragile(late + 0) * g)
+      with lib.start() as session:
+        with self.assertRaisesRegex(tf.errors.OpError, "backward"):
+          session.run(train_op, {g: NAN})
+        for _ in range(4):
+          session.run(train_op, {g: 3})
+        self.assertEqual(session.run([early, late]), [-1, -3])
+        self.assertEqual(tuple(session.run(opt.counters)), (0, 1, 1, 2**15))
+
   def test_transforms_run_in_order_on_the_unscaled_mean(self):
     def plus_one(pairs):
       return [(g + 1, v) for g, v in pairs]

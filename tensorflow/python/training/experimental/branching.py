@@ -1,7 +1,7 @@
 """Builds each `cond` in the form that is right, and then fastest, here."""
 
 import contextlib
-from typing import Any, Callable, ContextManager, Iterable, List, Optional
+from typing import Any, Callable, ContextManager, Dict, Iterable, List, Optional
 
 from tensorflow.python.eager import context
 from tensorflow.python.framework import config, constant_op, ops, tensor_shape
@@ -15,6 +15,8 @@ from tensorflow.python.ops import (
 from tensorflow.python.util import nest
 
 from . import tf_compat
+
+_HANDLE = "VarHandleOp"
 
 
 def group(inputs: Any, name: Optional[str] = None) -> Any:
@@ -46,7 +48,12 @@ def cond(
   if not _can_be_functional(graph):
     with tf_compat.control_flow_v1():
       return tf_compat.cond(predicate, true_fn, false_fn)
-  result = tf_compat.cond(predicate, true_fn, false_fn)
+
+  def with_own_handles() -> Any:
+    _open_slots_in_branch(ops.get_default_graph(), graph)
+    return true_fn()
+
+  result = tf_compat.cond(predicate, with_own_handles, false_fn)
   # Switch and Merge ops cost time on every run, even in an idle branch.
   tf_compat.keep_functional(result.op.inputs[0].op)
   return result
@@ -103,6 +110,33 @@ def _can_be_functional(graph: ops.Graph) -> bool:
     and not any("/job:" in v.device for v in known)
     and kinds <= {"CPU", "XLA_CPU"}
   )
+
+
+def _open_slots_in_branch(branch: Any, outer: Any) -> None:
+  """Has a branch open slots by name, so that an idle run opens none.
+
+  The variable that a slot is colocated with stays an input of the `If`, which
+  keeps the branch on the slot's device.
+  """
+  capture = branch.capture
+  opened: Dict[Any, tf_compat.Tensor] = {}
+
+  def capture_or_open(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    if getattr(tensor, "graph", None) is not outer or tensor.op.type != _HANDLE:
+      return capture(tensor, *args, **kwargs)
+    op = tensor.op
+    group = op.colocation_groups()[0].decode()
+    owner = outer.get_operation_by_name(group[len("loc:@") :])
+    if owner is op or owner.type != _HANDLE:
+      return capture(tensor, *args, **kwargs)
+    if op not in opened:
+      capture(owner.outputs[0])
+      attrs = {k: v for k, v in op.node_def.attr.items() if k[0] != "_"}
+      with ops.control_dependencies(None):
+        opened[op] = branch.create_op(_HANDLE, [], attrs=attrs).outputs[0]
+    return opened[op]
+
+  branch.capture = capture_or_open
 
 
 def _variables() -> List[Any]:

@@ -66,7 +66,7 @@ def apply(
     return branching.group([state_ops.assign(copy, target) for copy in copies])
 
 
-def on_update_op(on_update: Callable[[], Any]) -> Any:
+def on_update_op(on_update: Any) -> Any:
   """Calls `on_update`, and refuses a result that would not run in its turn."""
   if not tf_compat.in_session_graph():
     return branching.group(on_update())
@@ -78,7 +78,11 @@ def on_update_op(on_update: Callable[[], Any]) -> Any:
   older = [
     op
     for op in tops
-    if op not in marker.control_inputs and tf_compat.made_before(op, marker)
+    if op not in marker.control_inputs
+    and (
+      op.graph is not marker.graph
+      or tf_compat.op_id(op) < tf_compat.op_id(marker)
+    )
   ]
   if not result or older or tf_compat.outer_control_inputs():
     raise ValueError(

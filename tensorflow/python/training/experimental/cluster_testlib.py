@@ -110,14 +110,17 @@ def barrier(folder, name, rank, count=2):
 
 
 class Process:
-  """Runs a test module's function in a fresh interpreter, until `close`."""
+  """Runs a module's function in a fresh interpreter, until `close`."""
 
   def __init__(self, function, env=None, **arguments):
     self._folder = tempfile.TemporaryDirectory()
     self._output = os.path.join(self._folder.name, "result.json")
     self._log = open(os.path.join(self._folder.name, "log"), "w+")
-    module = sys.modules[function.__module__].__spec__.name
+    source = sys.modules[function.__module__]
+    folder, file = os.path.split(os.path.abspath(source.__file__))
+    module = source.__spec__.name if source.__package__ else file[:-3]
     code = (
+      f"import sys; sys.path.append({folder!r}); "
       f"import {module} as test, {__name__} as job; "
       f"job.serve(test.{function.__name__}, {arguments!r}, {self._output!r})"
     )

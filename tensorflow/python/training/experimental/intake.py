@@ -27,6 +27,7 @@ class MicroBatch:
     weight: A float64 scalar, or None.
     scale: The loss scale that the gradients still hold, or None.
     tallies: One for each owner.
+    loss: The loss, if the gradients are known to be its own; otherwise None.
   """
 
   def __init__(
@@ -35,10 +36,12 @@ class MicroBatch:
     weight: Any,
     scale: Any,
     statistics: Sequence[tallies.Tally],
+    loss: Any,
   ) -> None:
     self.pairs = _one_per_variable(pairs)
     self.weight = weight
     self.scale = scale
+    self.loss = loss
     self.tallies = list(statistics)
 
   def layout(self) -> Dict[int, str]:
@@ -64,8 +67,10 @@ class MicroBatch:
     self.tallies.sort(key=lambda tally: places[id(tally.owner)])
 
   def inputs(self) -> List[Any]:
-    """Every tensor that the window takes from this micro-batch."""
+    """Tensors that cannot be computed if this micro-batch's input is bad."""
     found = [self.weight, *(tally.value for tally in self.tallies)]
+    if self.loss is not None:
+      return [*found, self.loss]  # So each gradient is added, and freed, early.
     for gradient, _ in self.pairs:
       found += [
         gradient_ops.values(gradient),

@@ -2,6 +2,7 @@
 
 from typing import Any, Optional, Sequence
 
+import numpy as np
 from tensorflow.python.framework import constant_op, dtypes, ops
 from tensorflow.python.ops import array_ops, math_ops
 
@@ -30,8 +31,9 @@ class Ledger:
   ) -> None:
     self._scale = loss_scale
     self._max_skips = max_skips
-    self._micro_step = None
+    self._micro_step = self._begun = None
     if accumulates:
+      self._begun = store.scalar("begun", dtypes.int64, device)
       self._micro_step = store.scalar("micro_step", dtypes.int64, device)
     self._in_a_row = store.scalar("consecutive_skips", dtypes.int64, device)
     self._updates = store.total("updates", device)
@@ -51,6 +53,16 @@ class Ledger:
       skipped_updates=self._skipped.read_value(),
       loss_scale=array_ops.identity(self._scale() if self._scale else 1.0),
     )
+
+  def begin_micro_step(self) -> Any:
+    return _add(self._begun, 1)
+
+  def spoil_if_torn(self, weight: tf_compat.Tensor) -> tf_compat.Tensor:
+    """`weight`, or NaN if a run failed after adding only some gradients."""
+    if self._begun is None:
+      return weight
+    whole = math_ops.equal(self._begun.read_value(), self.micro_step())
+    return array_ops.where_v2(whole, weight, np.float64(np.nan))
 
   def count_micro_step(self) -> tf_compat.Tensor:
     """Counts a micro-batch, and returns how many the window then holds."""
@@ -89,9 +101,8 @@ class Ledger:
 
   def clear(self, sums_cleared: Any) -> Any:
     """The op that empties the window: its count, together with its sums."""
-    reset = None
-    if self._micro_step is not None:
-      reset = self._micro_step.assign(0, read_value=False)
+    counts = [v for v in (self._begun, self._micro_step) if v is not None]
+    reset = [count.assign(0, read_value=False) for count in counts]
     return branching.group([reset, sums_cleared])
 
   def check_skips(

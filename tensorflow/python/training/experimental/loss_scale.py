@@ -135,7 +135,7 @@ class DynamicLossScale(LossScale):
     hysteresis: int = 1,
   ) -> None:
     super().__init__()
-    if isinstance(increment_period, float) and increment_period.is_integer():
+    if isinstance(increment_period, float) and increment_period % 1 == 0:
       increment_period = int(increment_period)
     self._initial = _checked_scale("initial_loss_scale", initial_loss_scale)
     self._period = arguments.positive_int("increment_period", increment_period)
@@ -249,7 +249,7 @@ def get(identifier: Any) -> Optional[LossScale]:
   policies = (LossScale, tf_compat.stock("loss_scale").LossScale)
   if identifier is None or isinstance(identifier, policies):
     return identifier
-  if isinstance(identifier, (*six.integer_types, float)):
+  if isinstance(identifier, (int, float)):
     return FixedLossScale(identifier)
   if isinstance(identifier, str) and identifier == "dynamic":
     return DynamicLossScale()

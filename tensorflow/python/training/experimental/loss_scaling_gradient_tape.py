@@ -2,13 +2,12 @@
 
 from typing import Any, Callable, List, NoReturn, Optional, Sequence, Tuple
 
-from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager import backprop, context
 from tensorflow.python.framework import dtypes, ops, tensor_shape
 from tensorflow.python.ops import array_ops, math_ops, unconnected_gradients
 from tensorflow.python.util import nest
 
-from . import compat_precision, gradient_ops, scaling, tf_compat
+from . import gradient_ops, scaling, tf_compat
 from . import loss_scale as loss_scale_lib
 
 # Enough to halve the largest float32 down to 1.
@@ -58,7 +57,7 @@ class LossScaleGradientTape(backprop.GradientTape):
     self._loss_scale = loss_scale
     self._single_use = not persistent
 
-  @autograph.do_not_convert
+  @tf_compat.no_autograph
   def gradient(
     self,
     target: Any,
@@ -77,7 +76,7 @@ class LossScaleGradientTape(backprop.GradientTape):
         "Call it in the function that the strategy runs on each replica."
       )
     if self._single_use:
-      compat_precision.end_recording(self)
+      tf_compat.end_recording(self)
     targets = nest.flatten(target)
     seeds = _seeds(targets, output_gradients)
     replay = super().gradient
@@ -91,8 +90,8 @@ class LossScaleGradientTape(backprop.GradientTape):
       return [g if g is None else _unscaled(g, factor) for g in found]
 
     replica = _Replica(differentiate)
-    is_nested = compat_precision.recording.could_possibly_record()
-    with compat_precision.recording.stop_recording():
+    is_nested = tf_compat.recording.could_possibly_record()
+    with tf_compat.recording.stop_recording():
       scale = tf_compat.distribute.get_replica_context().merge_call(
         _search, args=(replica, self._loss_scale)
       )
@@ -102,7 +101,7 @@ class LossScaleGradientTape(backprop.GradientTape):
       differentiate(scale) if is_nested else _sealed(replica.gradients)
     )
     if self._single_use:
-      compat_precision.release_tape(self)
+      tf_compat.release_tape(self)
     return nest.pack_sequence_as(sources, gradients)
 
   def jacobian(self, *args: Any, **kwargs: Any) -> NoReturn:

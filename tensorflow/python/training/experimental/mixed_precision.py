@@ -6,7 +6,7 @@ from tensorflow.python.framework import config
 from tensorflow.python.platform import tf_logging
 from tensorflow.python.training import optimizer
 
-from . import compat_precision, loss_scale_optimizer, precision_config, stack
+from . import loss_scale_optimizer, precision_config, stack, tf_compat
 from . import mixed_precision_global_state as flags
 
 _ScaleOptimizer = loss_scale_optimizer.MixedPrecisionLossScaleOptimizer
@@ -126,7 +126,7 @@ def _with_scale(opt: Any, loss_scale: Any) -> Any:
     raise _already_wrapped_error(_ScaleOptimizer)
   wrappers = [
     *_wrappers.items(),
-    *compat_precision.stock_scale_wrappers().items(),
+    *tf_compat.stock_scale_wrappers().items(),
   ]
   for _, (_, wrapper_cls) in wrappers:
     if isinstance(opt, wrapper_cls):

@@ -33,7 +33,7 @@ def worker(rank, addresses, folder, restore=False):
   found = {"collectives": [], "kernel_sums": []}
   with tf.Session(server.target, config=config) as session:
     if restore:
-      # A restore runs no collective, so training is the first to need the other.
+      # A restore runs no collective, so the workers first meet in training.
       if rank == 1:
         job.wait_for(lambda: os.path.exists(path + ".begun"), "the chief")
         time.sleep(3)

@@ -5,12 +5,11 @@ import numbers
 from typing import Any, Callable, Dict, Mapping, Tuple
 
 import numpy as np
-from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.data.ops import dataset_ops
 from tensorflow.python.framework import dtypes, ops, tensor_spec
 from tensorflow.python.ops import array_ops, check_ops, math_ops
 
-from . import arguments, compat_packing, tf_compat
+from . import arguments, tf_compat
 
 _Fields = Dict[str, Any]
 
@@ -66,7 +65,7 @@ def pack_sequences(
     )
     open_row = {key: np.full([max_length], pad) for key, pad in pads.items()}
     step = _as_written(_pack_buffer, max_length, pads)
-    return compat_packing.scan(buffers, (open_row, 0), step).unbatch()
+    return tf_compat.scan(buffers, (open_row, 0), step).unbatch()
 
   return pack
 
@@ -114,7 +113,7 @@ def _check_bool(name: str, value: Any) -> None:
 
 def _as_written(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
   """Binds `args`, and keeps AutoGraph from rewriting the function."""
-  return autograph.do_not_convert()(functools.partial(function, *args))
+  return tf_compat.no_autograph()(functools.partial(function, *args))
 
 
 def _zeros(shape: Any, dtype: Any) -> np.ndarray:

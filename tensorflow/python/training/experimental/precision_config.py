@@ -7,7 +7,7 @@ from tensorflow.python.framework import config as device_config
 from tensorflow.python.framework import dtypes
 from tensorflow.python.platform import tf_logging
 
-from . import compat_precision
+from . import tf_compat
 
 _Rewriter = rewriter_config_pb2.RewriterConfig
 # The field of RewriterConfig that turns each rewrite on.
@@ -73,7 +73,7 @@ def mixed_precision_config(
 def warn_unless_a_gpu_can_use_float16() -> None:
   """Says why the GPU rewrite will do nothing on this machine, if so."""
   gpus = device_config.get_visible_devices("GPU")
-  capabilities = [compat_precision.compute_capability(gpu) for gpu in gpus]
+  capabilities = [tf_compat.compute_capability(gpu) for gpu in gpus]
   if any(c is None or c >= _LEAST_COMPUTE_CAPABILITY for c in capabilities):
     return
   tf_logging.warn(
@@ -106,7 +106,7 @@ def _available_field(dtype: str, device: str) -> str:
       f"This TensorFlow has no {dtype} graph rewrite for the CPU. Use "
       f"TensorFlow 2.15 or later, or {_CAST_BY_HAND}"
     )
-  if dtype == "bfloat16" and not compat_precision.onednn_is_on():
+  if dtype == "bfloat16" and not tf_compat.onednn_is_on():
     raise ValueError(
       "The bfloat16 graph rewrite needs oneDNN, which is off. Set "
       "TF_ENABLE_ONEDNN_OPTS=1 before TensorFlow is imported. If this build "

@@ -8,7 +8,7 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.framework import config as device_config
 from tensorflow.python.platform import tf_logging
 
-from . import compat_precision, loss_scale_optimizer, precision_config
+from . import loss_scale_optimizer, precision_config, tf_compat
 from . import mixed_precision_global_state as flags
 from . import precision_testlib as lib
 
@@ -92,7 +92,7 @@ class MixedPrecisionConfigTest(tf.test.TestCase):
         device_config, "get_visible_devices", return_value=capabilities
       )
       details = mock.patch.object(
-        compat_precision, "compute_capability", side_effect=lambda gpu: gpu
+        tf_compat, "compute_capability", side_effect=lambda gpu: gpu
       )
       with gpus, details, mock.patch.object(tf_logging, "warn") as warn:
         make_config()

@@ -18,7 +18,6 @@ from tensorflow.python.util import nest
 
 from . import (
   arguments,
-  compat_recompute,
   gradient_ops,
   recompute_graph,
   recompute_plan,
@@ -31,6 +30,7 @@ from . import (
 _scopes: Any = weakref.WeakKeyDictionary()
 
 
+@tf_compat.no_autograph
 def recompute_gradients(
   ys: Any,
   xs: Any,
@@ -120,7 +120,7 @@ def recompute_scope() -> Iterator[None]:
 def _mark(graph: ops.Graph) -> int:
   """An id above that of every op so far. `Graph.version` lags on 2.x."""
   with graph.as_default():
-    return compat_recompute.op_id(control_flow_ops.no_op("recompute_scope"))
+    return tf_compat.op_id(control_flow_ops.no_op("recompute_scope"))
 
 
 def check_options(checkpoints: Any, memory_budget: Any) -> None:
@@ -282,7 +282,7 @@ def _scope_indices(
   starts = [start for start, _ in spans]
   found = {}
   for a in every:
-    made = compat_recompute.op_id(a.tensor.op)
+    made = tf_compat.op_id(a.tensor.op)
     index = bisect.bisect_left(starts, made) - 1
     if index >= 0 and made <= spans[index][1]:
       found[a] = index

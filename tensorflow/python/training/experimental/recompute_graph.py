@@ -14,7 +14,7 @@ from tensorflow.python.ops import (
   gen_spectral_ops,
 )
 
-from . import ancestry, compat_recompute, tf_compat
+from . import ancestry, tf_compat
 
 Op = Any  # An Operation.
 
@@ -59,7 +59,7 @@ def _in_order(unordered: Set[Op]) -> List[Op]:
   """The order of creation, mended where an op was given a younger input."""
   order: List[Op] = []
   seen = set()
-  newest_first = sorted(unordered, key=compat_recompute.op_id, reverse=True)
+  newest_first = sorted(unordered, key=tf_compat.op_id, reverse=True)
   stack = [(op, False) for op in newest_first]
   while stack:
     op, parents_done = stack.pop()
@@ -81,7 +81,7 @@ def is_pure(op: Op) -> bool:
   return (
     op.type in _ARITHMETIC
     and not op.type.startswith(_IMPURE)
-    and not compat_recompute.is_stateful(op)
+    and not tf_compat.is_stateful(op)
     and all(
       t.dtype.is_numpy_compatible and not is_reference(t)
       for t in (*op.inputs, *op.outputs)
@@ -91,7 +91,7 @@ def is_pure(op: Op) -> bool:
 
 def loop_of(op: Op) -> Any:
   """The innermost v1 `while_loop` around `op`, or None."""
-  context = compat_recompute.flow_context(op)
+  context = tf_compat.flow_context(op)
   return control_flow_util.GetContainingWhileContext(context)
 
 
@@ -114,12 +114,10 @@ class Passes:
     self.start = start
     forward = ancestry.ancestors(ys)
     order = _in_order(forward | ancestry.ancestors([start, *gradients]))
-    first = compat_recompute.op_id(start)
+    first = tf_compat.op_id(start)
     self.forward = [op for op in order if op in forward]
     self.backward = [
-      op
-      for op in order
-      if op not in forward and compat_recompute.op_id(op) > first
+      op for op in order if op not in forward and tf_compat.op_id(op) > first
     ]
     self.position = {op: index for index, op in enumerate(self.forward)}
     depth, loop = _cond_depths(order), loop_of(start)
@@ -138,13 +136,13 @@ class Passes:
       ):
         self.constant.add(op)
     changing = self._changing_ops()
-    context = compat_recompute.flow_context(start)
+    context = tf_compat.flow_context(start)
     self.copyable = {
       op
       for op in self.forward
       if op in self.certain
       and op not in self.constant
-      and compat_recompute.flow_context(op) is context
+      and tf_compat.flow_context(op) is context
       and is_pure(op)
       and not any(t.op in changing for t in _values_read(op))
     }

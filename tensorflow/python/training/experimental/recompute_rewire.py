@@ -7,7 +7,7 @@ from typing import Any, Dict, Iterator, List, Optional, Sequence, Set
 from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, control_flow_ops, math_ops
 
-from . import compat_recompute, recompute_graph, recompute_plan
+from . import recompute_graph, recompute_plan, tf_compat
 
 Op = Any  # An Operation.
 Tensor = Any
@@ -58,9 +58,9 @@ def rewire(
       for slot in reads[op]:
         name = op.inputs[slot].name
         if name in late:
-          compat_recompute.replace_input(op, slot, late[name])
+          tf_compat.replace_input(op, slot, late[name])
         elif name in copier.gated and op in passes.certain:
-          compat_recompute.replace_input(op, slot, copier.gated[name])
+          tf_compat.replace_input(op, slot, copier.gated[name])
   return copies
 
 
@@ -228,7 +228,7 @@ def _delay_mask(passes: recompute_graph.Passes, op: Op) -> None:
       is_older = passes.position[other] < passes.position[op]
       if is_older and other in passes.copyable:
         if other not in op.control_inputs:
-          compat_recompute.add_control_input(op, other)
+          tf_compat.add_control_input(op, other)
 
 
 def waits_for_copies(

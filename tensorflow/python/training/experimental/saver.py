@@ -86,8 +86,12 @@ class Saver(saver_lib.Saver):
     sess.run([v.initializer for window in windows for v in window])
     started = {name for name, _ in fresh}
     if started:
+      names = sorted(started, key=lambda name: (name.count("/"), name))
       logging.warning(
-        "%s lacks wrapper state. Started fresh: %s", save_path, sorted(started)
+        "%s lacks wrapper state. %d variables start fresh: %s",
+        save_path,
+        len(names),
+        ", ".join(names[:12] + ["..."] * (len(names) > 12)),
       )
     for name in sorted(stored - (wanted - started)):
       if name.endswith("/micro_step") and reader.get_tensor(name).any():

@@ -88,7 +88,7 @@ class SaverTest(lib.TestCase):
       session = self.restored(path, lambda: Saver(sharded=True))
       self.assertEqual(tuple(session.run(r.opt.counters)), (0, 0, 0, 2**15))
       self.assertEqual(r.run(session, 1, 3), [-3, -5])
-    self.assertRegex(logs.output[0], "fresh.*/w/sum.*current_loss_scale")
+    self.assertRegex(logs.output[0], "fresh: current_loss_scale.*/w/sum")
 
   def test_a_missing_weight_is_still_an_error(self):
     with lib.graph():

@@ -26,17 +26,21 @@ class Weighting:
   def factor(self, dtype: dtypes.DType, sign: int = 1) -> tf_compat.Tensor:
     """What to multiply gradients by, built once per type."""
     if (dtype, sign) not in self._factors:
-      weight = math_ops.cast(1 if self.weight is None else self.weight, dtype)
-      value = weight
-      if self._scale is not None:
-        value = weight / math_ops.cast(self._scale, dtype)
-      # A factor that underflows would drop gradients unseen. NaN is seen.
-      lost = value < np.finfo(dtype.as_numpy_dtype).tiny
-      if self.weight is not None:
-        lost &= math_ops.not_equal(self.weight, 0)
-      nan = ops.convert_to_tensor(np.nan, dtype)
-      self._factors[dtype, sign] = array_ops.where_v2(lost, nan, sign * value)
+      self._factors[dtype, sign] = self._make_factor(dtype, sign)
     return self._factors[dtype, sign]
+
+  def _make_factor(self, dtype: dtypes.DType, sign: int) -> tf_compat.Tensor:
+    # A factor that underflows would drop gradients unseen, so it becomes NaN.
+    scale = math_ops.cast(1 if self._scale is None else self._scale, dtype)
+    if self.weight is None:
+      value = sign / scale
+      return value * (value / value)
+    value = math_ops.cast(self.weight, dtype) / scale
+    lost = value < np.finfo(dtype.as_numpy_dtype).tiny
+    lost &= math_ops.not_equal(self.weight, 0)
+    return array_ops.where_v2(
+      lost, ops.convert_to_tensor(np.nan, dtype), sign * value
+    )
 
   def weigh(self, gradient: gradient_ops.Gradient) -> gradient_ops.Gradient:
     """A gradient's term in the sum. At weight 0 it has no NaN and no rows."""

@@ -7,11 +7,11 @@ porting to another TensorFlow means reading this file and running its test.
 import contextlib
 import copy
 import importlib
-from typing import Any, Callable, Dict, Iterator, List, Optional
+from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
 
 from tensorflow.core.framework import attr_value_pb2
 from tensorflow.python.eager import context
-from tensorflow.python.framework import ops
+from tensorflow.python.framework import config, ops, versions
 from tensorflow.python.ops import control_flow_util, variable_scope
 from tensorflow.python.training import optimizer
 
@@ -48,6 +48,8 @@ stack = _find("ops.array_ops_stack:stack", "ops.array_ops:stack")
 distribute = _find(
   "distribute.distribution_strategy_context", "distribute.distribute_lib"
 )
+# could_possibly_record, stop_recording.
+recording = _find("eager.record", "eager.tape")
 # Marks an entry point, so that a tf.function does not rewrite our source.
 no_autograph = _find("autograph.impl.api:do_not_convert")
 # Unlike tf.Assert, this builds no `cond` around itself.
@@ -128,11 +130,6 @@ def keep_functional(if_op: ops.Operation) -> None:
   if_op._clear_attr("_lower_using_switch_merge")
 
 
-def made_before(op: ops.Operation, marker: ops.Operation) -> bool:
-  """Whether `op` is older than `marker`, or from another graph."""
-  return op.graph is not marker.graph or op._id < marker._id
-
-
 def outer_control_inputs() -> List[Any]:
   """Ops outside the control flow v2 branch being built that it waits for."""
   graph = ops.get_default_graph()
@@ -145,6 +142,28 @@ def estimator_loss_divisor() -> int:
   """What the last `compute_gradients` divided its loss by, for Estimator."""
   divided = ops.get_default_graph()._is_loss_scaled_by_optimizer
   return distribute.get_strategy().num_replicas_in_sync if divided else 1
+
+
+def op_id(op: ops.Operation) -> int:
+  """A number that rises with each op made in a graph."""
+  return op._id
+
+
+def flow_context(op: ops.Operation) -> Any:
+  """The v1 `cond` branch or `while_loop` that holds `op`, or None."""
+  return op._get_control_flow_context()
+
+
+def is_stateful(op: ops.Operation) -> bool:
+  return op._is_stateful
+
+
+def replace_input(op: ops.Operation, index: int, tensor: Any) -> None:
+  op._update_input(index, tensor)
+
+
+def add_control_input(op: ops.Operation, before: ops.Operation) -> None:
+  op._add_control_input(before)
 
 
 # Variables and optimizers.
@@ -239,7 +258,64 @@ class SlotKeeper(optimizer.Optimizer):
     with ops.init_scope():
       self._restore_slot_variable(name, owner, slot)
 
+  def get_slot(self, var: Any, name: str) -> Any:
+    # TensorFlow 1.15 would return only one replica's copy.
+    return self._slot_dict(name).get(optimizer._var_key(var))
+
   def _get_or_make_slot(self, *args: Any, **kwargs: Any) -> None:
     """Makes nothing, so that an early restore waits for `keep`."""
 
   _get_or_make_slot_with_initializer = _get_or_make_slot
+
+
+# Tapes, mixed precision and data.
+
+
+def release_tape(tape: Any) -> None:
+  """Frees a persistent tape, after which it acts as a used-up plain one."""
+  tape._watched_variables = tape.watched_variables()
+  tape._tape = None
+
+
+def end_recording(tape: Any) -> None:
+  """Stops a tape, if its `with` block is still open."""
+  if tape._recording:
+    tape._pop_tape()
+
+
+def stock_scale_wrappers() -> Dict[type, Tuple[Any, type]]:
+  """Maps each optimizer class that TensorFlow can scale to (maker, class)."""
+  if not versions.VERSION.startswith("1."):
+    module = stock("mixed_precision")
+    return getattr(module, "_REGISTERED_WRAPPER_OPTIMIZER_CLS", {})
+  # 1.15 has no registry. Keras imports this folder, hence the late import.
+  base, scaler = (
+    importlib.import_module("tensorflow.python.keras." + name)
+    for name in (
+      "optimizer_v2.optimizer_v2",
+      "mixed_precision.experimental.loss_scale_optimizer",
+    )
+  )
+  return {base.OptimizerV2: (scaler.LossScaleOptimizer,) * 2}
+
+
+def onednn_is_on() -> bool:
+  """Whether this process uses oneDNN; for TensorFlow 2 only."""
+  port = importlib.import_module("tensorflow.python.util._pywrap_util_port")
+  return port.IsMklEnabled()
+
+
+def compute_capability(gpu: Any) -> Optional[Tuple[int, int]]:
+  """That of a physical NVIDIA GPU; None for others, and on 1.15."""
+  if not hasattr(config, "get_device_details"):
+    return None
+  return config.get_device_details(gpu).get("compute_capability")
+
+
+def scan(dataset: Any, initial_state: Any, step: Callable[..., Any]) -> Any:
+  """`Dataset.scan`, which 1.15 has only as a transformation."""
+  if hasattr(dataset, "scan"):
+    return dataset.scan(initial_state, step)
+  return dataset.apply(
+    _find("data.experimental.ops.scan_ops:scan")(initial_state, step)
+  )

@@ -104,14 +104,16 @@ class Window:
       with self._shared.building():
         return self._close(held)
 
-    # Nothing is added until everything is there, so that a run that fails,
-    # as at the end of the input, leaves the window as it was.
+    # Nothing is added until the input has proved good, so that a run that
+    # fails on it, as at its end, leaves the window as it was.
     steps = intake.steps_in_run(self._settings.steps)
     inputs = [batch.inputs() for batch in batches]
     inputs.append([self._claim_run(), self._exchange.meet()])
     if not isinstance(steps, int):
       inputs.append([steps])
     with branching.following([branching.group(inputs)]):
+      begun = self.ledger.begin_micro_step()
+    with branching.following([begun]):
       added = self._buffers.add(batches)
     with branching.following([branching.group(added)]):
       held_count = self.ledger.count_micro_step()
@@ -152,6 +154,7 @@ class Window:
 
   def _close(self, held: List[List[Any]]) -> tf_compat.Tensor:
     with self.replicas.on(0):
+      held[0][-1] = self.ledger.spoil_if_torn(held[0][-1])
       *totals, weight = self._exchange.sum(held)
       count = len(self._variables)
       gradients = [gradient_ops.merge_rows(total) for total in totals[:count]]
@@ -161,7 +164,11 @@ class Window:
 
       occupied = math_ops.not_equal(weight, 0)
       overflows = finiteness.faults(gradients + tallies)
-      good = self.ledger.judge(occupied, _none(overflows[:count]), gradients)
+      good = self.ledger.judge(
+        occupied & math_ops.is_finite(weight),
+        _none(overflows[:count]),
+        gradients,
+      )
       faults = branching.cond(
         good & _none(overflows),
         lambda: self._transform_and_apply(gradients, tallies),

@@ -100,12 +100,12 @@ class Wrapper(optimizer.Optimizer):
       colocate_gradients_with_ops=colocate_gradients_with_ops,
       grad_loss=grad_loss,
     )
-    return self._apply_own(pairs, global_step, name, weight)
+    return self._apply_own(loss, pairs, global_step, name, weight)
 
   def _apply_own(
-    self, pairs: Any, global_step: Any, name: Optional[str], weight: Any
+    self, loss: Any, pairs: Any, global_step: Any, name: Any, weight: Any
   ) -> Any:
-    """Applies gradients that nobody else has seen."""
+    """Applies gradients of `loss` that nobody else has seen."""
     extra = {} if weight is None else {"weight": weight}
     return self.apply_gradients(pairs, global_step, name, **extra)
 

@@ -1,0 +1,152 @@
+"""Bytes and time per window for two workers on loopback.
+
+Runs Horovod where it is installed, and otherwise MultiWorkerMirroredStrategy.
+The bytes are those that one worker hands to collective ops, from a trace.
+"""
+
+import contextlib
+import importlib.util
+from typing import Any, Callable, Dict, List
+
+from absl import app, flags
+import numpy as np
+import tensorflow.compat.v1 as tf
+import timing
+import window
+
+import tf_headroom as hr
+from tf_headroom import cluster_testlib, training_testlib
+
+FLAGS = flags.FLAGS
+SHAPE = (6, 512)
+Build = Callable[[Any, List[Any], int], Any]
+
+
+def horovod_contenders() -> Dict[str, Build]:
+  import horovod.tensorflow as hvd
+
+  hvd.init()
+
+  def all_reduce(tensors: List[Any]) -> List[Any]:
+    return hvd.grouped_allreduce(tensors, op=hvd.Sum)
+
+  def theirs(steps: int) -> Any:
+    return hvd.DistributedOptimizer(
+      window.adam(),
+      backward_passes_per_step=steps,
+      average_aggregated_gradients=True,
+    )
+
+  return {
+    "ours": lambda steps: hr.AccumulatingOptimizer(
+      window.adam(), steps, all_reduce=all_reduce
+    ),
+    "every micro-batch": lambda steps: theirs(1),
+    "backward_passes_per_step": theirs,
+  }
+
+
+def is_collective(node: Any) -> bool:
+  return node.op.startswith(("Horovod", "Collective"))
+
+
+def worker(
+  rank: int, addresses: List[str], shape: Any, rounds: int
+) -> List[Any]:
+  tf.disable_eager_execution()
+  strategy, target, config = tf.distribute.get_strategy(), "", None
+  if addresses:
+    strategy, server, config = cluster_testlib.multi_worker(rank, addresses)
+    target = server.target
+    makers = {
+      "ours": lambda steps: hr.AccumulatingOptimizer(window.adam(), steps),
+      "every micro-batch": lambda steps: window.adam(),
+    }
+  else:
+    makers = horovod_contenders()
+
+  x = tf.random.normal([window.BATCH, shape[1]])
+  train_ops = {}
+  for steps in 1, 4, 16:
+    for i, (name, make) in enumerate(makers.items()):
+      with strategy.scope(), tf.variable_scope(f"model_{steps}_{i}"):
+        weights = list(map(tf.Variable, window.first_weights(*shape)))
+        opt = make(steps)
+        train_ops[steps, name] = strategy.extended.call_for_each_replica(
+          lambda o, w: o.minimize(window.loss_of(x, w), var_list=w),
+          args=(opt, weights),
+        )
+
+  with tf.Session(target, config=config) as session:
+    session.run(
+      [tf.global_variables_initializer(), tf.local_variables_initializer()]
+    )
+    windows = {
+      key: lambda key=key: [session.run(train_ops[key]) for _ in range(key[0])]
+      for key in train_ops
+    }
+    seconds = timing.interleave(windows, rounds)
+    rows = []
+    for (steps, name), op in train_ops.items():
+      traces = [training_testlib.trace(session, op) for _ in range(steps)]
+      sent = sum(
+        sum(training_testlib.bytes_sent(t, is_collective)) for t in traces
+      )
+      rows.append(
+        [
+          steps,
+          name,
+          f"{sent / 2**20:.1f}",
+          f"{sent / steps / window.BATCH / 2**10:.1f}",
+          f"{np.median(seconds[steps, name]) * 1e3:.0f}",
+          timing.ratio(seconds[steps, name], seconds[steps, "ours"]),
+        ]
+      )
+  return rows
+
+
+def main(_: List[str]) -> None:
+  shape, rounds = ((2, 8), 1) if FLAGS.quick else (SHAPE, FLAGS.rounds)
+  with contextlib.ExitStack() as scopes:
+    if importlib.util.find_spec("horovod"):
+      from tf_headroom import horovod_testlib
+
+      addresses, environments = (
+        [],
+        scopes.enter_context(horovod_testlib.two_ranks()),
+      )
+    else:
+      addresses, environments = cluster_testlib.free_addresses(2), [None, None]
+    workers = [
+      scopes.enter_context(
+        contextlib.closing(
+          cluster_testlib.Process(
+            worker,
+            env,
+            rank=rank,
+            addresses=addresses,
+            shape=shape,
+            rounds=rounds,
+          )
+        )
+      )
+      for rank, env in enumerate(environments)
+    ]
+    rows = [each.result() for each in workers][0]
+  print(
+    "MultiWorkerMirroredStrategy" if addresses else "Horovod", tf.__version__
+  )
+  header = [
+    "steps",
+    "reduces",
+    "MiB per window",
+    "KiB per example",
+    "ms",
+    "× ours",
+  ]
+  timing.print_table(header, rows)
+
+
+if __name__ == "__main__":
+  FLAGS.set_default("rounds", 20)
+  app.run(main)

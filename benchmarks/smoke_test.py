@@ -1,0 +1,26 @@
+"""Runs the window's benchmarks at tiny sizes."""
+
+import os
+import subprocess
+import sys
+
+from absl.testing import absltest, parameterized
+
+
+class SmokeTest(parameterized.TestCase):
+  @parameterized.parameters(
+    ("window.py", 1, "| deep |"),
+    ("growth.py", 5, "| 500 |"),
+    ("exchange.py", 1, "| 16 | every micro-batch |"),
+  )
+  def test_prints_its_tables(self, script, tables, row):
+    path = os.path.join(os.path.dirname(os.path.abspath(__file__)), script)
+    output = subprocess.check_output(
+      [sys.executable, path, "--quick"], text=True
+    )
+    self.assertEqual(output.count("\n| --- |"), tables)
+    self.assertIn(row, output)
+
+
+if __name__ == "__main__":
+  absltest.main()

@@ -1,0 +1,59 @@
+load("//tensorflow:tensorflow.bzl", "py_test")
+
+package(default_visibility = ["//tensorflow:internal"])
+
+py_test(
+    name = "api_test",
+    srcs = ["api_test.py"],
+    data = ["api.txt"],
+    deps = [
+        "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:absltest",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+py_test(
+    name = "docs_test",
+    size = "large",
+    srcs = ["docs_test.py"],
+    data = ["//:manual"],
+    deps = [
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "@absl_py//absl/testing:absltest",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+py_test(
+    name = "golden_test",
+    srcs = ["golden_test.py"],
+    data = glob(["golden/**"]),
+    deps = [
+        "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+py_test(
+    name = "runner_test",
+    srcs = ["runner_test.py"],
+    deps = [
+        "//tensorflow/python/training/experimental:arguments",
+        "@absl_py//absl/testing:absltest",
+    ],
+)
+
+py_test(
+    name = "wheel_test",
+    srcs = ["wheel_test.py"],
+    tags = [
+        "external",
+        "local",
+    ],
+    deps = ["@absl_py//absl/testing:absltest"],
+)

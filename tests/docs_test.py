@@ -1,0 +1,51 @@
+"""Every Python block of the manual runs, and its links lead somewhere."""
+
+import os
+import pathlib
+import re
+import subprocess
+import sys
+
+from absl.testing import absltest, parameterized
+
+import tf_headroom as hr
+
+ROOT = pathlib.Path(os.path.abspath(__file__)).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def code_of(page):
+  blocks = re.findall(
+    r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M
+  )
+  return "\n".join(blocks)
+
+
+class DocsTest(parameterized.TestCase):
+  @parameterized.named_parameters((p.stem, p) for p in PAGES if code_of(p))
+  def test_examples_run(self, page):
+    result = subprocess.run(
+      [sys.executable, "-c", code_of(page)],
+      cwd=self.create_tempdir().full_path,
+      capture_output=True,
+      text=True,
+      timeout=300,
+    )
+    self.assertEqual(result.returncode, 0, result.stderr[-4000:])
+
+  def test_links_between_pages(self):
+    for page in PAGES:
+      for link in re.findall(r"\]\(([\w/.]+\.md)", page.read_text("utf-8")):
+        self.assertTrue((page.parent / link).exists(), f"{page.name}: {link}")
+
+  def test_the_readme_lists_every_page(self):
+    for page in PAGES[1:]:
+      self.assertIn(f"(docs/{page.name})", PAGES[0].read_text("utf-8"))
+
+  def test_the_reference_lists_every_name(self):
+    for name in hr.__all__:
+      self.assertIn(f"`{name}", (ROOT / "docs/reference.md").read_text("utf-8"))
+
+
+if __name__ == "__main__":
+  absltest.main()

@@ -1,0 +1,80 @@
+"""The package installs outside the checkout, and runs the README's example."""
+
+import os
+import pathlib
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+
+from absl.testing import absltest
+
+# Through Bazel's links, to the whole checkout.
+CHECKOUT = pathlib.Path(__file__).resolve().parents[1]
+PIP = [sys.executable, "-m", "pip"]
+OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
+
+
+class WheelTest(absltest.TestCase):
+  def setUp(self):
+    super().setUp()
+    self.folder = pathlib.Path(self.create_tempdir().full_path)
+    self.source, self.target = self.folder / "source", self.folder / "target"
+    for name in self.call("git", "ls-files", cwd=CHECKOUT).stdout.splitlines():
+      if (CHECKOUT / name).exists():
+        (self.source / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(CHECKOUT / name, self.source / name)
+
+  def call(self, *command, cwd=None, succeeds=True):
+    result = subprocess.run(
+      list(map(str, command)),
+      cwd=cwd or self.folder,
+      env={**os.environ, "PYTHONPATH": str(self.target)},
+      capture_output=True,
+      text=True,
+      timeout=300,
+    )
+    self.assertEqual(result.returncode == 0, succeeds, result.stderr[-4000:])
+    return result
+
+  def install_and_run(self, requirement):
+    self.call(*PIP, "install", *OFFLINE, "--target", self.target, requirement)
+    readme = (CHECKOUT / "README.md").read_text("utf-8")
+    example = re.search(r"```python\n(.*?)```", readme, re.S).group(1)
+    self.assertIn("AccumulatingOptimizer", example)
+    output = self.call(
+      sys.executable, "-c", example + "print(hr.__file__)"
+    ).stdout
+    self.assertIn(str(self.target), output)
+    self.assertIn("[2.0, -3.0] 100", output)
+
+  def test_from_a_wheel(self):
+    self.call(*PIP, "wheel", *OFFLINE, self.source)
+    (wheel,) = self.folder.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+      names = archive.namelist()
+    self.assertIn("tf_headroom/py.typed", names)
+    self.assertTrue(any(name.endswith("/LICENSE") for name in names))
+    for name in names:
+      self.assertRegex(name, r"^tf_headroom(/\w+\.(py|typed)$|-.*\.dist-info/)")
+      self.assertNotIn("_test", name)
+    self.install_and_run(wheel)
+
+    # -S hides site-packages, and so TensorFlow.
+    bare = self.call(
+      sys.executable, "-S", "-c", "import tf_headroom", succeeds=False
+    )
+    self.assertRegex(
+      bare.stderr, r"ImportError.*\[tensorflow\].*\[tensorflow-cpu\]"
+    )
+
+  def test_from_a_git_url(self):
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for command in ["init"], ["add", "."], ["commit", "-m", "Test"]:
+      self.call(*git, *command, cwd=self.source)
+    self.install_and_run(f"git+{self.source.as_uri()}")
+
+
+if __name__ == "__main__":
+  absltest.main()
