@@ -126,7 +126,6 @@ py_library(
 
 py_library(
     name = "recipe_testlib",
-    testonly = True,
     srcs = ["recipe_testlib.py"],
     deps = [
         "//tensorflow:tensorflow_py",

@@ -49,6 +49,16 @@ py_test(
 )
 
 py_test(
+    name = "structure_test",
+    srcs = ["structure_test.py"],
+    data = ["//:manual"],
+    deps = [
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "@absl_py//absl/testing:absltest",
+    ],
+)
+
+py_test(
     name = "wheel_test",
     srcs = ["wheel_test.py"],
     tags = [

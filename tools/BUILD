@@ -11,7 +11,6 @@ filegroup(
 
 py_library(
     name = "fork_testlib",
-    testonly = True,
     srcs = ["fork_testlib.py"],
 )
 

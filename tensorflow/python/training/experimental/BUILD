@@ -131,6 +131,7 @@ py_test(
         ":accumulating_optimizer",
         ":batch_norm",
         ":loss_scale_optimizer",
+        ":mixed_precision",
         ":recomputing_optimizer",
         ":saver",
         ":training_testlib",
@@ -203,7 +204,6 @@ py_test(
 
 py_library(
     name = "clipping_testlib",
-    testonly = True,
     srcs = ["clipping_testlib.py"],
     deps = [
         "//tensorflow:tensorflow_py",
@@ -227,7 +227,6 @@ py_test(
 
 py_library(
     name = "cluster_testlib",
-    testonly = True,
     srcs = ["cluster_testlib.py"],
     deps = [
         ":accumulating_optimizer",
@@ -369,7 +368,6 @@ py_test(
 
 py_library(
     name = "horovod_testlib",
-    testonly = True,
     srcs = ["horovod_testlib.py"],
 )
 
@@ -528,6 +526,7 @@ py_library(
     name = "microbatch",
     srcs = ["microbatch.py"],
     deps = [
+        ":ancestry",
         ":arguments",
         ":branching",
         ":gradient_ops",
@@ -717,7 +716,6 @@ cuda_py_test(
 
 py_library(
     name = "precision_testlib",
-    testonly = True,
     srcs = ["precision_testlib.py"],
     deps = [
         "//tensorflow:tensorflow_py",
@@ -737,6 +735,7 @@ py_library(
         ":recompute_sizes",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
+        "@absl_py//absl/logging",
     ],
 )
 
@@ -818,7 +817,6 @@ py_test(
 
 py_library(
     name = "recompute_testlib",
-    testonly = True,
     srcs = ["recompute_testlib.py"],
     deps = [
         ":peak_memory",
@@ -1019,12 +1017,22 @@ py_library(
 
 py_library(
     name = "training_testlib",
-    testonly = True,
     srcs = ["training_testlib.py"],
     deps = [
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+py_library(
+    name = "turns",
+    srcs = ["turns.py"],
+    deps = [
+        ":branching",
+        ":replicas",
+        ":tf_compat",
+        "//tensorflow:tensorflow_py",
     ],
 )
 
@@ -1046,6 +1054,7 @@ py_library(
         ":state",
         ":sums",
         ":tf_compat",
+        ":turns",
         ":wrapper",
         "//tensorflow:tensorflow_py",
         "@absl_py//absl/logging",

@@ -32,7 +32,6 @@ class _Use:
   def __init__(self) -> None:
     self.graph = tf_compat.outer_graph()
     self.loss_scale: Any = None
-    self.tallies = tallies.Registry()
     # Set by `compute_gradients`: what Estimator divided the loss by.
     self.loss_divisor: Optional[int] = None
     # Its last results, each with its scaled form and that form's factor.
@@ -136,13 +135,14 @@ class AccumulatingOptimizer(wrapper.Wrapper):
       self._scale_spec = loss_scale_lib.get(self._scale_spec)
     self._has_loss_scale = self._scale_spec is not None
     self._uses = per_graph.PerGraph(_Use)
+    self._registries = per_graph.PerGraph(tallies.Registry)
 
   def _with_loss_scale(self, loss_scale: Any) -> "AccumulatingOptimizer":
     """A fresh optimizer with this one's arguments and `loss_scale`."""
     if self._has_loss_scale:
       raise stack.two_scales_error()
     settings = self._settings
-    return type(self)(
+    scaled = type(self)(
       settings.optimizer,
       settings.steps,
       loss_scale=loss_scale,
@@ -153,6 +153,8 @@ class AccumulatingOptimizer(wrapper.Wrapper):
       max_consecutive_skips=settings.max_consecutive_skips,
       name=settings.name,
     )
+    scaled._registries = self._registries  # Layers may hold this optimizer.
+    return scaled
 
   @property
   def status(self) -> reports.Status:
@@ -180,7 +182,7 @@ class AccumulatingOptimizer(wrapper.Wrapper):
   ) -> gradient_ops.Pairs:
     self._check_callers()
     use = self._uses.current()
-    use.tallies.note_loss(loss)
+    self._tallies().note_loss(loss)
     if self._has_loss_scale:
       scaled, factor = scaling.differentiate(inner, loss, self._loss_scale())
       pairs = [(scaling.unscale(g, factor), v) for g, v in scaled]
@@ -248,7 +250,7 @@ class AccumulatingOptimizer(wrapper.Wrapper):
     if weight is not None:
       scale = _with_loss_divisor(scale, use.loss_divisor)
     batch = intake.MicroBatch(
-      pairs, weight, scale, use.tallies.behind(pairs), loss
+      pairs, weight, scale, self._tallies().behind(pairs), loss
     )
 
     def merged(batches: Sequence[intake.MicroBatch]) -> _Run:
@@ -263,7 +265,7 @@ class AccumulatingOptimizer(wrapper.Wrapper):
     use.window = run.window
     use.counters = run.counters
     use.outcome = run.outcome
-    use.tallies.close(batch.tallies)
+    self._tallies().close(batch.tallies)
     may_be_dropped = context.executing_eagerly() and _under_scale_optimizer()
     use.status = reports.Published(run.status, may_be_dropped)
     return run.op
@@ -291,7 +293,7 @@ class AccumulatingOptimizer(wrapper.Wrapper):
 
   def _tallies(self) -> tallies.Registry:
     """Where a layer adds statistics that follow this graph's window."""
-    return self._uses.current().tallies
+    return self._registries.current()
 
   def _training_op(self) -> ops.Operation:
     """An op that every run which trains has to execute."""

@@ -1,5 +1,8 @@
 """The window's rules, on one device."""
 
+from concurrent import futures
+import time
+
 from absl.testing import parameterized
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -226,22 +229,61 @@ class WindowTest(lib.TestCase):
 
   @in_main_modes
   def test_a_failure_in_the_backward_pass_skips_the_window(self, *mode):
+    def check(g):
+      if np.isnan(g):
+        time.sleep(1)  # So that the other gradient is added first.
+        raise RuntimeError("in the backward pass")
+      return g
+
     @tf.custom_gradient
     def fragile(x):
-      return tf.identity(x), lambda g: tf.check_numerics(g, "backward")
+      return tf.identity(x), lambda g: tf.py_func(check, [g], g.dtype)
 
     with lib.graph(*mode):
       early, late = tf.Variable(0.0), tf.Variable(0.0)
       g = tf.placeholder(tf.float32, [])
       opt = AccumulatingOptimizer(lib.SGD(1.0), 2, loss_scale="dynamic")
       train_op = opt.minimize(early + fragile(late + 0) * g)
-      with lib.start() as session:
+      pools = [{"num_threads": 4}]
+      with lib.start(session_inter_op_thread_pool=pools) as session:
         with self.assertRaisesRegex(tf.errors.OpError, "backward"):
           session.run(train_op, {g: NAN})
         for _ in range(4):
           session.run(train_op, {g: 3})
         self.assertEqual(session.run([early, late]), [-1, -3])
         self.assertEqual(tuple(session.run(opt.counters)), (0, 1, 1, 2**15))
+
+  @in_main_modes
+  def test_a_close_that_fails_is_not_applied_twice(self, *mode):
+    with lib.graph(*mode):
+      fine = tf.placeholder_with_default(True, [])
+      r = rig(2, on_update=lambda: tf.Assert(fine, ["in on_update"]))
+      flush = r.opt.flush()
+      with lib.start() as session:
+        r.run(session, 1)
+        with self.assertRaisesRegex(tf.errors.OpError, "in on_update"):
+          session.run(r.train_op, {r.g: 1, fine: False})
+        session.run(flush)
+        self.assertEqual(r.run(session, 3, 3), [-1, -4])
+
+  @in_main_modes
+  def test_threads_take_turns(self, *mode):
+    with lib.graph(*mode):
+      r = rig(4)
+      with lib.start() as session, futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: session.run(r.train_op, {r.g: 1}), range(1600)))
+        self.assertEqual(session.run([r.w, r.step]), [-400, 400])
+
+  def test_names_do_not_depend_on_other_ops(self):
+    with lib.graph():
+      tf.no_op("AccumulatingOptimizer")
+      first, second = rig(2, name="a"), rig(2, name="b")
+      self.assertIn(
+        "AccumulatingOptimizer/a/sum:0", first.opt.variables()[0].name
+      )
+      self.assertIn(
+        "AccumulatingOptimizer_1/b/sum:0", second.opt.variables()[0].name
+      )
 
   def test_transforms_run_in_order_on_the_unscaled_mean(self):
     def plus_one(pairs):

@@ -41,7 +41,7 @@ def batch_normalization(
   ...   session.run(tf.global_variables_initializer())
   ...   session.run(train_op, {x: [[0], [0]]})
   ...   session.run(train_op, {x: [[2], [2]]})
-  ...   print(session.run(tf.global_variables(".*moving_mean$")[0]))
+  ...   print(session.run(tf.global_variables(".*moving_mean")[0]))
   [0.5]
 
   Args:

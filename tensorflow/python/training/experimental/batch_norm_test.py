@@ -4,6 +4,7 @@ from absl.testing import parameterized
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from . import mixed_precision
 from . import training_testlib as lib
 from .accumulating_optimizer import AccumulatingOptimizer
 from .batch_norm import batch_normalization
@@ -95,6 +96,18 @@ class WindowTest(lib.TestCase):
         net.run(session, c)
         session.run(flush)
         self.assertAllClose(statistics(session), moved(c))
+
+  def test_the_rewrite_may_be_enabled_after_the_layer_is_built(self):
+    (x,) = rows(4)
+    with lib.graph():
+      opt = AccumulatingOptimizer(lib.SGD(0.1), 1)
+      y = batch_normalization(x, opt, training=True, momentum=0.5)
+      opt = mixed_precision.enable_mixed_precision_graph_rewrite(opt)
+      mixed_precision.disable_mixed_precision_graph_rewrite()
+      train_op = opt.minimize(tf.reduce_mean(y))
+      with lib.start() as session:
+        session.run(train_op)
+        self.assertAllClose(statistics(session), moved(x))
 
   def test_resuming_in_mid_window(self):
     a, b = rows(3, 8)

@@ -122,7 +122,8 @@ def _open_slots_in_branch(branch: Any, outer: Any) -> None:
   opened: Dict[Any, tf_compat.Tensor] = {}
 
   def capture_or_open(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    if getattr(tensor, "graph", None) is not outer or tensor.op.type != _HANDLE:
+    in_outer = getattr(tensor, "graph", None) == outer
+    if not in_outer or tensor.op.type != _HANDLE:
       return capture(tensor, *args, **kwargs)
     op = tensor.op
     group = op.colocation_groups()[0].decode()

@@ -57,12 +57,18 @@ class Ledger:
   def begin_micro_step(self) -> Any:
     return _add(self._begun, 1)
 
-  def spoil_if_torn(self, weight: tf_compat.Tensor) -> tf_compat.Tensor:
-    """`weight`, or NaN if a run failed after adding only some gradients."""
+  def begin_close(self, weight: tf_compat.Tensor) -> tf_compat.Tensor:
+    """Returns `weight`, or NaN if an earlier run failed halfway.
+
+    Until it is cleared, the window counts as such itself, so that a close which
+    fails after its update cannot be applied again.
+    """
     if self._begun is None:
       return weight
     whole = math_ops.equal(self._begun.read_value(), self.micro_step())
-    return array_ops.where_v2(whole, weight, np.float64(np.nan))
+    weight = array_ops.where_v2(whole, weight, np.float64(np.nan))
+    with branching.following([weight]):
+      return branching.after([_add(self._begun, 1)], weight)
 
   def count_micro_step(self) -> tf_compat.Tensor:
     """Counts a micro-batch, and returns how many the window then holds."""

@@ -20,11 +20,11 @@ def trail(make, gradients, mode=()):
     scale = make()
     g = tf.placeholder(tf.float32, [])
     update, good = scale.update({"a": [g, None], "b": tf.ones([2])})
-    value = scale()
+    value, good = scale(), tf.identity(good)
     found = []
     with lib.start() as session:
       for each in gradients:
-        verdict = session.run([update, tf.identity(good)], {g: each})[1]
+        verdict = session.run([update, good], {g: each})[1]
         found.append((session.run(value), verdict))
     return found
 

@@ -75,6 +75,12 @@ class LossScaleGradientTape(backprop.GradientTape):
         "LossScaleGradientTape.gradient() must be called in a replica context. "
         "Call it in the function that the strategy runs on each replica."
       )
+    for source in nest.flatten(sources):
+      if hasattr(source, "assign") and source.dtype != source.dtype.base_dtype:
+        raise ValueError(
+          f"A tape cannot watch {source.name}, a reference variable. Make it "
+          "with use_resource=True, or use MixedPrecisionLossScaleOptimizer."
+        )
     if self._single_use:
       tf_compat.end_recording(self)
     targets = nest.flatten(target)

@@ -310,5 +310,15 @@ class TapeTest(tf.test.TestCase, parameterized.TestCase):
         tape.gradient(y, x)
 
 
+class ReferenceVariableTest(tf.test.TestCase):
+  def test_is_refused(self):
+    with tf.Graph().as_default():
+      w = tf.Variable(1.0, use_resource=False)
+      with Tape(loss_scale.FixedLossScale(8)) as tape:
+        y = w * w
+      with self.assertRaisesRegex(ValueError, "use_resource=True"):
+        tape.gradient(y, [w])
+
+
 if __name__ == "__main__":
   tf.test.main()

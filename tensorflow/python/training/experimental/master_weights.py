@@ -27,11 +27,14 @@ def float32_master_getter(
     **kwargs: The other arguments of `tf.get_variable`.
   """
   requested = dtypes.as_dtype(kwargs.get("dtype") or dtypes.float32).base_dtype
+  initializer: Any = kwargs.get("initializer")
+  is_value = hasattr(initializer, "dtype") and not callable(initializer)
+  if is_value and requested == dtypes.float32:  # A value overrides the default.
+    requested = dtypes.as_dtype(initializer.dtype).base_dtype
   is_half = requested in (dtypes.float16, dtypes.bfloat16)
   if not is_half or kwargs.get("trainable") not in (True, None):
     return getter(name, **kwargs)
   kwargs["dtype"] = dtypes.float32
-  initializer = kwargs.get("initializer")
   if isinstance(initializer, (np.ndarray, np.generic)):
     kwargs["initializer"] = initializer.astype(np.float32)
   elif tensor_util.is_tensor(initializer):

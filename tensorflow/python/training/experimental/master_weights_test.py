@@ -64,6 +64,18 @@ class MasterGetterTest(tf.test.TestCase, parameterized.TestCase):
           "function", dtype=tf.float16, initializer=lambda: tf.constant(value)
         )
 
+  def test_the_half_type_may_come_from_the_first_value(self):
+    with tf.Graph().as_default(), _scope():
+      for i, value in enumerate(
+        [np.ones(2, np.float16), tf.ones(2, tf.float16)]
+      ):
+        self.assertEqual(
+          tf.get_variable(f"w{i}", initializer=value).dtype, tf.float16
+        )
+        self.assertEqual(
+          tf.trainable_variables()[i].dtype.base_dtype, tf.float32
+        )
+
   def test_partitions_reuse_and_regularizer(self):
     with tf.Graph().as_default(), tf.Session() as session:
       with _scope(

@@ -1,12 +1,13 @@
 """A whole batch's gradients in one run, from one small piece at a time."""
 
-from typing import Any, Callable, List, Tuple
+from typing import Any, Callable, Dict, List, NamedTuple, Tuple
 
 from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, gradients_impl, math_ops, variables
 from tensorflow.python.util import nest
 
 from . import (
+  ancestry,
   arguments,
   branching,
   gradient_ops,
@@ -17,6 +18,22 @@ from . import (
   tf_compat,
   wrapper,
 )
+
+_DIFFERS = (
+  "`loss_fn` is built twice, and used other variables or losses the second "
+  "time. Make its variables and lookups beforehand or with `tf.get_variable`, "
+  "add the same losses on every call, and keep no tensor between calls."
+)
+
+
+class _Copy(NamedTuple):
+  """The ops of one call of `loss_fn`."""
+
+  piece: Any
+  loss: Any
+  weight: Any
+  pairs: gradient_ops.Pairs
+  collected: Dict[str, List[Any]]
 
 
 @tf_compat.no_autograph
@@ -65,35 +82,35 @@ def microbatch_gradients(
   )
   shared = shared_variables.SharedVariables()
 
-  def evaluate(index: Any) -> Tuple[Any, Any, gradient_ops.Pairs, List[Any]]:
+  def evaluate(index: Any) -> _Copy:
     piece, size = source.get(index)
-    with pieces.kept_out_of_collections(piece) as update_ops, shared.building():
+    with pieces.kept_out_of_collections(piece) as collected, shared.building():
       loss, weight = _loss_and_weight(loss_fn(piece), size)
       pairs = _differentiate(loss, var_list, optimizer)
-    return loss, weight, pairs, update_ops
+    return _Copy(piece, loss, weight, pairs, collected)
 
   # This copy never runs. It makes the variables and shows what must be summed.
-  sample_loss, _, sample, _ = evaluate(0)
+  first = evaluate(0)
+  sample_loss, sample = first.loss, first.pairs
   var_list = [variable for _, variable in sample]
   summed = [(sample_loss, None)] + [p for p in sample if p[0] is not None]
   zeros = [_zero(*pair) for pair in summed]
 
   def add_piece(index: Any, totals: List[Any]) -> List[Any]:
-    loss, weight, pairs, update_ops = evaluate(index)
-    if _kinds(pairs) != _kinds(sample):
-      raise ValueError(
-        "`loss_fn` used other variables on its second call than on its first. "
-        "Make its variables and lookups beforehand, or with `tf.get_variable`."
-      )
+    _, loss, weight, pairs, collected = copy = evaluate(index)
+    if _outline(copy) != _outline(first):
+      raise ValueError(_DIFFERS)
     weighting = sums.Weighting(weight)
     terms = [loss] + [g for g, _ in pairs if g is not None]
     added = list(map(_add, totals, map(weighting.weigh, terms)))
+    update_ops = collected.get(ops.GraphKeys.UPDATE_OPS, [])
     return [*added, branching.after(update_ops, totals[-1] + weight)]
 
   zeros.append(array_ops.zeros([], dtypes.float64))
   *totals, weight = branching.loop(
     source.count, add_piece, zeros, nest.map_structure(lambda z: z.shape, zeros)
   )
+  _check_replaces(first, nest.flatten([totals, weight]))
   totals = [_as_gradient(t, v) for t, (_, v) in zip(totals, summed)]
   divisor = array_ops.where_v2(weight > 0, weight, array_ops.ones_like(weight))
   loss, *means = map(
@@ -133,8 +150,23 @@ def _differentiate(loss: Any, var_list: Any, optimizer: Any) -> Any:
   )
 
 
-def _kinds(pairs: gradient_ops.Pairs) -> List[Any]:
-  return [(g is None, gradient_ops.is_sparse(g), id(v)) for g, v in pairs]
+def _outline(copy: _Copy) -> Any:
+  """What must be the same in both calls."""
+  kinds = [(g is None, gradient_ops.is_sparse(g), id(v)) for g, v in copy.pairs]
+  counts = {key: len(items) for key, items in copy.collected.items()}
+  counts.pop(ops.GraphKeys.SUMMARIES, None)
+  return kinds, counts
+
+
+def _check_replaces(first: _Copy, results: List[Any]) -> None:
+  """Checks that the loop reads all the first copy's variables, and not it."""
+  needed = ancestry.ancestors(tensor.op for tensor in results)
+  read = ancestry.ancestors([first.loss.op])
+  lost = [
+    op for op in read - needed if op.type in ("VarHandleOp", "VariableV2")
+  ]
+  if lost or any(tensor.op in needed for tensor in nest.flatten(first.piece)):
+    raise ValueError(_DIFFERS)
 
 
 def _zero(gradient: Any, variable: Any) -> Any:

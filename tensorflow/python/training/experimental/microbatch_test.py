@@ -134,6 +134,38 @@ class MicrobatchTest(lib.TestCase):
       with lib.start() as session:
         self.assertEqual(session.run([p[0][0] for p in found]), [0, 2.0**-30])
 
+  @parameterized.named_parameters(lib.MAIN_MODES)
+  def test_a_penalty_that_each_call_collects_counts_once(self, *mode):
+    def loss_fn(x):
+      tf.add_to_collection(tf.GraphKeys.REGULARIZATION_LOSSES, w * w)
+      tf.losses.add_loss(tf.reduce_mean(w * x))
+      return tf.losses.get_total_loss()
+
+    with lib.graph(*mode):
+      w = tf.Variable(1.0)
+      self.check(microbatch_gradients(loss_fn, tf.ones([4]), 2), w * w + w)
+
+  @parameterized.named_parameters(lib.MAIN_MODES)
+  def test_calls_that_differ_are_refused(self, *mode):
+    def penalty_once(x):
+      if not tf.get_variable_scope().reuse:
+        tf.losses.add_loss(w * w)
+      tf.losses.add_loss(tf.reduce_mean(w * x))
+      return tf.losses.get_total_loss()
+
+    def remembering(x):
+      kept.append(tf.reduce_mean(w * x))
+      return tf.add_n(kept)
+
+    def another_frozen_variable(x):
+      return tf.reduce_mean(w * x * frozen.pop())
+
+    for loss_fn in penalty_once, remembering, another_frozen_variable:
+      with lib.graph(*mode), self.assertRaisesRegex(ValueError, "built twice"):
+        w, kept = tf.Variable(1.0), []
+        frozen = [tf.Variable(2.0, trainable=False) for _ in range(2)]
+        microbatch_gradients(loss_fn, tf.ones([4]), 2)
+
   def test_bad_input(self):
     with lib.graph():
       w, x = tf.Variable(1.0), tf.ones([4])

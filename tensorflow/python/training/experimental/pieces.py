@@ -1,7 +1,7 @@
 """Cuts a batch into pieces, and keeps their ops out of the collections."""
 
 import contextlib
-from typing import Any, Iterator, List, Tuple
+from typing import Any, Dict, Iterator, List, Tuple
 
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import array_ops, math_ops
@@ -55,36 +55,41 @@ class Pieces:
 
 
 @contextlib.contextmanager
-def kept_out_of_collections(piece: Any) -> Iterator[List[Any]]:
-  """Takes back what the block collects for one piece.
+def kept_out_of_collections(piece: Any) -> Iterator[Dict[str, List[Any]]]:
+  """Takes back the losses, updates and summaries that the block collects.
 
-  Otherwise `tf.losses.get_total_loss` would count a piece twice. A variable's
+  Otherwise `tf.losses.get_total_loss` would count them twice. A variable's
   regularizer stays, since it is made only once.
 
   Yields:
-    A list, which afterwards holds the `UPDATE_OPS` that the block added.
+    A dict, which afterwards holds what was taken from each collection.
   """
   graph = ops.get_default_graph()
-  keys = ops.GraphKeys
   before = {key: len(graph.get_collection(key)) for key in graph.collections}
   inputs = {tensor.op for tensor in nest.flatten(piece)}
-  update_ops: List[Any] = []
-  yield update_ops
+  taken: Dict[str, List[Any]] = {}
+  yield taken
 
   def is_for_piece(key: Any, item: Any) -> bool:
-    if key in (keys.UPDATE_OPS, keys.LOSSES, keys.SUMMARIES):
+    if key in (ops.GraphKeys.UPDATE_OPS, ops.GraphKeys.SUMMARIES):
       return True
-    if not isinstance(item, (tf_compat.Tensor, ops.Operation)):
+    is_tensor = isinstance(item, tf_compat.Tensor)
+    if not is_tensor and not isinstance(item, ops.Operation):
       return False
-    op = getattr(item, "op", item)
-    return not inputs.isdisjoint(ancestry.ancestors([op]))
+    if is_tensor and item.dtype.is_floating and "/Regularizer" not in item.name:
+      return True
+    return not inputs.isdisjoint(
+      ancestry.ancestors([getattr(item, "op", item)])
+    )
 
   for key in graph.collections:
     items = graph.get_collection_ref(key)
-    first = before.get(key, 0)
-    if key == keys.UPDATE_OPS:
-      update_ops.extend(items[first:])
-    items[first:] = [x for x in items[first:] if not is_for_piece(key, x)]
+    added = items[before.get(key, 0) :]
+    del items[before.get(key, 0) :]
+    for item in added:
+      (taken.setdefault(key, []) if is_for_piece(key, item) else items).append(
+        item
+      )
 
 
 def _checked(value: Any) -> tf_compat.Tensor:

@@ -6,6 +6,7 @@ import math
 from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence
 import weakref
 
+from absl import logging
 from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import (
@@ -173,7 +174,10 @@ def with_recomputation(
     pairs = [r if isinstance(r, (tuple, list)) else (r, None) for r in result]
     parts = nest.flatten([g for g, _ in pairs], expand_composites=True)
     passes = recompute_graph.Passes(
-      start, _ops_in(graph, ys), _ops_in(graph, parts)
+      start,
+      _ops_in(graph, ys),
+      _ops_in(graph, parts),
+      [x for _, x in pairs if hasattr(x, "assign")],
     )
     buffers = recompute_sizes.activations(passes)
     plan = _plan(graph, buffers, checkpoints, memory_budget)
@@ -241,7 +245,9 @@ def _plan(
       for t in checkpoints
       if _ops_in(graph, [t]) and t.name in buffers
     ]
-    if checkpoints and not listed:
+    if not checkpoints:
+      logging.warning("`checkpoints` is empty, which saves no memory.")
+    elif not listed:
       raise ValueError(
         f"The loss depends on none of `checkpoints`, such as {checkpoints[0]}."
         ' List tensors of its own forward pass, or use "auto".'
@@ -251,7 +257,13 @@ def _plan(
     cuts = sorted({a.position for a in listed + every[-1:]})
     plan = recompute_plan.between(every, cuts)
   elif graph in _scopes:
-    plan = recompute_plan.grouped(_scope_indices(_scopes[graph], every))
+    scoped = _scope_indices(_scopes[graph], every)
+    if not scoped:
+      logging.warning(
+        "Nothing is recomputed: this graph has a `recompute_scope`, and none "
+        "holds a tensor of this loss. Put its blocks in scopes too."
+      )
+    plan = recompute_plan.grouped(scoped)
   else:
     plan = recompute_plan.automatic(every, limit)
   if budget is None:

@@ -34,7 +34,14 @@ _ARITHMETIC = frozenset(
   for name in vars(module)
 )
 # Fed, random or writing in place, although not marked as stateful.
-_IMPURE = ("Placeholder", "Fractional", "Inplace", "Debug", "CheckNumerics")
+_IMPURE = (
+  "Placeholder",
+  "ExtractGlimpse",
+  "Fractional",
+  "Inplace",
+  "Debug",
+  "CheckNumerics",
+)
 SHAPE_READERS = ("Shape", "ShapeN", "Size", "Rank")
 # Ops whose output is the buffer of their first input.
 VIEWS = (
@@ -110,7 +117,14 @@ class Passes:
     reads: The (backward op, input index) pairs that need a forward value.
   """
 
-  def __init__(self, start: Op, ys: Sequence[Op], gradients: Sequence[Op]):
+  def __init__(
+    self,
+    start: Op,
+    ys: Sequence[Op],
+    gradients: Sequence[Op],
+    updated: Sequence[Any],
+  ):
+    """`updated` lists the variables whose update can be made to wait."""
     self.start = start
     forward = ancestry.ancestors(ys)
     order = _in_order(forward | ancestry.ancestors([start, *gradients]))
@@ -135,7 +149,7 @@ class Passes:
         and all(t.op in self.constant for t in op.inputs)
       ):
         self.constant.add(op)
-    changing = self._changing_ops()
+    changing = self._changing_ops(updated)
     context = tf_compat.flow_context(start)
     self.copyable = {
       op
@@ -156,14 +170,17 @@ class Passes:
       if tensor.op in forward
     ]
 
-  def _changing_ops(self) -> Set[Op]:
+  def _changing_ops(self, updated: Sequence[Any]) -> Set[Op]:
     """Ops whose output may be a buffer that is overwritten during the run.
 
-    Reading a reference variable makes no copy. An optimizer's write can be
-    made to wait for the recomputation; that of a moving average cannot.
+    Reading a reference variable makes no copy. A write that uses these
+    gradients can be made to wait for the recomputation; that of a moving
+    average or of another optimizer cannot.
     """
     collection = self.start.graph.get_collection
     steady = {v.name for v in collection(ops.GraphKeys.TRAINABLE_VARIABLES)}
+    if updated:
+      steady &= {v.name for v in updated}
     updates = [
       getattr(u, "op", u) for u in collection(ops.GraphKeys.UPDATE_OPS)
     ]

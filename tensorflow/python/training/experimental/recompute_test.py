@@ -282,5 +282,33 @@ class EagerTest(tf.test.TestCase):
         pass
 
 
+class UnsafeCopyTest(recompute_testlib.TestCase):
+  def test_a_glimpse_keeps_its_noise(self):
+    images = tf.placeholder_with_default(normal(4, 8, 8, 1), [4, 8, 8, 1])
+    with recompute.recompute_scope():
+      noisy = tf.image.extract_glimpse(images, [8, 8], tf.ones([4, 2]) * 0.9)
+      y = recompute_testlib.chain(tf.reshape(noisy, [4, 64]), 2)
+    self.assert_plain_gradients(tf.reduce_sum(tf.sin(y)))
+
+  def test_no_copy_reads_a_reference_variable_of_another_optimizer(self):
+    x = tf.placeholder_with_default(normal(6, 4), [6, 4])
+    with recompute.recompute_scope():
+      y = recompute_testlib.chain(x, 4, resource=False)
+    ours = tf.trainable_variables()[:2]
+    recompute.recompute_gradients(tf.reduce_sum(tf.sin(y)), ours)
+    self.assertCountEqual(
+      recompute_testlib.copies("MatMul"), ["MatMul", "MatMul_1"]
+    )
+
+  def test_options_that_would_save_nothing_are_not_silent(self):
+    y = recompute_testlib.chain(tf.ones([2, 4]), 2)
+    with self.assertLogs("absl", "WARNING"):
+      recompute.recompute_gradients(y, tf.trainable_variables(), checkpoints=[])
+    with recompute.recompute_scope():
+      tf.ones([1])
+    with self.assertLogs("absl", "WARNING"):
+      recompute.recompute_gradients(y, tf.trainable_variables())
+
+
 if __name__ == "__main__":
   tf.test.main()

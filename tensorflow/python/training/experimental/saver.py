@@ -145,7 +145,8 @@ def _renamed_powers(wanted: Set[str], stored: Set[str]) -> Dict[str, str]:
   for family, ours in families(wanted).items():
     theirs = candidates[family]
     kinds = [{in_cond for _, in_cond, _ in side} for side in (ours, theirs)]
-    if len(ours) == len(theirs) and all(len(kind) == 1 for kind in kinds):
+    is_uniform = all(len(kind) == 1 for kind in kinds)
+    if len(ours) == len(theirs) and is_uniform and {True} in kinds:
       for (*_, name), (*_, other) in zip(sorted(ours), sorted(theirs)):
         if name != other:
           renamed[name] = other

@@ -4,6 +4,7 @@ The names are a stored format; see docs/checkpoints.md.
 """
 
 import contextlib
+import itertools
 from typing import Any, Callable, Iterator, List, Optional, Sequence
 
 from tensorflow.python.framework import dtypes, ops, tensor_shape
@@ -14,6 +15,7 @@ from . import branching, replicas, tf_compat
 
 # Not strings, so that a MetaGraph leaves these collections out.
 _MAY_BE_ABSENT = ("tf_headroom", "may_be_absent")
+_PREFIXES = ("tf_headroom", "prefixes")
 _UNSAVED = ("tf_headroom", "unsaved")
 
 
@@ -54,17 +56,17 @@ class State(tf_compat.SlotKeeper):
 
   def __init__(self, name: str, where: replicas.Replicas, saved: bool) -> None:
     super().__init__()
-    self.prefix = name
     self.saved = saved
     self.made: List[Any] = []
     self._replicas = where
     self._window: List[Any] = []
     _register(_MAY_BE_ABSENT if saved else _UNSAVED, self._window)
-    with ops.init_scope():
-      graph = tf_compat.outer_graph()
-      if graph is not None:
-        with graph.name_scope(None):
-          self.prefix = graph.unique_name(name)
+    graph = tf_compat.outer_graph()
+    # Numbered apart from ops, whose names must not change a checkpoint's keys.
+    taken = [] if graph is None else graph.get_collection_ref(_PREFIXES)
+    numbered = (f"{name}_{i}" if i else name for i in itertools.count())
+    self.prefix = next(prefix for prefix in numbered if prefix not in taken)
+    taken.append(self.prefix)
 
   def total(self, name: str, device: str) -> Any:
     """A count since training began, which is always saved."""

@@ -55,6 +55,7 @@ class StatusHook(session_run_hook.SessionRunHook):
         "`optimizer` must be an AccumulatingOptimizer or wrap one, got "
         f"{optimizer!r}. To skip and count without accumulating, use steps=1."
       )
+    self._stack = optimizer
     self._period = arguments.positive_int("every_n_updates", every_n_updates)
     self._folder = None if output_dir is None else os.fspath(output_dir)
     self._flush_at_end = flush_at_end
@@ -62,10 +63,16 @@ class StatusHook(session_run_hook.SessionRunHook):
 
   def begin(self) -> None:
     counters = self._optimizer.counters
+    for outer in filter(stack.is_scale_optimizer, stack.layers(self._stack)):
+      scale = tf_compat.scale_optimizer_parts(outer)[1]
+      counters = counters._replace(loss_scale=scale())
     self._graph = ops.get_default_graph()
     self._reading = self._with_step(counters)
     try:
-      self._training = self._with_step(self._optimizer.status)
+      status = self._optimizer.status
+      if stack.is_scale_optimizer(self._stack):
+        status = status._replace(loss_scale=counters.loss_scale)
+      self._training = self._with_step(status)
     except ValueError:  # Inside another wrapper's cond. These may lag by a run.
       self._training = self._reading
     self._trains: Dict[FrozenSet[Any], bool] = {}
@@ -126,13 +133,15 @@ class StatusHook(session_run_hook.SessionRunHook):
     self._last = now
 
   def end(self, session: Any) -> None:
-    if self._flush is not None:
-      # The update may read a placeholder, such as a fed learning rate.
-      session.run(self._flush, getattr(self, "_feeds", None))
-    now, step = session.run(self._reading)
-    self._report(now, step)
-    if self._folder:
-      self._save(session, step)
+    try:
+      if self._flush is not None and session.run(self._reading)[0].micro_step:
+        # The update may read a placeholder, such as a fed learning rate.
+        session.run(self._flush, getattr(self, "_feeds", None))
+    finally:  # If the flush fails, the checkpoint holds the open window.
+      now, step = session.run(self._reading)
+      self._report(now, step)
+      if self._folder:
+        self._save(session, step)
 
   def _note_skip(self, now: Any) -> None:
     window = now.updates + now.skipped_updates

@@ -120,7 +120,25 @@ class StatusHookTest(lib.TestCase):
       r = lib.Rig(MixedPrecisionLossScaleOptimizer(inner, "dynamic"))
       with tf.train.MonitoredSession(hooks=[StatusHook(r.opt)]) as session:
         self.assertEqual(r.run(session, 1, 3, 5), [0, -2, -2])
-    self.assertIn("updates = 2", logs.output[-1])
+    self.assertRegex(logs.output[-1], "updates = 2.*loss_scale = 32768")
+
+  def test_a_flush_that_cannot_run_loses_nothing(self):
+    folder = self.path()
+    with lib.graph():
+      rate = tf.placeholder(tf.float32, [])
+      r = lib.Rig(AccumulatingOptimizer(lib.SGD(rate), 2))
+      hooks = [
+        tf.train.FeedFnHook(lambda: {rate: 1}),
+        StatusHook(r.opt, output_dir=folder),
+      ]
+      with tf.train.MonitoredSession(hooks=hooks) as session:
+        r.run(session, 1, 1)  # The window is empty, so no flush is tried.
+      with self.assertRaisesRegex(tf.errors.OpError, "must feed"):
+        with tf.train.MonitoredSession(hooks=hooks) as session:
+          r.run(session, 3)
+    self.assertEqual(
+      tf.train.load_variable(folder, "AccumulatingOptimizer/w/sum"), 3
+    )
 
   def test_stock_hooks_stop_on_updates_with_no_false_alarm(self):
     with lib.graph(), mock.patch.object(tf_logging, "log_first_n") as alarm:

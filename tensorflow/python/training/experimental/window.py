@@ -8,7 +8,7 @@ from typing import Any, Callable, List, NamedTuple, Optional, Sequence
 
 from absl import logging
 from tensorflow.python.framework import constant_op, dtypes
-from tensorflow.python.ops import array_ops, gen_state_ops, math_ops
+from tensorflow.python.ops import array_ops, math_ops
 
 from . import (
   branching,
@@ -25,6 +25,7 @@ from . import (
   state,
   sums,
   tf_compat,
+  turns,
   wrapper,
 )
 
@@ -71,6 +72,7 @@ class Window:
       self.replicas, settings.all_reduce, has_tables=bool(tables)
     )
     self.state = state.State(settings.name, self.replicas, saved)
+    self._turns = turns.Turns(self.state.prefix, self.replicas)
     self._buffers = None
     if not (isinstance(settings.steps, int) and settings.steps == 1):
       self._buffers = buffers.Buffers(self.state, self.replicas, like)
@@ -96,28 +98,31 @@ class Window:
       batch.match(self._layout)
     self._global_step = global_step
     if self._buffers is None:
-      held = []
+      own = []
       for i, batch in enumerate(batches):
         with self.replicas.on(i):
           terms = buffers.terms(batch, self.replicas.count)
-          held.append([weighting.weigh(value) for value, weighting in terms])
+          own.append([weighting.weigh(value) for value, weighting in terms])
       with self._shared.building():
-        return self._close(held)
+        return self._close(own)
 
     # Nothing is added until the input has proved good, so that a run that
     # fails on it, as at its end, leaves the window as it was.
     steps = intake.steps_in_run(self._settings.steps)
     inputs = [batch.inputs() for batch in batches]
-    inputs.append([self._claim_run(), self._exchange.meet()])
+    inputs.append([self._turns.claim_run(), self._exchange.meet()])
     if not isinstance(steps, int):
       inputs.append([steps])
-    with branching.following([branching.group(inputs)]):
-      begun = self.ledger.begin_micro_step()
-    with branching.following([begun]):
-      added = self._buffers.add(batches)
-    with branching.following([branching.group(added)]):
-      held_count = self.ledger.count_micro_step()
-    return self._close_if(held_count >= steps)
+
+    def add_and_close() -> tf_compat.Tensor:
+      with branching.following([self.ledger.begin_micro_step()]):
+        added = held.add(batches)
+      with branching.following([branching.group(added)]):
+        count = self.ledger.count_micro_step()
+      return self._close_if(count >= steps)
+
+    held: Any = self._buffers
+    return self._turns.take(branching.group(inputs), add_and_close)
 
   def flush(self) -> Any:
     """An op that closes the window unless it is empty. Any context will do."""
@@ -125,27 +130,13 @@ class Window:
       return branching.group([])
 
     def build() -> Any:
-      claim = self._claim_run() if branching.is_unconditional() else None
-      with branching.following([claim]):
-        due = self.ledger.micro_step() > 0
-      return branching.group(self._close_if(due), self.state.prefix + "/flush")
+      claim = self._turns.claim_run() if branching.is_unconditional() else None
+      outcome = self._turns.take(
+        claim, lambda: self._close_if(self.ledger.micro_step() > 0)
+      )
+      return branching.group(outcome, self.state.prefix + "/flush")
 
     return self.replicas.across(build)
-
-  def _claim_run(self) -> Any:
-    """An op of which two cannot be in one run, since they make one resource.
-
-    It turns a race between the train op and the flush into an error.
-    """
-    if not tf_compat.in_session_graph() or tf_compat.control_flow_scope():
-      return None
-    with self.replicas.on(0):
-      return gen_state_ops.temporary_variable(
-        [0],
-        dtypes.float32,
-        var_name=f"{self.state.prefix}: do not fetch flush() and the train op "
-        "in one run; run the flush afterwards, by itself",
-      ).op
 
   def _close_if(self, due: tf_compat.Tensor) -> tf_compat.Tensor:
     held: Any = self._buffers
@@ -154,7 +145,7 @@ class Window:
 
   def _close(self, held: List[List[Any]]) -> tf_compat.Tensor:
     with self.replicas.on(0):
-      held[0][-1] = self.ledger.spoil_if_torn(held[0][-1])
+      held[0][-1] = self.ledger.begin_close(held[0][-1])
       *totals, weight = self._exchange.sum(held)
       count = len(self._variables)
       gradients = [gradient_ops.merge_rows(total) for total in totals[:count]]
