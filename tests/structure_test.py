@@ -42,7 +42,12 @@ class StructureTest(absltest.TestCase):
     ours = {"_asdict", "_replace"}
     for name in set(SOURCES) - MAY_KNOW_VERSIONS:
       ours.update(node.name for node in nodes(name, ast.FunctionDef))
-      ours.update(re.findall(r"self\.(_\w+)(?::[^=]*)? = ", SOURCES[name]))
+      for node in nodes(name, ast.Attribute):
+        if (
+          isinstance(node.ctx, ast.Store)
+          and getattr(node.value, "id", "") == "self"
+        ):
+          ours.add(node.attr)
     for name in set(SOURCES) - MAY_KNOW_VERSIONS:
       used = {node.attr for node in nodes(name, ast.Attribute)}
       private = {attr for attr in used if re.match(r"_[a-z]", attr)}
