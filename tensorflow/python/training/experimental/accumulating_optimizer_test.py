@@ -268,11 +268,17 @@ class WindowTest(lib.TestCase):
 
   @in_main_modes
   def test_threads_take_turns(self, *mode):
+    def slowly(pairs):  # So that other runs arrive while the window closes.
+      pause = tf.py_func(lambda: time.sleep(0.002), [], [])
+      with tf.control_dependencies([pause]):
+        return times(1.0)(pairs)
+
     with lib.graph(*mode):
-      r = rig(4)
-      with lib.start() as session, futures.ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: session.run(r.train_op, {r.g: 1}), range(1600)))
-        self.assertEqual(session.run([r.w, r.step]), [-400, 400])
+      r = rig(4, transform=slowly)
+      session = lib.start(session_inter_op_thread_pool=[{"num_threads": 8}])
+      with session, futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: session.run(r.train_op, {r.g: 1}), range(400)))
+        self.assertEqual(session.run([r.w, r.step]), [-100, 100])
 
   def test_names_do_not_depend_on_other_ops(self):
     with lib.graph():

@@ -17,7 +17,7 @@ class Turns:
 
   def take(self, ready: Any, build: Callable[[], Any]) -> tf_compat.Tensor:
     """Runs the ops of `build()` after `ready`, while no other run does."""
-    if not tf_compat.in_session_graph():
+    if not _is_run_op_by_op():
       with branching.following([ready]):
         return build()
     with self._replicas.on(0):
@@ -37,7 +37,7 @@ class Turns:
 
     It refuses a run in which the train op and the flush have no order.
     """
-    if not tf_compat.in_session_graph() or tf_compat.control_flow_scope():
+    if not _is_run_op_by_op() or tf_compat.control_flow_scope():
       return None
     with self._replicas.on(0):
       return gen_state_ops.temporary_variable(
@@ -46,3 +46,7 @@ class Turns:
         var_name=f"{self._name}: do not fetch flush() and the train op in one "
         "run; run the flush afterwards, by itself",
       ).op
+
+
+def _is_run_op_by_op() -> bool:
+  return tf_compat.in_session_graph() and not tf_compat.in_xla_function()
