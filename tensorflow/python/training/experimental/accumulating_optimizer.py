@@ -123,8 +123,7 @@ class AccumulatingOptimizer(wrapper.Wrapper):
       transforms=[
         arguments.function("transform", t) for t in transforms if t is not None
       ],
-      takes_mean=arguments.choice("reduction", reduction, "mean", "sum")
-      == "mean",
+      reduction=arguments.choice("reduction", reduction, "mean", "sum"),
       all_reduce=arguments.function("all_reduce", all_reduce),
       on_update=arguments.function("on_update", on_update),
       max_consecutive_skips=max_consecutive_skips,
@@ -147,7 +146,7 @@ class AccumulatingOptimizer(wrapper.Wrapper):
       settings.steps,
       loss_scale=loss_scale,
       transform=settings.transforms,
-      reduction="mean" if settings.takes_mean else "sum",
+      reduction=settings.reduction,
       all_reduce=settings.all_reduce,
       on_update=settings.on_update,
       max_consecutive_skips=settings.max_consecutive_skips,

@@ -36,7 +36,7 @@ class Settings(NamedTuple):
   optimizer: Any
   steps: Any
   transforms: Sequence[Callable[..., Any]]
-  takes_mean: bool
+  reduction: str
   all_reduce: Optional[Callable[..., Any]]
   on_update: Optional[Callable[[], Any]]
   max_consecutive_skips: Optional[int]
@@ -73,7 +73,7 @@ class Window:
     )
     self.state = state.State(settings.name, self.replicas, saved)
     self._turns = turns.Turns(self.state.prefix, self.replicas)
-    self._buffers = None
+    self._buffers: Any = None
     if not (isinstance(settings.steps, int) and settings.steps == 1):
       self._buffers = buffers.Buffers(self.state, self.replicas, like)
       self._exchange.make_state(self.state)
@@ -116,12 +116,11 @@ class Window:
 
     def add_and_close() -> tf_compat.Tensor:
       with branching.following([self.ledger.begin_micro_step()]):
-        added = held.add(batches)
+        added = self._buffers.add(batches)
       with branching.following([branching.group(added)]):
         count = self.ledger.count_micro_step()
       return self._close_if(count >= steps)
 
-    held: Any = self._buffers
     return self._turns.take(branching.group(inputs), add_and_close)
 
   def flush(self) -> Any:
@@ -139,20 +138,23 @@ class Window:
     return self.replicas.across(build)
 
   def _close_if(self, due: tf_compat.Tensor) -> tf_compat.Tensor:
-    held: Any = self._buffers
     with self._shared.building():
-      return branching.cond(due, lambda: self._close(held.read()), _neither)
+      return branching.cond(
+        due, lambda: self._close(self._buffers.read()), _neither
+      )
 
   def _close(self, held: List[List[Any]]) -> tf_compat.Tensor:
     with self.replicas.on(0):
+      # Sum over replicas, and divide.
       held[0][-1] = self.ledger.begin_close(held[0][-1])
       *totals, weight = self._exchange.sum(held)
       count = len(self._variables)
       gradients = [gradient_ops.merge_rows(total) for total in totals[:count]]
-      if self._settings.takes_mean:
+      if self._settings.reduction == "mean":
         gradients = sums.divide(gradients, weight)
       tallies = totals[count:]
 
+      # Test for finiteness, which moves the scale; then transform and apply.
       occupied = math_ops.not_equal(weight, 0)
       overflows = finiteness.faults(gradients + tallies)
       good = self.ledger.judge(
@@ -175,6 +177,7 @@ class Window:
         # other devices only after the update.
         finished = branching.when(finished, self._on_update)
 
+      # Clear, and only then fail if there were too many skips.
       with branching.following([finished]):
         cleared = self.ledger.clear(self._buffers and self._buffers.clear())
       with branching.following([cleared]):
