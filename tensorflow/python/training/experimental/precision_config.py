@@ -16,6 +16,11 @@ _FIELDS = {
   ("float16", "CPU"): "auto_mixed_precision_cpu",
   ("bfloat16", "CPU"): "auto_mixed_precision_onednn_bfloat16",
 }
+_EMULATION = _FIELDS["float16", "CPU"]
+# The emulation crashes the process on ops that are out of topological order,
+# as the default passes may leave them. A "dependency" pass sorts them, and
+# after a first one has nothing left to remove, which would move them again.
+_SORTING = ["pruning", "function", "constfold", "dependency", "dependency"]
 _LEAST_COMPUTE_CAPABILITY = (7, 0)
 _CAST_BY_HAND = "cast by hand, with float32_master_getter."
 
@@ -58,12 +63,18 @@ def mixed_precision_config(
     raise ValueError(f'`device` must be "GPU" or "CPU", got {device!r}.')
   device = device.upper()
   field = _available_field(_half_type_name(dtype), device)
-  _require_default_passes(result.graph_options)
   rewrites = result.graph_options.rewrite_options
+  if rewrites.optimizers[: len(_SORTING) + 1] == [*_SORTING, _EMULATION]:
+    rewrites.ClearField("optimizers")  # From an earlier call.
+  _require_default_passes(result.graph_options)
   for (_, its_device), other in _FIELDS.items():
     if its_device == device:  # A device takes one half type.
       rewrites.ClearField(other)
   setattr(rewrites, field, _Rewriter.ON)
+  if getattr(rewrites, _EMULATION, None) == _Rewriter.ON:
+    rewrites.optimizers.extend([*_SORTING, _EMULATION])
+    if rewrites.auto_mixed_precision == _Rewriter.ON:
+      rewrites.optimizers.append(_FIELDS["float16", "GPU"])
   rewrites.min_graph_nodes = -1  # Or else small graphs are left as they are.
   if device == "GPU":
     warn_unless_a_gpu_can_use_float16()

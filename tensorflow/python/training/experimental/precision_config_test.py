@@ -117,6 +117,16 @@ class MixedPrecisionConfigTest(tf.test.TestCase):
     self.assertFalse(rewrites.auto_mixed_precision_onednn_bfloat16)
     self.assertTrue(rewrites.auto_mixed_precision)
 
+  def test_its_own_list_of_passes_is_no_obstacle(self):
+    if lib.ON_1_15:
+      self.skipTest("TensorFlow 1.15 has no rewrite for the CPU.")
+    both = make_config(make_config(device="CPU"))
+    self.assertEqual(both, make_config(make_config(), device="CPU"))
+    self.assertEqual(
+      both.graph_options.rewrite_options.optimizers[-2:],
+      ["auto_mixed_precision_cpu", "auto_mixed_precision"],
+    )
+
   def test_settings_that_stop_the_rewrite_are_refused(self):
     for name, options in (
       ("place_pruned_graph", {"place_pruned_graph": True}),
@@ -127,7 +137,9 @@ class MixedPrecisionConfigTest(tf.test.TestCase):
       with self.assertRaisesRegex(ValueError, name):
         make_config(config)
       if not lib.ON_1_15:  # They do stop it.
-        config.MergeFrom(make_config(device="CPU"))
+        rewrites = config.graph_options.rewrite_options
+        rewrites.auto_mixed_precision_cpu = rewrites.ON
+        rewrites.min_graph_nodes = -1
         with tf.Graph().as_default(), tf.device("/cpu:0"):
           outputs, _, feed = lib.model()
           self.assertEmpty(lib.run(outputs, feed, config)[1])
