@@ -37,6 +37,7 @@ class BertTest(tf.test.TestCase):
       return {inputs: batch, factor: loss_factors[start // 32]}
 
     with tf.Graph().as_default(), tf.Session() as session:
+      tf.set_random_seed(0)
       inputs, loss, _ = example.masked_language_model()
       factor = tf.placeholder(tf.float32, [])
       fetches = _whole_batch_train_op(loss * factor)

@@ -25,8 +25,8 @@ flags.register_multi_flags_validator(
   "--batch_size must be a multiple of --micro_batch_size.",
 )
 
-# Rounding leaves differences near 1e-6. Ignoring one short window leaves 1e-2.
-TOLERANCE = 1e-4
+# Float32 rounding leaves differences of some 1e-7.
+TOLERANCE = 1e-5
 
 
 class Result(NamedTuple):
