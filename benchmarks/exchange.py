@@ -28,7 +28,7 @@ def horovod_contenders() -> Dict[str, Build]:
   hvd.init()
 
   def all_reduce(tensors: List[Any]) -> List[Any]:
-    return hvd.grouped_allreduce(tensors, op=hvd.Sum)
+    return [hvd.allreduce(tensor, op=hvd.Sum) for tensor in tensors]
 
   def theirs(steps: int) -> Any:
     return hvd.DistributedOptimizer(
@@ -54,6 +54,7 @@ def worker(
   rank: int, addresses: List[str], shape: Any, rounds: int
 ) -> List[Any]:
   tf.disable_eager_execution()
+  tf.disable_control_flow_v2()  # A trace shows no inputs inside a functional If.
   strategy, target, config = tf.distribute.get_strategy(), "", None
   if addresses:
     strategy, server, config = cluster_testlib.multi_worker(rank, addresses)

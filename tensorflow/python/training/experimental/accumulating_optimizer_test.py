@@ -280,6 +280,26 @@ class WindowTest(lib.TestCase):
         list(pool.map(lambda _: session.run(r.train_op, {r.g: 1}), range(400)))
         self.assertEqual(session.run([r.w, r.step]), [-100, 100])
 
+  def test_minimize_gives_a_subclass_its_unscaled_gradients(self):
+    class Capped(AccumulatingOptimizer):
+      def apply_gradients(self, pairs, *args, **kwargs):
+        pairs = [(tf.minimum(g, 5.0), v) for g, v in pairs]
+        return super().apply_gradients(pairs, *args, **kwargs)
+
+    with lib.graph():
+      r = lib.Rig(Capped(lib.SGD(1.0), 2, loss_scale="dynamic"), weighted=True)
+      with lib.start() as session:
+        self.assertEqual(r.run(session, (1, 3), (9, 1)), [0, -2])
+
+  def test_a_gradient_may_have_another_type_than_its_variable(self):
+    with lib.graph():
+      w = tf.Variable(0.0)
+      opt = AccumulatingOptimizer(lib.SGD(1.0), 2)
+      train_op = opt.apply_gradients([(tf.constant(3, tf.float64), w)])
+      with lib.start() as session:
+        session.run(train_op), session.run(train_op)
+        self.assertEqual(session.run(w), -3)
+
   def test_names_do_not_depend_on_other_ops(self):
     with lib.graph():
       tf.no_op("AccumulatingOptimizer")

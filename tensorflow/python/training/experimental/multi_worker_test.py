@@ -2,6 +2,7 @@
 
 import os
 import time
+import unittest
 
 import tensorflow.compat.v1 as tf
 
@@ -28,6 +29,9 @@ def worker(rank, addresses, folder, restore=False):
     ),
   )
   flush, saver = opt.flush(), Saver()
+  twice = job.optimizer(all_reduce=list)
+  with unittest.TestCase().assertRaisesRegex(ValueError, "sums over workers"):
+    lib.on_replicas(strategy, lambda _: twice.minimize(job.loss(batch, model)))
   path = os.path.join(folder, "model")
 
   found = {"collectives": [], "kernel_sums": []}

@@ -200,6 +200,21 @@ class RefusalTest(lib.TestCase):
     with self.refuses("`all_reduce` would fall out of step"):
       scaler(accumulator(all_reduce=list), "dynamic").minimize(self.w * 2)
 
+  def test_a_second_scale_from_the_graph_rewrite(self):
+    with self.refuses("two loss scales"):
+      accumulator(loss_scale=8)._with_loss_scale(8)
+
+  def test_a_flush_that_would_take_the_wrong_variable(self):
+    counts = iter([2, 1])
+    opt = accumulator(
+      on_update=lambda: [
+        tf.Variable(0).assign_add(1) for _ in range(next(counts))
+      ]
+    )
+    opt.minimize(self.w * 2)
+    with self.refuses("made different variables"):
+      opt.flush()
+
   def test_nested_windows(self):
     with self.refuses("product of the two `steps`"):
       AccumulatingOptimizer(Delegating(accumulator()), 2)

@@ -157,6 +157,17 @@ class ReplicasTest(lib.TestCase):
         self.assertEqual(session.run(list(w.values)), [-4, -4])
         self.assertEqual(tuple(session.run(opt.counters)), (0, 1, 1, 2**14))
 
+  def test_flush_in_replica_context(self):
+    with lib.graph():
+      strategy = lib.mirrored()
+      trainer = Trainer(strategy, steps=8)
+      flush = lib.on_replicas(strategy, lambda _: trainer.opt.flush())
+      with lib.start() as session:
+        for first in range(0, len(RUNS), 2):
+          trainer.run(session, RUNS[first : first + 2])
+          session.run(flush)
+        self.assertSameValues(lib.values(session), whole_batches())
+
   def test_gradients_cross_devices_once_per_window(self):
     with lib.graph():
       strategy = lib.mirrored()

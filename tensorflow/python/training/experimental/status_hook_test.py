@@ -114,10 +114,11 @@ class StatusHookTest(lib.TestCase):
     (peak,) = [v[1] for tag, v in summaries(folder).items() if "peak" in tag]
     self.assertBetween(peak, 4, 17)
 
-  def test_around_a_loss_scale_optimizer(self):
+  @parameterized.parameters("dynamic", 2**15)
+  def test_around_a_loss_scale_optimizer(self, scale):
     with lib.graph(), self.assertLogs("absl", "INFO") as logs:
       inner = AccumulatingOptimizer(lib.SGD(1.0), 2)
-      r = lib.Rig(MixedPrecisionLossScaleOptimizer(inner, "dynamic"))
+      r = lib.Rig(MixedPrecisionLossScaleOptimizer(inner, scale))
       with tf.train.MonitoredSession(hooks=[StatusHook(r.opt)]) as session:
         self.assertEqual(r.run(session, 1, 3, 5), [0, -2, -2])
     self.assertRegex(logs.output[-1], "updates = 2.*loss_scale = 32768")
