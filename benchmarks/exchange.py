@@ -54,7 +54,8 @@ def worker(
   rank: int, addresses: List[str], shape: Any, rounds: int
 ) -> List[Any]:
   tf.disable_eager_execution()
-  tf.disable_control_flow_v2()  # A trace shows no inputs inside a functional If.
+  # A trace does not show the inputs of ops inside a functional If.
+  tf.disable_control_flow_v2()
   strategy, target, config = tf.distribute.get_strategy(), "", None
   if addresses:
     strategy, server, config = cluster_testlib.multi_worker(rank, addresses)
