@@ -145,6 +145,7 @@ py_library(
     name = "branching",
     srcs = ["branching.py"],
     deps = [
+        ":functional_if",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
     ],
@@ -341,6 +342,28 @@ py_library(
         ":gradient_ops",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
+    name = "functional_if",
+    srcs = ["functional_if.py"],
+    deps = [
+        ":tf_compat",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_test(
+    name = "functional_if_test",
+    srcs = ["functional_if_test.py"],
+    deps = [
+        ":accumulating_optimizer",
+        ":branching",
+        ":loss_scale",
+        ":training_testlib",
+        "//tensorflow:tensorflow_py",
+        "@absl_py//absl/testing:parameterized",
     ],
 )
 
@@ -951,6 +974,7 @@ py_library(
     srcs = ["state.py"],
     deps = [
         ":branching",
+        ":functional_if",
         ":replicas",
         ":tf_compat",
         "//tensorflow:tensorflow_py",

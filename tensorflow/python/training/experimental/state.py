@@ -11,7 +11,7 @@ from tensorflow.python.framework import dtypes, ops, tensor_shape
 from tensorflow.python.ops import array_ops, resource_variable_ops, variables
 from tensorflow.python.training.saving import saveable_object
 
-from . import branching, replicas, tf_compat
+from . import branching, functional_if, replicas, tf_compat
 
 # Not strings, so that a MetaGraph leaves these collections out.
 _MAY_BE_ABSENT = ("tf_headroom", "may_be_absent")
@@ -158,6 +158,7 @@ class State(tf_compat.SlotKeeper):
         name=f"{self.prefix}/{name}",
         shape=shape,
       )
+    functional_if.open_by_name(variable)
     self.made.append(variable)
     return variable
 

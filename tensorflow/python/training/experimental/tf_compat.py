@@ -7,7 +7,16 @@ porting to another TensorFlow means reading this file and running its test.
 import contextlib
 import copy
 import importlib
-from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
+from typing import (
+  Any,
+  Callable,
+  Dict,
+  Iterable,
+  Iterator,
+  List,
+  Optional,
+  Tuple,
+)
 
 from tensorflow.core.framework import attr_value_pb2
 from tensorflow.python.eager import context
@@ -128,6 +137,13 @@ def keep_functional(if_op: ops.Operation) -> None:
   """Stops an `If` op from being lowered to Switch and Merge, or compiled."""
   if_op._set_attr("_XlaCompile", attr_value_pb2.AttrValue(b=False))
   if_op._clear_attr("_lower_using_switch_merge")
+
+
+def colocate(op: ops.Operation, others: Iterable[ops.Operation]) -> None:
+  """Has an op that exists already placed on one device with `others`."""
+  groups = {group for x in {op, *others} for group in x.colocation_groups()}
+  names = attr_value_pb2.AttrValue.ListValue(s=sorted(groups))
+  op._set_attr("_class", attr_value_pb2.AttrValue(list=names))
 
 
 def outer_control_inputs() -> List[Any]:
