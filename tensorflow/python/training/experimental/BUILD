@@ -787,6 +787,7 @@ py_test(
     deps = [
         ":recompute",
         ":recompute_testlib",
+        ":training_testlib",
         "//tensorflow:tensorflow_py",
         "@absl_py//absl/testing:parameterized",
     ],
@@ -810,6 +811,7 @@ py_test(
         ":ancestry",
         ":recompute",
         ":recompute_testlib",
+        ":training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
@@ -832,6 +834,7 @@ py_test(
     deps = [
         ":recompute",
         ":recompute_testlib",
+        ":training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
@@ -844,9 +847,9 @@ py_library(
     deps = [
         ":peak_memory",
         ":recompute",
+        ":training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
-        "@absl_py//absl/testing:parameterized",
     ],
 )
 

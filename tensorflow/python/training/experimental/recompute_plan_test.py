@@ -5,7 +5,7 @@ import re
 from absl.testing import parameterized
 import tensorflow.compat.v1 as tf
 
-from . import recompute, recompute_testlib
+from . import recompute, recompute_testlib, training_testlib
 from .recompute_testlib import chain, copies, dense, normal, weight
 
 ROWS, WIDTH = 2048, 16
@@ -181,7 +181,7 @@ class MemoryTest(recompute_testlib.TestCase):
 
   @parameterized.parameters(1, 2)
   def test_a_budget_cannot_count_a_loop(self, version):
-    self.enter(recompute_testlib.control_flow(version))
+    self.enter(training_testlib.control_flow(v2=version == 2))
     self.build(
       lambda x: tf.while_loop(
         lambda h: h[0, 0] < 9, lambda h: tf.exp(h), [dense(x)]

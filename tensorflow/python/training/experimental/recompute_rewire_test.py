@@ -6,7 +6,7 @@ from absl.testing import parameterized
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from . import ancestry, recompute, recompute_testlib
+from . import ancestry, recompute, recompute_testlib, training_testlib
 from .recompute_testlib import chain, copies, dense, normal, weight
 
 # TensorFlow reads this when its first session starts.
@@ -186,7 +186,7 @@ class SessionTest(recompute_testlib.TestCase):
 class ContextTest(recompute_testlib.TestCase):
   @parameterized.parameters((1, True), (1, False), (2, True), (2, False))
   def test_inside_a_loop_body(self, version, resource):
-    self.enter(recompute_testlib.control_flow(version))
+    self.enter(training_testlib.control_flow(v2=version == 2))
     xs = [weight(4, 4, resource) for _ in range(36)]
     pieces = tf.placeholder(tf.float32, [3, 4096, 4])
     counts = []
@@ -213,7 +213,7 @@ class ContextTest(recompute_testlib.TestCase):
 
   @parameterized.parameters(1, 2)
   def test_inside_a_cond(self, version):
-    self.enter(recompute_testlib.control_flow(version))
+    self.enter(training_testlib.control_flow(v2=version == 2))
     xs = [weight(4, 4) for _ in range(9)]
     flag, x = tf.placeholder(tf.bool, []), dense(_input())
 

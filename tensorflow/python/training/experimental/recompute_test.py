@@ -6,7 +6,7 @@ from absl.testing import parameterized
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from . import recompute, recompute_testlib
+from . import recompute, recompute_testlib, training_testlib
 from .recompute_testlib import chain, copies, dense, normal, weight
 
 
@@ -126,7 +126,7 @@ class GradientTest(recompute_testlib.TestCase):
 
   @parameterized.parameters(1, 2)
   def test_fed_flag_cond_and_while_loop(self, version):
-    self.enter(recompute_testlib.control_flow(version))
+    self.enter(training_testlib.control_flow(v2=version == 2))
     flag = tf.placeholder(tf.bool, [])
     x = _input()
     for _ in range(3):
@@ -208,7 +208,7 @@ class GradientTest(recompute_testlib.TestCase):
   @parameterized.parameters(range(12))
   def test_random_graphs(self, seed):
     rng = random.Random(seed)
-    self.enter(recompute_testlib.control_flow(1 + seed % 2))
+    self.enter(training_testlib.control_flow(v2=seed % 2 == 1))
     resource = seed % 4 != 0
     flag = tf.placeholder(tf.bool, [])
     x = tf.placeholder(tf.float32, [rng.choice([6, None]), 4])

@@ -2,11 +2,10 @@
 
 import contextlib
 
-from absl.testing import parameterized
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from . import peak_memory, recompute
+from . import peak_memory, recompute, training_testlib
 
 
 def normal(*shape, seed=0):
@@ -43,28 +42,12 @@ def copies(op_type=None):
   ]
 
 
-@contextlib.contextmanager
-def control_flow(version):
-  was_v2 = tf.control_flow_v2_enabled()
-  switch = {1: tf.disable_control_flow_v2, 2: tf.enable_control_flow_v2}
-  switch[version]()
-  try:
-    yield
-  finally:
-    switch[2 if was_v2 else 1]()
-
-
-class TestCase(tf.test.TestCase, parameterized.TestCase):
+class TestCase(training_testlib.TestCase):
   """Runs each test in a graph of its own."""
 
   def setUp(self):
     super().setUp()
     self.enter(tf.Graph().as_default())
-
-  def enter(self, manager):
-    stack = contextlib.ExitStack()
-    self.addCleanup(stack.close)
-    return stack.enter_context(manager)
 
   def start(self, config=None):
     """A session with Grappler's defaults, which `self.session` would change."""

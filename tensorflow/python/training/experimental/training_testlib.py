@@ -33,20 +33,27 @@ def use_two_cpus():
 
 
 @contextlib.contextmanager
+def _switched(was, on, disable, enable):
+  (disable, enable)[on]()
+  try:
+    yield
+  finally:
+    (disable, enable)[was]()
+
+
+def control_flow(v2):
+  """Sets the global choice of control flow, for a block."""
+  switches = tf.disable_control_flow_v2, tf.enable_control_flow_v2
+  return _switched(tf.control_flow_v2_enabled(), v2, *switches)
+
+
+@contextlib.contextmanager
 def graph(resource=True, v2=True):
   """A new default graph, with these two global settings."""
-
-  def choose(resource, v2):
-    (tf.disable_resource_variables, tf.enable_resource_variables)[resource]()
-    (tf.disable_control_flow_v2, tf.enable_control_flow_v2)[v2]()
-
-  before = tf.resource_variables_enabled(), tf.control_flow_v2_enabled()
-  choose(resource, v2)
-  try:
-    with tf.Graph().as_default() as made:
+  switches = tf.disable_resource_variables, tf.enable_resource_variables
+  with _switched(tf.resource_variables_enabled(), resource, *switches):
+    with control_flow(v2), tf.Graph().as_default() as made:
       yield made
-  finally:
-    choose(*before)
 
 
 def start(target="", **config):
