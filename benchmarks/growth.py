@@ -1,5 +1,6 @@
 """How cost grows with variables, table rows, window length and time."""
 
+import multiprocessing
 import os
 import time
 from typing import Any, Callable, List, Tuple
@@ -40,35 +41,53 @@ def state_mib(session: tf.Session, opt: Any) -> float:
     return sum(x.nbytes for x in session.run(opt.variables())) / MIB
 
 
-def variables() -> None:
-  """Build time, graph size and first run of the train op, with Adam."""
-
-  def measure(count: int, wrap: Callable[[Any], Any]) -> List[float]:
-    with tf.Graph().as_default() as graph:
-      x = tf.placeholder_with_default(1.0, [])
-      weights = [tf.Variable(tf.ones([8])) for _ in range(count)]
-      loss = tf.add_n([tf.reduce_sum(tf.tanh(w * x)) for w in weights])
+def set_up_cost(count: int, ours: bool) -> List[float]:
+  """Seconds to build, MiB of graph, seconds of the first run and first 8."""
+  tf.logging.set_verbosity(tf.logging.ERROR)
+  with tf.Graph().as_default() as graph:
+    x = tf.placeholder_with_default(1.0, [])
+    weights = [tf.Variable(tf.ones([8])) for _ in range(count)]
+    loss = tf.add_n([tf.reduce_sum(tf.tanh(w * x)) for w in weights])
+    begun = time.perf_counter()
+    opt = tf.train.AdamOptimizer()
+    if ours:
+      opt = hr.AccumulatingOptimizer(opt, 8, loss_scale="dynamic")
+    else:
+      opt = stock.MixedPrecisionLossScaleOptimizer(opt, "dynamic")
+    train_op = opt.minimize(loss)
+    built = time.perf_counter() - begun
+    with start() as session:
       begun = time.perf_counter()
-      train_op = wrap(tf.train.AdamOptimizer()).minimize(loss)
-      built = time.perf_counter() - begun
-      with start() as session:
-        begun = time.perf_counter()
+      session.run(train_op)
+      first = time.perf_counter() - begun
+      begun = time.perf_counter()
+      for _ in range(7):
         session.run(train_op)
-        first = time.perf_counter() - begun
-    return [built, graph.as_graph_def().ByteSize() / MIB, first]
+      window = first + time.perf_counter() - begun
+  return [built, graph.as_graph_def().ByteSize() / MIB, first, window]
 
+
+def variables() -> None:
+  """Build time, graph size and first runs of the train op, with Adam."""
   rows = []
   for count in sized(200), sized(2000):
-    theirs = measure(
-      count, lambda o: stock.MixedPrecisionLossScaleOptimizer(o, "dynamic")
-    )
-    ours = measure(
-      count, lambda o: hr.AccumulatingOptimizer(o, 8, loss_scale="dynamic")
-    )
+    # A process each, since an earlier graph slows the garbage collector.
+    with multiprocessing.get_context("spawn").Pool(
+      1, maxtasksperchild=1
+    ) as pool:
+      theirs, ours = (
+        pool.apply(set_up_cost, (count, o)) for o in (False, True)
+      )
     rows.append(
       [count] + [f"{a:.1f} ({a / b:.2f}×)" for a, b in zip(ours, theirs)]
     )
-  header = ["variables", "build, s (× stock)", "graph, MiB", "first run, s"]
+  header = [
+    "variables",
+    "build, s (× stock)",
+    "graph, MiB",
+    "first run, s",
+    "first 8, s",
+  ]
   timing.print_table(header, rows)
 
 

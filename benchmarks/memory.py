@@ -51,7 +51,10 @@ def stock_block(layer, x):
 class Step:
   """One way to train a model, in a graph and a session of its own."""
 
-  def __init__(self, model, method=PLAIN, budget=None, pieces=None, xla=None):
+  def __init__(
+    self, model, method=PLAIN, budget=None, pieces=None, xla=None, runs=1
+  ):
+    self.runs = runs
     config = tf.ConfigProto()
     options = config.graph_options
     if method == GRAPPLER:
@@ -88,7 +91,8 @@ class Step:
       self.session.run(tf.global_variables_initializer())
 
   def __call__(self):
-    self.session.run(self.op, self.feed)
+    for _ in range(self.runs):
+      self.session.run(self.op, self.feed)
 
   def peak(self):
     reports = [
@@ -124,13 +128,22 @@ def part_models():
 
 
 def part_pieces():
-  model = sized(models.dense, depth=12, batch=16384, width=128)
-  steps = {
-    PLAIN: Step(model),
-    "microbatch_gradients, 16 pieces": Step(model, pieces=16),
-    "16 pieces, each recomputed": Step(model, OURS, pieces=16),
-  }
-  timing.print_table(HEADER, compare(model, steps)[0])
+  # TensorFlow's threads pay per op, so what a piece costs depends on its size.
+  # The last row of each size shows that cost with no loop and no sums.
+  rows = []
+  for batch in [16] if FLAGS.quick else [16384, 32768, 65536]:
+    model, piece = (
+      models.dense(1 if FLAGS.quick else 12, size, width=128)
+      for size in (batch, batch // 16)
+    )
+    steps = {
+      PLAIN: Step(model),
+      "microbatch_gradients, 16 pieces": Step(model, pieces=16),
+      "16 pieces, each recomputed": Step(model, OURS, pieces=16),
+      "16 plain runs on a piece": Step(piece, runs=16),
+    }
+    rows += compare(model._replace(title=f"batch of {batch:,}"), steps)[0]
+  timing.print_table(HEADER, rows)
 
 
 def part_depth():

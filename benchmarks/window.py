@@ -3,8 +3,13 @@
 The floor is the work that no accumulator avoids, as separate ops with no
 `cond`: eight backward passes, seven `assign_add`s per variable and one bare
 Adam update.
+
+The floor's backward pass is that of `tf.gradients`, which gates nothing, and so
+is Keras's. The others are given the same one, except where a name says "gated":
+there it is the optimizers' default, `gate_gradients=GATE_OP`.
 """
 
+import functools
 from typing import Any, Callable, Dict, List, Tuple
 
 from absl import app, flags
@@ -25,6 +30,7 @@ flags.DEFINE_list("only", [], "The contenders to run, besides the floor.")
 STEPS, BATCH = 8, 16
 MODELS = {"wide": (6, 1024), "deep": (40, 64)}
 Window = Callable[[], None]
+UNGATED, GATED = tf.train.Optimizer.GATE_NONE, tf.train.Optimizer.GATE_OP
 
 
 def first_weights(depth: int, width: int) -> List[np.ndarray]:
@@ -43,23 +49,25 @@ def adam() -> tf.train.Optimizer:
   return tf.train.AdamOptimizer(1e-5)
 
 
-def floor(loss: Any, weights: List[Any]) -> List[Any]:
-  gradients = tf.gradients(loss, weights)
+def floor(loss: Any, weights: List[Any], gate: int = UNGATED) -> List[Any]:
+  gradients = tf.gradients(loss, weights, gate_gradients=gate == GATED)
   sums = [tf.Variable(tf.zeros(w.shape), trainable=False) for w in weights]
   add = tf.group([s.assign_add(g) for s, g in zip(sums, gradients)])
   return [add] * (STEPS - 1) + [adam().apply_gradients(zip(gradients, weights))]
 
 
-def ours(loss: Any, weights: List[Any], weight: Any = None) -> List[Any]:
+def ours(
+  loss: Any, weights: List[Any], gate: int = UNGATED, weight: Any = None
+) -> List[Any]:
   opt = hr.AccumulatingOptimizer(adam(), STEPS, loss_scale="dynamic")
-  return [opt.minimize(loss, weight=weight)] * STEPS
+  return [opt.minimize(loss, gate_gradients=gate, weight=weight)] * STEPS
 
 
 def ours_weighted(loss: Any, weights: List[Any]) -> List[Any]:
-  return ours(loss, weights, tf.placeholder_with_default(BATCH, []))
+  return ours(loss, weights, weight=tf.placeholder_with_default(BATCH, []))
 
 
-def usual(loss: Any, weights: List[Any]) -> List[Any]:
+def usual(loss: Any, weights: List[Any], gate: int = UNGATED) -> List[Any]:
   """Stock loss scaling, and sums that a `cond` applies and clears."""
   opt = stock.MixedPrecisionLossScaleOptimizer(adam(), "dynamic")
   sums = [tf.Variable(tf.zeros(w.shape), trainable=False) for w in weights]
@@ -70,7 +78,7 @@ def usual(loss: Any, weights: List[Any]) -> List[Any]:
     with tf.control_dependencies([opt.apply_gradients(zip(means, weights))]):
       return tf.group([s.assign(tf.zeros(s.shape)) for s in sums])
 
-  pairs = opt.compute_gradients(loss, weights)
+  pairs = opt.compute_gradients(loss, weights, gate)
   with tf.control_dependencies(
     [s.assign_add(g) for s, (g, _) in zip(sums, pairs)]
   ):
@@ -123,6 +131,9 @@ def contenders(shape: Tuple[int, int]) -> Dict[str, Window]:
     "ours": ours,
     "ours with weight": ours_weighted,
     "stock and usual": usual,
+    "gated floor": functools.partial(floor, gate=GATED),
+    "gated ours": functools.partial(ours, gate=GATED),
+    "gated stock and usual": functools.partial(usual, gate=GATED),
   }
   found = {
     name: in_session(build, initial, batch)
@@ -139,17 +150,17 @@ def main(_: List[str]) -> None:
   tf.logging.set_verbosity(tf.logging.ERROR)
   tf.enable_resource_variables()
   tf.enable_control_flow_v2()
-  rows = []
-  for name, shape in MODELS.items():
+  columns = []
+  for shape in MODELS.values():
     seconds = timing.interleave(
       contenders((2, 8) if FLAGS.quick else shape),
       1 if FLAGS.quick else FLAGS.rounds,
     )
     base = seconds.pop("floor")
     ratios = [timing.ratio(each, base) for each in seconds.values()]
-    rows.append([name, f"{np.median(base) * 1e3:.1f} ms", *ratios])
+    columns.append([f"{np.median(base) * 1e3:.1f} ms", *ratios])
   print(f"TensorFlow {tf.__version__}: times the floor, median (quartiles)")
-  timing.print_table(["model", "floor", *seconds], rows)
+  timing.print_table(["", *MODELS], list(zip(["floor", *seconds], *columns)))
 
 
 if __name__ == "__main__":
