@@ -51,6 +51,7 @@ py_library(
         ":scaling",
         ":stack",
         ":state",
+        ":step_count",
         ":tallies",
         ":tf_compat",
         ":window",
@@ -174,6 +175,7 @@ py_library(
         ":gradient_ops",
         ":intake",
         ":replicas",
+        ":step_count",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
     ],
@@ -431,6 +433,7 @@ py_library(
         ":gradient_ops",
         ":loss_scale",
         ":reports",
+        ":restoring",
         ":state",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
@@ -444,7 +447,7 @@ py_library(
     deps = [
         ":arguments",
         ":branching",
-        ":gradient_ops",
+        ":finiteness",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -463,9 +466,9 @@ py_library(
         ":per_graph",
         ":replicas",
         ":reports",
+        ":restoring",
         ":scaling",
         ":stack",
-        ":state",
         ":tf_compat",
         ":wrapper",
         "//tensorflow:tensorflow_py",
@@ -491,7 +494,6 @@ py_test(
     srcs = ["loss_scale_test.py"],
     deps = [
         ":loss_scale",
-        ":tf_compat",
         ":training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -507,6 +509,7 @@ py_library(
         ":loss_scale",
         ":scaling",
         ":tf_compat",
+        ":writes",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -560,6 +563,7 @@ py_library(
         ":tf_compat",
         ":wrapper",
         "//tensorflow:tensorflow_py",
+        "@absl_py//absl/logging",
     ],
 )
 
@@ -710,6 +714,7 @@ py_library(
         ":ancestry",
         ":branching",
         ":tf_compat",
+        ":writes",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -718,6 +723,7 @@ py_library(
     name = "precision_config",
     srcs = ["precision_config.py"],
     deps = [
+        ":arguments",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
     ],
@@ -731,7 +737,6 @@ cuda_py_test(
         ":mixed_precision_global_state",
         ":precision_config",
         ":precision_testlib",
-        ":tf_compat",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
     ],
@@ -757,6 +762,7 @@ py_library(
         ":recompute_rewire",
         ":recompute_sizes",
         ":tf_compat",
+        ":writes",
         "//tensorflow:tensorflow_py",
         "@absl_py//absl/logging",
     ],
@@ -768,6 +774,7 @@ py_library(
     deps = [
         ":ancestry",
         ":tf_compat",
+        ":writes",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -824,6 +831,7 @@ py_library(
     deps = [
         ":recompute_graph",
         ":tf_compat",
+        ":writes",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -914,6 +922,15 @@ py_library(
 )
 
 py_library(
+    name = "restoring",
+    srcs = ["restoring.py"],
+    deps = [
+        ":tf_compat",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
     name = "row_exchange",
     srcs = ["row_exchange.py"],
     deps = [
@@ -926,6 +943,7 @@ py_library(
     name = "saver",
     srcs = ["saver.py"],
     deps = [
+        ":restoring",
         ":state",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
@@ -969,7 +987,10 @@ py_library(
 py_library(
     name = "stack",
     srcs = ["stack.py"],
-    deps = ["//tensorflow:tensorflow_py"],
+    deps = [
+        ":tf_compat",
+        "//tensorflow:tensorflow_py",
+    ],
 )
 
 py_library(
@@ -979,6 +1000,7 @@ py_library(
         ":branching",
         ":functional_if",
         ":replicas",
+        ":restoring",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
     ],
@@ -1009,6 +1031,30 @@ py_test(
         ":training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+py_library(
+    name = "step_count",
+    srcs = ["step_count.py"],
+    deps = [
+        ":ancestry",
+        ":branching",
+        ":tf_compat",
+        ":writes",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_test(
+    name = "step_count_test",
+    srcs = ["step_count_test.py"],
+    deps = [
+        ":accumulating_optimizer",
+        ":step_count",
+        ":training_testlib",
+        "//tensorflow:tensorflow_py",
         "@absl_py//absl/testing:parameterized",
     ],
 )
@@ -1110,5 +1156,14 @@ py_library(
         ":tf_compat",
         "//tensorflow:tensorflow_py",
         "@absl_py//absl/logging",
+    ],
+)
+
+py_library(
+    name = "writes",
+    srcs = ["writes.py"],
+    deps = [
+        ":tf_compat",
+        "//tensorflow:tensorflow_py",
     ],
 )

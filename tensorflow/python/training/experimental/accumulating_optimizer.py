@@ -18,6 +18,7 @@ from . import (
   scaling,
   stack,
   state,
+  step_count,
   tallies,
   tf_compat,
   window,
@@ -243,7 +244,7 @@ class AccumulatingOptimizer(wrapper.Wrapper):
     use = self._uses.current()
     use.scaled = {}
     self._check_can_accumulate(use)
-    intake.check_global_step(global_step)
+    step_count.check(global_step)
     pairs = intake.converted(pairs)
     weight = intake.checked_weight(weight)
     if weight is not None:

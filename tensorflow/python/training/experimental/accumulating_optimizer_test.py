@@ -280,6 +280,21 @@ class WindowTest(lib.TestCase):
         list(pool.map(lambda _: session.run(r.train_op, {r.g: 1}), range(400)))
         self.assertEqual(session.run([r.w, r.step]), [-100, 100])
 
+  @parameterized.parameters((False, "cond/"), (True, ""))
+  def test_all_reduce_names_ops_by_window_and_variables_not(self, v2, prefix):
+    def all_reduce(tensors):
+      kept.append(tf.Variable(lambda: tf.zeros([]), False, name="residue"))
+      names.append(tf.identity(tensors[0]).name)
+      return tensors
+
+    kept, names = [], []
+    with lib.graph(v2, v2):
+      for name in "ab":
+        opt = AccumulatingOptimizer(lib.SGD(1.0), 2, all_reduce=all_reduce)
+        lib.Rig(opt, name=name)
+    self.assertNotEqual(*names)
+    self.assertEqual(kept[0].op.name, prefix + "residue")
+
   def test_minimize_gives_a_subclass_its_unscaled_gradients(self):
     class Capped(AccumulatingOptimizer):
       def apply_gradients(self, pairs, *args, **kwargs):

@@ -28,10 +28,11 @@ def number_above(name: str, value: Any, bound: float = 0) -> float:
 
 def choice(name: str, value: Any, *options: str) -> str:
   """Returns the one of `options` that `value` spells, in any case."""
-  if not isinstance(value, str) or value.lower() not in options:
+  spelled = {option.lower(): option for option in options}
+  if not isinstance(value, str) or value.lower() not in spelled:
     listed = " or ".join(f'"{option}"' for option in options)
     raise ValueError(f"`{name}` must be {listed}, got {value!r}.")
-  return value.lower()
+  return spelled[value.lower()]
 
 
 def function(name: str, value: Any) -> Any:

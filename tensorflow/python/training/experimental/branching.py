@@ -74,6 +74,14 @@ def loop(count: Any, body: Callable[..., Any], values: Any, shapes: Any) -> Any:
     )[1]
 
 
+def name_scope() -> str:
+  """The current name scope, in the form in which it can be entered again."""
+  if context.executing_eagerly():
+    return ""
+  scope = ops.get_default_graph().get_name_scope()
+  return scope + "/" if scope else ""
+
+
 def is_unconditional() -> bool:
   """Whether a new op stands in no `cond` or loop, and waits for nothing."""
   if context.executing_eagerly():

@@ -5,14 +5,10 @@ from typing import Any, Callable, Sequence
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import (
   control_flow_ops,
-  math_ops,
-  state_ops,
 )
 from tensorflow.python.util import nest
 
-from . import branching, gradient_ops, intake, replicas, tf_compat
-
-_WRITES = ("Assign", "AssignAdd", "AssignVariableOp", "AssignAddVariableOp")
+from . import branching, gradient_ops, intake, replicas, step_count, tf_compat
 
 
 def transformed(
@@ -41,29 +37,13 @@ def apply(
   where: replicas.Replicas,
 ) -> Any:
   """Applies `pairs`, and adds exactly 1 to `global_step` whoever does it."""
-
-  def inner() -> Any:
-    return where.apply_once(
+  return step_count.counted(
+    lambda: where.apply_once(
       lambda: optimizer.apply_gradients(list(pairs), global_step=global_step)
-    )
-
-  if global_step is None:
-    return inner()
-  copies = tf_compat.components(global_step)
-  if where.uses_servers:
-    # Other workers move the step too, so its value proves nothing.
-    graph = ops.get_default_graph()
-    older = len(graph.get_operations())
-    applied = inner()
-    if any(_writes(op, global_step) for op in graph.get_operations()[older:]):
-      return applied
-    with branching.following([applied]):
-      return state_ops.assign_add(global_step, 1, use_locking=True)
-  target = math_ops.add(_fresh_read(copies[0]), 1)
-  with branching.following([target]):
-    applied = inner()
-  with branching.following([applied]):
-    return branching.group([state_ops.assign(copy, target) for copy in copies])
+    ),
+    global_step,
+    where.uses_servers,
+  )
 
 
 def on_update_op(on_update: Any) -> Any:
@@ -91,16 +71,3 @@ def on_update_op(on_update: Any) -> Any:
       "run on every micro-batch, and one that is not returned would never run."
     )
   return branching.group(result)
-
-
-def _fresh_read(variable: Any) -> Any:
-  return variable.read_value() if hasattr(variable, "read_value") else variable
-
-
-def _writes(op: ops.Operation, variable: Any) -> bool:
-  if op.type not in _WRITES:
-    return False
-  source = op.inputs[0].op
-  while source.type in ("Switch", "RefSwitch", "Enter", "RefEnter"):
-    source = source.inputs[0].op
-  return source is variable.op

@@ -1,9 +1,11 @@
 """Sums a closing window over replicas, workers and `all_reduce` processes."""
 
-from typing import Any, Callable, List, Optional
+import contextlib
+from typing import Any, Callable, Iterator, List, Optional
 
+from tensorflow.python.eager import context
 from tensorflow.python.framework import constant_op, dtypes, ops
-from tensorflow.python.ops import math_ops
+from tensorflow.python.ops import math_ops, variable_scope
 
 from . import branching, gradient_ops, replicas, state
 
@@ -53,8 +55,11 @@ class Exchange:
 
     return branching.when(math_ops.logical_not(self._met.read_value()), meet)
 
-  def sum(self, held: List[List[Any]]) -> List[Any]:
-    """Adds up the replicas' lists of sums, whose last item is the weight."""
+  def sum(self, held: List[List[Any]], name: str) -> List[Any]:
+    """Adds up the replicas' lists of sums, whose last item is the weight.
+
+    `name` is one that no other window of this graph has.
+    """
     if self._replicas.count > 1 or self._all_reduce:
       held = [list(map(gradient_ops.merge_rows, sums)) for sums in held]
     totals = self._replicas.sum(held)
@@ -62,13 +67,36 @@ class Exchange:
       return totals
     # Horovod groups only tensors of one type.
     totals[-1] = math_ops.cast(totals[-1], totals[0].dtype)
-    reduced = self._all_reduce(list(totals))
+    with _ops_named_under(name):
+      reduced = self._all_reduce(list(totals))
     if not isinstance(reduced, (list, tuple)) or len(reduced) != len(totals):
       raise ValueError(
         f"`all_reduce` was given a list of {len(totals)} tensors, and must "
         f"return a list of their sums over all processes, not {reduced!r}."
       )
     return [_like(*pair) for pair in zip(reduced, totals)]
+
+
+@contextlib.contextmanager
+def _ops_named_under(name: str) -> Iterator[None]:
+  """A name scope that the names of variables, which are stored, leave out.
+
+  Horovod pairs reductions by their ops' names, and in each branch of control
+  flow v2 names start anew, so it could add up two optimizers' gradients.
+  """
+  if context.executing_eagerly():
+    yield
+    return
+  outer = branching.name_scope()
+
+  def create_outside(create: Callable[..., Any], **kwargs: Any) -> Any:
+    here = branching.name_scope().replace(scope, outer, 1)
+    with ops.get_default_graph().name_scope(here or None):
+      return create(**kwargs)
+
+  with ops.get_default_graph().name_scope(name + "/all_reduce") as scope:
+    with variable_scope.variable_creator_scope_v1(create_outside):
+      yield
 
 
 def _like(reduced: Any, local: Any) -> Any:

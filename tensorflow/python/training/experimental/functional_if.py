@@ -58,7 +58,7 @@ def cond(
   def opening(fn: Callable[[], Any]) -> Callable[[], Any]:
     def branch() -> Any:
       inner = ops.get_default_graph()
-      inner.capture = _Opener(inner, home, handles)
+      tf_compat.set_capturer(inner, _Opener(inner, home, handles))
       return fn()
 
     return branch
@@ -89,7 +89,7 @@ class _Opener:
     self.home = home
     self.handles = handles
     self._branch = branch
-    self._capture = branch.capture
+    self._capture = tf_compat.capturer(branch)
     self._opened: Dict[ops.Operation, tf_compat.Tensor] = {}
 
   def __call__(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -107,7 +107,7 @@ class _Opener:
 
 
 def _opener_of(graph: ops.Graph) -> Optional[_Opener]:
-  capture = getattr(graph, "capture", None)
+  capture = tf_compat.capturer(graph)
   return capture if isinstance(capture, _Opener) else None
 
 

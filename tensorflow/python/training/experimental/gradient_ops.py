@@ -1,8 +1,8 @@
 """Arithmetic that treats dense and sparse gradients alike."""
 
-from typing import Any, Callable, List, Sequence, Tuple
+from typing import Any, Callable, List, Tuple
 
-from tensorflow.python.framework import constant_op, dtypes, ops
+from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, math_ops
 
 from . import tf_compat
@@ -33,6 +33,11 @@ def map_values(fn: Callable[[Any], Any], gradient: Gradient) -> Gradient:
 
 def wide_dtype(dtype: dtypes.DType) -> dtypes.DType:
   """The type to compute in: float32, or float64 for float64."""
+  if dtype.is_complex:  # A cast would drop the imaginary part.
+    raise ValueError(
+      f"Complex values are not supported, got {dtype.base_dtype.name}. Keep "
+      "the real and imaginary parts in two variables, joined by `tf.complex`."
+    )
   is_double = dtype.base_dtype == dtypes.float64
   return dtypes.float64 if is_double else dtypes.float32
 
@@ -66,25 +71,3 @@ def merge_rows(gradient: Gradient) -> Gradient:
     gradient.values, positions, array_ops.size(ids)
   )
   return tf_compat.IndexedSlices(rows, ids, gradient.dense_shape)
-
-
-def each_finite(gradients: Sequence[Gradient]) -> tf_compat.Tensor:
-  """A bool vector that tells, for each gradient, whether it is finite."""
-  return tf_compat.stack(
-    [math_ops.reduce_all(math_ops.is_finite(_testable(g))) for g in gradients]
-  )
-
-
-def all_finite(gradients: Sequence[Gradient]) -> tf_compat.Tensor:
-  """A bool scalar; None counts as finite."""
-  present = [g for g in gradients if g is not None]
-  if not present:
-    return constant_op.constant(True)
-  return math_ops.reduce_all(each_finite(present))
-
-
-def _testable(gradient: Gradient) -> tf_compat.Tensor:
-  # TensorFlow 1.15 has no IsFinite kernel for bfloat16.
-  numbers = values(gradient)
-  is_bfloat = getattr(numbers, "dtype", None) == dtypes.bfloat16
-  return widen(numbers) if is_bfloat else numbers

@@ -1,5 +1,7 @@
 """Two Horovod ranks, through `all_reduce`."""
 
+import time
+
 import horovod.tensorflow as hvd
 import tensorflow.compat.v1 as tf
 
@@ -39,6 +41,26 @@ def broadcast_in_mid_window():
     return r.run(session, 1 + 2 * hvd.rank())
 
 
+def two_optimizers_in_one_run():
+  def trained(gradient, slow_rank):
+    def arrive():  # The ranks reach the two reductions in opposite orders.
+      time.sleep(0.3 * (hvd.rank() == slow_rank))
+      return gradient
+
+    w = tf.Variable(0.0)
+    loss = w * tf.to_float(tf.reshape(tf.py_func(arrive, [], tf.int64), []))
+    opt = AccumulatingOptimizer(lib.SGD(1.0), 2, all_reduce=all_reduce)
+    return w, opt.minimize(loss, var_list=[w])
+
+  weights, train_ops = zip(trained(1, 0), trained(100, 1))
+  options = tf.GraphOptions()
+  options.rewrite_options.disable_meta_optimizer = True  # It renames ops.
+  with lib.start(graph_options=options) as session:
+    for _ in range(2):
+      session.run(train_ops)
+    return [float(w) for w in session.run(weights)]
+
+
 def rank():
   tf.disable_eager_execution()
   hvd.init()
@@ -47,7 +69,11 @@ def rank():
     with lib.graph(*mode):
       values, counters = whole_job()
     with lib.graph(*mode):
-      found.append([values, counters, broadcast_in_mid_window()])
+      after_broadcast = broadcast_in_mid_window()
+    with lib.graph(*mode):
+      found.append(
+        [values, counters, after_broadcast, two_optimizers_in_one_run()]
+      )
   hvd.shutdown()
   return found
 
@@ -59,10 +85,11 @@ class HorovodTest(job.TestCase):
       ranks = [self.spawn(rank, env=env) for env in environments]
       found = [entry for each in ranks for entry in each.result()]
     self.assertLen(found, 4)
-    for values, counters, after_broadcast in found:
+    for values, counters, after_broadcast, pair in found:
       self.assertSameValues(values, want)
       self.assertEqual(counters, job.LAST_COUNTERS)
       self.assertEqual(after_broadcast, [-2])
+      self.assertEqual(pair, [-1, -100])
 
   def test_distributed_optimizer_is_refused_in_either_order(self):
     with lib.graph():

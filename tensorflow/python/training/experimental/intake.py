@@ -152,17 +152,6 @@ def steps_in_run(steps: Any) -> Any:
   )
 
 
-def check_global_step(global_step: Any) -> None:
-  dtype = getattr(global_step, "dtype", None)
-  is_reference = isinstance(dtype, dtypes.DType) and dtype != dtype.base_dtype
-  if not (
-    global_step is None or is_reference or hasattr(global_step, "assign")
-  ):
-    raise ValueError(
-      f"`global_step` must be a variable or None, got {global_step!r}."
-    )
-
-
 def _checked_in_run(value: Any, good: Any, message: str) -> tf_compat.Tensor:
   if value.shape.ndims is None:
     good = math_ops.reduce_all(good) & math_ops.equal(array_ops.rank(value), 0)

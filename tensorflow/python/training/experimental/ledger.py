@@ -6,7 +6,7 @@ import numpy as np
 from tensorflow.python.framework import constant_op, dtypes, ops
 from tensorflow.python.ops import array_ops, math_ops
 
-from . import branching, gradient_ops, reports, state, tf_compat
+from . import branching, gradient_ops, reports, restoring, state, tf_compat
 from . import loss_scale as loss_scale_lib
 
 _TOO_MANY_SKIPS = (
@@ -39,7 +39,7 @@ class Ledger:
     self._updates = store.total("updates", device)
     self._skipped = store.total("skipped_updates", device)
     if loss_scale is not None:
-      state.allow_absent(tf_compat.scale_weights(loss_scale))
+      restoring.allow_absent(tf_compat.scale_weights(loss_scale))
 
   def micro_step(self) -> tf_compat.Tensor:
     if self._micro_step is None:

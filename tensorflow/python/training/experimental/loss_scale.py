@@ -11,7 +11,7 @@ from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, control_flow_ops, math_ops
 from tensorflow.python.util import nest
 
-from . import arguments, branching, gradient_ops, tf_compat
+from . import arguments, branching, finiteness, tf_compat
 
 _FLOAT32 = np.finfo(np.float32)
 
@@ -246,8 +246,7 @@ def get(identifier: Any) -> Optional[LossScale]:
   >>> hr.loss_scale.get(8)
   FixedLossScale(8.0)
   """
-  policies = (LossScale, tf_compat.stock("loss_scale").LossScale)
-  if identifier is None or isinstance(identifier, policies):
+  if identifier is None or tf_compat.is_policy(identifier, LossScale):
     return identifier
   if isinstance(identifier, (int, float)):
     return FixedLossScale(identifier)
@@ -278,7 +277,7 @@ def _count(variable: Any) -> tf_compat.Tensor:
 
 def _finite_on_all_replicas(grads: List[Any]) -> tf_compat.Tensor:
   if not tf_compat.distribute.has_strategy():
-    return gradient_ops.all_finite(grads)
+    return finiteness.all_finite(grads)
   if not tf_compat.distribute.in_cross_replica_context():
     raise ValueError(
       "Under a strategy, update() must be called in cross-replica context. "
@@ -286,7 +285,7 @@ def _finite_on_all_replicas(grads: List[Any]) -> tf_compat.Tensor:
     )
   strategy = tf_compat.distribute.get_strategy()
   overflows = strategy.extended.call_for_each_replica(
-    lambda own: 1 - math_ops.cast(gradient_ops.all_finite(own), dtypes.float32),
+    lambda own: 1 - math_ops.cast(finiteness.all_finite(own), dtypes.float32),
     args=(grads,),
   )
   total = strategy.reduce(reduce_util.ReduceOp.SUM, overflows, axis=None)

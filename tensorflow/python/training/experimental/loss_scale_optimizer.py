@@ -13,9 +13,9 @@ from . import (
   per_graph,
   replicas,
   reports,
+  restoring,
   scaling,
   stack,
-  state,
   tf_compat,
   wrapper,
 )
@@ -97,7 +97,7 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
     pairs = intake.converted(grads_and_vars)
     if stack.accumulator(self._optimizer) is None:
       pairs = [(gradient_ops.cast(g, v.dtype), v) for g, v in pairs]
-    state.allow_absent(tf_compat.scale_weights(self._loss_scale))
+    restoring.allow_absent(tf_compat.scale_weights(self._loss_scale))
 
     def apply(op_name: Optional[str] = None) -> Any:
       return wrapper.Wrapper.apply_gradients(
@@ -119,7 +119,7 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
     return call.op
 
   def _apply_if_good(self, calls: Sequence[_Call], name: Optional[str]) -> Any:
-    scope = wrapper.name_scope()
+    scope = branching.name_scope()
 
     def apply() -> Any:
       with wrapper.as_if_unwrapped(scope):

@@ -8,7 +8,7 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.eager import context
 from tensorflow.python.training.experimental import loss_scale as stock
 
-from . import loss_scale, tf_compat
+from . import loss_scale
 from . import training_testlib as lib
 
 lib.use_two_cpus()
@@ -31,7 +31,7 @@ def trail(make, gradients, mode=()):
 
 class StockTest(lib.TestCase):
   def test_the_modules_differ(self):
-    if tf_compat.IN_FORK:
+    if loss_scale.__name__.startswith("tensorflow"):
       self.skipTest("Inside a fork, the stock module is ours.")
     self.assertIsNot(stock.DynamicLossScale, loss_scale.DynamicLossScale)
 

@@ -7,7 +7,7 @@ from tensorflow.python.framework import dtypes, ops, tensor_shape
 from tensorflow.python.ops import array_ops, math_ops, unconnected_gradients
 from tensorflow.python.util import nest
 
-from . import gradient_ops, scaling, tf_compat
+from . import gradient_ops, scaling, tf_compat, writes
 from . import loss_scale as loss_scale_lib
 
 # Enough to halve the largest float32 down to 1.
@@ -48,8 +48,7 @@ class LossScaleGradientTape(backprop.GradientTape):
     watch_accessed_variables: bool = True,
   ) -> None:
     super().__init__(True, watch_accessed_variables)  # Every try replays it.
-    policies = loss_scale_lib.LossScale, tf_compat.stock("loss_scale").LossScale
-    if not isinstance(loss_scale, policies):
+    if not tf_compat.is_policy(loss_scale, loss_scale_lib.LossScale):
       raise ValueError(
         f"`loss_scale` must be an instance of LossScale, but got: {loss_scale}."
         " Make one, such as DynamicLossScale(), outside the training step."
@@ -76,7 +75,7 @@ class LossScaleGradientTape(backprop.GradientTape):
         "Call it in the function that the strategy runs on each replica."
       )
     for source in nest.flatten(sources):
-      if hasattr(source, "assign") and source.dtype != source.dtype.base_dtype:
+      if hasattr(source, "assign") and writes.is_reference(source):
         raise ValueError(
           f"A tape cannot watch {source.name}, a reference variable. Make it "
           "with use_resource=True, or use MixedPrecisionLossScaleOptimizer."

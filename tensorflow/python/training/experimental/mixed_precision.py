@@ -137,7 +137,7 @@ def _with_scale(opt: Any, loss_scale: Any) -> Any:
       "enable_mixed_precision_graph_rewrite alone, or keep it and pass "
       "mixed_precision_config() to the Session instead."
     )
-  if stack.is_a(opt, "AccumulatingOptimizer"):
+  if stack.is_a(opt, stack.ACCUMULATING):
     return opt._with_loss_scale(loss_scale)
   for optimizer_cls, (wrapper_fn, _) in wrappers:
     if isinstance(opt, optimizer_cls):

@@ -7,7 +7,7 @@ from tensorflow.python.framework import config as device_config
 from tensorflow.python.framework import dtypes
 from tensorflow.python.platform import tf_logging
 
-from . import tf_compat
+from . import arguments, tf_compat
 
 _Rewriter = rewriter_config_pb2.RewriterConfig
 # The field of RewriterConfig that turns each rewrite on.
@@ -59,9 +59,7 @@ def mixed_precision_config(
         f"`config` must be a tf.ConfigProto or None, got {config!r}."
       )
     result.CopyFrom(config)
-  if not isinstance(device, str) or device.upper() not in ("GPU", "CPU"):
-    raise ValueError(f'`device` must be "GPU" or "CPU", got {device!r}.')
-  device = device.upper()
+  device = arguments.choice("device", device, "GPU", "CPU")
   field = _available_field(_half_type_name(dtype), device)
   rewrites = result.graph_options.rewrite_options
   if rewrites.optimizers[: len(_SORTING) + 1] == [*_SORTING, _EMULATION]:

@@ -8,7 +8,7 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.framework import config as device_config
 from tensorflow.python.platform import tf_logging
 
-from . import loss_scale_optimizer, precision_config, tf_compat
+from . import loss_scale_optimizer, precision_config
 from . import mixed_precision_global_state as flags
 from . import precision_testlib as lib
 
@@ -92,7 +92,10 @@ class MixedPrecisionConfigTest(tf.test.TestCase):
         device_config, "get_visible_devices", return_value=capabilities
       )
       details = mock.patch.object(
-        tf_compat, "compute_capability", side_effect=lambda gpu: gpu
+        device_config,
+        "get_device_details",
+        lambda gpu: {"compute_capability": gpu} if gpu else {},
+        create=True,  # 1.15 has none.
       )
       with gpus, details, mock.patch.object(tf_logging, "warn") as warn:
         make_config()

@@ -9,7 +9,7 @@ from tensorflow.python.framework import errors, ops
 from tensorflow.python.training import checkpoint_utils
 from tensorflow.python.training import saver as saver_lib
 
-from . import state, tf_compat
+from . import restoring, state, tf_compat
 
 # Under control flow v1, the stock loss-scale optimizer has `cond_1/` in the
 # names of Adam's powers.
@@ -37,7 +37,9 @@ class Saver(saver_lib.Saver):
   def build(self) -> None:
     if self.saver_def is None:
       self._restored: Dict[Tuple[str, str], tf_compat.Tensor] = {}
-      self._groups = state.groups_that_may_be_absent(ops.get_default_graph())
+      self._groups = restoring.groups_that_may_be_absent(
+        ops.get_default_graph()
+      )
       tf_compat.wrap_bulk_restore(self, self._restore_apart)
     super().build()
 
@@ -82,7 +84,7 @@ class Saver(saver_lib.Saver):
     super().restore(_FeedingSession(sess, feeds), save_path)
 
     # A window that is not saved was filled from weights that are now gone.
-    windows = state.unsaved_windows(sess.graph)
+    windows = restoring.unsaved_windows(sess.graph)
     sess.run([v.initializer for window in windows for v in window])
     started = {name for name, _ in fresh}
     if started:
@@ -121,7 +123,7 @@ def _reader(save_path: Any) -> Optional[Any]:
     reader = checkpoint_utils.load_checkpoint(save_path)
   except (errors.OpError, TypeError, ValueError):
     return None
-  return None if reader.has_tensor("_CHECKPOINTABLE_OBJECT_GRAPH") else reader
+  return None if tf_compat.is_object_based(reader) else reader
 
 
 def _place(variable: Any) -> Tuple[str, str]:

@@ -8,8 +8,10 @@ from typing import Any, Iterator, Optional
 
 from tensorflow.python.training import optimizer
 
+from . import tf_compat
+
 LOSS_SCALE_OPTIMIZER = "MixedPrecisionLossScaleOptimizer"
-_ACCUMULATING = "AccumulatingOptimizer"
+ACCUMULATING = "AccumulatingOptimizer"
 
 
 def is_a(value: Any, class_name: str) -> bool:
@@ -50,7 +52,7 @@ def accumulator(opt: Any) -> Optional[Any]:
   """The `AccumulatingOptimizer` in the stack `opt`, if there is one."""
   if not isinstance(opt, optimizer.Optimizer):
     return None
-  return next((o for o in layers(opt) if is_a(o, _ACCUMULATING)), None)
+  return next((o for o in layers(opt) if is_a(o, ACCUMULATING)), None)
 
 
 def scales_loss(opt: optimizer.Optimizer) -> bool:
@@ -94,7 +96,7 @@ def check_inside_window(opt: optimizer.Optimizer) -> None:
   """Refuses a stack that an `AccumulatingOptimizer` cannot wrap."""
   for layer in layers(opt):
     check_beside_window(layer)
-    if is_a(layer, _ACCUMULATING):
+    if is_a(layer, ACCUMULATING):
       raise ValueError(
         "`opt` already accumulates. Use one AccumulatingOptimizer, with the "
         "product of the two `steps`."
@@ -105,7 +107,7 @@ def check_inside_window(opt: optimizer.Optimizer) -> None:
         "subclass, where it would not follow the window. Remove it, and pass "
         "`loss_scale=` to AccumulatingOptimizer."
       )
-    if getattr(layer, "_custom_sync", False):
+    if tf_compat.syncs_by_itself(layer):
       raise ValueError(
         "DynamicEmbeddingOptimizer(synchronous=True) reduces over Horovod by "
         "itself, so it cannot be accumulated. Use synchronous=False, in one "

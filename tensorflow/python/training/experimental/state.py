@@ -5,34 +5,16 @@ The names are a stored format; see docs/checkpoints.md.
 
 import contextlib
 import itertools
-from typing import Any, Callable, Iterator, List, Optional, Sequence
+from typing import Any, Callable, Iterator, List, Optional
 
 from tensorflow.python.framework import dtypes, ops, tensor_shape
 from tensorflow.python.ops import array_ops, resource_variable_ops, variables
 from tensorflow.python.training.saving import saveable_object
 
-from . import branching, functional_if, replicas, tf_compat
+from . import branching, functional_if, replicas, restoring, tf_compat
 
-# Not strings, so that a MetaGraph leaves these collections out.
-_MAY_BE_ABSENT = ("tf_headroom", "may_be_absent")
+# Not a string, so that a MetaGraph leaves this collection out.
 _PREFIXES = ("tf_headroom", "prefixes")
-_UNSAVED = ("tf_headroom", "unsaved")
-
-
-def allow_absent(each: Sequence[Any]) -> None:
-  """Lets `Saver` start each of these variables fresh, one by one."""
-  for variable in each:
-    _register(_MAY_BE_ABSENT, [variable])
-
-
-def groups_that_may_be_absent(graph: ops.Graph) -> List[List[Any]]:
-  """Lists of variables; each list is restored whole or not at all."""
-  return graph.get_collection(_MAY_BE_ABSENT)
-
-
-def unsaved_windows(graph: ops.Graph) -> List[List[Any]]:
-  """The variables of each window that no checkpoint holds."""
-  return graph.get_collection(_UNSAVED)
 
 
 def checkpoint_key(variable: Any) -> str:
@@ -60,7 +42,7 @@ class State(tf_compat.SlotKeeper):
     self.made: List[Any] = []
     self._replicas = where
     self._window: List[Any] = []
-    _register(_MAY_BE_ABSENT if saved else _UNSAVED, self._window)
+    restoring.add_window(self._window, saved)
     graph = tf_compat.outer_graph()
     # Numbered apart from ops, whose names must not change a checkpoint's keys.
     taken = [] if graph is None else graph.get_collection_ref(_PREFIXES)
@@ -78,7 +60,7 @@ class State(tf_compat.SlotKeeper):
 
     variable = self._make(name, zero, device, saved=True)
     tf_compat.track(self, variable, name)
-    allow_absent([variable])
+    restoring.allow_absent([variable])
     return variable
 
   def scalar(self, name: str, dtype: dtypes.DType, device: str) -> Any:
@@ -214,9 +196,3 @@ def at_top_level() -> Iterator[None]:
   """Leaves every `cond`, function, control dependency and name scope."""
   with ops.init_scope(), ops.get_default_graph().name_scope(None):
     yield
-
-
-def _register(key: Any, group: List[Any]) -> None:
-  graph = tf_compat.outer_graph()
-  if graph is not None:
-    graph.add_to_collection(key, group)

@@ -1,7 +1,7 @@
 """Every difference between TensorFlow versions, and every private name used.
 
 No other module tests a version or touches an underscored TensorFlow name, so
-porting to another TensorFlow means reading this file and running its test.
+porting to another TensorFlow means reading this file and running the tests.
 """
 
 import contextlib
@@ -23,9 +23,6 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import config, ops, versions
 from tensorflow.python.ops import control_flow_util, variable_scope
 from tensorflow.python.training import optimizer
-
-# True when this folder is part of TensorFlow, false in `tf_headroom`.
-IN_FORK = __name__.startswith("tensorflow")
 
 
 def _find(*paths: str) -> Any:
@@ -139,6 +136,15 @@ def keep_functional(if_op: ops.Operation) -> None:
   if_op._clear_attr("_lower_using_switch_merge")
 
 
+def capturer(graph: ops.Graph) -> Any:
+  """The function by which a branch takes in outer tensors; otherwise None."""
+  return getattr(graph, "capture", None)
+
+
+def set_capturer(branch: Any, capture: Callable[..., Any]) -> None:
+  branch.capture = capture
+
+
 def colocate(op: ops.Operation, others: Iterable[ops.Operation]) -> None:
   """Has an op that exists already placed on one device with `others`."""
   groups = {group for x in {op, *others} for group in x.colocation_groups()}
@@ -174,6 +180,12 @@ def is_stateful(op: ops.Operation) -> bool:
   return op._is_stateful
 
 
+def function_definition(graph: ops.Graph, name: str) -> Any:
+  """The `FunctionDef` of a branch, loop body or function that `graph` calls."""
+  function = graph._get_function(name)
+  return getattr(function, "cached_definition", None) or function.definition
+
+
 def replace_input(op: ops.Operation, index: int, tensor: Any) -> None:
   op._update_input(index, tensor)
 
@@ -194,6 +206,26 @@ def belongs_to(variable: Any, graph: Optional[ops.Graph]) -> bool:
   """Whether `variable` was made in `graph`; None stands for eagerly."""
   first = components(variable)[0]
   return (first.graph if first._in_graph_mode else None) is graph
+
+
+def has_snapshot(variable: Any) -> bool:
+  """Whether `variable` converts to one tensor, which was read beforehand."""
+  cached = getattr(variable, "_cached_value", None)
+  return hasattr(variable, "_snapshot") or cached is not None
+
+
+@contextlib.contextmanager
+def reading_afresh(variables: Iterable[Any]) -> Iterator[None]:
+  """In the block, these are read anew, not through an earlier snapshot."""
+  with contextlib.ExitStack() as undo:
+    for variable in variables:
+      field, fresh = "_cached_value", None
+      if hasattr(variable, "_snapshot"):  # A reference variable.
+        with ops.colocate_with(variable.op):
+          field, fresh = "_snapshot", variable.read_value()
+      undo.callback(setattr, variable, field, getattr(variable, field))
+      setattr(variable, field, fresh)
+    yield
 
 
 def scope_counts() -> Dict[str, int]:
@@ -223,6 +255,11 @@ def get_checkpoint_state(folder: str) -> Any:
   ).get_checkpoint_state(folder)
 
 
+def is_object_based(reader: Any) -> bool:
+  """Whether a `tf.train.Checkpoint` wrote what `reader` reads."""
+  return reader.has_tensor("_CHECKPOINTABLE_OBJECT_GRAPH")
+
+
 def wrap_bulk_restore(saver: Any, wrap: Callable[..., List[Any]]) -> None:
   """Has an unbuilt Saver read through `wrap(read, saveables)`."""
   default = _find("training.saver:BulkSaverBuilder")
@@ -246,6 +283,16 @@ def track(owner: Any, child: Any, name: str) -> None:
 
 def uses_locking(opt: optimizer.Optimizer) -> bool:
   return getattr(opt, "_use_locking", False)
+
+
+def syncs_by_itself(opt: optimizer.Optimizer) -> bool:
+  """Whether it is a synchronous optimizer of the Recommenders Addons."""
+  return getattr(opt, "_custom_sync", False)
+
+
+def is_policy(value: Any, ours: type) -> bool:
+  """Whether `value` is a LossScale, ours or stock."""
+  return isinstance(value, (ours, stock("loss_scale").LossScale))
 
 
 def scale_weights(loss_scale: Any) -> List[Any]:

@@ -54,7 +54,7 @@ class Window:
     self._tallies = like.tallies
     self._layout = like.layout()
     self._global_step = None
-    self._name_scope = wrapper.name_scope()
+    self._name_scope = branching.name_scope()
     self._shared = shared_variables.SharedVariables()
 
     devices = [buffers.device_of(variable) for variable in self._variables]
@@ -147,7 +147,7 @@ class Window:
     with self.replicas.on(0):
       # Sum over replicas, and divide.
       held[0][-1] = self.ledger.begin_close(held[0][-1])
-      *totals, weight = self._exchange.sum(held)
+      *totals, weight = self._exchange.sum(held, self.state.prefix)
       count = len(self._variables)
       gradients = [gradient_ops.merge_rows(total) for total in totals[:count]]
       if self._settings.reduction == "mean":

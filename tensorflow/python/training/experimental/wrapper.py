@@ -146,14 +146,6 @@ def check_replica_context() -> None:
     )
 
 
-def name_scope() -> str:
-  """The current name scope, in the form that `as_if_unwrapped` takes."""
-  if context.executing_eagerly():
-    return ""
-  scope = ops.get_default_graph().get_name_scope()
-  return scope and scope + "/"
-
-
 @contextlib.contextmanager
 def as_if_unwrapped(outer_name_scope: str) -> Iterator[None]:
   """Hides a `cond` from what is built inside it.
