@@ -1,9 +1,16 @@
 """A whole batch's gradients in one run, from one small piece at a time."""
 
-from typing import Any, Callable, Dict, List, NamedTuple, Tuple
+from typing import Any, Callable, Dict, List, NamedTuple, Sequence, Tuple
 
+from absl import logging
 from tensorflow.python.framework import dtypes, ops
-from tensorflow.python.ops import array_ops, gradients_impl, math_ops, variables
+from tensorflow.python.ops import (
+  array_ops,
+  control_flow_ops,
+  gradients_impl,
+  math_ops,
+  variables,
+)
 from tensorflow.python.util import nest
 
 from . import (
@@ -20,9 +27,10 @@ from . import (
 )
 
 _DIFFERS = (
-  "`loss_fn` is built twice, and used other variables or losses the second "
-  "time. Make its variables and lookups beforehand or with `tf.get_variable`, "
-  "add the same losses on every call, and keep no tensor between calls."
+  "`loss_fn` is built twice, and used other variables, losses or updates the "
+  "second time. Make its variables and lookups beforehand or with "
+  "`tf.get_variable`, collect only each call's own losses and updates, and "
+  "keep no tensor between calls."
 )
 
 
@@ -59,7 +67,7 @@ def microbatch_gradients(
     loss_fn: Maps a piece of `batch` to its mean loss, or to `(loss, weight)` if
       the mean is not over its examples. It is called twice while the graph is
       built, and may make variables. The `UPDATE_OPS` that it adds run once per
-      piece, and leave that collection.
+      piece, and leave that collection. Its summaries are dropped.
     batch: A nest of tensors that share their first dimension.
     micro_batch_size: The most examples in a piece.
     var_list: What to differentiate by; by default, all trainable variables.
@@ -82,22 +90,30 @@ def microbatch_gradients(
   )
   shared = shared_variables.SharedVariables()
 
-  def evaluate(index: Any) -> _Copy:
+  def evaluate(index: Any, changing: Sequence[Any] = ()) -> _Copy:
     piece, size = source.get(index)
     with pieces.kept_out_of_collections(piece) as collected, shared.building():
-      loss, weight = _loss_and_weight(loss_fn(piece), size)
+      with pieces.seeing_earlier_writes(changing, size):
+        loss, weight = _loss_and_weight(loss_fn(piece), size)
       pairs = _differentiate(loss, var_list, optimizer)
     return _Copy(piece, loss, weight, pairs, collected)
 
   # This copy never runs. It makes the variables and shows what must be summed.
+  start = control_flow_ops.no_op()
   first = evaluate(0)
+  changing = pieces.snapshots_outdated_since(start)
+  if first.collected.get(ops.GraphKeys.SUMMARIES):
+    logging.warning(
+      "Summaries made in `loss_fn` cannot be fetched, and are dropped. "
+      "Summarise what `microbatch_gradients` returns, or a variable."
+    )
   sample_loss, sample = first.loss, first.pairs
   var_list = [variable for _, variable in sample]
   summed = [(sample_loss, None)] + [p for p in sample if p[0] is not None]
   zeros = [_zero(*pair) for pair in summed]
 
   def add_piece(index: Any, totals: List[Any]) -> List[Any]:
-    _, loss, weight, pairs, collected = copy = evaluate(index)
+    _, loss, weight, pairs, collected = copy = evaluate(index, changing)
     if _outline(copy) != _outline(first):
       raise ValueError(_DIFFERS)
     weighting = sums.Weighting(weight)
@@ -107,9 +123,7 @@ def microbatch_gradients(
     return [*added, branching.after(update_ops, totals[-1] + weight)]
 
   zeros.append(array_ops.zeros([], dtypes.float64))
-  *totals, weight = branching.loop(
-    source.count, add_piece, zeros, nest.map_structure(lambda z: z.shape, zeros)
-  )
+  *totals, weight = _loop(source.count, add_piece, zeros)
   _check_replaces(first, nest.flatten([totals, weight]))
   totals = [_as_gradient(t, v) for t, (_, v) in zip(totals, summed)]
   divisor = array_ops.where_v2(weight > 0, weight, array_ops.ones_like(weight))
@@ -120,6 +134,19 @@ def microbatch_gradients(
   )
   pairs = [(None if g is None else means.pop(0), v) for g, v in sample]
   return loss, pairs, math_ops.cast(weight, gradient_ops.wide_dtype(loss.dtype))
+
+
+def _loop(count: Any, body: Callable[..., Any], zeros: List[Any]) -> Any:
+  shapes = nest.map_structure(lambda zero: zero.shape, zeros)
+  try:
+    return branching.loop(count, body, zeros, shapes)
+  except ValueError as error:
+    if "in different while loops" not in str(error):
+      raise
+    raise ValueError(
+      "A piece's gradient cannot pass through a `while_loop`, such as an "
+      "RNN's, that was built outside `loss_fn`. Build it inside."
+    ) from error
 
 
 def _loss_and_weight(result: Any, size: Any) -> Tuple[Any, Any]:

@@ -11,6 +11,8 @@ from .loss_scale_optimizer import MixedPrecisionLossScaleOptimizer
 from .microbatch import microbatch_gradients
 from .recomputing_optimizer import RecomputingOptimizer
 
+lib.use_two_cpus()
+
 in_all_modes = parameterized.named_parameters(lib.MODES)
 
 
@@ -165,6 +167,74 @@ class MicrobatchTest(lib.TestCase):
         w, kept = tf.Variable(1.0), []
         frozen = [tf.Variable(2.0, trainable=False) for _ in range(2)]
         microbatch_gradients(loss_fn, tf.ones([4]), 2)
+
+  @parameterized.parameters(
+    (mode[1:], place) for mode in lib.MODES for place in ("cached", "remote")
+  )
+  def test_each_piece_sees_the_last_ones_updates(self, mode, place):
+    def loss_fn(x):
+      options = {"caching_device": lib.CPUS[0]} if place == "cached" else {}
+      with tf.device(lib.CPUS[1]):
+        mean = tf.Variable(0.0, False, name="mean", **options)
+        w = tf.Variable(1.0, name="w", **options)
+      with tf.device(lib.CPUS[0]):
+        moved = (mean + tf.reduce_mean(x)) / 2
+      tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, mean.assign(moved))
+      return tf.reduce_mean(w * x)
+
+    with lib.graph(*mode):
+      x = tf.constant([0.0, 2, 3, 5, 8])
+      _, [(gradient, _)], _ = microbatch_gradients(loss_fn, x, 2)
+      (mean,) = tf.global_variables("mean")
+      after = mean + 0
+      with lib.start() as session:
+        self.assertAllClose(session.run(gradient), 3.6)
+        self.assertEqual(session.run(after), 1 / 8 + 4 / 4 + 8 / 2)
+
+  def test_keras_updates_run_if_they_are_collected(self):
+    def loss_fn(x):
+      earlier = len(layer.updates)
+      y = layer(x, training=True)
+      for update in layer.updates[earlier:]:
+        tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, update)
+      return tf.reduce_mean(tf.sin(y))
+
+    if not hasattr(tf.keras.layers.Layer, "updates"):
+      self.skipTest("Keras 3 layers have no `updates`.")
+    with lib.graph():
+      layer = tf.keras.layers.BatchNormalization(momentum=0.5)
+      x = tf.constant([[0.0], [2], [3], [5], [8]])
+      loss, _, _ = microbatch_gradients(loss_fn, x, 2)
+      with lib.start() as session:
+        session.run(loss)
+        self.assertEqual(session.run(layer.moving_mean), 1 / 8 + 4 / 4 + 8 / 2)
+
+  def test_summaries_are_dropped_with_a_warning(self):
+    def loss_fn(x):
+      tf.summary.scalar("largest", tf.reduce_max(x))
+      return tf.reduce_mean(w * x)
+
+    with lib.graph(), self.assertLogs("absl", "WARNING") as logs:
+      w = tf.Variable(1.0)
+      microbatch_gradients(loss_fn, tf.ones([4]), 2)
+      self.assertIsNone(tf.summary.merge_all())
+    self.assertRegex(logs.output[0], "Summaries made in `loss_fn`")
+
+  def test_complex_gradients_are_refused(self):
+    with lib.graph(), self.assertRaisesRegex(ValueError, "Complex.*two var"):
+      z = tf.Variable(1 + 2j)
+      microbatch_gradients(
+        lambda x: tf.reduce_mean(tf.abs(z) * x), np.ones(4), 2
+      )
+
+  def test_a_trained_v1_loop_outside_is_refused(self):
+    with lib.graph(False, False):
+      w = tf.Variable(1.0)
+      _, batch = tf.while_loop(
+        lambda i, _: i < 2, lambda i, h: (i + 1, h * w), (0, tf.ones([4]))
+      )
+      with self.assertRaisesRegex(ValueError, "outside `loss_fn`. Build it in"):
+        microbatch_gradients(tf.reduce_mean, batch, 2)
 
   def test_bad_input(self):
     with lib.graph():

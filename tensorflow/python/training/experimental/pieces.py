@@ -1,13 +1,13 @@
-"""Cuts a batch into pieces, and keeps their ops out of the collections."""
+"""Cuts a batch into pieces, and sets the scopes that each is built in."""
 
 import contextlib
-from typing import Any, Dict, Iterator, List, Tuple
+from typing import Any, Dict, Iterator, List, Sequence, Tuple
 
 from tensorflow.python.framework import ops
-from tensorflow.python.ops import array_ops, math_ops
+from tensorflow.python.ops import array_ops, math_ops, variables
 from tensorflow.python.util import nest
 
-from . import ancestry, branching, tf_compat
+from . import ancestry, branching, tf_compat, writes
 
 _DISAGREE = "The tensors of `batch` must share their first dimension, got"
 
@@ -90,6 +90,28 @@ def kept_out_of_collections(piece: Any) -> Iterator[Dict[str, List[Any]]]:
       (taken.setdefault(key, []) if is_for_piece(key, item) else items).append(
         item
       )
+
+
+def snapshots_outdated_since(start: ops.Operation) -> List[Any]:
+  """The variables with a snapshot that an op made after `start` may write."""
+  known = variables.global_variables() + variables.local_variables()
+  parts = [part for whole in known for part in tf_compat.components(whole)]
+  return [
+    v for v in parts if tf_compat.has_snapshot(v) and writes.since(start, v)
+  ]
+
+
+@contextlib.contextmanager
+def seeing_earlier_writes(written: Sequence[Any], turn: Any) -> Iterator[None]:
+  """Has the block read `written` only once the tensor `turn` has its value.
+
+  A parameter server or a `caching_device` would give every piece the value from
+  before the loop, and moving averages would go wrong.
+  """
+  with contextlib.ExitStack() as scopes:
+    with ops.control_dependencies([turn]):
+      scopes.enter_context(tf_compat.reading_afresh(written))
+    yield
 
 
 def _checked(value: Any) -> tf_compat.Tensor:
