@@ -25,6 +25,7 @@ from . import (
   recompute_rewire,
   recompute_sizes,
   tf_compat,
+  writes,
 )
 
 # For each graph, the [after, up to] op ids of its outermost scopes, in order.
@@ -75,7 +76,7 @@ def recompute_gradients(
 
   def differentiate() -> gradient_ops.Pairs:
     # As an optimizer does, lest an update overtake the gradient of an input.
-    gate = any(map(_is_reference, xs))
+    gate = any(map(writes.is_reference, xs))
     gradients = gradients_impl.gradients(ys, xs, grad_ys, gate_gradients=gate)
     return list(zip(gradients, xs))
 
@@ -180,6 +181,10 @@ def with_recomputation(
       [x for _, x in pairs if hasattr(x, "assign")],
     )
     buffers = recompute_sizes.activations(passes)
+    for _, x in pairs:
+      # From a copy of `x`, a second derivative would find no way back to `x`.
+      if _ops_in(graph, [x]) and x.name in buffers:
+        buffers[x.name].pinned = True
     plan = _plan(graph, buffers, checkpoints, memory_budget)
     if not plan:
       return result
@@ -187,7 +192,7 @@ def with_recomputation(
       copies = recompute_rewire.rewire(passes, buffers, plan)
       # In a function, a placeholder may stand for a reference variable.
       if not graph.building_function and not any(
-        recompute_graph.is_reference(a.tensor) for a in buffers.values()
+        writes.is_reference(a.tensor) for a in buffers.values()
       ):
         return result
       waits = recompute_rewire.waits_for_copies(passes, copies)
@@ -201,10 +206,6 @@ def with_recomputation(
 def _is_symbolic(value: Any) -> bool:
   is_tensor = isinstance(value, tf_compat.Tensor)
   return is_tensor and not isinstance(value, ops.EagerTensor)
-
-
-def _is_reference(x: Any) -> bool:
-  return hasattr(x, "dtype") and recompute_graph.is_reference(x)
 
 
 def _ops_in(graph: ops.Graph, values: Sequence[Any]) -> List[ops.Operation]:
@@ -223,7 +224,7 @@ def _after_readers(gradient: Any, x: Any, waits: Dict[Any, Any]) -> Any:
   """Holds back the update of `x`, which would overwrite what copies read."""
   if gradient is None or resource_variable_ops.is_resource_variable(x):
     return gradient  # A resource variable is copied on write.
-  readers = waits.get(x.op if _is_reference(x) else None, waits[None])
+  readers = waits.get(x.op if writes.is_reference(x) else None, waits[None])
   with ops.device(gradient.device), ops.control_dependencies(readers):
     return gradient_ops.map_values(array_ops.identity, gradient)
 

@@ -14,7 +14,7 @@ from tensorflow.python.ops import (
   gen_spectral_ops,
 )
 
-from . import ancestry, tf_compat
+from . import ancestry, tf_compat, writes
 
 Op = Any  # An Operation.
 
@@ -79,10 +79,6 @@ def _in_order(unordered: Set[Op]) -> List[Op]:
   return order
 
 
-def is_reference(tensor: tf_compat.Tensor) -> bool:
-  return tensor.dtype != tensor.dtype.base_dtype
-
-
 def is_pure(op: Op) -> bool:
   """Whether `op` only maps the values of its inputs to its outputs."""
   return (
@@ -90,7 +86,7 @@ def is_pure(op: Op) -> bool:
     and not op.type.startswith(_IMPURE)
     and not tf_compat.is_stateful(op)
     and all(
-      t.dtype.is_numpy_compatible and not is_reference(t)
+      t.dtype.is_numpy_compatible and not writes.is_reference(t)
       for t in (*op.inputs, *op.outputs)
     )
   )
@@ -187,15 +183,17 @@ class Passes:
     for op in ancestry.ancestors(
       [*self.forward, *(u for u in updates if isinstance(u, ops.Operation))]
     ):
-      if op.type not in ENTRANCES and any(map(is_reference, op.outputs)):
+      if op.type not in ENTRANCES and any(map(writes.is_reference, op.outputs)):
         written = op.outputs[0]
-        while written.op.inputs and is_reference(written.op.inputs[0]):
+        while written.op.inputs and writes.is_reference(written.op.inputs[0]):
           written = written.op.inputs[0]
           steady.discard(written.name)
     changing = set()
     for op in self.forward:
       if not op.inputs:
-        if any(is_reference(t) and t.name not in steady for t in op.outputs):
+        if any(
+          writes.is_reference(t) and t.name not in steady for t in op.outputs
+        ):
           changing.add(op)
       elif any(t.op in changing for t in op.inputs):
         # Beside a view, `v * 1` or `v[:3]` can share the buffer.
@@ -206,7 +204,9 @@ class Passes:
           for t in op.inputs
         )
         passes_on = op.type in (*_MERGES, "IdentityN")
-        if passes_on or not is_mixed or any(map(is_reference, op.outputs)):
+        if (
+          passes_on or not is_mixed or any(map(writes.is_reference, op.outputs))
+        ):
           changing.add(op)
     return changing
 

@@ -12,6 +12,9 @@ from . import recompute_graph, recompute_plan, tf_compat
 Op = Any  # An Operation.
 Tensor = Any
 
+# Dropout draws, stretches, shifts and compares.
+_MASK_DEPTH = 4
+
 
 def rewire(
   passes: recompute_graph.Passes,
@@ -221,6 +224,8 @@ def _delay_mask(passes: recompute_graph.Passes, op: Op) -> None:
   """
   if op.type != "Cast" or op.inputs[0].dtype != dtypes.bool:
     return
+  if not _is_drawn(op.inputs[0].op, _MASK_DEPTH):
+    return  # A padding mask may be fetched without the activation's feeds.
   users = [u for u in op.outputs[0].consumers() if u in passes.position]
   if len(users) == 1 and users[0].type == "Mul":
     for tensor in users[0].inputs:
@@ -229,6 +234,13 @@ def _delay_mask(passes: recompute_graph.Passes, op: Op) -> None:
       if is_older and other in passes.copyable:
         if other not in op.control_inputs:
           tf_compat.add_control_input(op, other)
+
+
+def _is_drawn(op: Op, depth: int) -> bool:
+  """Whether a random op lies at most `depth` ops before `op`."""
+  return "Random" in op.type or (
+    depth > 0 and any(_is_drawn(t.op, depth - 1) for t in op.inputs)
+  )
 
 
 def waits_for_copies(

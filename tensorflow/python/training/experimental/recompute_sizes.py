@@ -4,7 +4,7 @@ from typing import Dict, List, Sequence, Set
 
 from tensorflow.python.ops import control_flow_util
 
-from . import recompute_graph, tf_compat
+from . import recompute_graph, tf_compat, writes
 
 # The length assumed for a dimension that is unknown until the run.
 GUESS = 32
@@ -23,7 +23,6 @@ class Activation:
     elements: How many numbers it holds, perhaps by a guess.
     size: Its bytes; 0 for a weight, a constant or a fed value.
     guessed: Whether the static shape leaves `size` open.
-    sources: The activations that its op reads.
     readers: The activations whose ops read it.
     saved: Whether the backward pass reads it.
     pinned: Whether it must be kept, if it is needed at all.
@@ -32,7 +31,6 @@ class Activation:
   def __init__(self, tensor: tf_compat.Tensor, position: int, elements: float):
     self.tensor, self.position, self.elements = tensor, position, elements
     self.size = 0
-    self.sources: List[Activation] = []
     self.readers: List[Activation] = []
     self.guessed = self.saved = self.pinned = False
 
@@ -52,7 +50,7 @@ def activations(passes: recompute_graph.Passes) -> Dict[str, Activation]:
       and op.inputs[0].op in resident
     ):
       resident.add(op)
-    elif any(map(recompute_graph.is_reference, op.outputs)):
+    elif any(map(writes.is_reference, op.outputs)):
       resident.add(op)
     if is_view and op in passes.copyable:
       found[op.outputs[0].name] = sources[0]
@@ -67,7 +65,6 @@ def activations(passes: recompute_graph.Passes) -> Dict[str, Activation]:
         new.size = int(elements * (tensor.dtype.size if is_numeric else 4))
         is_sized = is_numeric and tensor.shape.is_fully_defined()
         new.guessed = not is_sized or _in_inner_loop(op, passes.start)
-      new.sources = sources
       for source in sources:
         source.readers.append(new)
       # Keeping what is not a float keeps dropout's boolean mask, in place of

@@ -74,6 +74,24 @@ class GradientTest(recompute_testlib.TestCase):
     self.assert_plain_gradients(_loss(chain(x, 3)))
     self.assertEqual(copies("Tanh"), [x.op.name])
 
+  def test_a_second_derivative_by_an_activation(self):
+    mixed = 0.3 * dense(_input()) + 0.5
+    y = _loss(chain(mixed, 9))
+    firsts = recompute.recompute_gradients(y, mixed), tf.gradients(y, mixed)
+    self.assertNotEmpty(copies())
+    seconds = [tf.gradients(tf.nn.l2_loss(g), mixed) for (g,) in firsts]
+    self.assert_same(self.start(), *seconds)
+
+  def test_a_padding_mask_needs_no_more_feeds_than_before(self):
+    lengths = tf.placeholder(tf.int32, [8])
+    h = chain(tf.placeholder(tf.float32, [8, 4]), 3)
+    with recompute.recompute_scope():
+      mask = tf.cast(tf.sequence_mask(lengths, 4), tf.float32)
+      loss = _loss(chain(h * mask, 3))
+    recompute.recompute_gradients(loss, tf.trainable_variables())
+    self.assertNotEmpty(copies("Cast"))
+    self.assertEqual(self.start().run(mask, {lengths: [2] * 8}).sum(), 16)
+
   def test_dropout_keeps_its_mask(self):
     x = tf.placeholder_with_default(tf.ones([200]), [200])
     with recompute.recompute_scope():
