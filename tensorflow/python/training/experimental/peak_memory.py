@@ -93,7 +93,7 @@ def measure_peak_memory(
     peaks[device] = sum(held.values())
     ranked = sorted(held.items(), key=lambda item: (-item[1], item[0]))
     largest[device] = [item for item in ranked[:_HOLDERS] if item[1] > 0]
-  return PeakMemory(results, peaks, largest, not _ran_xla(trace))
+  return PeakMemory(results, peaks, largest, not ran_xla(trace))
 
 
 def peaks_from_trace(run_metadata: config_pb2.RunMetadata) -> Dict[str, int]:
@@ -139,7 +139,8 @@ def _owner(device: str, allocator: str) -> str:
   return device.partition("/device:")[0] + "/device:CPU:0"
 
 
-def _ran_xla(trace: config_pb2.RunMetadata) -> bool:
+def ran_xla(trace: config_pb2.RunMetadata) -> bool:
+  """Whether a trace lacks buffers, since XLA does not report its own."""
   return any(
     node.timeline_label.partition(" = ")[2].startswith(_XLA_OPS)
     for device in trace.step_stats.dev_stats

@@ -60,6 +60,7 @@ class StatusHook(session_run_hook.SessionRunHook):
     self._folder = None if output_dir is None else os.fspath(output_dir)
     self._flush_at_end = flush_at_end
     self._log_peak_memory = log_peak_memory
+    self._warned_of_xla = False
 
   def begin(self) -> None:
     counters = self._optimizer.counters
@@ -123,9 +124,7 @@ class StatusHook(session_run_hook.SessionRunHook):
       return
     now, step = run_values.results
     if self._log_peak_memory and run_values.run_metadata.step_stats.dev_stats:
-      peaks = peak_memory.peaks_from_trace(run_values.run_metadata)
-      for device, peak in peaks.items():
-        self._peaks[device] = max(peak, self._peaks.get(device, 0))
+      self._note_peaks(run_values.run_metadata)
     if now.skipped_updates > self._last.skipped_updates:
       self._note_skip(now)
     if now.updates // self._period > self._last.updates // self._period:
@@ -142,6 +141,16 @@ class StatusHook(session_run_hook.SessionRunHook):
       self._report(now, step)
       if self._folder:
         self._save(session, step)
+
+  def _note_peaks(self, trace: config_pb2.RunMetadata) -> None:
+    for device, peak in peak_memory.peaks_from_trace(trace).items():
+      self._peaks[device] = max(peak, self._peaks.get(device, 0))
+    if not self._warned_of_xla and peak_memory.ran_xla(trace):
+      self._warned_of_xla = True
+      logging.warning(
+        "XLA ran, and a trace does not show its buffers, so peak_memory_mib is "
+        "too low. To measure, turn XLA off."
+      )
 
   def _note_skip(self, now: Any) -> None:
     window = now.updates + now.skipped_updates

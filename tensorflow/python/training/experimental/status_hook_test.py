@@ -102,17 +102,36 @@ class StatusHookTest(lib.TestCase):
           session.run(r.train_op, {r.g: 1 if i % period else np.nan})
     self.assertLen([x for x in logs.output if "were skipped" in x], warnings)
 
-  def test_peak_memory(self):
+  def test_peak_memory_of_the_first_window_and_before_each_report(self):
     folder = self.path()
-    with lib.graph():
-      w = tf.Variable(1.0)
+    with lib.graph(), self.assertLogs("absl", "INFO") as logs:
+      w, mib = tf.Variable(1.0), tf.placeholder(tf.int32, [])
       opt = AccumulatingOptimizer(lib.SGD(1.0), 2)
-      train_op = opt.minimize(tf.reduce_sum(w * tf.random.normal([2**20])))
-      hook = StatusHook(opt, output_dir=folder, log_peak_memory=True)
+      noise = tf.random.normal([mib * 2**18])
+      train_op = opt.minimize(w * tf.reduce_max(noise))
+      hook = StatusHook(
+        opt, every_n_updates=3, output_dir=folder, log_peak_memory=True
+      )
       with tf.train.MonitoredSession(hooks=[hook]) as session:
-        session.run(train_op)
-    (peak,) = [v[1] for tag, v in summaries(folder).items() if "peak" in tag]
-    self.assertBetween(peak, 4, 17)
+        # The windows that hold a 9 are not traced.
+        for size in [1, 4, 9, 9, 1, 1, 9, 9, 9, 9, 2, 1]:
+          session.run(train_op, {mib: size})
+    (peaks,) = [v for tag, v in summaries(folder).items() if "peak" in tag]
+    self.assertAllClose(peaks, {3: 4, 6: 2}, atol=0.1)
+    self.assertRegex(logs.output[0], r"updates = 3.*peak_memory_mib.* = 4\.0")
+
+  def test_peak_memory_under_xla_warns_once(self):
+    with lib.graph(), self.assertLogs("absl", "WARNING") as logs:
+      w, x = tf.Variable(1.0), tf.placeholder(tf.float32, [8])
+      with tf.xla.experimental.jit_scope():
+        loss = tf.reduce_sum(tf.sin(w * x))
+      opt = AccumulatingOptimizer(lib.SGD(1.0), 2)
+      train_op = opt.minimize(loss)
+      hook = StatusHook(opt, log_peak_memory=True)
+      with tf.train.MonitoredSession(hooks=[hook]) as session:
+        for _ in range(2):
+          session.run(train_op, {x: np.ones(8)})
+    self.assertLen([line for line in logs.output if "XLA ran" in line], 1)
 
   @parameterized.parameters("dynamic", 2**15)
   def test_around_a_loss_scale_optimizer(self, scale):
