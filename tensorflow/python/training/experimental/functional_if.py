@@ -2,7 +2,7 @@
 
 Lowered to Switch and Merge, a `cond` costs time for each tensor that its
 branches use, in every run. An `If` costs time for each of its inputs, so its
-branches open slots and sums by name instead of being handed them.
+branches open variables by name instead of being handed them.
 """
 
 from typing import Any, Callable, Dict, Optional, Set
@@ -63,7 +63,17 @@ def cond(
 
     return branch
 
-  result = tf_compat.cond(predicate, opening(true_fn), opening(false_fn))
+  def last_branch() -> Any:
+    value = opening(false_fn)()
+    if enclosing:  # What it takes in from now on are the inputs of this `If`.
+      enclosing.only_passes_on = True
+    return value
+
+  try:
+    result = tf_compat.cond(predicate, opening(true_fn), last_branch)
+  finally:
+    if enclosing:
+      enclosing.only_passes_on = False
   if_op = result.op.inputs[0].op
   tf_compat.keep_functional(if_op)
   if handles and not enclosing:
@@ -75,12 +85,13 @@ def cond(
 class _Opener:
   """Stands in for a branch's `capture`, and opens variables in the branch.
 
-  Weights are captured as usual, since `tf.gradients` finds no way from a copy
-  of a handle back to its variable.
+  A weight that the branch itself uses is captured as usual, since
+  `tf.gradients` finds no way from a copy of a handle back to its variable.
 
   Attributes:
     home: The Session's graph.
     handles: The handle ops of `home` that the outermost `If` has copied.
+    only_passes_on: Whether the branch is gathering an inner `If`'s inputs.
   """
 
   def __init__(
@@ -88,13 +99,14 @@ class _Opener:
   ) -> None:
     self.home = home
     self.handles = handles
+    self.only_passes_on = False
     self._branch = branch
     self._capture = tf_compat.capturer(branch)
     self._opened: Dict[ops.Operation, tf_compat.Tensor] = {}
 
   def __call__(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     at_home = getattr(tensor, "graph", None) is self.home
-    if not at_home or not _notes(self.home).may_open(tensor.op):
+    if not at_home or not self._may_open(tensor.op):
       return self._capture(tensor, *args, **kwargs)
     op = tensor.op
     if op not in self._opened:
@@ -104,6 +116,11 @@ class _Opener:
       self._opened[op] = copy.outputs[0]
       self.handles.add(op)
     return self._opened[op]
+
+  def _may_open(self, op: ops.Operation) -> bool:
+    return op.type == _HANDLE and (
+      self.only_passes_on or _notes(self.home).is_no_weight(op)
+    )
 
 
 def _opener_of(graph: ops.Graph) -> Optional[_Opener]:
@@ -134,9 +151,9 @@ class _Notes:
       self._trainable = {v.op for v in known if self._suit and v.trainable}
     return self._suit
 
-  def may_open(self, op: ops.Operation) -> bool:
-    """Whether `op` is the handle of our own state, or of a slot."""
-    if op.type != _HANDLE or op in self._trainable:
+  def is_no_weight(self, op: ops.Operation) -> bool:
+    """Whether the handle `op` is of our own state, or of a slot."""
+    if op in self._trainable:
       return False
     group = op.colocation_groups()[0].decode()[len("loc:@") :]
     return op in self.bookkeeping or (

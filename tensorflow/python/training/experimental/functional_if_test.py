@@ -16,13 +16,16 @@ def ran(session, fetches):
   return [n.timeline_label.split("= ")[-1].split("(")[0] for n in nodes]
 
 
-def momentum_weights(make_weights, make_optimizer, runs, config=None):
+def momentum_weights(
+  make_weights, make_optimizer, runs, config=None, device=""
+):
   """Trains two weights; returns them after `runs` runs and any flush."""
   with lib.graph():
     weights, loss = make_weights()
     opt = make_optimizer(tf.train.MomentumOptimizer(0.1, 0.5))
-    train_op = opt.minimize(loss, var_list=weights)
-    flush = opt.flush() if hasattr(opt, "flush") else []
+    with tf.device(device):
+      train_op = opt.minimize(loss, var_list=weights)
+      flush = opt.flush() if hasattr(opt, "flush") else []
     with lib.start(**(config or {})) as session:
       for _ in range(runs):
         session.run(train_op)
@@ -49,6 +52,8 @@ class FormTest(lib.TestCase):
     idle, closing = ran(session, train_op), ran(session, train_op)
     self.assertEqual(idle.count("If"), 1)
     self.assertLess(idle.count("VarHandleOp"), 3 * len(weights))
+    (if_op,) = [op for op in session.graph.get_operations() if op.type == "If"]
+    self.assertLess(len(if_op.inputs), 5)
     self.assertEqual(closing.count("ResourceApplyAdam"), len(weights))
     self.assertNotIn("Switch", idle + closing)
 
@@ -102,7 +107,17 @@ class ExactnessTest(lib.TestCase):
       momentum_weights(decayed, lambda opt: opt, runs=3),
     )
 
-  @parameterized.parameters("made", "read", "pruned")
+  def test_an_outermost_branch_can_differentiate_too(self):
+    self.enter(lib.graph())
+    (a, b), _ = two_weights()
+    slope = branching.cond(
+      tf.placeholder_with_default(True, []),
+      lambda: tf.stack(tf.gradients(a * a * b, [a, b])),
+      lambda: tf.zeros([2]),
+    )
+    self.assertAllEqual(self.enter(lib.start()).run(slope), [-4, 1])
+
+  @parameterized.parameters("made", "read", "pruned", "scoped")
   def test_it_follows_the_weights_to_another_device(self, how):
     def placed():
       with tf.device("" if how == "read" else lib.CPUS[1]):
@@ -118,6 +133,7 @@ class ExactnessTest(lib.TestCase):
         lambda opt: AccumulatingOptimizer(opt, 2),
         runs=5,
         config={"graph_options": options},
+        device=lib.CPUS[0] if how == "scoped" else "",
       ),
       momentum_weights(placed, lambda opt: opt, runs=3),
     )

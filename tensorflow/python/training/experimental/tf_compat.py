@@ -15,6 +15,7 @@ from typing import (
   Iterator,
   List,
   Optional,
+  Set,
   Tuple,
 )
 
@@ -145,9 +146,10 @@ def set_capturer(branch: Any, capture: Callable[..., Any]) -> None:
   branch.capture = capture
 
 
-def colocate(op: ops.Operation, others: Iterable[ops.Operation]) -> None:
+def colocate(op: ops.Operation, others: Set[ops.Operation]) -> None:
   """Has an op that exists already placed on one device with `others`."""
   groups = {group for x in {op, *others} for group in x.colocation_groups()}
+  op._set_device(max(x.device for x in others))
   names = attr_value_pb2.AttrValue.ListValue(s=sorted(groups))
   op._set_attr("_class", attr_value_pb2.AttrValue(list=names))
 
