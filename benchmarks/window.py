@@ -23,7 +23,10 @@ import timing
 import tf_headroom as hr
 
 FLAGS = flags.FLAGS
-flags.DEFINE_integer("rounds", 60, "Interleaved rounds.", lower_bound=1)
+flags.DEFINE_integer(
+  "rounds", 20, "Interleaved rounds per build.", lower_bound=1
+)
+flags.DEFINE_integer("builds", 4, "Times to build all anew.", lower_bound=1)
 flags.DEFINE_bool("quick", False, "Tiny models, to check that all of it runs.")
 flags.DEFINE_list("only", [], "The contenders to run, besides the floor.")
 
@@ -146,15 +149,24 @@ def contenders(shape: Tuple[int, int]) -> Dict[str, Window]:
   return found
 
 
+def measure(
+  shape: Tuple[int, int], builds: int, rounds: int
+) -> Dict[str, np.ndarray]:
+  """Seconds per round. Where a session's buffers land moves it by about 2%."""
+  parts = [timing.interleave(contenders(shape), rounds) for _ in range(builds)]
+  return {name: np.concatenate([p[name] for p in parts]) for name in parts[0]}
+
+
 def main(_: List[str]) -> None:
   tf.logging.set_verbosity(tf.logging.ERROR)
   tf.enable_resource_variables()
   tf.enable_control_flow_v2()
   columns = []
   for shape in MODELS.values():
-    seconds = timing.interleave(
-      contenders((2, 8) if FLAGS.quick else shape),
-      1 if FLAGS.quick else FLAGS.rounds,
+    seconds = (
+      measure((2, 8), 1, 1)
+      if FLAGS.quick
+      else measure(shape, FLAGS.builds, FLAGS.rounds)
     )
     base = seconds.pop("floor")
     ratios = [timing.ratio(each, base) for each in seconds.values()]
