@@ -998,7 +998,6 @@ py_library(
     srcs = ["state.py"],
     deps = [
         ":branching",
-        ":functional_if",
         ":replicas",
         ":restoring",
         ":tf_compat",
@@ -1052,6 +1051,7 @@ py_test(
     srcs = ["step_count_test.py"],
     deps = [
         ":accumulating_optimizer",
+        ":branching",
         ":step_count",
         ":training_testlib",
         "//tensorflow:tensorflow_py",

@@ -11,7 +11,7 @@ from tensorflow.python.framework import dtypes, ops, tensor_shape
 from tensorflow.python.ops import array_ops, resource_variable_ops, variables
 from tensorflow.python.training.saving import saveable_object
 
-from . import branching, functional_if, replicas, restoring, tf_compat
+from . import branching, replicas, restoring, tf_compat
 
 # Not a string, so that a MetaGraph leaves this collection out.
 _PREFIXES = ("tf_headroom", "prefixes")
@@ -140,7 +140,6 @@ class State(tf_compat.SlotKeeper):
         name=f"{self.prefix}/{name}",
         shape=shape,
       )
-    functional_if.open_by_name(variable)
     self.made.append(variable)
     return variable
 

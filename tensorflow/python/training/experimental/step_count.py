@@ -2,7 +2,6 @@
 
 from typing import Any, Callable
 
-from tensorflow.python.eager import context
 from tensorflow.python.framework import ops, tensor_util
 from tensorflow.python.ops import control_flow_ops, math_ops, state_ops
 
@@ -37,7 +36,7 @@ def counted(
   start = control_flow_ops.no_op()
   with branching.following([target]):
     applied = update()
-  if not context.executing_eagerly():
+  if tf_compat.outer_graph() is not None:  # No op shows an eager write.
     moves = writes.since(start, copies[0])
     sure = ancestry.ancestors([applied]).intersection(moves) if moves else set()
     if sure and (on_servers or (len(moves) == 1 and _adds_one(start, *moves))):

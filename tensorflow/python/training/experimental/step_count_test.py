@@ -1,10 +1,12 @@
 """`global_step` rises by 1 per update, whatever else moves it."""
 
+from unittest import mock
+
 from absl.testing import parameterized
 import tensorflow.compat.v1 as tf
 from tensorflow.python.eager import context
 
-from . import step_count
+from . import branching, step_count
 from . import training_testlib as lib
 from .accumulating_optimizer import AccumulatingOptimizer
 
@@ -32,6 +34,9 @@ HABITS = {
     _maybe(), lambda: HABITS["adds_in_cond"](step), lambda: step + 0
   ),
   "adds_in_function": lambda step: tf.function(lambda: step.assign_add(1))(),
+  "adds_in_our_cond": lambda step: branching.when(
+    _maybe(), lambda: step.assign_add(1)
+  ),
   "adds_two": lambda step: step.assign_add(2),
   "adds_twice": lambda step: [step.assign_add(1), step.assign_add(1)],
   "drops_its_add": lambda step: [step.assign_add(1), tf.no_op()][1],
@@ -111,9 +116,14 @@ class StepCountTest(lib.TestCase):
           session.run(count)
         self.assertEqual(session.run(step), 3)
 
-  @parameterized.parameters((h, t) for h in HABITS for t in (False, True))
+  @parameterized.parameters(
+    (habit, traced) for habit in [*HABITS, "python"] for traced in (False, True)
+  )
   def test_eagerly_and_in_a_function(self, habit, traced):
-    with context.eager_mode():
+    def in_python(step):
+      return tf.py_function(lambda: step.assign_add(1), [], tf.int64)
+
+    with context.eager_mode(), mock.patch.dict(HABITS, python=in_python):
       w, step = tf.Variable(0.0), tf.Variable(0, dtype=tf.int64)
       opt = AccumulatingOptimizer(Inner(habit), 2)
 

@@ -15,7 +15,6 @@ from typing import (
   Iterator,
   List,
   Optional,
-  Set,
   Tuple,
 )
 
@@ -137,21 +136,9 @@ def keep_functional(if_op: ops.Operation) -> None:
   if_op._clear_attr("_lower_using_switch_merge")
 
 
-def capturer(graph: ops.Graph) -> Any:
-  """The function by which a branch takes in outer tensors; otherwise None."""
-  return getattr(graph, "capture", None)
-
-
-def set_capturer(branch: Any, capture: Callable[..., Any]) -> None:
-  branch.capture = capture
-
-
-def colocate(op: ops.Operation, others: Set[ops.Operation]) -> None:
-  """Has an op that exists already placed on one device with `others`."""
-  groups = {group for x in {op, *others} for group in x.colocation_groups()}
-  op._set_device(max(x.device for x in others))
-  names = attr_value_pb2.AttrValue.ListValue(s=sorted(groups))
-  op._set_attr("_class", attr_value_pb2.AttrValue(list=names))
+def captured(graph: ops.Graph, tensor: Any) -> Any:
+  """What stands for an outer `tensor` in a branch; elsewhere, `tensor`."""
+  return graph.capture(tensor) if graph.building_function else tensor
 
 
 def outer_control_inputs() -> List[Any]:

@@ -27,8 +27,7 @@ def since(start: ops.Operation, variable: Any) -> List[ops.Operation]:
   """The ops made after `start`, in its graph, that may write `variable`."""
   graph = start.graph
   if not is_reference(variable):
-    capture = tf_compat.capturer(graph)
-    pending = [capture(variable.handle) if capture else variable.handle]
+    pending = [tf_compat.captured(graph, variable.handle)]
   elif graph.building_function:
     return []  # A function gets only its value.
   else:
