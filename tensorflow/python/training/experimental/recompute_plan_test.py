@@ -43,6 +43,9 @@ def _penalised(x):
   for _ in range(64):
     x = dense(x)
     penalty += tf.reduce_mean(tf.square(x))
+    # The forward pass's order is the model's to fix; see docs/memory.md.
+    with tf.control_dependencies([penalty]):
+      x = tf.identity(x)
   return x + penalty
 
 
