@@ -344,6 +344,19 @@ py_library(
         ":gradient_ops",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_test(
+    name = "finiteness_test",
+    srcs = ["finiteness_test.py"],
+    deps = [
+        ":finiteness",
+        ":training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
     ],
 )
 
