@@ -9,7 +9,6 @@ from tensorflow.python.ops import (
   array_ops,
   control_flow_ops,
   resource_variable_ops,
-  variables,
 )
 from tensorflow.python.util import nest
 
@@ -61,7 +60,7 @@ def loop(count: Any, body: Callable[..., Any], values: Any, shapes: Any) -> Any:
     result = body(i, current)
     return after(nest.flatten(result), i + 1), result
 
-  known = variables.global_variables() + variables.local_variables()
+  known = tf_compat.all_variables()
   with contextlib.ExitStack() as scopes:
     if not all(map(resource_variable_ops.is_resource_variable, known)):
       scopes.enter_context(tf_compat.control_flow_v1())

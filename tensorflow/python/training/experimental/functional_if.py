@@ -15,7 +15,6 @@ from tensorflow.python.framework import config, ops
 from tensorflow.python.ops import (
   control_flow_util,
   resource_variable_ops,
-  variables,
 )
 
 from . import tf_compat
@@ -63,7 +62,7 @@ def cond(
 
 def _variables_suit(graph: ops.Graph) -> bool:
   """Whether all are plain resource variables on one device of this process."""
-  known = variables.global_variables() + variables.local_variables()
+  known = tf_compat.all_variables()
   count, suit = _verdicts.get(graph, (0, True))
   if count != len(known):  # Not for each `cond`, as each sparse sum builds one.
     suit = (

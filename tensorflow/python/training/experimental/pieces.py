@@ -4,7 +4,7 @@ import contextlib
 from typing import Any, Dict, Iterator, List, Sequence, Tuple
 
 from tensorflow.python.framework import ops
-from tensorflow.python.ops import array_ops, math_ops, variables
+from tensorflow.python.ops import array_ops, math_ops
 from tensorflow.python.util import nest
 
 from . import ancestry, branching, tf_compat, writes
@@ -94,7 +94,7 @@ def kept_out_of_collections(piece: Any) -> Iterator[Dict[str, List[Any]]]:
 
 def snapshots_outdated_since(start: ops.Operation) -> List[Any]:
   """The variables with a snapshot that an op made after `start` may write."""
-  known = variables.global_variables() + variables.local_variables()
+  known = tf_compat.all_variables()
   parts = [part for whole in known for part in tf_compat.components(whole)]
   return [
     v for v in parts if tf_compat.has_snapshot(v) and writes.since(start, v)

@@ -186,6 +186,12 @@ def add_control_input(op: ops.Operation, before: ops.Operation) -> None:
 # Variables and optimizers.
 
 
+def all_variables() -> List[Any]:
+  """The default graph's global and local variables."""
+  keys = ops.GraphKeys.GLOBAL_VARIABLES, ops.GraphKeys.LOCAL_VARIABLES
+  return [variable for key in keys for variable in ops.get_collection(key)]
+
+
 def components(variable: Any) -> List[Any]:
   """A distributed variable's local copies, or the variable itself."""
   return list(getattr(variable, "_values", [variable]))
