@@ -15,7 +15,7 @@ import timing
 import window
 
 import tf_headroom as hr
-from tf_headroom import cluster_testlib, training_testlib
+from tf_headroom._src.testing import cluster_testlib, training_testlib
 
 FLAGS = flags.FLAGS
 SHAPE = (6, 512)
@@ -111,7 +111,7 @@ def main(_: List[str]) -> None:
   shape, rounds = ((2, 8), 1) if FLAGS.quick else (SHAPE, FLAGS.rounds)
   with contextlib.ExitStack() as scopes:
     if importlib.util.find_spec("horovod"):
-      from tf_headroom import horovod_testlib
+      from tf_headroom._src.testing import horovod_testlib
 
       addresses, environments = (
         [],

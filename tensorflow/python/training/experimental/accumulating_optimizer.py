@@ -7,24 +7,18 @@ from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import math_ops
 from tensorflow.python.training import optimizer
 
-from . import (
-  arguments,
-  branching,
-  gradient_ops,
-  intake,
-  per_graph,
-  replicas,
-  reports,
-  scaling,
-  stack,
-  state,
-  step_count,
-  tallies,
-  tf_compat,
-  window,
-  wrapper,
-)
 from . import loss_scale as loss_scale_lib
+from ._src.base import arguments, per_graph, tf_compat
+from ._src.distribute import replicas
+from ._src.gradients import gradient_ops
+from ._src.graph import branching
+from ._src.optimizers import nesting as stack
+from ._src.optimizers import scaling, wrapper
+from ._src.window import global_step as step_count
+from ._src.window import layer_statistics as tallies
+from ._src.window import micro_batch as intake
+from ._src.window import state, window
+from ._src.window import status as reports
 
 
 class _Use:

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from . import loss_scale
-from . import training_testlib as lib
+from ._src.testing import training_testlib as lib
 from .accumulating_optimizer import AccumulatingOptimizer
 
 INF, NAN = float("inf"), float("nan")

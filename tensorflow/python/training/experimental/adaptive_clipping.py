@@ -8,13 +8,9 @@ from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, math_ops
 from tensorflow.python.ops import variables as variables_lib
 
-from . import (
-  arguments,
-  clipping,
-  gradient_ops,
-  norms,
-  tf_compat,
-)
+from . import clipping
+from ._src.base import arguments, tf_compat
+from ._src.gradients import gradient_ops, norms
 
 Gradients = List[gradient_ops.Gradient]
 

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from . import adaptive_clipping
-from . import clipping_testlib as lib
+from ._src.testing import clipping_testlib as lib
 
 adaptive_clip = adaptive_clipping.adaptive_clip
 

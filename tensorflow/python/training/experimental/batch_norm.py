@@ -8,7 +8,11 @@ import numpy as np
 from tensorflow.python.framework import dtypes, ops, tensor_util
 from tensorflow.python.ops import array_ops, init_ops, math_ops, variable_scope
 
-from . import arguments, branching, gradient_ops, stack, tallies, tf_compat
+from ._src.base import arguments, tf_compat
+from ._src.gradients import gradient_ops
+from ._src.graph import branching
+from ._src.optimizers import nesting as stack
+from ._src.window import layer_statistics as tallies
 
 
 @tf_compat.no_autograph

@@ -5,7 +5,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from . import mixed_precision
-from . import training_testlib as lib
+from ._src.testing import training_testlib as lib
 from .accumulating_optimizer import AccumulatingOptimizer
 from .batch_norm import batch_normalization
 from .loss_scale_optimizer import MixedPrecisionLossScaleOptimizer

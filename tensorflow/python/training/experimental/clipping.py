@@ -9,7 +9,8 @@ from typing import Any, Callable, Dict, Hashable, Iterable, List, Optional
 from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, math_ops
 
-from . import arguments, gradient_ops, norms, tf_compat
+from ._src.base import arguments, tf_compat
+from ._src.gradients import gradient_ops, norms
 
 Gradient = gradient_ops.Gradient
 Transform = Callable[[Iterable[Any]], gradient_ops.Pairs]

@@ -5,7 +5,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from . import clipping
-from . import clipping_testlib as lib
+from ._src.testing import clipping_testlib as lib
 
 # Each maker, with what it does to a list of gradients.
 _KINDS = (

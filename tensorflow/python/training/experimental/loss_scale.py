@@ -11,7 +11,9 @@ from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, control_flow_ops, math_ops
 from tensorflow.python.util import nest
 
-from . import arguments, branching, finiteness, tf_compat
+from ._src.base import arguments, tf_compat
+from ._src.gradients import finiteness
+from ._src.graph import branching
 
 _FLOAT32 = np.finfo(np.float32)
 

@@ -6,20 +6,16 @@ from tensorflow.python.framework import smart_cond
 from tensorflow.python.ops import array_ops, math_ops
 from tensorflow.python.training import optimizer
 
-from . import (
-  branching,
-  gradient_ops,
-  intake,
-  per_graph,
-  replicas,
-  reports,
-  restoring,
-  scaling,
-  stack,
-  tf_compat,
-  wrapper,
-)
 from . import loss_scale as loss_scale_lib
+from ._src.base import per_graph, tf_compat
+from ._src.distribute import replicas
+from ._src.gradients import gradient_ops
+from ._src.graph import branching
+from ._src.optimizers import nesting as stack
+from ._src.optimizers import scaling, wrapper
+from ._src.window import micro_batch as intake
+from ._src.window import restoring
+from ._src.window import status as reports
 
 
 class _Call:

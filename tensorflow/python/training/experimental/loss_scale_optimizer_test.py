@@ -12,7 +12,7 @@ from tensorflow.python.training.experimental import (
 )
 
 from . import loss_scale
-from . import training_testlib as lib
+from ._src.testing import training_testlib as lib
 from .accumulating_optimizer import AccumulatingOptimizer
 from .loss_scale_optimizer import MixedPrecisionLossScaleOptimizer as Ours
 

@@ -9,7 +9,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.training.experimental import loss_scale as stock
 
 from . import loss_scale
-from . import training_testlib as lib
+from ._src.testing import training_testlib as lib
 
 lib.use_two_cpus()
 

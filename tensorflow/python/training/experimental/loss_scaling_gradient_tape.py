@@ -7,8 +7,11 @@ from tensorflow.python.framework import dtypes, ops, tensor_shape
 from tensorflow.python.ops import array_ops, math_ops, unconnected_gradients
 from tensorflow.python.util import nest
 
-from . import gradient_ops, scaling, tf_compat, writes
 from . import loss_scale as loss_scale_lib
+from ._src.base import tf_compat
+from ._src.gradients import gradient_ops
+from ._src.graph import writes
+from ._src.optimizers import scaling
 
 # Enough to halve the largest float32 down to 1.
 _MAX_TRIES = 128

@@ -8,7 +8,8 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 from tensorflow.python.eager import context
 
-from . import loss_scale, loss_scaling_gradient_tape, tf_compat
+from . import loss_scale, loss_scaling_gradient_tape
+from ._src.base import tf_compat
 
 Tape = loss_scaling_gradient_tape.LossScaleGradientTape
 _MODES = ("eager", "function", "graph", "graph_v1_loops")

@@ -13,18 +13,13 @@ from tensorflow.python.ops import (
 )
 from tensorflow.python.util import nest
 
-from . import (
-  ancestry,
-  arguments,
-  branching,
-  gradient_ops,
-  intake,
-  pieces,
-  shared_variables,
-  sums,
-  tf_compat,
-  wrapper,
-)
+from ._src.base import arguments, tf_compat
+from ._src.gradients import gradient_ops
+from ._src.graph import ancestry, branching, shared_variables
+from ._src.optimizers import wrapper
+from ._src.splitting import batches as pieces
+from ._src.window import micro_batch as intake
+from ._src.window import sums
 
 _DIFFERS = (
   "`loss_fn` is built twice, and used other variables, losses or updates the "

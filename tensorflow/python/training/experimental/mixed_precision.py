@@ -6,8 +6,10 @@ from tensorflow.python.framework import config
 from tensorflow.python.platform import tf_logging
 from tensorflow.python.training import optimizer
 
-from . import loss_scale_optimizer, precision_config, stack, tf_compat
+from . import loss_scale_optimizer, precision_config
 from . import mixed_precision_global_state as flags
+from ._src.base import tf_compat
+from ._src.optimizers import nesting as stack
 
 _ScaleOptimizer = loss_scale_optimizer.MixedPrecisionLossScaleOptimizer
 # For each class of optimizer: what wraps it, and the class of the result.

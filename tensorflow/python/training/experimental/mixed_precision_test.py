@@ -8,14 +8,10 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 from tensorflow.python.platform import tf_logging
 
-from . import (
-  accumulating_optimizer,
-  loss_scale_optimizer,
-  mixed_precision,
-  tf_compat,
-)
+from . import accumulating_optimizer, loss_scale_optimizer, mixed_precision
 from . import mixed_precision_global_state as flags
-from . import precision_testlib as lib
+from ._src.base import tf_compat
+from ._src.testing import precision_testlib as lib
 
 Accumulating = accumulating_optimizer.AccumulatingOptimizer
 Scaling = loss_scale_optimizer.MixedPrecisionLossScaleOptimizer

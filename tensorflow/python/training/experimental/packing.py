@@ -9,7 +9,7 @@ from tensorflow.python.data.ops import dataset_ops
 from tensorflow.python.framework import dtypes, ops, tensor_spec
 from tensorflow.python.ops import array_ops, check_ops, math_ops
 
-from . import arguments, tf_compat
+from ._src.base import arguments, tf_compat
 
 _Fields = Dict[str, Any]
 

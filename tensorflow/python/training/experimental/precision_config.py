@@ -7,7 +7,7 @@ from tensorflow.python.framework import config as device_config
 from tensorflow.python.framework import dtypes
 from tensorflow.python.platform import tf_logging
 
-from . import arguments, tf_compat
+from ._src.base import arguments, tf_compat
 
 _Rewriter = rewriter_config_pb2.RewriterConfig
 # The field of RewriterConfig that turns each rewrite on.

@@ -10,7 +10,7 @@ from tensorflow.python.platform import tf_logging
 
 from . import loss_scale_optimizer, precision_config
 from . import mixed_precision_global_state as flags
-from . import precision_testlib as lib
+from ._src.testing import precision_testlib as lib
 
 make_config = precision_config.mixed_precision_config
 _needs_cpu_rewrite = unittest.skipIf(lib.ON_1_15, "1.15 has no CPU rewrite.")

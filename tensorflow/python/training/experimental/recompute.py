@@ -17,16 +17,13 @@ from tensorflow.python.ops import (
 )
 from tensorflow.python.util import nest
 
-from . import (
-  arguments,
-  gradient_ops,
-  recompute_graph,
-  recompute_plan,
-  recompute_rewire,
-  recompute_sizes,
-  tf_compat,
-  writes,
-)
+from ._src.base import arguments, tf_compat
+from ._src.gradients import gradient_ops
+from ._src.graph import writes
+from ._src.recompute import passes as recompute_graph
+from ._src.recompute import plan as recompute_plan
+from ._src.recompute import rewire as recompute_rewire
+from ._src.recompute import sizes as recompute_sizes
 
 # For each graph, the [after, up to] op ids of its outermost scopes, in order.
 _scopes: Any = weakref.WeakKeyDictionary()

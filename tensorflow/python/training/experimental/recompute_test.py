@@ -6,8 +6,9 @@ from absl.testing import parameterized
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from . import recompute, recompute_testlib, training_testlib
-from .recompute_testlib import chain, copies, dense, normal, weight
+from . import recompute
+from ._src.testing import recompute_testlib, training_testlib
+from ._src.testing.recompute_testlib import chain, copies, dense, normal, weight
 
 
 def _input(rows=6, columns=4):

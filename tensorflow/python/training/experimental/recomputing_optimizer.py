@@ -4,7 +4,9 @@ from typing import Any, Callable, Optional
 
 from tensorflow.python.training import optimizer
 
-from . import gradient_ops, recompute, wrapper
+from . import recompute
+from ._src.gradients import gradient_ops
+from ._src.optimizers import wrapper
 
 
 class RecomputingOptimizer(wrapper.Wrapper):

@@ -9,7 +9,8 @@ from tensorflow.python.framework import errors, ops
 from tensorflow.python.training import checkpoint_utils
 from tensorflow.python.training import saver as saver_lib
 
-from . import restoring, state, tf_compat
+from ._src.base import tf_compat
+from ._src.window import restoring, state
 
 # Under control flow v1, the stock loss-scale optimizer has `cond_1/` in the
 # names of Adam's powers.

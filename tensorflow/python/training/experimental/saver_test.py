@@ -10,7 +10,7 @@ from tensorflow.python.training.experimental import (
 )
 
 from . import loss_scale
-from . import training_testlib as lib
+from ._src.testing import training_testlib as lib
 from .accumulating_optimizer import AccumulatingOptimizer
 from .recomputing_optimizer import RecomputingOptimizer
 from .saver import Saver

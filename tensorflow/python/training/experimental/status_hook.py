@@ -12,7 +12,10 @@ from tensorflow.python.summary.writer import writer_cache
 from tensorflow.python.training import saver, session_run_hook, training_util
 from tensorflow.python.util import nest
 
-from . import ancestry, arguments, branching, peak_memory, stack, tf_compat
+from . import peak_memory
+from ._src.base import arguments, tf_compat
+from ._src.graph import ancestry, branching
+from ._src.optimizers import nesting as stack
 
 # Skips are frequent when this many fall within this many windows.
 _MANY_SKIPS, _RECENT_WINDOWS = 10, 100

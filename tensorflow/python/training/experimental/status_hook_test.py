@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 from tensorflow.python.platform import tf_logging
 
-from . import training_testlib as lib
+from ._src.testing import training_testlib as lib
 from .accumulating_optimizer import AccumulatingOptimizer
 from .loss_scale_optimizer import MixedPrecisionLossScaleOptimizer
 from .status_hook import StatusHook

@@ -1,0 +1,1 @@
+"""Types, checks of arguments, and the differences between TensorFlows."""

@@ -1,0 +1,1 @@
+"""Sums over replicas, workers and processes."""

@@ -1,0 +1,184 @@
+"""Where a window's replicas run, and how gradients pass between them."""
+
+import contextlib
+import functools
+from typing import Any, Callable, Dict, Iterator, List, Sequence
+
+from tensorflow.python.distribute import reduce_util
+from tensorflow.python.framework import device as device_lib
+from tensorflow.python.framework import ops
+from tensorflow.python.ops import array_ops, control_flow_ops
+
+from ..base import tf_compat
+from ..gradients import gradient_ops
+from ..graph import branching
+from ..optimizers import nesting as stack
+from . import sparse_reduce as row_exchange
+
+_SUM = reduce_util.ReduceOp.SUM
+_SUPPORTED = ("MirroredExtended", "OneDeviceExtended")  # And their subclasses.
+
+
+def merge(fn: Callable[[Sequence[Any]], Any], own: Any) -> Any:
+  """Calls `fn` once, on every local replica's `own`; all get its result.
+
+  Neither `own` nor the result may be a nest, which a strategy takes apart.
+  """
+  if not tf_compat.distribute.has_strategy():
+    return fn([own])
+  return tf_compat.distribute.get_replica_context().merge_call(
+    lambda strategy, each: fn(strategy.experimental_local_results(each)),
+    args=(own,),
+  )
+
+
+def for_each(fn: Callable[[int], Any]) -> Any:
+  """From cross-replica context, calls `fn(index)` on each local replica."""
+  if not tf_compat.distribute.has_strategy():
+    return fn(0)
+  strategy = tf_compat.distribute.get_strategy()
+  # Replicas start one after another, in order.
+  indices = iter(range(strategy.num_replicas_in_sync))
+  return strategy.extended.call_for_each_replica(lambda: fn(next(indices)))
+
+
+def group(result: Any) -> Any:
+  """One op for what `for_each` returned."""
+  strategy = tf_compat.distribute.get_strategy()
+  return branching.group(strategy.experimental_local_results(result))
+
+
+def check_strategy() -> None:
+  """Refuses a strategy under which the window is not known to be exact."""
+  strategy = tf_compat.distribute.get_strategy()
+  supported = any(stack.is_a(strategy.extended, name) for name in _SUPPORTED)
+  if tf_compat.distribute.has_strategy() and not supported:
+    raise ValueError(
+      f"AccumulatingOptimizer does not support {type(strategy).__name__}. Use "
+      "MirroredStrategy or MultiWorkerMirroredStrategy, or, for parameter "
+      "servers, `replica_device_setter`. No TPU has been run."
+    )
+
+
+class Replicas:
+  """The replicas of the current strategy, or the only one.
+
+  Attributes:
+    devices: One per replica in this process; "" leaves the choice open.
+    count: The number of replicas in all processes.
+    spans_workers: Whether the strategy has replicas in other processes.
+    uses_servers: Whether variables live in another process.
+  """
+
+  def __init__(self, variable_devices: Sequence[str]) -> None:
+    self.strategy = None
+    self.devices = [""]
+    self.count = 1
+    self.uses_servers = False
+    if tf_compat.distribute.has_strategy():
+      self.strategy = tf_compat.distribute.get_strategy()
+      self.devices = list(self.strategy.extended.worker_devices)
+      self.count = self.strategy.num_replicas_in_sync
+    elif tf_compat.outer_graph() is not None:
+      here = control_flow_ops.no_op(name="worker").device
+      hosts = {_host(device) for device in variable_devices}
+      self.uses_servers = bool(hosts - {_host(""), _host(here)})
+      if self.uses_servers:
+        self.devices = [here]
+    self.spans_workers = self.count > len(self.devices)
+
+  @contextlib.contextmanager
+  def on(self, index: int) -> Iterator[None]:
+    """Places new ops on a replica's device."""
+    with contextlib.ExitStack() as scopes:
+      if self.devices[index]:
+        scopes.enter_context(ops.device(self.devices[index]))
+      yield
+
+  def across(self, fn: Callable[[], Any]) -> Any:
+    """Calls `fn` once in cross-replica context, from any context."""
+    if self.strategy is None or tf_compat.distribute.in_cross_replica_context():
+      return fn()
+    if tf_compat.distribute.has_strategy():
+      return merge(lambda _: fn(), 0)
+    with self.strategy.scope():
+      return fn()
+
+  def sum(self, held: Sequence[Sequence[Any]]) -> List[Any]:
+    """Adds up one list of gradients per local replica, over all replicas."""
+    if self.strategy is None or self.count == 1:
+      return list(held[0])
+    totals = {}
+    # A strategy may pack a batch into one tensor, so a batch has one type.
+    batches: Dict[Any, List[int]] = {}
+    for i, gradient in enumerate(held[0]):
+      if gradient_ops.is_sparse(gradient):
+        totals[i] = self._sum_rows([each[i] for each in held])
+      else:
+        batches.setdefault(gradient.dtype, []).append(i)
+    for batch in batches.values():
+      reduced = self._reduce([[each[i] for i in batch] for each in held])
+      totals.update(zip(batch, reduced))
+    return [totals[i] for i in range(len(totals))]
+
+  def _sum_rows(self, parts: List[Any]) -> Any:
+    total = functools.reduce(gradient_ops.add, parts)
+    if not self.spans_workers:
+      return total
+
+    def gather_equal(chunk: Any) -> Any:
+      padding = tf_compat.IndexedSlices(
+        chunk.values, -array_ops.ones_like(chunk.indices), chunk.dense_shape
+      )
+      return self._reduce([[chunk]] + [[padding]] * (len(parts) - 1))[0]
+
+    return row_exchange.gather(gradient_ops.merge_rows(total), gather_equal)
+
+  def _reduce(self, held: Sequence[Sequence[Any]]) -> List[Any]:
+    """The strategy's sum of one list per local replica, on the first device."""
+    each = for_each(
+      lambda i: [
+        gradient_ops.map_values(array_ops.identity, g) for g in held[i]
+      ]
+    )
+    reduced = tf_compat.distribute.get_strategy().extended.batch_reduce_to(
+      _SUM, [(value, self.devices[0]) for value in each]
+    )
+    return list(map(self._first, reduced))
+
+  def apply_once(self, apply: Callable[[], Any]) -> Any:
+    """Runs an `apply_gradients` whose gradients are summed already.
+
+    Its override, if any, runs on each replica as it does unwrapped. Only the
+    strategy's second sum is left out, for the length of this call.
+    """
+    if self.strategy is None or self.count == 1:
+      return group(for_each(lambda _: apply()))
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+      raise ValueError(
+        "The inner optimizer reduces over replicas in its own way, but the "
+        "window has summed its gradients already. Remove that reduction."
+      )
+
+    def summed(reduce_op: Any, pairs: Any, *args: Any, **kwargs: Any) -> Any:
+      if reduce_op != _SUM:
+        refuse()
+      return [self._first(value) for value, _ in pairs]
+
+    shadows = {"batch_reduce_to": summed, "reduce_to": refuse}
+    vars(self.strategy.extended).update(shadows)
+    try:
+      return group(for_each(lambda _: apply()))
+    finally:
+      for name in shadows:
+        delattr(self.strategy.extended, name)
+
+  def _first(self, value: Any) -> Any:
+    strategy = tf_compat.distribute.get_strategy()
+    return strategy.experimental_local_results(value)[0]
+
+
+def _host(device: str) -> Any:
+  spec = device_lib.DeviceSpec.from_string(device)
+  return (None, None) if spec.job == "localhost" else (spec.job, spec.task)

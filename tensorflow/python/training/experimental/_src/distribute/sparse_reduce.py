@@ -1,0 +1,65 @@
+"""Gathers sparse rows over workers, through collectives of one fixed shape.
+
+A collective op keeps the shape of its first run, while the number of rows
+differs by window and by worker. So rows travel in equal, padded chunks.
+"""
+
+from typing import Any, Callable
+
+from tensorflow.python.framework import dtypes, tensor_util
+from tensorflow.python.ops import array_ops, math_ops, tensor_array_ops
+
+from ..base import tf_compat
+
+_CHUNK_VALUES = 2**16
+
+
+def gather(own: Any, gather_equal: Callable[[Any], Any]) -> Any:
+  """Returns the rows of all workers.
+
+  Args:
+    own: This worker's `IndexedSlices`, with int64 indices.
+    gather_equal: Joins all workers' `IndexedSlices`, if they have one shape.
+  """
+  row_shape = own.values.shape[1:]
+  table_rows = int(tensor_util.constant_value(own.dense_shape)[0])
+  size = _CHUNK_VALUES // max(1, row_shape.num_elements())
+  size = max(1, min(size, table_rows))
+  count = array_ops.size(own.indices, out_type=dtypes.int64)
+
+  def exchange(ids: Any, rows: Any, length: int) -> Any:
+    """Pads to `length` with id -1, and gathers."""
+    missing = [0, length - array_ops.size(ids)]
+    ids = array_ops.pad(ids, [missing], constant_values=-1)
+    missing = [0, length - array_ops.shape(rows)[0]]
+    rows = array_ops.pad(rows, [missing] + [[0, 0]] * row_shape.ndims)
+    ids.set_shape([length])
+    rows.set_shape([length, *row_shape.as_list()])
+    return gather_equal(tf_compat.IndexedSlices(rows, ids, own.dense_shape))
+
+  # Each worker's count travels as the id of one row.
+  most = math_ops.reduce_max(exchange(count[None], own.values[:0], 1).indices)
+  chunks = math_ops.maximum(
+    (math_ops.cast(most, dtypes.int32) - 1) // size + 1, 1
+  )
+
+  def step(i: Any, ids: Any, rows: Any) -> Any:
+    part = slice(i * size, (i + 1) * size)
+    joined = exchange(own.indices[part], own.values[part], size)
+    return i + 1, ids.write(i, joined.indices), rows.write(i, joined.values)
+
+  arrays = [
+    tensor_array_ops.TensorArray(part.dtype, chunks)
+    for part in (own.indices, own.values)
+  ]
+  _, ids, rows = tf_compat.while_loop(
+    lambda i, *_: i < chunks, step, (0, *arrays), parallel_iterations=1
+  )
+  ids = array_ops.reshape(ids.stack(), [-1])
+  rows = array_ops.reshape(rows.stack(), [-1, *row_shape.as_list()])
+  real = ids >= 0
+  return tf_compat.IndexedSlices(
+    array_ops.boolean_mask(rows, real),
+    array_ops.boolean_mask(ids, real),
+    own.dense_shape,
+  )

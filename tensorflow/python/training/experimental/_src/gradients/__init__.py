@@ -1,0 +1,1 @@
+"""Arithmetic on dense and sparse gradients."""

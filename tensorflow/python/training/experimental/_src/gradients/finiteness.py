@@ -1,0 +1,79 @@
+"""Exact tests for NaN and Inf."""
+
+from typing import Any, Dict, List, Sequence
+
+import numpy as np
+from tensorflow.python.framework import constant_op, dtypes
+from tensorflow.python.ops import array_ops, math_ops
+
+from ..base import tf_compat
+from ..graph import branching
+from . import gradient_ops
+
+# Below this many numbers, an op's fixed cost outweighs its work.
+_SMALL = 2**12
+_MOST_IN_A_GROUP = 64
+
+
+def faults(gradients: Sequence[gradient_ops.Gradient]) -> tf_compat.Tensor:
+  """A bool vector that tells, for each gradient, whether it is not finite."""
+  # One pass, as a rule. NaN and Inf survive a sum, so a finite sum clears all.
+  # Large finite values may overflow it too, so any other sum is followed by a
+  # look at each value.
+  values = [gradient_ops.values(gradient_ops.widen(g)) for g in gradients]
+  places = _groups(values)
+  groups = [[values[i] for i in group] for group in places]
+  totals = [
+    math_ops.cast(math_ops.reduce_sum(math_ops.add_n(group)), dtypes.float32)
+    for group in groups
+  ]
+
+  def look_at_each() -> tf_compat.Tensor:
+    finite = array_ops.concat(list(map(_each_finite, groups)), 0)
+    return ~array_ops.gather(finite, np.argsort(np.concatenate(places)))
+
+  return branching.cond(
+    math_ops.is_finite(math_ops.add_n(totals)),
+    lambda: array_ops.zeros([len(gradients)], dtypes.bool),
+    look_at_each,
+  )
+
+
+def _groups(values: Sequence[tf_compat.Tensor]) -> List[List[int]]:
+  """Indices of `values`: small ones of a kind together, and others alone."""
+  alike: Dict[Any, List[int]] = {}
+  for i, value in enumerate(values):
+    size = value.shape.num_elements()
+    is_small = size is not None and size <= _SMALL
+    kind = (
+      (value.dtype, value.device, *value.shape.as_list()) if is_small else i
+    )
+    alike.setdefault(kind, []).append(i)
+  return [
+    indices[start : start + _MOST_IN_A_GROUP]
+    for indices in alike.values()
+    for start in range(0, len(indices), _MOST_IN_A_GROUP)
+  ]
+
+
+def _each_finite(group: List[tf_compat.Tensor]) -> tf_compat.Tensor:
+  """A bool vector with an entry for each tensor of one shape."""
+  finite = math_ops.is_finite(tf_compat.stack(group))
+  return math_ops.reduce_all(finite, math_ops.range(1, array_ops.rank(finite)))
+
+
+def all_finite(gradients: Sequence[gradient_ops.Gradient]) -> tf_compat.Tensor:
+  """A bool scalar; None counts as finite."""
+  present = [g for g in gradients if g is not None]
+  if not present:
+    return constant_op.constant(True)
+  return math_ops.reduce_all(
+    [math_ops.reduce_all(math_ops.is_finite(_testable(g))) for g in present]
+  )
+
+
+def _testable(gradient: gradient_ops.Gradient) -> tf_compat.Tensor:
+  # TensorFlow 1.15 has no IsFinite kernel for bfloat16.
+  numbers = gradient_ops.values(gradient)
+  is_bfloat = getattr(numbers, "dtype", None) == dtypes.bfloat16
+  return gradient_ops.widen(numbers) if is_bfloat else numbers

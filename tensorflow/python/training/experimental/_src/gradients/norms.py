@@ -1,0 +1,52 @@
+"""Euclidean norms that neither overflow nor underflow.
+
+A norm is held as two factors, `peak * root`: the largest magnitude, and the
+norm of the numbers divided by it. No square is then larger than 1.
+"""
+
+from typing import Any, List, Optional, Sequence, Tuple
+
+import numpy as np
+from tensorflow.python.ops import array_ops, math_ops
+
+from ..base import tf_compat
+
+Tensor = Any
+Axes = Optional[Sequence[int]]
+
+
+def factors(parts: Sequence[Tensor], axes: Axes) -> Tuple[Tensor, Tensor]:
+  """Returns `(peak, root)` for the norm of all `parts` together.
+
+  Args:
+    parts: float32 or float64 tensors, all of one type.
+    axes: The axes that the norm spans, which are kept with length 1; or None
+      for one scalar norm of everything.
+  """
+  over = {"axis": axes, "keepdims": axes is not None}
+  peaks = [math_ops.reduce_max(math_ops.abs(x), **over) for x in parts]
+  # The floor serves parts that are empty or all zero.
+  floor = np.finfo(parts[0].dtype.as_numpy_dtype).tiny
+  peak = math_ops.maximum(_largest(peaks), floor)
+  sums = [math_ops.reduce_sum(math_ops.square(x / peak), **over) for x in parts]
+  return peak, math_ops.sqrt(math_ops.add_n(sums))
+
+
+def limit(parts: Sequence[Tensor], bound: Any, axes: Axes) -> List[Tensor]:
+  """Scales `parts` down to a norm of `bound`, where their norm is larger.
+
+  Elsewhere no bit changes, and so NaN and Inf are kept.
+  """
+  peak, root = factors(parts, axes)
+  too_long = peak * root > bound
+  one = array_ops.ones_like(peak)
+  # Two steps, because bound / (peak * root) can underflow.
+  divisor = array_ops.where_v2(too_long, peak, one)
+  factor = array_ops.where_v2(too_long, bound / root, one)
+  return [x / divisor * factor for x in parts]
+
+
+def _largest(tensors: Sequence[Tensor]) -> Tensor:
+  if len(tensors) == 1:
+    return tensors[0]
+  return math_ops.reduce_max(tf_compat.stack(tensors), axis=0)

@@ -1,0 +1,1 @@
+"""Builds control flow, and reads a graph."""

@@ -1,0 +1,90 @@
+"""Builds each `cond` in the form that is right, and then fastest, here."""
+
+import contextlib
+from typing import Any, Callable, ContextManager, Iterable, Optional
+
+from tensorflow.python.eager import context
+from tensorflow.python.framework import constant_op, ops, tensor_shape
+from tensorflow.python.ops import (
+  array_ops,
+  control_flow_ops,
+  resource_variable_ops,
+)
+from tensorflow.python.util import nest
+
+from ..base import tf_compat
+from . import functional_if
+
+
+def group(inputs: Any, name: Optional[str] = None) -> Any:
+  """`tf.group` of a nest that may hold None, as eager ops return."""
+  present = [x for x in nest.flatten(inputs) if x is not None]
+  return control_flow_ops.group(present, name=name)
+
+
+def following(inputs: Iterable[Any]) -> ContextManager[Any]:
+  """`tf.control_dependencies` on inputs that may be None."""
+  return ops.control_dependencies([x for x in inputs if x is not None])
+
+
+def after(inputs: Iterable[Any], value: Any = True) -> tf_compat.Tensor:
+  """A tensor that holds `value` once the ops or tensors `inputs` have run."""
+  with following(inputs):
+    return array_ops.identity(value)
+
+
+def cond(
+  predicate: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any]
+) -> tf_compat.Tensor:
+  """`tf.cond` for branches that return one tensor and may write variables."""
+  if context.executing_eagerly() or isinstance(predicate, bool):
+    return true_fn() if predicate else false_fn()
+  if functional_if.can_stand_here():
+    return functional_if.cond(predicate, true_fn, false_fn)
+  if ops.get_default_graph().building_function:
+    return tf_compat.cond(predicate, true_fn, false_fn)
+  with tf_compat.control_flow_v1():
+    return tf_compat.cond(predicate, true_fn, false_fn)
+
+
+def when(predicate: Any, make_op: Callable[[], Any]) -> tf_compat.Tensor:
+  """Runs `make_op()` if `predicate` holds; the result tells whether it did."""
+  return cond(
+    predicate, lambda: after([make_op()]), lambda: constant_op.constant(False)
+  )
+
+
+def loop(count: Any, body: Callable[..., Any], values: Any, shapes: Any) -> Any:
+  """Runs `values = body(i, values)` `count` times, strictly one by one."""
+
+  def iterate(i: Any, current: Any) -> Any:
+    result = body(i, current)
+    return after(nest.flatten(result), i + 1), result
+
+  known = tf_compat.all_variables()
+  with contextlib.ExitStack() as scopes:
+    if not all(map(resource_variable_ops.is_resource_variable, known)):
+      scopes.enter_context(tf_compat.control_flow_v1())
+    return tf_compat.while_loop(
+      lambda i, _: i < count,
+      iterate,
+      (0, values),
+      shape_invariants=(tensor_shape.TensorShape([]), shapes),
+      parallel_iterations=1,
+    )[1]
+
+
+def name_scope() -> str:
+  """The current name scope, in the form in which it can be entered again."""
+  if context.executing_eagerly():
+    return ""
+  scope = ops.get_default_graph().get_name_scope()
+  return scope + "/" if scope else ""
+
+
+def is_unconditional() -> bool:
+  """Whether a new op stands in no `cond` or loop, and waits for nothing."""
+  if context.executing_eagerly():
+    return True
+  in_scope = tf_compat.control_flow_scope() is not None
+  return not in_scope and not control_flow_ops.no_op().control_inputs

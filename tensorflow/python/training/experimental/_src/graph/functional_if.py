@@ -1,0 +1,74 @@
+"""A `cond` that stays one `If` op, and so costs little when idle.
+
+Lowered to Switch and Merge, a `cond` costs time for each tensor that its
+branches use, in every run.
+
+The `If` is handed every variable's handle. Opening them by name in the branch
+would be faster, but an import sets a `tf.container` only on the graph's own
+ops, so the branch would train another copy of the model.
+"""
+
+from typing import Any, Callable
+import weakref
+
+from tensorflow.python.framework import config, ops
+from tensorflow.python.ops import (
+  control_flow_util,
+  resource_variable_ops,
+)
+
+from ..base import tf_compat
+
+# The graphs of the branches that were built here.
+_branches: Any = weakref.WeakSet()
+# For each graph, how many variables it had, and whether they suited an `If`.
+_verdicts: Any = weakref.WeakKeyDictionary()
+
+
+def can_stand_here() -> bool:
+  """Whether such an `If` is known to be right in the default graph.
+
+  It runs on one device and cannot write reference variables. TensorFlow has
+  been seen to drop one from a lowered `cond`, so it nests only in its own kind.
+  """
+  graph = ops.get_default_graph()
+  if graph.building_function:
+    return graph in _branches
+  kinds = {device.device_type for device in config.list_physical_devices()}
+  return (
+    control_flow_util.EnableControlFlowV2(graph)
+    and tf_compat.resource_variables_enabled()
+    and tf_compat.control_flow_scope() is None
+    and kinds <= {"CPU", "XLA_CPU"}
+    and _variables_suit(graph)
+  )
+
+
+def cond(
+  predicate: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any]
+) -> tf_compat.Tensor:
+  """`tf.cond` for branches that return one tensor, where `can_stand_here`."""
+
+  def branch(fn: Callable[[], Any]) -> Any:
+    _branches.add(ops.get_default_graph())
+    return fn()
+
+  result = tf_compat.cond(
+    predicate, lambda: branch(true_fn), lambda: branch(false_fn)
+  )
+  tf_compat.keep_functional(result.op.inputs[0].op)
+  return result
+
+
+def _variables_suit(graph: ops.Graph) -> bool:
+  """Whether all are plain resource variables on one device of this process."""
+  known = tf_compat.all_variables()
+  count, suit = _verdicts.get(graph, (0, True))
+  if count != len(known):  # Not for each `cond`, as each sparse sum builds one.
+    suit = (
+      all(type(v) is resource_variable_ops.ResourceVariable for v in known)
+      and len({v.device for v in known}) <= 1
+      and not any("/job:" in v.device for v in known)
+    )
+    _verdicts[graph] = len(known), suit
+  return suit

@@ -1,0 +1,68 @@
+"""Finds the ops by which a user's function may write a variable."""
+
+from typing import Any, List
+
+from tensorflow.python.framework import dtypes, ops
+
+from ..base import tf_compat
+
+_CARRIERS = ("Switch", "Enter", "Identity")
+_READS = (
+  "ReadVariableOp",
+  "ResourceGather",
+  "ResourceGatherNd",
+  "VariableShape",
+  "VarIsInitializedOp",
+  "IsVariableInitialized",
+)
+
+
+def is_reference(value: Any) -> bool:
+  """Whether `value` is a reference variable, or the tensor of one."""
+  dtype = getattr(value, "dtype", None)
+  return isinstance(dtype, dtypes.DType) and dtype != dtype.base_dtype
+
+
+def since(start: ops.Operation, variable: Any) -> List[ops.Operation]:
+  """The ops made after `start`, in its graph, that may write `variable`."""
+  graph = start.graph
+  if not is_reference(variable):
+    pending = [tf_compat.captured(graph, variable.handle)]
+  elif graph.building_function:
+    return []  # A function gets only its value.
+  else:
+    pending = [variable.op.outputs[0]]
+  found = []
+  while pending:
+    tensor = pending.pop()
+    for op in tensor.consumers():
+      if op.type.replace("Ref", "") in _CARRIERS:
+        pending += [t for t in op.outputs if t.dtype == tensor.dtype]
+      elif tf_compat.op_id(op) > tf_compat.op_id(start):
+        found += [op] if _may_write(op, tensor) else []
+  return [op for op in found if op is not getattr(variable, "initializer", 0)]
+
+
+def _may_write(op: ops.Operation, tensor: tf_compat.Tensor) -> bool:
+  if is_reference(tensor):
+    takes_one = any(argument.is_ref for argument in op.op_def.input_arg)
+    return takes_one and op.type not in _READS
+  inputs = [each is tensor for each in op.inputs]
+  return _writes_handle(op.graph, op.node_def, inputs)
+
+
+def _writes_handle(graph: ops.Graph, node: Any, inputs: List[bool]) -> bool:
+  """Whether a `NodeDef`, or what it calls, writes the inputs marked True."""
+  if not any(inputs) or node.op in _READS + _CARRIERS:
+    return False
+  called = [f.name for a in node.attr.values() for f in (a.func, *a.list.func)]
+  for name in filter(None, called):
+    function = tf_compat.function_definition(graph, name)
+    # From the end, since a `cond` does not pass its predicate on.
+    arguments = zip(reversed(function.signature.input_arg), reversed(inputs))
+    handles = {argument.name for argument, marked in arguments if marked}
+    for inner in function.node_def:
+      marks = [x in handles for x in inner.input if not x.startswith("^")]
+      if _writes_handle(graph, inner, marks):
+        return True
+  return not any(called)

@@ -1,0 +1,1 @@
+"""Reads how much memory a run needs."""

@@ -1,0 +1,1 @@
+"""What the `tf.train.Optimizer` wrappers share."""

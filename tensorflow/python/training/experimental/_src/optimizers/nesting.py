@@ -1,0 +1,115 @@
+"""What a stack of optimizers holds, and which stacks cannot be right.
+
+Other libraries' classes are known by name, so that none has to be imported.
+"""
+
+import inspect
+from typing import Any, Iterator, Optional
+
+from tensorflow.python.training import optimizer
+
+from ..base import tf_compat
+
+LOSS_SCALE_OPTIMIZER = "MixedPrecisionLossScaleOptimizer"
+ACCUMULATING = "AccumulatingOptimizer"
+
+
+def is_a(value: Any, class_name: str) -> bool:
+  return any(cls.__name__ == class_name for cls in type(value).__mro__)
+
+
+def is_scale_optimizer(opt: Any) -> bool:
+  """Whether `opt` is a loss-scale optimizer, ours or stock."""
+  return is_a(opt, LOSS_SCALE_OPTIMIZER)
+
+
+def layers(opt: optimizer.Optimizer) -> Iterator[optimizer.Optimizer]:
+  """Yields `opt` and every optimizer that it wraps, outermost first."""
+  found = [opt]
+  for layer in found:
+    yield layer
+    for value in vars(layer).values():
+      known = any(value is other for other in found)
+      if isinstance(value, optimizer.Optimizer) and not known:
+        found.append(value)
+
+
+def callers() -> Iterator[optimizer.Optimizer]:
+  """Yields the optimizers whose methods are running now, innermost first.
+
+  Nothing else tells an optimizer who wraps it.
+  """
+  frame = inspect.currentframe()
+  while frame is not None:
+    if frame.f_code.co_varnames[:1] == ("self",):
+      owner = frame.f_locals.get("self")
+      if isinstance(owner, optimizer.Optimizer):
+        yield owner
+    frame = frame.f_back
+
+
+def accumulator(opt: Any) -> Optional[Any]:
+  """The `AccumulatingOptimizer` in the stack `opt`, if there is one."""
+  if not isinstance(opt, optimizer.Optimizer):
+    return None
+  return next((o for o in layers(opt) if is_a(o, ACCUMULATING)), None)
+
+
+def scales_loss(opt: optimizer.Optimizer) -> bool:
+  """Whether any optimizer in the stack `opt` has a loss scale."""
+  return any(
+    is_scale_optimizer(layer) or getattr(layer, "_has_loss_scale", False)
+    for layer in layers(opt)
+  )
+
+
+def two_scales_error() -> ValueError:
+  return ValueError(
+    "This stack of optimizers has two loss scales. Keep one: `loss_scale=` of "
+    "the AccumulatingOptimizer, or one MixedPrecisionLossScaleOptimizer."
+  )
+
+
+def check_beside_window(opt: optimizer.Optimizer) -> None:
+  """Refuses an optimizer that cannot wrap a window, nor be wrapped by one."""
+  if type(opt).__module__.startswith("horovod"):
+    raise ValueError(
+      "Horovod's DistributedOptimizer averages every micro-batch and ignores "
+      "`weight`, so it cannot be stacked with AccumulatingOptimizer. Drop it "
+      "and pass `all_reduce=lambda ts: [hvd.allreduce(t, op=hvd.Sum) for t in "
+      "ts]`."
+    )
+  if is_a(opt, "SyncReplicasOptimizer"):
+    raise ValueError(
+      "SyncReplicasOptimizer takes every run for an update, so it cannot be "
+      "stacked with AccumulatingOptimizer. Raise its `replicas_to_aggregate` "
+      "instead, or use MultiWorkerMirroredStrategy or `all_reduce=`."
+    )
+  if is_a(opt, "CrossShardOptimizer"):
+    raise ValueError(
+      "AccumulatingOptimizer has not been run on a TPU, so CrossShardOptimizer "
+      "is refused. Train on CPUs or GPUs."
+    )
+
+
+def check_inside_window(opt: optimizer.Optimizer) -> None:
+  """Refuses a stack that an `AccumulatingOptimizer` cannot wrap."""
+  for layer in layers(opt):
+    check_beside_window(layer)
+    if is_a(layer, ACCUMULATING):
+      raise ValueError(
+        "`opt` already accumulates. Use one AccumulatingOptimizer, with the "
+        "product of the two `steps`."
+      )
+    if is_scale_optimizer(layer):
+      raise ValueError(
+        "`opt` hides a loss-scale optimizer inside another wrapper or a "
+        "subclass, where it would not follow the window. Remove it, and pass "
+        "`loss_scale=` to AccumulatingOptimizer."
+      )
+    if tf_compat.syncs_by_itself(layer):
+      raise ValueError(
+        "DynamicEmbeddingOptimizer(synchronous=True) reduces over Horovod by "
+        "itself, so it cannot be accumulated. Use synchronous=False, in one "
+        "process."
+      )

@@ -1,0 +1,1 @@
+"""Rewires a backward pass so that it recomputes activations."""

@@ -1,0 +1,239 @@
+"""Reads a differentiated graph: its two passes, and what may run twice."""
+
+from typing import Any, Dict, List, Sequence, Set
+
+from tensorflow.python.framework import ops
+from tensorflow.python.ops import (
+  control_flow_util,
+  gen_array_ops,
+  gen_image_ops,
+  gen_linalg_ops,
+  gen_manip_ops,
+  gen_math_ops,
+  gen_nn_ops,
+  gen_spectral_ops,
+)
+
+from ..base import tf_compat
+from ..graph import ancestry, writes
+
+Op = Any  # An Operation.
+
+# Only TensorFlow's own arithmetic is copied. Elsewhere "not stateful" is no
+# promise: custom ops communicate, and function calls hide anything.
+_ARITHMETIC = frozenset(
+  name
+  for module in (
+    gen_array_ops,
+    gen_image_ops,
+    gen_linalg_ops,
+    gen_manip_ops,
+    gen_math_ops,
+    gen_nn_ops,
+    gen_spectral_ops,
+  )
+  for name in vars(module)
+)
+# Fed, random or writing in place, although not marked as stateful.
+_IMPURE = (
+  "Placeholder",
+  "ExtractGlimpse",
+  "Fractional",
+  "Inplace",
+  "Debug",
+  "CheckNumerics",
+)
+SHAPE_READERS = ("Shape", "ShapeN", "Size", "Rank")
+# Ops whose output is the buffer of their first input.
+VIEWS = (
+  "EnsureShape",
+  "ExpandDims",
+  "Identity",
+  "PreventGradient",
+  "Reshape",
+  "Squeeze",
+  "StopGradient",
+)
+ENTRANCES = ("Enter", "RefEnter", "Switch", "RefSwitch")
+_MERGES = ("Merge", "RefMerge")
+_BACK_EDGES = ("NextIteration", "RefNextIteration")
+
+
+def parents(op: Op) -> List[Op]:
+  return [tensor.op for tensor in op.inputs] + list(op.control_inputs)
+
+
+def _in_order(unordered: Set[Op]) -> List[Op]:
+  """The order of creation, mended where an op was given a younger input."""
+  order: List[Op] = []
+  seen = set()
+  newest_first = sorted(unordered, key=tf_compat.op_id, reverse=True)
+  stack = [(op, False) for op in newest_first]
+  while stack:
+    op, parents_done = stack.pop()
+    if parents_done:
+      order.append(op)
+    elif op not in seen:
+      seen.add(op)
+      stack.append((op, True))
+      stack += [(p, False) for p in parents(op) if p.type not in _BACK_EDGES]
+  return order
+
+
+def is_pure(op: Op) -> bool:
+  """Whether `op` only maps the values of its inputs to its outputs."""
+  return (
+    op.type in _ARITHMETIC
+    and not op.type.startswith(_IMPURE)
+    and not tf_compat.is_stateful(op)
+    and all(
+      t.dtype.is_numpy_compatible and not writes.is_reference(t)
+      for t in (*op.inputs, *op.outputs)
+    )
+  )
+
+
+def loop_of(op: Op) -> Any:
+  """The innermost v1 `while_loop` around `op`, or None."""
+  context = tf_compat.flow_context(op)
+  return control_flow_util.GetContainingWhileContext(context)
+
+
+class Passes:
+  """The forward and backward ops of one differentiation.
+
+  Attributes:
+    start: An op made just before the backward ops, in the same place.
+    forward: The ops that the losses depend on, in topological order.
+    backward: The new ops that only the gradients depend on, likewise.
+    position: Each forward op's index.
+    certain: The ops that run exactly when `start` does: not those in an inner
+      v1 `cond` or `while_loop`, nor their gradients.
+    constant: The forward ops that depend on nothing but constants and shapes.
+    copyable: The forward ops that give the same values when run again later.
+    reads: The (backward op, input index) pairs that need a forward value.
+  """
+
+  def __init__(
+    self,
+    start: Op,
+    ys: Sequence[Op],
+    gradients: Sequence[Op],
+    updated: Sequence[Any],
+  ):
+    """`updated` lists the variables whose update can be made to wait."""
+    self.start = start
+    forward = ancestry.ancestors(ys)
+    order = _in_order(forward | ancestry.ancestors([start, *gradients]))
+    first = tf_compat.op_id(start)
+    self.forward = [op for op in order if op in forward]
+    self.backward = [
+      op for op in order if op not in forward and tf_compat.op_id(op) > first
+    ]
+    self.position = {op: index for index, op in enumerate(self.forward)}
+    depth, loop = _cond_depths(order), loop_of(start)
+    self.certain = {
+      op
+      for op in order
+      if depth[op] <= depth[start]
+      and loop_of(op) is loop
+      and op.type not in ENTRANCES
+    }
+    self.constant: Set[Op] = set()
+    for op in self.forward:
+      if op.type in SHAPE_READERS or (
+        (is_pure(op) or op.type in ENTRANCES)
+        and all(t.op in self.constant for t in op.inputs)
+      ):
+        self.constant.add(op)
+    changing = self._changing_ops(updated)
+    context = tf_compat.flow_context(start)
+    self.copyable = {
+      op
+      for op in self.forward
+      if op in self.certain
+      and op not in self.constant
+      and tf_compat.flow_context(op) is context
+      and is_pure(op)
+      and not any(t.op in changing for t in _values_read(op))
+    }
+    backward = set(self.backward)
+    self.reads = [
+      (op, index)
+      for op in self.backward
+      # A shape is read during the forward pass, unless something delays it.
+      if op.type not in SHAPE_READERS or backward & set(op.control_inputs)
+      for index, tensor in enumerate(op.inputs)
+      if tensor.op in forward
+    ]
+
+  def _changing_ops(self, updated: Sequence[Any]) -> Set[Op]:
+    """Ops whose output may be a buffer that is overwritten during the run.
+
+    Reading a reference variable makes no copy. A write that uses these
+    gradients can be made to wait for the recomputation; that of a moving
+    average or of another optimizer cannot.
+    """
+    collection = self.start.graph.get_collection
+    steady = {v.name for v in collection(ops.GraphKeys.TRAINABLE_VARIABLES)}
+    if updated:
+      steady &= {v.name for v in updated}
+    updates = [
+      getattr(u, "op", u) for u in collection(ops.GraphKeys.UPDATE_OPS)
+    ]
+    for op in ancestry.ancestors(
+      [*self.forward, *(u for u in updates if isinstance(u, ops.Operation))]
+    ):
+      if op.type not in ENTRANCES and any(map(writes.is_reference, op.outputs)):
+        written = op.outputs[0]
+        while written.op.inputs and writes.is_reference(written.op.inputs[0]):
+          written = written.op.inputs[0]
+          steady.discard(written.name)
+    changing = set()
+    for op in self.forward:
+      if not op.inputs:
+        if any(
+          writes.is_reference(t) and t.name not in steady for t in op.outputs
+        ):
+          changing.add(op)
+      elif any(t.op in changing for t in op.inputs):
+        # Beside a view, `v * 1` or `v[:3]` can share the buffer.
+        is_mixed = any(
+          t.dtype.is_floating
+          and t.op not in changing
+          and t.op not in self.constant
+          for t in op.inputs
+        )
+        passes_on = op.type in (*_MERGES, "IdentityN")
+        if (
+          passes_on or not is_mixed or any(map(writes.is_reference, op.outputs))
+        ):
+          changing.add(op)
+    return changing
+
+
+def _values_read(op: Op) -> Sequence[tf_compat.Tensor]:
+  """The inputs that matter: batch norm in training ignores its averages."""
+  if op.type in ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"):
+    attrs = op.node_def.attr
+    factor = attrs.get("exponential_avg_factor")
+    if op.get_attr("is_training") and (factor is None or factor.f == 1):
+      return op.inputs[:3]
+  return op.inputs
+
+
+def _cond_depths(order: Sequence[Op]) -> Dict[Op, int]:
+  """How many v1 `cond`s decide whether each op runs.
+
+  Contexts do not tell: the gradient of a branch is built outside of it.
+  """
+  depth: Dict[Op, int] = {}
+  for op in order:
+    above = [depth[p] for p in parents(op) if p.type not in _BACK_EDGES]
+    depth[op] = max(above, default=0)
+    if control_flow_util.IsSwitch(op):
+      depth[op] += op.inputs[1].op.type != "LoopCond"
+    elif op.type in _MERGES:
+      if not any(t.op.type in _BACK_EDGES for t in op.inputs):
+        depth[op] = max(min(depth[t.op] for t in op.inputs) - 1, 0)
+  return depth

@@ -1,0 +1,1 @@
+"""Cuts a batch into micro-batches, and loops over them in the graph."""

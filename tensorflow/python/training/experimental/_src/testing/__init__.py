@@ -1,0 +1,1 @@
+"""What the tests share. It is not in the wheel."""

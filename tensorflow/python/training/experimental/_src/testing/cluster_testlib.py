@@ -1,0 +1,170 @@
+"""One job for every engine, and real processes on loopback to run it."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from ... import clipping
+from ...accumulating_optimizer import AccumulatingOptimizer
+from . import training_testlib as lib
+
+TIME_LIMIT = 240
+CLIP = 0.5
+
+
+def _runs():
+  """Pairs of uneven micro-batches, one for each of two workers.
+
+  With two runs per window: a good window, one with an overflow on the second
+  worker alone, another good one, and a short one that needs a flush.
+  """
+  sizes = [[1, 7, 3, 1], [3, 3, 3, 3], [5, 1, 2, 4], [10, 2]]
+  parts = [
+    part
+    for seed, each in enumerate(sizes)
+    for part in lib.cut(lib.examples(12, seed), each)
+  ]
+  parts[5][2][0] = np.inf
+  return [parts[i : i + 2] for i in range(0, len(parts), 2)]
+
+
+RUNS = _runs()
+GOOD_BATCHES = [lib.examples(12, seed) for seed in (0, 2, 3)]
+LAST_COUNTERS = dict(
+  micro_step=0, updates=3, skipped_updates=1, loss_scale=2**14
+)
+loss = lib.mean_loss
+
+
+def inner():
+  return tf.train.MomentumOptimizer(0.1, 0.9)
+
+
+def optimizer(steps=2, **options):
+  transform = clipping.clip_by_global_norm(CLIP)
+  return AccumulatingOptimizer(
+    inner(), steps, loss_scale="dynamic", transform=transform, **options
+  )
+
+
+def whole_batches(batches=GOOD_BATCHES):
+  """What one process gets from whole batches, with stock TensorFlow alone."""
+  with lib.graph():
+    batch, opt = lib.placeholders(), inner()
+    pairs = opt.compute_gradients(loss(batch, lib.weights()))
+    gradients = [g for g, _ in pairs]
+    # Densified, since the stock norm does not merge duplicate rows.
+    norm = tf.linalg.global_norm(list(map(tf.convert_to_tensor, gradients)))
+    clipped, _ = tf.clip_by_global_norm(gradients, CLIP, use_norm=norm)
+    train_op = opt.apply_gradients(
+      zip(clipped, [v for _, v in pairs]), tf.train.get_or_create_global_step()
+    )
+    with lib.start() as session:
+      for each in batches:
+        assert session.run([train_op, norm], {batch: each})[1] > CLIP
+      return lib.values(session)
+
+
+def multi_worker(rank, addresses):
+  """A MultiWorkerMirroredStrategy, this worker's server, and its config."""
+  cluster = {"worker": addresses}
+  task = {"type": "worker", "index": rank}
+  os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
+  strategy = tf.distribute.experimental.MultiWorkerMirroredStrategy()
+  config = strategy.update_config_proto(tf.ConfigProto())
+  return (
+    strategy,
+    tf.train.Server(cluster, "worker", rank, config=config),
+    config,
+  )
+
+
+def free_addresses(count):
+  with contextlib.ExitStack() as sockets:
+    found = [sockets.enter_context(socket.socket()) for _ in range(count)]
+    for each in found:
+      each.bind(("127.0.0.1", 0))
+    return [f"127.0.0.1:{each.getsockname()[1]}" for each in found]
+
+
+def wait_for(condition, what):
+  deadline = time.monotonic() + TIME_LIMIT
+  while not condition():
+    assert time.monotonic() < deadline, f"Timed out waiting for {what}."
+    time.sleep(0.02)
+
+
+def barrier(folder, name, rank, count=2):
+  """Waits until `count` processes have come here."""
+  paths = [os.path.join(folder, f"{name}.{i}") for i in range(count)]
+  open(paths[rank], "w").close()
+  wait_for(lambda: all(map(os.path.exists, paths)), name)
+
+
+class Process:
+  """Runs a module's function in a fresh interpreter, until `close`."""
+
+  def __init__(self, function, env=None, **arguments):
+    self._folder = tempfile.TemporaryDirectory()
+    self._output = os.path.join(self._folder.name, "result.json")
+    self._log = open(os.path.join(self._folder.name, "log"), "w+")
+    source = sys.modules[function.__module__]
+    folder, file = os.path.split(os.path.abspath(source.__file__))
+    module = source.__spec__.name if source.__package__ else file[:-3]
+    code = (
+      f"import sys; sys.path.append({folder!r}); "
+      f"import {module} as test, {__name__} as job; "
+      f"job.serve(test.{function.__name__}, {arguments!r}, {self._output!r})"
+    )
+    self.popen = subprocess.Popen(
+      [sys.executable, "-c", code],
+      stdout=self._log,
+      stderr=self._log,
+      env={**os.environ, **(env or {})},
+    )
+
+  def result(self):
+    """What the function returned; fails with its log if it did not."""
+    with contextlib.suppress(subprocess.TimeoutExpired):
+      self.popen.wait(TIME_LIMIT)
+    self._log.seek(0)
+    code = self.popen.returncode
+    assert code == 0, f"Exit code {code}:\n{self._log.read()[-6000:]}"
+    with open(self._output) as file:
+      return json.load(file)
+
+  def failed(self):
+    """False while it runs or once it has succeeded; else fails with its log."""
+    return self.popen.poll() not in (None, 0) and self.result()
+
+  def close(self):
+    self.popen.kill()
+    self.popen.wait()
+    self._log.close()
+    self._folder.cleanup()
+
+
+def serve(function, arguments, output):
+  """The body of a `Process`."""
+  result = function(**arguments)
+  with open(output, "w") as file:
+    json.dump(result, file, default=lambda array: array.tolist())
+  os._exit(0)  # A tf.train.Server cannot be stopped.
+
+
+class TestCase(lib.TestCase):
+  def spawn(self, function, **arguments):
+    process = Process(function, **arguments)
+    self.addCleanup(process.close)
+    return process
+
+  def folder(self):
+    return os.path.dirname(self.path())

@@ -1,0 +1,1 @@
+"""The engine that sums micro-batches and makes one update of them."""

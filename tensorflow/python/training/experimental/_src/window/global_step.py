@@ -1,0 +1,60 @@
+"""Makes `global_step` rise by exactly 1 per update, whoever adds that 1."""
+
+from typing import Any, Callable
+
+from tensorflow.python.framework import ops, tensor_util
+from tensorflow.python.ops import control_flow_ops, math_ops, state_ops
+
+from ..base import tf_compat
+from ..graph import ancestry, branching, writes
+
+_ADDS = ("AssignAdd", "AssignAddVariableOp")
+
+
+def check(global_step: Any) -> None:
+  is_variable = hasattr(global_step, "assign") or writes.is_reference(
+    global_step
+  )
+  if global_step is not None and not is_variable:
+    raise ValueError(
+      f"`global_step` must be a variable or None, got {global_step!r}."
+    )
+
+
+def counted(
+  update: Callable[[], Any], global_step: Any, on_servers: bool
+) -> Any:
+  """The op of `update()`, which may move the step by itself or ignore it.
+
+  Other optimizers, threads and workers may move the step meanwhile, so the ops
+  of the update decide where they can, and not the step's value.
+  """
+  if global_step is None:
+    return update()
+  copies = tf_compat.components(global_step)
+  read = getattr(copies[0], "read_value", lambda: copies[0])
+  target = None if on_servers else math_ops.add(read(), 1)
+  start = control_flow_ops.no_op()
+  with branching.following([target]):
+    applied = update()
+  if tf_compat.outer_graph() is not None:  # No op shows an eager write.
+    moves = writes.since(start, copies[0])
+    sure = ancestry.ancestors([applied]).intersection(moves) if moves else set()
+    if sure and (on_servers or (len(moves) == 1 and _adds_one(start, *moves))):
+      return applied
+    if on_servers or not moves:
+      with branching.following([applied]):
+        return branching.group(
+          [state_ops.assign_add(copy, 1, use_locking=True) for copy in copies]
+        )
+  with branching.following([applied]):
+    return branching.group([state_ops.assign(copy, target) for copy in copies])
+
+
+def _adds_one(start: ops.Operation, op: ops.Operation) -> bool:
+  """Whether `op` adds 1 in every run in which `start` runs."""
+  return (
+    op.type in _ADDS
+    and tf_compat.flow_context(op) is tf_compat.flow_context(start)
+    and tensor_util.constant_value(op.inputs[1]) == 1
+  )

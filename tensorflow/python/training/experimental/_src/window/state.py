@@ -1,0 +1,200 @@
+"""Makes a window's variables: their names, devices, and how they are saved.
+
+The names are a stored format; see docs/checkpoints.md.
+"""
+
+import contextlib
+import itertools
+from typing import Any, Callable, Iterator, List, Optional
+
+from tensorflow.python.framework import dtypes, ops, tensor_shape
+from tensorflow.python.ops import array_ops, resource_variable_ops, variables
+from tensorflow.python.training.saving import saveable_object
+
+from ..base import tf_compat
+from ..distribute import replicas
+from ..graph import branching
+from . import restoring
+
+# Not a string, so that a MetaGraph leaves this collection out.
+_PREFIXES = ("tf_headroom", "prefixes")
+
+
+def checkpoint_key(variable: Any) -> str:
+  info = tf_compat.slice_info(variable)
+  return info.full_name if info else plain_name(variable)
+
+
+def plain_name(variable: Any) -> str:
+  return variable.name.rpartition(":")[0] or variable.name
+
+
+class State(tf_compat.SlotKeeper):
+  """The variables of one optimizer in one graph.
+
+  Attributes:
+    prefix: What their names start with.
+    saved: Whether checkpoints hold the open window. Otherwise its variables
+      are local: other processes neither share nor overwrite them.
+    made: All of them.
+  """
+
+  def __init__(self, name: str, where: replicas.Replicas, saved: bool) -> None:
+    super().__init__()
+    self.saved = saved
+    self.made: List[Any] = []
+    self._replicas = where
+    self._window: List[Any] = []
+    restoring.add_window(self._window, saved)
+    graph = tf_compat.outer_graph()
+    # Numbered apart from ops, whose names must not change a checkpoint's keys.
+    taken = [] if graph is None else graph.get_collection_ref(_PREFIXES)
+    numbered = (f"{name}_{i}" if i else name for i in itertools.count())
+    self.prefix = next(prefix for prefix in numbered if prefix not in taken)
+    taken.append(self.prefix)
+
+  def total(self, name: str, device: str) -> Any:
+    """A count since training began, which is always saved."""
+
+    def zero() -> tf_compat.Tensor:
+      # So `global_variables_initializer` sets up local variables too.
+      local = [] if self.saved else [v.initializer for v in self._window]
+      return branching.after(local, array_ops.zeros([], dtypes.int64))
+
+    variable = self._make(name, zero, device, saved=True)
+    tf_compat.track(self, variable, name)
+    restoring.allow_absent([variable])
+    return variable
+
+  def scalar(self, name: str, dtype: dtypes.DType, device: str) -> Any:
+    """A zero that belongs to the open window, once per process."""
+    variable = self._make(
+      name,
+      lambda: array_ops.zeros([], dtype),
+      self._devices(device)[0],
+      self.saved,
+    )
+    self._add_to_window(variable, None, name)
+    return variable
+
+  def per_replica(
+    self,
+    owner: Any,
+    name: str,
+    empty: Callable[[], tf_compat.Tensor],
+    shape: tensor_shape.TensorShape,
+    pool: Callable[[], tf_compat.Tensor],
+    device: str,
+    owner_name: str = "",
+  ) -> List[Any]:
+    """Part of the open window, as one variable per local replica.
+
+    Args:
+      owner: The variable that it belongs to, or None.
+      name: The last part of its name.
+      empty: Returns its first value.
+      shape: Its static shape.
+      pool: Returns what one replica would hold in place of all. That is saved,
+        so a checkpoint suits any number of replicas.
+      device: Where it goes if replicas and servers do not decide.
+      owner_name: The middle part of its name.
+    """
+    path = f"{owner_name}/{name}" if owner_name else name
+    devices = self._devices(device)
+    if not self.saved:
+      copies = [self._make(path, empty, d, False, shape) for d in devices]
+      self._window.extend(copies)
+      return copies
+    if len(devices) == 1:
+      variable = self._make(path, empty, devices[0], True, shape)
+    else:
+      variable = self._make_distributed(path, empty, shape, pool)
+    self._add_to_window(variable, owner, name)
+    return tf_compat.components(variable)
+
+  def _devices(self, preferred: str) -> List[str]:
+    if self._replicas.strategy is None and not self._replicas.uses_servers:
+      return [preferred]
+    return self._replicas.devices
+
+  def _add_to_window(self, variable: Any, owner: Any, name: str) -> None:
+    self._window.append(variable)
+    if self.saved:
+      if owner is None:
+        tf_compat.track(self, variable, name)
+      else:
+        self.keep(owner, name, variable)
+
+  def _make(
+    self,
+    name: str,
+    initial_value: Callable[[], tf_compat.Tensor],
+    device: str,
+    saved: bool,
+    shape: Optional[tensor_shape.TensorShape] = None,
+  ) -> Any:
+    keys = ops.GraphKeys
+    # Made directly, so that no strategy, getter or partitioner takes part.
+    with at_top_level(), ops.device(None), ops.device(device):
+      variable = resource_variable_ops.ResourceVariable(
+        initial_value,
+        trainable=False,
+        collections=[keys.GLOBAL_VARIABLES if saved else keys.LOCAL_VARIABLES],
+        name=f"{self.prefix}/{name}",
+        shape=shape,
+      )
+    self.made.append(variable)
+    return variable
+
+  def _make_distributed(
+    self,
+    name: str,
+    empty: Callable[[], tf_compat.Tensor],
+    shape: tensor_shape.TensorShape,
+    pool: Callable[[], tf_compat.Tensor],
+  ) -> Any:
+    with at_top_level():
+      variable = tf_compat.VariableV1(
+        empty,
+        trainable=False,
+        name=f"{self.prefix}/{name}",
+        shape=shape,
+        use_resource=True,
+        synchronization=variables.VariableSynchronization.ON_READ,
+        aggregation=variables.VariableAggregation.SUM,
+      )
+    key = plain_name(variable)
+    tf_compat.set_saveable(
+      variable, lambda name=key: _Pooled(variable, name, pool, empty)
+    )
+    self.made.append(variable)
+    return variable
+
+
+class _Pooled(saveable_object.SaveableObject):
+  """Saves all replicas' content as one, and restores it to the first."""
+
+  def __init__(
+    self,
+    variable: Any,
+    name: str,
+    pool: Callable[[], tf_compat.Tensor],
+    empty: Callable[[], tf_compat.Tensor],
+  ) -> None:
+    self._first, *self._others = tf_compat.components(variable)
+    self._empty = empty
+    spec = saveable_object.SaveSpec(
+      pool, "", name, dtype=variable.dtype, device=self._first.device
+    )
+    super().__init__(self._first, [spec], name)
+
+  def restore(self, restored_tensors: Any, restored_shapes: Any) -> Any:
+    emptied = [copy.assign(self._empty()) for copy in self._others]
+    return branching.group([self._first.assign(restored_tensors[0]), emptied])
+
+
+@contextlib.contextmanager
+def at_top_level() -> Iterator[None]:
+  """Leaves every `cond`, function, control dependency and name scope."""
+  with ops.init_scope(), ops.get_default_graph().name_scope(None):
+    yield

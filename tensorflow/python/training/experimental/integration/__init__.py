@@ -1,0 +1,1 @@
+"""Tests that span modules. They are not in the wheel."""

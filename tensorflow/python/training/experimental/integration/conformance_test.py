@@ -1,0 +1,219 @@
+"""What every wrapper must do. A new one joins with a line in `WRAPPERS`."""
+
+import os
+
+from absl.testing import parameterized
+import tensorflow.compat.v1 as tf
+from tensorflow.python.eager import context
+
+from .._src.optimizers import nesting as stack
+from .._src.testing import training_testlib as lib
+from ..accumulating_optimizer import AccumulatingOptimizer as Accumulating
+from ..loss_scale_optimizer import MixedPrecisionLossScaleOptimizer as Scaling
+from ..recomputing_optimizer import RecomputingOptimizer as Recomputing
+
+os.environ["TF_XLA_FLAGS"] = (
+  "--tf_xla_cpu_global_jit --tf_xla_min_cluster_size=2"
+)
+lib.use_two_cpus()
+
+# name: (how to wrap, micro-batches per update)
+WRAPPERS = {
+  "accumulating": (lambda o: Accumulating(o, 3), 3),
+  "one_step": (lambda o: Accumulating(o, 1, loss_scale="dynamic"), 1),
+  "fixed_scale": (lambda o: Scaling(o, 64), 1),
+  "dynamic_scale": (lambda o: Scaling(o, "dynamic"), 1),
+  "scale_outside": (lambda o: Scaling(Accumulating(o, 3), "dynamic"), 3),
+  "recomputing": (Recomputing, 1),
+  "all_inside": (
+    lambda o: Accumulating(Recomputing(Scaling(o, "dynamic")), 3),
+    3,
+  ),
+  "recomputing_outside": (lambda o: Recomputing(Accumulating(o, 3)), 3),
+}
+BATCHES = [lib.examples(12, seed) for seed in range(3)]
+for_each_wrapper = parameterized.named_parameters(
+  (name, *entry) for name, entry in WRAPPERS.items()
+)
+
+
+def adam():
+  return tf.train.AdamOptimizer(0.05, epsilon=0.1)  # A wrong divisor shows.
+
+
+def parts(count):
+  return [p for batch in BATCHES for p in lib.cut(batch, [12 // count] * count)]
+
+
+def trainable(values):
+  return {name: values[name] for name in ("kernel", "table", "head")}
+
+
+def eager_model(sparse=True):
+  return {
+    name: tf.Variable(value, name=name, use_resource=True)
+    for name, value in FIRST_WEIGHTS.items()
+  }, {"sparse": sparse}
+
+
+with lib.graph():
+  FIRST_WEIGHTS = trainable(lib.train(adam, []))
+with lib.graph():
+  WANT = lib.train(adam, BATCHES)
+with lib.graph():
+  WANT_DENSE = lib.train(adam, BATCHES, sparse=False)
+
+
+class ConformanceTest(lib.TestCase):
+  def build(self, wrap, scope=None):
+    batch = lib.placeholders()
+    model = lib.weights()
+    with scope or tf.name_scope(None):
+      loss = lib.mean_loss(batch, model)
+    opt = wrap(adam())
+    return opt, batch, opt.minimize(loss, tf.train.get_or_create_global_step())
+
+  @for_each_wrapper
+  def test_weights_slots_and_names_are_the_bare_optimizers(self, wrap, count):
+    for _, *mode in lib.MODES:
+      with lib.graph(*mode):
+        got = lib.train(lambda: wrap(adam()), parts(count))
+      self.assertSameValues(got, WANT)
+
+  @for_each_wrapper
+  def test_slots_and_variables(self, wrap, count):
+    with lib.graph():
+      opt, _, _ = self.build(wrap)
+      self.assertEqual(opt.get_slot_names(), ["m", "v"])
+      slot = opt.get_slot(tf.trainable_variables()[0], "m")
+      self.assertEqual(slot.op.name, "kernel/Adam")
+      self.assertCountEqual(
+        [v.op.name for v in opt.variables()] + [*FIRST_WEIGHTS, "global_step"],
+        [v.op.name for v in tf.global_variables()],
+      )
+      self.assertEmpty(tf.local_variables())
+      self.assertLen(tf.trainable_variables(), 3)
+
+  @for_each_wrapper
+  def test_training_from_an_imported_metagraph(self, wrap, count):
+    for _, *mode in lib.MAIN_MODES:
+      with lib.graph(*mode):
+        _, batch, train_op = self.build(wrap)
+        self.assertEqual(tf.get_collection(tf.GraphKeys.TRAIN_OP), [train_op])
+        exported = tf.train.export_meta_graph()
+      with lib.graph(*mode):
+        tf.train.import_meta_graph(exported)
+        (train_op,) = tf.get_collection(tf.GraphKeys.TRAIN_OP)
+        with lib.start() as session:
+          for part in parts(count):
+            session.run(train_op, {t.name: x for t, x in zip(batch, part)})
+          self.assertSameValues(lib.values(session), WANT)
+
+  @for_each_wrapper
+  def test_resuming_at_any_run(self, wrap, count):
+    with lib.graph():
+      opt, batch, train_op = self.build(wrap)
+      saver = tf.train.Saver()
+      tracked = lib.tracking(opt)
+      path = None
+      for i, part in enumerate(parts(count)):
+        with lib.start() as session:
+          if path and i % 2:
+            saver.restore(session, path)
+          elif path:
+            tracked.restore(path).assert_consumed().run_restore_ops(session)
+          session.run(train_op, {batch: part})
+          got = lib.values(session)
+          if i % 2:
+            path = tracked.save(self.path(), session)
+          else:
+            path = saver.save(session, self.path())
+      got.pop("save_counter", None)
+      self.assertSameValues(got, WANT)
+
+  @for_each_wrapper
+  def test_two_replicas(self, wrap, count):
+    with lib.graph():
+      strategy = lib.mirrored()
+      with strategy.scope():
+        model, opt = lib.weights(), wrap(adam())
+        step = tf.train.get_or_create_global_step()
+      batches = [lib.placeholders() for _ in range(2)]
+      train_op = lib.on_replicas(
+        strategy,
+        lambda i: opt.minimize(lib.mean_loss(batches[i], model) / 2, step),
+      )
+      with lib.start() as session:
+        for part in parts(count):
+          halves = lib.cut(part, [6 // count] * 2)
+          session.run(train_op, dict(zip(batches, halves)))
+        self.assertSameValues(lib.values(session), WANT)
+        self.assertAllEqual(*session.run(list(model["table"].values)))
+
+  def train_eagerly(self, wrap, count, decorate, sparse=True):
+    with context.eager_mode():
+      weights, options = eager_model(sparse)
+      opt = wrap(adam())
+      step = tf.Variable(0, use_resource=True)
+
+      def train(*batch):
+        def loss():
+          return lib.mean_loss(batch, dict(weights, **options))
+
+        value = loss if tf.executing_eagerly() else loss()
+        opt.minimize(value, step, list(weights.values()))
+
+      train = decorate(train)
+      for part in parts(count):
+        train(*map(tf.constant, part))
+      self.assertEqual(step.numpy(), len(BATCHES))
+      got = {name: variable.numpy() for name, variable in weights.items()}
+    self.assertSameValues(got, trainable(WANT if sparse else WANT_DENSE))
+
+  @for_each_wrapper
+  def test_eagerly(self, wrap, count):
+    with context.eager_mode():
+      recomputes = any(
+        isinstance(o, Recomputing) for o in stack.layers(wrap(adam()))
+      )
+    if not recomputes:
+      self.train_eagerly(wrap, count, lambda fn: fn)
+      return
+    with self.assertRaisesRegex(ValueError, "`loss` must be a tensor"):
+      self.train_eagerly(wrap, count, lambda fn: fn)
+
+  @for_each_wrapper
+  def test_in_a_function(self, wrap, count):
+    self.train_eagerly(wrap, count, lambda f: tf.function(f, autograph=False))
+
+  @for_each_wrapper
+  def test_in_a_compiled_function(self, wrap, count):
+    if lib.IS_TF1:
+      self.skipTest("TensorFlow 1.15 has no jit_compile.")
+
+    def compiled(fn):
+      return tf.function(fn, autograph=False, jit_compile=True)
+
+    self.train_eagerly(wrap, count, compiled, sparse=False)
+
+  @for_each_wrapper
+  def test_xla_in_a_session(self, wrap, count):
+    clustering = {"optimizer_options": {"global_jit_level": "ON_2"}}
+    for _, *mode in lib.MAIN_MODES:
+      for scoped in False, True:
+        with lib.graph(*mode):
+          scope = tf.xla.experimental.jit_scope() if scoped else None
+          _, batch, train_op = self.build(wrap, scope)
+          ran = set()
+          with lib.start(
+            graph_options=None if scoped else clustering
+          ) as session:
+            for part in parts(count):
+              traced = lib.trace(session, train_op, {batch: part})
+              ran.update(node.timeline_label for node in lib.executed(traced))
+            self.assertSameValues(lib.values(session), WANT)
+          self.assertTrue(any("_XlaRun" in label for label in ran))
+
+
+if __name__ == "__main__":
+  tf.test.main()

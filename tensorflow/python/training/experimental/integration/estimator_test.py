@@ -1,0 +1,157 @@
+"""The window under `tf.estimator`, alone and with MirroredStrategy."""
+
+import os
+import unittest
+
+from absl.testing import parameterized
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from .._src.testing import cluster_testlib as job
+from .._src.testing import training_testlib as lib
+from ..accumulating_optimizer import AccumulatingOptimizer
+from ..loss_scale_optimizer import MixedPrecisionLossScaleOptimizer
+from ..saver import Saver
+from ..status_hook import StatusHook
+
+lib.use_two_cpus()
+
+
+def estimator(model_fn, folder, replicas=1):
+  config = tf.estimator.RunConfig(
+    folder,
+    train_distribute=lib.mirrored() if replicas == 2 else None,
+    session_config=tf.ConfigProto(device_count={"CPU": 2}),
+    log_step_count_steps=None,
+  )
+  return tf.estimator.Estimator(model_fn, config=config)
+
+
+def scalar_model(make_optimizer, weighted=False, saver=None, total=False):
+  """One weight; each example is its own gradient."""
+
+  def model_fn(features, mode):
+    w = tf.get_variable("w", initializer=0.0)
+    loss = tf.losses.compute_weighted_loss(
+      w * features, reduction="weighted_sum" if total else "weighted_mean"
+    )
+    extra = {"weight": tf.size(features)} if weighted else {}
+    step = tf.train.get_global_step()
+    train_op = make_optimizer().minimize(loss, step, **extra)
+    scaffold = tf.train.Scaffold(saver=saver and saver())
+    return tf.estimator.EstimatorSpec(
+      mode, loss=loss, train_op=train_op, scaffold=scaffold
+    )
+
+  return model_fn
+
+
+def scalars(*values):
+  return lambda: tf.data.Dataset.from_tensor_slices(np.float32(values)).batch(1)
+
+
+def window(steps=2):
+  return AccumulatingOptimizer(lib.SGD(1.0), steps, loss_scale="dynamic")
+
+
+def scale_outside():
+  inner = AccumulatingOptimizer(lib.SGD(1.0), 2)
+  return MixedPrecisionLossScaleOptimizer(inner, "dynamic")
+
+
+@unittest.skipUnless(hasattr(tf, "estimator"), "Estimator ends with 2.15.")
+class EstimatorTest(lib.TestCase):
+  @parameterized.parameters(1, 2)
+  def test_the_whole_job_then_evaluation_and_export(self, replicas):
+    folder = self.path()
+
+    def model_fn(features, mode):
+      batch = features["x"], features["ids"], features["y"]
+      loss = job.loss(batch, lib.weights())
+      if mode != tf.estimator.ModeKeys.TRAIN:
+        return tf.estimator.EstimatorSpec(mode, {"loss": loss[None]}, loss)
+      opt = job.optimizer(steps=4 // replicas)
+      step = tf.train.get_global_step()
+      train_op = opt.minimize(loss, step, weight=tf.size(batch[2]))
+      return tf.estimator.EstimatorSpec(
+        mode,
+        loss=tf.where(tf.is_finite(loss), loss, 0.0),  # For the NaN hook.
+        train_op=train_op,
+        training_hooks=[StatusHook(opt, output_dir=folder)],
+      )
+
+    def input_fn(parts):
+      return lambda: tf.data.Dataset.from_generator(
+        lambda: (dict(zip(("x", "ids", "y"), part)) for part in parts),
+        {"x": tf.float32, "ids": tf.int32, "y": tf.float32},
+        {"x": [None, 3], "ids": [None, 2], "y": [None]},
+      )
+
+    model = estimator(model_fn, folder, replicas)
+    parts = [part for run in job.RUNS for part in run]
+    model.train(input_fn(parts))
+    want = job.whole_batches()
+    got = {name: model.get_variable_value(name) for name in want}
+    self.assertSameValues(got, want)
+    self.assertEqual(
+      model.get_variable_value("AccumulatingOptimizer/skipped_updates"), 1
+    )
+
+    evaluated = model.evaluate(input_fn(parts[:1]))
+    self.assertEqual(evaluated["global_step"], want["global_step"])
+
+    def serving():
+      features = dict(zip(("x", "ids", "y"), lib.placeholders()))
+      return tf.estimator.export.ServingInputReceiver(features, features)
+
+    exported = model.export_saved_model(os.path.join(folder, "out"), serving)
+    with lib.graph(), tf.Session() as session:
+      loaded = tf.saved_model.load(session, ["serve"], exported)
+      signature = loaded.signature_def["serving_default"]
+      names = [signature.inputs[key].name for key in ("x", "ids", "y")]
+      served = session.run(
+        signature.outputs["loss"].name, dict(zip(names, parts[0]))
+      )
+    self.assertAllClose(served[0], evaluated["loss"])
+
+  @parameterized.parameters(1, 2)
+  def test_max_steps_counts_updates_and_training_resumes(self, replicas):
+    model = estimator(scalar_model(window), self.path(), replicas)
+    for gradient, max_steps, want in (1, 3, -3), (10, 5, -23):
+      model.train(scalars(*[gradient] * 100), max_steps=max_steps)
+      self.assertEqual(model.get_variable_value("w"), want)
+      self.assertEqual(model.get_variable_value("global_step"), max_steps)
+
+  @parameterized.parameters(
+    (window, False, False, -2),
+    (window, True, False, -2),
+    (window, False, True, -4),
+    (window, True, True, -2),
+    (scale_outside, True, False, -2),
+  )
+  def test_division_by_the_replica_count(self, make, weighted, total, want):
+    model = estimator(scalar_model(make, weighted, total=total), self.path(), 2)
+    model.train(scalars(1, 3, 1, 3))
+    self.assertEqual(model.get_variable_value("w"), want)
+
+  def test_weight_refuses_gradients_of_unknown_origin(self):
+    def model_fn(features, mode):
+      loss = tf.reduce_mean(tf.get_variable("w", []) * features)
+      sgd = lib.SGD(1.0)
+      pairs = sgd.compute_gradients(loss)
+      AccumulatingOptimizer(sgd, 2).apply_gradients(pairs, weight=1)
+
+    with self.assertRaisesRegex(ValueError, "divided a loss by the replica"):
+      estimator(model_fn, self.path(), 2).train(scalars(1, 3))
+
+  @parameterized.parameters(1, 2)
+  def test_our_saver_starts_from_a_plain_checkpoint(self, replicas):
+    folder = self.path()
+    estimator(scalar_model(lambda: lib.SGD(1.0)), folder).train(scalars(5))
+    model = estimator(scalar_model(window, saver=Saver), folder, replicas)
+    model.train(scalars(*[1, 3] * replicas))
+    self.assertEqual(model.get_variable_value("w"), -7)
+
+
+if __name__ == "__main__":
+  tf.test.main()

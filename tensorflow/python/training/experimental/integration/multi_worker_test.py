@@ -1,0 +1,91 @@
+"""MultiWorkerMirroredStrategy, in two processes."""
+
+import os
+import time
+import unittest
+
+import tensorflow.compat.v1 as tf
+
+from .._src.distribute import sparse_reduce as row_exchange
+from .._src.testing import cluster_testlib as job
+from .._src.testing import training_testlib as lib
+from ..saver import Saver
+
+
+def worker(rank, addresses, folder, restore=False):
+  row_exchange._CHUNK_VALUES = 12  # So that a table takes several chunks.
+  tf.disable_eager_execution()
+  strategy, server, config = job.multi_worker(rank, addresses)
+
+  opt = job.optimizer()
+  with strategy.scope():
+    model = lib.weights()
+    step = tf.train.get_or_create_global_step()
+  batch = lib.placeholders()
+  train_op = lib.on_replicas(
+    strategy,
+    lambda _: opt.minimize(
+      job.loss(batch, model), step, weight=tf.size(batch[2])
+    ),
+  )
+  flush, saver = opt.flush(), Saver()
+  twice = job.optimizer(all_reduce=list)
+  with unittest.TestCase().assertRaisesRegex(ValueError, "sums over workers"):
+    lib.on_replicas(strategy, lambda _: twice.minimize(job.loss(batch, model)))
+  path = os.path.join(folder, "model")
+
+  found = {"collectives": [], "kernel_sums": []}
+  with tf.Session(server.target, config=config) as session:
+    if restore:
+      # A restore runs no collective, so the workers first meet in training.
+      if rank == 1:
+        job.wait_for(lambda: os.path.exists(path + ".begun"), "the chief")
+        time.sleep(3)
+      saver.restore(session, path)
+      open(path + ".begun", "w").close()
+      found["resumed"] = session.run(opt.counters)._asdict()
+    else:
+      session.run(tf.global_variables_initializer())
+    for i, parts in enumerate(job.RUNS[4 if restore else 0 :]):
+      traced = lib.trace(session, train_op, {batch: parts[rank]})
+      sizes = lib.bytes_sent(traced, lambda node: "Collective" in node.op)
+      reduced = lib.bytes_sent(
+        traced, lambda node: "CollectiveReduce" in node.op
+      )
+      found["collectives"].append(len(sizes))
+      found["kernel_sums"].append(sum(size >= 3 * 4 * 4 for size in reduced))
+      if i == 4 and rank == 0:  # In mid-window, by the chief alone.
+        saver.save(session, path)
+    session.run(flush)
+    found["values"] = lib.values(session)
+    found["counters"] = session.run(opt.counters)._asdict()
+  job.barrier(folder, f"done{restore}", rank)
+  return found
+
+
+class MultiWorkerTest(job.TestCase):
+  def run_workers(self, **arguments):
+    addresses = job.free_addresses(2)
+    workers = [
+      self.spawn(worker, rank=rank, addresses=addresses, **arguments)
+      for rank in range(2)
+    ]
+    return [each.result() for each in workers]
+
+  def test_training_saving_and_a_late_restart(self):
+    folder, want = self.folder(), job.whole_batches()
+    for found in self.run_workers(folder=folder):
+      self.assertSameValues(found["values"], want)
+      self.assertEqual(found["counters"], job.LAST_COUNTERS)
+      # One scalar to meet. Then only a closing run has collectives, and it sums
+      # the kernel's gradient once.
+      self.assertEqual(found["collectives"][::2], [1, 0, 0, 0])
+      self.assertEqual(found["kernel_sums"], [0, 1] * 3 + [0])
+    # The open window is dropped whole, so its micro-batches are run again.
+    for found in self.run_workers(folder=folder, restore=True):
+      self.assertEqual(found["resumed"], dict(job.LAST_COUNTERS, updates=1))
+      self.assertSameValues(found["values"], want)
+
+
+if __name__ == "__main__":
+  tf.test.main()
