@@ -1,4 +1,4 @@
-load("//tensorflow:tensorflow.bzl", "py_test")
+load("//tensorflow:tensorflow.bzl", "py_library", "py_test")
 
 package(default_visibility = ["//tensorflow:internal"])
 
@@ -58,10 +58,8 @@ py_library(
 py_test(
     name = "memory_test",
     srcs = ["memory_test.py"],
-    deps = [
-        ":memory",
-        "//tensorflow:tensorflow_py",
-    ],
+    data = [":memory"],
+    deps = ["//tensorflow:tensorflow_py"],
 )
 
 py_library(
@@ -80,19 +78,19 @@ py_library(
 py_test(
     name = "packing_test",
     srcs = ["packing_test.py"],
-    deps = [
-        ":packing",
-        "@absl_py//absl/testing:absltest",
-    ],
+    data = [":packing"],
+    deps = ["@absl_py//absl/testing:absltest"],
 )
 
 py_test(
     name = "smoke_test",
     srcs = ["smoke_test.py"],
-    deps = [
+    data = [
         ":exchange",
         ":growth",
         ":window",
+    ],
+    deps = [
         "@absl_py//absl/testing:absltest",
         "@absl_py//absl/testing:parameterized",
     ],

@@ -1,4 +1,4 @@
-load("//tensorflow:tensorflow.bzl", "py_test")
+load("//tensorflow:tensorflow.bzl", "py_library", "py_test")
 
 package(default_visibility = ["//tensorflow:internal"])
 

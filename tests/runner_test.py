@@ -9,14 +9,40 @@ import unittest
 from absl.testing import absltest
 
 RUNNER = os.path.join(os.path.dirname(__file__), "..", "tools", "run_test.py")
+LIBRARY = "tensorflow/python/training/experimental"
+NESTED_TEST = """
+import unittest
+from ..low import value
+class Test(unittest.TestCase):
+  def test_chosen(self):
+    print(__package__, value.VALUE)
+  def test_other(self):
+    self.fail()
+unittest.main()
+"""
 
 
 class RunnerTest(absltest.TestCase):
   @unittest.skipUnless("TEST_TARGET" in os.environ, "Only Bazel reads `deps`.")
   def test_an_undeclared_module_cannot_be_imported(self):
-    importlib.import_module("tf_headroom.arguments")
-    with self.assertRaisesRegex(ImportError, "tf_headroom.loss_scale"):
-      importlib.import_module("tf_headroom.loss_scale")
+    from tf_headroom._src.base import arguments
+
+    self.assertEqual(arguments.__name__, "tf_headroom._src.base.arguments")
+    for name in "loss_scale", "_src.base.per_graph", "_src.window":
+      with self.assertRaisesRegex(ImportError, f"tf_headroom.{name}"):
+        importlib.import_module(f"tf_headroom.{name}")
+
+  def test_runs_one_case_of_a_nested_test(self):
+    project = self.create_tempdir()
+    with open(RUNNER) as file:
+      runner = project.create_file("tools/run_test.py", file.read())
+    project.create_file(f"{LIBRARY}/_src/low/value.py", "VALUE = 7")
+    test = project.create_file(f"{LIBRARY}/_src/high/a_test.py", NESTED_TEST)
+    output = subprocess.check_output(
+      [sys.executable, runner.full_path, test.full_path, "Test.test_chosen"],
+      text=True,
+    )
+    self.assertEqual(output, "tf_headroom._src.high 7\n")
 
   def test_a_gpu_test_fails_without_a_gpu(self):
     result = subprocess.run(

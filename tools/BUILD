@@ -1,4 +1,4 @@
-load("//tensorflow:tensorflow.bzl", "py_test")
+load("//tensorflow:tensorflow.bzl", "py_library", "py_test")
 
 package(default_visibility = ["//tensorflow:internal"])
 
@@ -7,6 +7,28 @@ exports_files(["run_test.py"])
 filegroup(
     name = "fork",
     srcs = ["import_into_fork"] + glob(["fork/*.py"]),
+)
+
+py_library(
+    name = "build_files",
+    srcs = ["build_files.py"],
+    deps = [
+        ":labels",
+        ":sources",
+        ":starlark",
+        ":trees",
+    ],
+)
+
+py_library(
+    name = "builds",
+    srcs = ["fork/builds.py"],
+    deps = [
+        ":labels",
+        ":modules",
+        ":starlark",
+        ":trees",
+    ],
 )
 
 py_library(
@@ -30,4 +52,65 @@ py_test(
         "//tensorflow/python/training/experimental:all_files",
     ],
     deps = [":fork_testlib"],
+)
+
+py_library(
+    name = "labels",
+    srcs = ["fork/labels.py"],
+    deps = [
+        ":starlark",
+        ":trees",
+    ],
+)
+
+py_library(
+    name = "modules",
+    srcs = ["fork/modules.py"],
+    deps = [":trees"],
+)
+
+py_library(
+    name = "plan",
+    srcs = ["fork/plan.py"],
+    deps = [
+        ":builds",
+        ":labels",
+        ":modules",
+        ":starlark",
+        ":trees",
+    ],
+)
+
+py_test(
+    name = "run_test",
+    srcs = ["run_test.py"],
+    deps = ["//tensorflow:tensorflow_py"],
+)
+
+py_library(
+    name = "sources",
+    srcs = ["fork/sources.py"],
+    deps = [":trees"],
+)
+
+py_library(
+    name = "starlark",
+    srcs = ["fork/starlark.py"],
+    deps = [":trees"],
+)
+
+py_library(
+    name = "trees",
+    srcs = ["fork/trees.py"],
+)
+
+py_test(
+    name = "update_build_test",
+    srcs = ["update_build_test.py"],
+    data = [
+        "update_build",
+        ":build_files",
+        "//tensorflow/python/training/experimental:BUILD",
+    ],
+    deps = [":starlark"],
 )

@@ -40,8 +40,9 @@ def main() -> None:
   with tempfile.TemporaryDirectory() as path:
     _link_package(library, pathlib.Path(path, "tf_headroom"))
     os.environ["PYTHONPATH"] = sys.path[0] = path
-    if test.parent == library:
-      name = "tf_headroom." + test.stem
+    if library in test.parents:
+      below = test.relative_to(library).with_suffix("")
+      name = ".".join(("tf_headroom", *below.parts))
       runpy.run_module(name, run_name="__main__", alter_sys=True)
     else:
       sys.path.insert(1, str(test.parent))

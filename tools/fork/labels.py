@@ -32,6 +32,15 @@ def is_inner(module: str) -> bool:
   return module.startswith(("tensorflow.python.", "tensorflow.core."))
 
 
+def installed(module: str) -> Optional[str]:
+  """The label for an installed package's module, or a name in it, if any."""
+  if module.partition(".")[0] == "tensorflow":
+    return "//tensorflow:tensorflow_py"
+  while module and module not in _THIRD_PARTY:
+    module = module.rpartition(".")[0]
+  return _THIRD_PARTY.get(module)
+
+
 def reachable(start: str, deps_of: Callable[[str], Iterable[str]]) -> Set[str]:
   """`start` and all that it depends on."""
   found, waiting = {start}, [start]
@@ -79,10 +88,8 @@ class Index:
 
   def label_of(self, module: str) -> Optional[str]:
     """A target that the library may depend on to get `module`, if any."""
-    if not module.startswith("tensorflow"):
-      return _THIRD_PARTY.get(module)
     if not is_inner(module):
-      return "//tensorflow:tensorflow_py"
+      return installed(module)
     if module.startswith("tensorflow.core.") and module.endswith("_pb2"):
       return "//tensorflow/core:protos_all_py"
     path = module.replace(".", "/") + ".py"

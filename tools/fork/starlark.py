@@ -3,8 +3,10 @@
 import ast
 import fnmatch
 import io
+import itertools
 import json
 import pathlib
+import re
 import tokenize
 from typing import Any, Dict, Iterator, List, Optional, Tuple
 
@@ -107,20 +109,85 @@ class BuildFile:
       lines[first - 1 : last] = [text] + [""] * (last - first)
     return "".join(lines)
 
+  def statements(self) -> Iterator[Tuple[Optional[Target], str]]:
+    """Each statement's target, if it is one, and text with its comments."""
+    lines = io.StringIO(self.text).readlines()
+    start = 0
+    for end in [*_statement_ends(self.text), len(lines)]:
+      text = "".join(lines[start:end]).strip("\n")
+      inside = [t for t in self.targets.values() if start < t.line <= end]
+      if text:
+        yield (inside[0] if inside else None), text + "\n"
+      start = end
+
 
 def call(macro: str, attributes: Dict[str, Any]) -> str:
   """A call as buildifier lays it out. List items with "#" are comments."""
-  lines = [f"{macro}("]
-  for key, value in attributes.items():
-    if value is None or value == []:
+  lines = "".join(_attribute(key, value) for key, value in attributes.items())
+  return f"{macro}(\n{lines})\n"
+
+
+def with_attribute(text: str, key: str, value: Any) -> str:
+  """The text of a call, with one attribute set and all else as it was.
+
+  A new attribute goes last, but before `deps`. An empty one is removed.
+  """
+  spans, closing = _attribute_spans(text)
+  if key not in spans and not value:
+    return text
+  if key in spans:
+    start, end = spans[key]
+  else:
+    start = end = spans["deps"][0] if "deps" in spans else closing
+  before, after = text[:start].rstrip(" "), text[end:].lstrip(" ")
+  last = max(stop for _, stop in spans.values())
+  if start == closing and text[last - 1] != ",":
+    before = before[:last] + "," + before[last:]
+  if not before.endswith("\n"):
+    before += "\n"
+  if after.startswith("#"):  # A comment at the end of the attribute's line.
+    return f"{before}{_attribute(key, value).rstrip() or '  '}  {after}"
+  after = after[1:] if after.startswith("\n") else after
+  indent = "" if after.startswith((")", " ", "\n")) else "    "
+  return before + _attribute(key, value) + indent + after
+
+
+def label_order(label: str) -> Tuple[int, List[str]]:
+  """The key by which buildifier sorts a list of labels."""
+  return ":/@".index(label[0]), re.split("[.:]", label)
+
+
+def _attribute(key: str, value: Any) -> str:
+  if value is None or value == []:
+    return ""
+  if isinstance(value, list) and (len(value) > 1 or value[0][0] == "#"):
+    items = [x if x[0] == "#" else f"{json.dumps(x)}," for x in value]
+    listed = "".join(f"        {item}\n" for item in items)
+    return f"    {key} = [\n{listed}    ],\n"
+  text = value if isinstance(value, bool) else json.dumps(value)
+  return f"    {key} = {text},\n"
+
+
+def _attribute_spans(text: str) -> Tuple[Dict[str, Tuple[int, int]], int]:
+  """Where each attribute of a call lies, with its comma, and where ")" is."""
+  lines = io.StringIO(text).readlines()
+  offsets = [0, 0, *itertools.accumulate(map(len, lines))]
+  spans: Dict[str, Tuple[int, int]] = {}
+  depth, key = 0, ""
+  for token in tokenize.generate_tokens(io.StringIO(text).readline):
+    if token.type in (tokenize.COMMENT, tokenize.NL):
       continue
-    if isinstance(value, list) and (len(value) > 1 or value[0][0] == "#"):
-      items = [x if x[0] == "#" else f"{json.dumps(x)}," for x in value]
-      lines += [f"    {key} = [", *(" " * 8 + x for x in items), "    ],"]
-    else:
-      text = value if isinstance(value, bool) else json.dumps(value)
-      lines.append(f"    {key} = {text},")
-  return "\n".join(lines) + "\n)\n"
+    start, end = (offsets[row] + col for row, col in (token.start, token.end))
+    if depth == 1 and token.string == ")":
+      break
+    if depth:
+      key = key or token.string
+      spans[key] = spans.get(key, (start,))[0], end
+    if depth == 1 and token.string == ",":
+      key = ""
+    depth += token.string in ("(", "[", "{")
+    depth -= token.string in (")", "]", "}")
+  return spans, start
 
 
 def _matches(path: str, pattern: str) -> bool:

@@ -1,59 +1,123 @@
-load("//tensorflow:tensorflow.bzl", "cuda_py_test", "py_test")
+load("//tensorflow:tensorflow.bzl", "cuda_py_test", "py_library", "py_test")
 
 package(
     default_visibility = ["//tensorflow:internal"],
     licenses = ["notice"],  # Apache 2.0
 )
 
+exports_files(["BUILD"])
+
 filegroup(
     name = "all_files",
-    srcs = glob(["*.py"]) + ["BUILD"],
+    srcs = glob(["**/*.py"]) + ["BUILD"],
 )
 
 # The whole package, as users import it.
 py_library(
     name = "tf_headroom",
-    srcs = ["__init__.py"],
+    srcs = glob(
+        ["**/__init__.py"],
+        exclude = [
+            "_src/testing/**",
+            "integration/**",
+        ],
+    ),
     data = ["py.typed"],
+    visibility = ["//visibility:public"],
     deps = [
         ":accumulating_optimizer",
         ":adaptive_clipping",
+        ":aliases",
+        ":all_reduce",
+        ":ancestry",
+        ":apply",
+        ":arguments",
+        ":assertions",
         ":batch_norm",
+        ":batches",
+        ":branching",
+        ":buffers",
         ":clipping",
+        ":collected",
+        ":counters",
+        ":dynamic_embedding",
+        ":finiteness",
+        ":functional_if",
+        ":global_step",
+        ":gradient_ops",
+        ":headroom",
+        ":isolation",
+        ":layer_statistics",
+        ":layout",
+        ":locking",
+        ":loop",
         ":loss_scale",
         ":loss_scale_optimizer",
         ":loss_scaling_gradient_tape",
         ":master_weights",
+        ":micro_batch",
         ":microbatch",
         ":mixed_precision",
+        ":mixed_precision_global_state",
+        ":nesting",
+        ":norms",
+        ":notes",
         ":packing",
+        ":pairs",
+        ":passes",
         ":peak_memory",
+        ":per_graph",
+        ":plan",
         ":precision_config",
+        ":recomputation",
         ":recompute",
         ":recomputing_optimizer",
+        ":replicas",
+        ":restoring",
+        ":rewire",
+        ":running_sums",
         ":saver",
+        ":scaling",
+        ":scopes",
+        ":settings",
+        ":shared_variables",
+        ":sizes",
+        ":sparse_reduce",
+        ":state",
+        ":status",
         ":status_hook",
+        ":sums",
+        ":tf_compat",
+        ":totals",
+        ":traces",
+        ":transforms",
+        ":update",
+        ":uses",
+        ":weighting",
+        ":window",
+        ":wrapper",
+        ":writes",
     ],
 )
 
 py_library(
     name = "accumulating_optimizer",
     srcs = ["accumulating_optimizer.py"],
+    visibility = ["//visibility:public"],
     deps = [
-        ":arguments",
-        ":branching",
-        ":gradient_ops",
-        ":intake",
+        ":aliases",
+        ":all_reduce",
         ":loss_scale",
-        ":per_graph",
+        ":nesting",
+        ":notes",
+        ":pairs",
         ":replicas",
-        ":reports",
         ":scaling",
-        ":stack",
+        ":settings",
         ":state",
-        ":step_count",
-        ":tallies",
+        ":status",
         ":tf_compat",
+        ":uses",
         ":window",
         ":wrapper",
         "//tensorflow:tensorflow_py",
@@ -76,12 +140,14 @@ py_test(
 py_library(
     name = "adaptive_clipping",
     srcs = ["adaptive_clipping.py"],
+    visibility = ["//visibility:public"],
     deps = [
+        ":aliases",
         ":arguments",
-        ":clipping",
         ":gradient_ops",
         ":norms",
         ":tf_compat",
+        ":transforms",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
     ],
@@ -100,26 +166,75 @@ py_test(
 )
 
 py_library(
+    name = "aliases",
+    srcs = ["_src/base/aliases.py"],
+    deps = [
+        ":tf_compat",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
+    name = "all_reduce",
+    srcs = ["_src/distribute/all_reduce.py"],
+    deps = [
+        ":aliases",
+        ":branching",
+        ":gradient_ops",
+        ":replicas",
+        ":totals",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
     name = "ancestry",
-    srcs = ["ancestry.py"],
-    deps = ["//tensorflow:tensorflow_py"],
+    srcs = ["_src/graph/ancestry.py"],
+    deps = [":aliases"],
+)
+
+py_library(
+    name = "apply",
+    srcs = ["_src/window/apply.py"],
+    deps = [
+        ":aliases",
+        ":branching",
+        ":global_step",
+        ":pairs",
+        ":replicas",
+        ":tf_compat",
+        "//tensorflow:tensorflow_py",
+    ],
 )
 
 py_library(
     name = "arguments",
-    srcs = ["arguments.py"],
+    srcs = ["_src/base/arguments.py"],
+)
+
+py_library(
+    name = "assertions",
+    srcs = ["_src/graph/assertions.py"],
+    deps = [
+        ":aliases",
+        ":branching",
+        ":tf_compat",
+        "//tensorflow:tensorflow_py",
+    ],
 )
 
 py_library(
     name = "batch_norm",
     srcs = ["batch_norm.py"],
+    visibility = ["//visibility:public"],
     deps = [
+        ":aliases",
         ":arguments",
         ":branching",
         ":gradient_ops",
-        ":stack",
-        ":tallies",
+        ":layer_statistics",
         ":tf_compat",
+        ":uses",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
     ],
@@ -143,9 +258,21 @@ py_test(
 )
 
 py_library(
-    name = "branching",
-    srcs = ["branching.py"],
+    name = "batches",
+    srcs = ["_src/splitting/batches.py"],
     deps = [
+        ":aliases",
+        ":branching",
+        ":tf_compat",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
+    name = "branching",
+    srcs = ["_src/graph/branching.py"],
+    deps = [
+        ":aliases",
         ":functional_if",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
@@ -154,29 +281,19 @@ py_library(
 
 py_library(
     name = "buffers",
-    srcs = ["buffers.py"],
+    srcs = ["_src/window/buffers.py"],
     deps = [
+        ":aliases",
         ":dynamic_embedding",
         ":gradient_ops",
-        ":intake",
+        ":layout",
+        ":micro_batch",
         ":replicas",
         ":state",
         ":sums",
         ":tf_compat",
-        "//tensorflow:tensorflow_py",
-    ],
-)
-
-py_library(
-    name = "callbacks",
-    srcs = ["callbacks.py"],
-    deps = [
-        ":branching",
-        ":gradient_ops",
-        ":intake",
-        ":replicas",
-        ":step_count",
-        ":tf_compat",
+        ":totals",
+        ":weighting",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -184,11 +301,12 @@ py_library(
 py_library(
     name = "clipping",
     srcs = ["clipping.py"],
+    visibility = ["//visibility:public"],
     deps = [
+        ":aliases",
         ":arguments",
         ":gradient_ops",
-        ":norms",
-        ":tf_compat",
+        ":transforms",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -207,7 +325,7 @@ py_test(
 
 py_library(
     name = "clipping_testlib",
-    srcs = ["clipping_testlib.py"],
+    srcs = ["_src/testing/clipping_testlib.py"],
     deps = [
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -216,7 +334,7 @@ py_library(
 
 py_test(
     name = "clipping_window_test",
-    srcs = ["clipping_window_test.py"],
+    srcs = ["integration/clipping_window_test.py"],
     deps = [
         ":accumulating_optimizer",
         ":adaptive_clipping",
@@ -230,7 +348,7 @@ py_test(
 
 py_library(
     name = "cluster_testlib",
-    srcs = ["cluster_testlib.py"],
+    srcs = ["_src/testing/cluster_testlib.py"],
     deps = [
         ":accumulating_optimizer",
         ":clipping",
@@ -240,29 +358,57 @@ py_library(
     ],
 )
 
+py_library(
+    name = "collected",
+    srcs = ["_src/graph/collected.py"],
+    deps = [
+        ":aliases",
+        "//tensorflow:tensorflow_py",
+        "@absl_py//absl/logging",
+    ],
+)
+
 py_test(
     name = "conformance_test",
     size = "large",
-    srcs = ["conformance_test.py"],
+    srcs = ["integration/conformance_test.py"],
     shard_count = 2,
     deps = [
         ":accumulating_optimizer",
         ":loss_scale_optimizer",
         ":recomputing_optimizer",
-        ":stack",
         ":training_testlib",
+        ":wrapper",
         "//tensorflow:tensorflow_py",
         "@absl_py//absl/testing:parameterized",
     ],
 )
 
 py_library(
-    name = "dynamic_embedding",
-    srcs = ["dynamic_embedding.py"],
+    name = "counters",
+    srcs = ["_src/window/counters.py"],
     deps = [
+        ":aliases",
         ":branching",
+        ":finiteness",
         ":gradient_ops",
-        ":stack",
+        ":notes",
+        ":restoring",
+        ":settings",
+        ":state",
+        ":status",
+        ":tf_compat",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
+    name = "dynamic_embedding",
+    srcs = ["_src/window/dynamic_embedding.py"],
+    deps = [
+        ":aliases",
+        ":branching",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
     ],
@@ -270,7 +416,7 @@ py_library(
 
 py_test(
     name = "dynamic_embedding_test",
-    srcs = ["dynamic_embedding_test.py"],
+    srcs = ["integration/dynamic_embedding_test.py"],
     tags = ["clients"],
     deps = [
         ":accumulating_optimizer",
@@ -285,7 +431,7 @@ py_test(
 
 py_test(
     name = "eager_test",
-    srcs = ["eager_test.py"],
+    srcs = ["integration/eager_test.py"],
     deps = [
         ":accumulating_optimizer",
         ":training_testlib",
@@ -297,7 +443,7 @@ py_test(
 py_test(
     name = "estimator_test",
     size = "large",
-    srcs = ["estimator_test.py"],
+    srcs = ["integration/estimator_test.py"],
     deps = [
         ":accumulating_optimizer",
         ":cluster_testlib",
@@ -314,7 +460,7 @@ py_test(
 py_test(
     name = "exactness_test",
     size = "large",
-    srcs = ["exactness_test.py"],
+    srcs = ["integration/exactness_test.py"],
     deps = [
         ":accumulating_optimizer",
         ":training_testlib",
@@ -325,21 +471,10 @@ py_test(
 )
 
 py_library(
-    name = "exchange",
-    srcs = ["exchange.py"],
-    deps = [
-        ":branching",
-        ":gradient_ops",
-        ":replicas",
-        ":state",
-        "//tensorflow:tensorflow_py",
-    ],
-)
-
-py_library(
     name = "finiteness",
-    srcs = ["finiteness.py"],
+    srcs = ["_src/gradients/finiteness.py"],
     deps = [
+        ":aliases",
         ":branching",
         ":gradient_ops",
         ":tf_compat",
@@ -350,7 +485,7 @@ py_library(
 
 py_test(
     name = "finiteness_test",
-    srcs = ["finiteness_test.py"],
+    srcs = ["_src/gradients/finiteness_test.py"],
     deps = [
         ":finiteness",
         ":training_testlib",
@@ -362,8 +497,9 @@ py_test(
 
 py_library(
     name = "functional_if",
-    srcs = ["functional_if.py"],
+    srcs = ["_src/graph/functional_if.py"],
     deps = [
+        ":aliases",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
     ],
@@ -371,7 +507,7 @@ py_library(
 
 py_test(
     name = "functional_if_test",
-    srcs = ["functional_if_test.py"],
+    srcs = ["integration/functional_if_test.py"],
     deps = [
         ":accumulating_optimizer",
         ":branching",
@@ -383,17 +519,56 @@ py_test(
 )
 
 py_library(
-    name = "gradient_ops",
-    srcs = ["gradient_ops.py"],
+    name = "global_step",
+    srcs = ["_src/window/global_step.py"],
     deps = [
+        ":aliases",
+        ":ancestry",
+        ":branching",
         ":tf_compat",
+        ":writes",
         "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
+    name = "gradient_ops",
+    srcs = ["_src/gradients/gradient_ops.py"],
+    deps = [
+        ":aliases",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
+    name = "headroom",
+    srcs = ["headroom.py"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":accumulating_optimizer",
+        ":adaptive_clipping",
+        ":batch_norm",
+        ":clipping",
+        ":loss_scale",
+        ":loss_scale_optimizer",
+        ":loss_scaling_gradient_tape",
+        ":master_weights",
+        ":microbatch",
+        ":mixed_precision",
+        ":packing",
+        ":peak_memory",
+        ":precision_config",
+        ":recompute",
+        ":recomputing_optimizer",
+        ":saver",
+        ":status_hook",
     ],
 )
 
 py_test(
     name = "horovod_test",
-    srcs = ["horovod_test.py"],
+    srcs = ["integration/horovod_test.py"],
     tags = ["clients"],
     deps = [
         ":accumulating_optimizer",
@@ -406,27 +581,24 @@ py_test(
 
 py_library(
     name = "horovod_testlib",
-    srcs = ["horovod_testlib.py"],
+    srcs = ["_src/testing/horovod_testlib.py"],
 )
 
 py_library(
-    name = "intake",
-    srcs = ["intake.py"],
+    name = "isolation",
+    srcs = ["_src/splitting/isolation.py"],
     deps = [
-        ":arguments",
-        ":branching",
-        ":dynamic_embedding",
-        ":gradient_ops",
-        ":tallies",
+        ":aliases",
+        ":ancestry",
         ":tf_compat",
+        ":writes",
         "//tensorflow:tensorflow_py",
-        "//third_party/py/numpy",
     ],
 )
 
 py_test(
     name = "kill_test",
-    srcs = ["kill_test.py"],
+    srcs = ["integration/kill_test.py"],
     deps = [
         ":accumulating_optimizer",
         ":cluster_testlib",
@@ -439,28 +611,66 @@ py_test(
 )
 
 py_library(
-    name = "ledger",
-    srcs = ["ledger.py"],
+    name = "layer_statistics",
+    srcs = ["_src/window/layer_statistics.py"],
     deps = [
-        ":branching",
+        ":aliases",
+        ":ancestry",
         ":gradient_ops",
-        ":loss_scale",
-        ":reports",
-        ":restoring",
-        ":state",
+    ],
+)
+
+py_library(
+    name = "layout",
+    srcs = ["_src/window/layout.py"],
+    deps = [
+        ":aliases",
+        ":layer_statistics",
+        ":tf_compat",
+    ],
+)
+
+py_library(
+    name = "locking",
+    srcs = ["_src/window/locking.py"],
+    deps = [
+        ":aliases",
+        ":branching",
+        ":replicas",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
-        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
+    name = "loop",
+    srcs = ["_src/splitting/loop.py"],
+    deps = [
+        ":aliases",
+        ":ancestry",
+        ":batches",
+        ":branching",
+        ":gradient_ops",
+        ":isolation",
+        ":pairs",
+        ":running_sums",
+        ":shared_variables",
+        ":weighting",
+        "//tensorflow:tensorflow_py",
+        "@absl_py//absl/logging",
     ],
 )
 
 py_library(
     name = "loss_scale",
     srcs = ["loss_scale.py"],
+    visibility = ["//visibility:public"],
     deps = [
+        ":aliases",
         ":arguments",
         ":branching",
         ":finiteness",
+        ":notes",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -471,18 +681,22 @@ py_library(
 py_library(
     name = "loss_scale_optimizer",
     srcs = ["loss_scale_optimizer.py"],
+    visibility = ["//visibility:public"],
     deps = [
+        ":aliases",
         ":branching",
+        ":collected",
         ":gradient_ops",
-        ":intake",
         ":loss_scale",
+        ":nesting",
+        ":pairs",
         ":per_graph",
         ":replicas",
-        ":reports",
         ":restoring",
         ":scaling",
-        ":stack",
+        ":status",
         ":tf_compat",
+        ":weighting",
         ":wrapper",
         "//tensorflow:tensorflow_py",
     ],
@@ -517,7 +731,9 @@ py_test(
 py_library(
     name = "loss_scaling_gradient_tape",
     srcs = ["loss_scaling_gradient_tape.py"],
+    visibility = ["//visibility:public"],
     deps = [
+        ":aliases",
         ":gradient_ops",
         ":loss_scale",
         ":scaling",
@@ -544,7 +760,9 @@ cuda_py_test(
 py_library(
     name = "master_weights",
     srcs = ["master_weights.py"],
+    visibility = ["//visibility:public"],
     deps = [
+        ":aliases",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
     ],
@@ -562,21 +780,34 @@ py_test(
 )
 
 py_library(
+    name = "micro_batch",
+    srcs = ["_src/window/micro_batch.py"],
+    deps = [
+        ":aliases",
+        ":dynamic_embedding",
+        ":gradient_ops",
+        ":layer_statistics",
+        ":layout",
+        ":pairs",
+        ":tf_compat",
+        ":totals",
+        ":weighting",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
     name = "microbatch",
     srcs = ["microbatch.py"],
+    visibility = ["//visibility:public"],
     deps = [
-        ":ancestry",
+        ":aliases",
         ":arguments",
-        ":branching",
-        ":gradient_ops",
-        ":intake",
-        ":pieces",
-        ":shared_variables",
-        ":sums",
+        ":batches",
+        ":loop",
         ":tf_compat",
         ":wrapper",
         "//tensorflow:tensorflow_py",
-        "@absl_py//absl/logging",
     ],
 )
 
@@ -598,12 +829,15 @@ py_test(
 py_library(
     name = "mixed_precision",
     srcs = ["mixed_precision.py"],
+    visibility = ["//visibility:public"],
     deps = [
+        ":aliases",
         ":loss_scale_optimizer",
         ":mixed_precision_global_state",
+        ":nesting",
         ":precision_config",
-        ":stack",
         ":tf_compat",
+        ":wrapper",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -611,6 +845,7 @@ py_library(
 py_library(
     name = "mixed_precision_global_state",
     srcs = ["mixed_precision_global_state.py"],
+    visibility = ["//visibility:public"],
 )
 
 cuda_py_test(
@@ -640,30 +875,48 @@ cuda_py_test(
 
 py_test(
     name = "multi_worker_test",
-    srcs = ["multi_worker_test.py"],
+    srcs = ["integration/multi_worker_test.py"],
     deps = [
         ":cluster_testlib",
-        ":row_exchange",
         ":saver",
+        ":sparse_reduce",
         ":training_testlib",
         "//tensorflow:tensorflow_py",
     ],
 )
 
 py_library(
-    name = "norms",
-    srcs = ["norms.py"],
+    name = "nesting",
+    srcs = ["_src/optimizers/nesting.py"],
     deps = [
         ":tf_compat",
+        ":wrapper",
         "//tensorflow:tensorflow_py",
-        "//third_party/py/numpy",
     ],
+)
+
+py_library(
+    name = "norms",
+    srcs = ["_src/gradients/norms.py"],
+    deps = [
+        ":aliases",
+        ":gradient_ops",
+        ":tf_compat",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
+    name = "notes",
+    srcs = ["_src/base/notes.py"],
 )
 
 py_library(
     name = "packing",
     srcs = ["packing.py"],
+    visibility = ["//visibility:public"],
     deps = [
+        ":aliases",
         ":arguments",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
@@ -682,9 +935,19 @@ py_test(
     ],
 )
 
+py_library(
+    name = "pairs",
+    srcs = ["_src/gradients/pairs.py"],
+    deps = [
+        ":aliases",
+        ":gradient_ops",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
 py_test(
     name = "parameter_server_test",
-    srcs = ["parameter_server_test.py"],
+    srcs = ["integration/parameter_server_test.py"],
     deps = [
         ":accumulating_optimizer",
         ":cluster_testlib",
@@ -696,9 +959,26 @@ py_test(
 )
 
 py_library(
+    name = "passes",
+    srcs = ["_src/recompute/passes.py"],
+    deps = [
+        ":aliases",
+        ":ancestry",
+        ":tf_compat",
+        ":writes",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
     name = "peak_memory",
     srcs = ["peak_memory.py"],
-    deps = ["//tensorflow:tensorflow_py"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":aliases",
+        ":traces",
+        "//tensorflow:tensorflow_py",
+    ],
 )
 
 py_test(
@@ -713,29 +993,29 @@ py_test(
 
 py_library(
     name = "per_graph",
-    srcs = ["per_graph.py"],
+    srcs = ["_src/base/per_graph.py"],
     deps = [
+        ":aliases",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
     ],
 )
 
 py_library(
-    name = "pieces",
-    srcs = ["pieces.py"],
+    name = "plan",
+    srcs = ["_src/recompute/plan.py"],
     deps = [
-        ":ancestry",
-        ":branching",
-        ":tf_compat",
-        ":writes",
-        "//tensorflow:tensorflow_py",
+        ":sizes",
+        "//third_party/py/numpy",
     ],
 )
 
 py_library(
     name = "precision_config",
     srcs = ["precision_config.py"],
+    visibility = ["//visibility:public"],
     deps = [
+        ":aliases",
         ":arguments",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
@@ -757,7 +1037,7 @@ cuda_py_test(
 
 py_library(
     name = "precision_testlib",
-    srcs = ["precision_testlib.py"],
+    srcs = ["_src/testing/precision_testlib.py"],
     deps = [
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -765,16 +1045,17 @@ py_library(
 )
 
 py_library(
-    name = "recompute",
-    srcs = ["recompute.py"],
+    name = "recomputation",
+    srcs = ["_src/recompute/recomputation.py"],
     deps = [
+        ":aliases",
         ":arguments",
         ":gradient_ops",
-        ":recompute_graph",
-        ":recompute_plan",
-        ":recompute_rewire",
-        ":recompute_sizes",
-        ":tf_compat",
+        ":passes",
+        ":plan",
+        ":rewire",
+        ":scopes",
+        ":sizes",
         ":writes",
         "//tensorflow:tensorflow_py",
         "@absl_py//absl/logging",
@@ -782,28 +1063,22 @@ py_library(
 )
 
 py_library(
-    name = "recompute_graph",
-    srcs = ["recompute_graph.py"],
+    name = "recompute",
+    srcs = ["recompute.py"],
+    visibility = ["//visibility:public"],
     deps = [
-        ":ancestry",
+        ":aliases",
+        ":recomputation",
+        ":scopes",
         ":tf_compat",
         ":writes",
         "//tensorflow:tensorflow_py",
-    ],
-)
-
-py_library(
-    name = "recompute_plan",
-    srcs = ["recompute_plan.py"],
-    deps = [
-        ":recompute_sizes",
-        "//third_party/py/numpy",
     ],
 )
 
 py_test(
     name = "recompute_plan_test",
-    srcs = ["recompute_plan_test.py"],
+    srcs = ["integration/recompute_plan_test.py"],
     deps = [
         ":recompute",
         ":recompute_testlib",
@@ -813,20 +1088,9 @@ py_test(
     ],
 )
 
-py_library(
-    name = "recompute_rewire",
-    srcs = ["recompute_rewire.py"],
-    deps = [
-        ":recompute_graph",
-        ":recompute_plan",
-        ":tf_compat",
-        "//tensorflow:tensorflow_py",
-    ],
-)
-
 py_test(
     name = "recompute_rewire_test",
-    srcs = ["recompute_rewire_test.py"],
+    srcs = ["integration/recompute_rewire_test.py"],
     deps = [
         ":ancestry",
         ":recompute",
@@ -835,17 +1099,6 @@ py_test(
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
-    ],
-)
-
-py_library(
-    name = "recompute_sizes",
-    srcs = ["recompute_sizes.py"],
-    deps = [
-        ":recompute_graph",
-        ":tf_compat",
-        ":writes",
-        "//tensorflow:tensorflow_py",
     ],
 )
 
@@ -864,7 +1117,7 @@ py_test(
 
 py_library(
     name = "recompute_testlib",
-    srcs = ["recompute_testlib.py"],
+    srcs = ["_src/testing/recompute_testlib.py"],
     deps = [
         ":peak_memory",
         ":recompute",
@@ -877,9 +1130,10 @@ py_library(
 py_library(
     name = "recomputing_optimizer",
     srcs = ["recomputing_optimizer.py"],
+    visibility = ["//visibility:public"],
     deps = [
-        ":gradient_ops",
-        ":recompute",
+        ":aliases",
+        ":recomputation",
         ":wrapper",
         "//tensorflow:tensorflow_py",
     ],
@@ -887,7 +1141,7 @@ py_library(
 
 py_test(
     name = "refusal_test",
-    srcs = ["refusal_test.py"],
+    srcs = ["integration/refusal_test.py"],
     deps = [
         ":accumulating_optimizer",
         ":loss_scale",
@@ -901,12 +1155,12 @@ py_test(
 
 py_library(
     name = "replicas",
-    srcs = ["replicas.py"],
+    srcs = ["_src/distribute/replicas.py"],
     deps = [
+        ":aliases",
         ":branching",
         ":gradient_ops",
-        ":row_exchange",
-        ":stack",
+        ":sparse_reduce",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
     ],
@@ -914,7 +1168,7 @@ py_library(
 
 cuda_py_test(
     name = "replicas_test",
-    srcs = ["replicas_test.py"],
+    srcs = ["integration/replicas_test.py"],
     deps = [
         ":accumulating_optimizer",
         ":clipping",
@@ -926,28 +1180,32 @@ cuda_py_test(
 )
 
 py_library(
-    name = "reports",
-    srcs = ["reports.py"],
-    deps = [
-        ":tf_compat",
-        "//tensorflow:tensorflow_py",
-    ],
-)
-
-py_library(
     name = "restoring",
-    srcs = ["restoring.py"],
+    srcs = ["_src/window/restoring.py"],
     deps = [
+        ":aliases",
+        ":tf_compat",
+    ],
+)
+
+py_library(
+    name = "rewire",
+    srcs = ["_src/recompute/rewire.py"],
+    deps = [
+        ":aliases",
+        ":passes",
+        ":plan",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
     ],
 )
 
 py_library(
-    name = "row_exchange",
-    srcs = ["row_exchange.py"],
+    name = "running_sums",
+    srcs = ["_src/splitting/running_sums.py"],
     deps = [
-        ":tf_compat",
+        ":aliases",
+        ":gradient_ops",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -955,7 +1213,9 @@ py_library(
 py_library(
     name = "saver",
     srcs = ["saver.py"],
+    visibility = ["//visibility:public"],
     deps = [
+        ":aliases",
         ":restoring",
         ":state",
         ":tf_compat",
@@ -980,27 +1240,63 @@ py_test(
 
 py_library(
     name = "scaling",
-    srcs = ["scaling.py"],
+    srcs = ["_src/optimizers/scaling.py"],
     deps = [
+        ":aliases",
         ":gradient_ops",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
+    name = "scopes",
+    srcs = ["_src/recompute/scopes.py"],
+    deps = [
+        ":aliases",
+        ":sizes",
         ":tf_compat",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
+    name = "settings",
+    srcs = ["_src/window/settings.py"],
+    deps = [
+        ":aliases",
+        ":all_reduce",
+        ":arguments",
+        ":assertions",
         "//tensorflow:tensorflow_py",
     ],
 )
 
 py_library(
     name = "shared_variables",
-    srcs = ["shared_variables.py"],
+    srcs = ["_src/graph/shared_variables.py"],
     deps = [
+        ":aliases",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
     ],
 )
 
 py_library(
-    name = "stack",
-    srcs = ["stack.py"],
+    name = "sizes",
+    srcs = ["_src/recompute/sizes.py"],
     deps = [
+        ":aliases",
+        ":passes",
+        ":writes",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
+    name = "sparse_reduce",
+    srcs = ["_src/distribute/sparse_reduce.py"],
+    deps = [
+        ":aliases",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
     ],
@@ -1008,8 +1304,9 @@ py_library(
 
 py_library(
     name = "state",
-    srcs = ["state.py"],
+    srcs = ["_src/window/state.py"],
     deps = [
+        ":aliases",
         ":branching",
         ":replicas",
         ":restoring",
@@ -1019,15 +1316,30 @@ py_library(
 )
 
 py_library(
+    name = "status",
+    srcs = ["_src/window/status.py"],
+    deps = [
+        ":aliases",
+        ":tf_compat",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
     name = "status_hook",
     srcs = ["status_hook.py"],
+    visibility = ["//visibility:public"],
     deps = [
+        ":aliases",
         ":ancestry",
         ":arguments",
         ":branching",
-        ":peak_memory",
-        ":stack",
+        ":nesting",
+        ":status",
         ":tf_compat",
+        ":traces",
+        ":uses",
+        ":wrapper",
         "//tensorflow:tensorflow_py",
         "@absl_py//absl/logging",
     ],
@@ -1047,25 +1359,13 @@ py_test(
     ],
 )
 
-py_library(
-    name = "step_count",
-    srcs = ["step_count.py"],
-    deps = [
-        ":ancestry",
-        ":branching",
-        ":tf_compat",
-        ":writes",
-        "//tensorflow:tensorflow_py",
-    ],
-)
-
 py_test(
     name = "step_count_test",
-    srcs = ["step_count_test.py"],
+    srcs = ["integration/step_count_test.py"],
     deps = [
         ":accumulating_optimizer",
         ":branching",
-        ":step_count",
+        ":global_step",
         ":training_testlib",
         "//tensorflow:tensorflow_py",
         "@absl_py//absl/testing:parameterized",
@@ -1074,36 +1374,42 @@ py_test(
 
 py_library(
     name = "sums",
-    srcs = ["sums.py"],
+    srcs = ["_src/window/sums.py"],
     deps = [
+        ":aliases",
         ":branching",
         ":gradient_ops",
         ":state",
         ":tf_compat",
+        ":weighting",
         "//tensorflow:tensorflow_py",
-        "//third_party/py/numpy",
-    ],
-)
-
-py_library(
-    name = "tallies",
-    srcs = ["tallies.py"],
-    deps = [
-        ":ancestry",
-        ":gradient_ops",
-        ":tf_compat",
     ],
 )
 
 py_library(
     name = "tf_compat",
-    srcs = ["tf_compat.py"],
+    srcs = ["_src/base/tf_compat.py"],
+    deps = ["//tensorflow:tensorflow_py"],
+)
+
+py_library(
+    name = "totals",
+    srcs = ["_src/gradients/totals.py"],
+    deps = [
+        ":aliases",
+        ":gradient_ops",
+    ],
+)
+
+py_library(
+    name = "traces",
+    srcs = ["_src/memory/traces.py"],
     deps = ["//tensorflow:tensorflow_py"],
 )
 
 py_library(
     name = "training_testlib",
-    srcs = ["training_testlib.py"],
+    srcs = ["_src/testing/training_testlib.py"],
     deps = [
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -1112,36 +1418,94 @@ py_library(
 )
 
 py_library(
-    name = "turns",
-    srcs = ["turns.py"],
+    name = "transforms",
+    srcs = ["_src/gradients/transforms.py"],
     deps = [
-        ":branching",
-        ":replicas",
+        ":aliases",
+        ":gradient_ops",
+        ":norms",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
     ],
 )
 
 py_library(
-    name = "window",
-    srcs = ["window.py"],
+    name = "update",
+    srcs = ["_src/window/update.py"],
     deps = [
+        ":aliases",
+        ":all_reduce",
+        ":apply",
         ":branching",
         ":buffers",
-        ":callbacks",
+        ":collected",
+        ":counters",
         ":dynamic_embedding",
-        ":exchange",
         ":finiteness",
         ":gradient_ops",
-        ":intake",
-        ":ledger",
+        ":layout",
+        ":settings",
+        ":tf_compat",
+        ":totals",
+        ":weighting",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
+    name = "uses",
+    srcs = ["_src/window/uses.py"],
+    deps = [
+        ":aliases",
+        ":branching",
+        ":layer_statistics",
+        ":per_graph",
+        ":scaling",
+        ":status",
+        ":tf_compat",
+        ":window",
+        ":wrapper",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
+    name = "weighting",
+    srcs = ["_src/gradients/weighting.py"],
+    deps = [
+        ":aliases",
+        ":assertions",
+        ":gradient_ops",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
+    name = "window",
+    srcs = ["_src/window/window.py"],
+    deps = [
+        ":aliases",
+        ":all_reduce",
+        ":apply",
+        ":branching",
+        ":buffers",
+        ":collected",
+        ":counters",
+        ":dynamic_embedding",
+        ":global_step",
+        ":layer_statistics",
+        ":layout",
+        ":locking",
+        ":micro_batch",
         ":replicas",
+        ":scaling",
+        ":settings",
         ":shared_variables",
         ":state",
-        ":sums",
+        ":status",
         ":tf_compat",
-        ":turns",
-        ":wrapper",
+        ":update",
         "//tensorflow:tensorflow_py",
         "@absl_py//absl/logging",
     ],
@@ -1149,7 +1513,7 @@ py_library(
 
 py_test(
     name = "window_test",
-    srcs = ["window_test.py"],
+    srcs = ["integration/window_test.py"],
     deps = [
         ":accumulating_optimizer",
         ":loss_scale",
@@ -1162,20 +1526,20 @@ py_test(
 
 py_library(
     name = "wrapper",
-    srcs = ["wrapper.py"],
+    srcs = ["_src/optimizers/wrapper.py"],
     deps = [
-        ":gradient_ops",
-        ":stack",
+        ":aliases",
+        ":notes",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
-        "@absl_py//absl/logging",
     ],
 )
 
 py_library(
     name = "writes",
-    srcs = ["writes.py"],
+    srcs = ["_src/graph/writes.py"],
     deps = [
+        ":aliases",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
     ],
