@@ -139,7 +139,7 @@ def table() -> None:
 
 
 def length() -> None:
-  """Time per micro-step, and the state just before the close."""
+  """Time per micro-step, and the state just before the update."""
   longest = sized(1024)
   kinds = {
     "dense, 10,000 rows": (10**4, True),
@@ -190,7 +190,7 @@ def state() -> None:
     "variables",
     "state",
     "a micro-step's peak",
-    "a closing run's",
+    "an updating run's",
     "a flush's",
   ]
   timing.print_table(header, rows)

@@ -30,7 +30,9 @@ HEADER = ["Work", "Method", "Peak MiB", "Times less", "Time (quartiles)"]
 FLAGS = flags.FLAGS
 flags.DEFINE_bool("quick", False, "Tiny models, as a smoke test.")
 flags.DEFINE_integer("rounds", 5, "Timed steps of each method.")
-flags.DEFINE_list("parts", "models,pieces", "Or depth,planning,xla,budgets.")
+flags.DEFINE_list(
+  "parts", "models,micro_batches", "Or depth,planning,xla,budgets."
+)
 flags.DEFINE_string("plot", None, "A PNG file for the part `budgets`.")
 
 
@@ -52,7 +54,7 @@ class Step:
   """One way to train a model, in a graph and a session of its own."""
 
   def __init__(
-    self, model, method=PLAIN, budget=None, pieces=None, xla=None, runs=1
+    self, model, method=PLAIN, budget=None, parts=None, xla=None, runs=1
   ):
     self.runs = runs
     config = tf.ConfigProto()
@@ -79,8 +81,8 @@ class Step:
       batch = model.batch()
       x = tf.placeholder(batch.dtype, batch.shape)
       self.feed = {x: batch}
-      if pieces:
-        size = len(batch) // pieces
+      if parts:
+        size = len(batch) // parts
         pairs = hr.microbatch_gradients(loss, x, size, optimizer=opt)[1]
         self.op = opt.apply_gradients(pairs)
       else:
@@ -127,20 +129,20 @@ def part_models():
   timing.print_table(HEADER, rows)
 
 
-def part_pieces():
-  # TensorFlow's threads pay per op, so what a piece costs depends on its size.
+def part_micro_batches():
+  # TensorFlow's threads pay per op, so the cost depends on the size.
   # The last row of each size shows that cost with no loop and no sums.
   rows = []
   for batch in [16] if FLAGS.quick else [16384, 32768, 65536]:
-    model, piece = (
+    model, part = (
       models.dense(1 if FLAGS.quick else 12, size, width=128)
       for size in (batch, batch // 16)
     )
     steps = {
       PLAIN: Step(model),
-      "microbatch_gradients, 16 pieces": Step(model, pieces=16),
-      "16 pieces, each recomputed": Step(model, OURS, pieces=16),
-      "16 plain runs on a piece": Step(piece, runs=16),
+      "microbatch_gradients, 16 micro-batches": Step(model, parts=16),
+      "16 micro-batches, each recomputed": Step(model, OURS, parts=16),
+      "16 plain runs on a micro-batch": Step(part, runs=16),
     }
     rows += compare(model._replace(title=f"batch of {batch:,}"), steps)[0]
   timing.print_table(HEADER, rows)
@@ -231,7 +233,7 @@ def part_budgets():
   steps = {m: Step(model, m) for m in (PLAIN, OURS, STOCK, GRAPPLER)}
   for mib in [110, 60]:
     steps[f"budget {mib} MiB"] = Step(model, OURS, budget=mib * MIB)
-  steps["16 pieces"] = Step(model, pieces=16)
+  steps["16 micro-batches"] = Step(model, parts=16)
   rows, points = compare(model, steps)
   timing.print_table(HEADER, rows)
   if FLAGS.plot:
@@ -247,7 +249,7 @@ def plot(title, points):
   series = [
     ("plain gradients", [PLAIN], "ks"),
     (OURS, [*budgets, OURS], "C0o-"),
-    ("microbatch_gradients, 16 pieces", ["16 pieces"], "C2D"),
+    ("microbatch_gradients, 16 micro-batches", ["16 micro-batches"], "C2D"),
     (STOCK, [STOCK], "C1^"),
     (GRAPPLER, [GRAPPLER], "C3x"),
   ]
@@ -269,7 +271,7 @@ def plot(title, points):
 
 PARTS = {
   "models": part_models,
-  "pieces": part_pieces,
+  "micro_batches": part_micro_batches,
   "depth": part_depth,
   "planning": part_planning,
   "xla": part_xla,
@@ -278,13 +280,15 @@ PARTS = {
 
 
 def main(_):
-  if not set(FLAGS.parts) <= set(PARTS):
+  # "pieces" is another name of that part.
+  parts = [{"pieces": "micro_batches"}.get(p, p) for p in FLAGS.parts]
+  if not set(parts) <= set(PARTS):
     raise app.UsageError(f"--parts takes some of: {', '.join(PARTS)}.")
   if FLAGS.plot and "budgets" not in FLAGS.parts:
     raise app.UsageError("--plot needs --parts=budgets.")
   tf.logging.set_verbosity(tf.logging.ERROR)
   print(f"TensorFlow {tf.__version__}\n", flush=True)
-  for part in FLAGS.parts:
+  for part in parts:
     PARTS[part]()
 
 

@@ -24,7 +24,11 @@ class MemoryBenchmarkTest(tf.test.TestCase):
       parts.append("xla")
     output = _run("--parts=" + ",".join(parts), *["--plot=" + plot] * can_plot)
     self.assertEqual(output.count("\n| --- |"), len(parts))
-    for method in ("RecomputingOptimizer", "tf.recompute_grad", "16 pieces"):
+    for method in (
+      "RecomputingOptimizer",
+      "tf.recompute_grad",
+      "16 micro-batches",
+    ):
       self.assertIn(method, output)
     self.assertEqual("BERT" in output, tf.__version__.startswith("1."))
     self.assertEqual(os.path.exists(plot), can_plot)

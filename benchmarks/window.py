@@ -76,7 +76,7 @@ def usual(loss: Any, weights: List[Any], gate: int = UNGATED) -> List[Any]:
   sums = [tf.Variable(tf.zeros(w.shape), trainable=False) for w in weights]
   count = tf.Variable(0, trainable=False)
 
-  def close() -> Any:
+  def update() -> Any:
     means = [s.read_value() / STEPS for s in sums]
     with tf.control_dependencies([opt.apply_gradients(zip(means, weights))]):
       return tf.group([s.assign(tf.zeros(s.shape)) for s in sums])
@@ -86,7 +86,7 @@ def usual(loss: Any, weights: List[Any], gate: int = UNGATED) -> List[Any]:
     [s.assign_add(g) for s, (g, _) in zip(sums, pairs)]
   ):
     due = tf.equal(count.assign_add(1) % STEPS, 0)
-  return [tf.group(tf.cond(due, close, tf.no_op))] * STEPS
+  return [tf.group(tf.cond(due, update, tf.no_op))] * STEPS
 
 
 def in_session(

@@ -13,7 +13,7 @@ def sequences(lines, max_length, shuffle=False):
   """Returns a dataset of `tokens` and `labels`, and its initializer's feed.
 
   The labels are a line's UTF-8 bytes and its newline, and each token is the
-  byte before. A long line is cut into pieces of `max_length`.
+  byte before. A long line is cut into chunks of `max_length`.
   """
   text = np.frombuffer("\n".join(["", *lines, ""]).encode(), np.uint8)
   newlines = np.flatnonzero(text == ord("\n"))
@@ -27,8 +27,8 @@ def sequences(lines, max_length, shuffle=False):
   spans_in = tf.placeholder(tf.int64, [None, 2])
 
   def cut(span):
-    piece = tf.cast(text_in[span[0] : span[1] + 1], tf.int32)
-    return {"tokens": piece[:-1], "labels": piece[1:]}
+    chunk = tf.cast(text_in[span[0] : span[1] + 1], tf.int32)
+    return {"tokens": chunk[:-1], "labels": chunk[1:]}
 
   data = tf.data.Dataset.from_tensor_slices(spans_in)
   if shuffle:

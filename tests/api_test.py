@@ -52,7 +52,8 @@ def surface():
     for name, value in vars(
       importlib.import_module("tf_headroom." + module)
     ).items():
-      if name[0] != "_" and callable(value) and is_ours(value):
+      is_inner = "._src." in str(getattr(value, "__module__", ""))
+      if name[0] != "_" and callable(value) and is_ours(value) and not is_inner:
         found[name if name in found else f"{module}.{name}"] = value
   return sorted(line for item in found.items() for line in describe(*item))
 

@@ -1,63 +1,151 @@
 """The rules of docs/architecture.md, checked on the library's source."""
 
 import ast
+import os
 import pathlib
 import re
 
 from absl.testing import absltest
+import source_testlib
+from source_testlib import MODULES, nodes
 
 import tf_headroom as hr
+from tf_headroom import headroom
 
-SOURCES = {
-  path.stem: path.read_text("utf-8")
-  for path in pathlib.Path(hr.__file__).parent.glob("*.py")
-  if not path.stem.endswith(("_test", "_testlib", "__init__"))
-}
-TREES = {name: ast.parse(source) for name, source in SOURCES.items()}
-PAGE = pathlib.Path(__file__).parents[1] / "docs" / "architecture.md"
-# It is loaded so early in a fork that it cannot import tf_compat.
-MAY_KNOW_VERSIONS = {"tf_compat", "mixed_precision_global_state"}
+PAGE = (
+  pathlib.Path(os.path.abspath(__file__)).parents[1] / "docs/architecture.md"
+)
+# The second is loaded so early in a fork that it cannot import the first.
+MAY_KNOW_VERSIONS = {"_src.base.tf_compat", "mixed_precision_global_state"}
+TOP = ""
 
 
-def nodes(name, kind):
-  return [node for node in ast.walk(TREES[name]) if isinstance(node, kind)]
+def folder_of(module):
+  parts = module.split(".")
+  return parts[1] if parts[0] == "_src" and parts[1] != "__init__" else TOP
 
 
-def own_imports(name):
-  for node in nodes(name, ast.ImportFrom):
+def own_imports(module):
+  """The dotted names that a module imports from this library."""
+  for node in nodes(module, ast.ImportFrom):
     if node.level:
-      yield from [node.module] if node.module else [a.name for a in node.names]
+      base = module.split(".")[: -node.level] + [node.module] * bool(
+        node.module
+      )
+      yield from (".".join([*base, alias.name]) for alias in node.names)
+
+
+def is_private(name):
+  return bool(re.match(r"_[A-Za-z]", name)) and name != "_src"
+
+
+def names_in(tree):
+  return {
+    node.id if isinstance(node, ast.Name) else node.attr
+    for node in ast.walk(tree)
+    if isinstance(node, (ast.Name, ast.Attribute))
+  }
+
+
+def kinds_of_any():
+  """`Any`, and every name that is defined in terms of it or declared as it."""
+  found, size = {"Any"}, 0
+  while size != len(found):
+    size = len(found)
+    for module in MODULES:
+      for node in source_testlib.TREES[module].body:
+        if isinstance(node, ast.Assign) and names_in(node.value) & found:
+          found |= names_in(node.targets[0])
+        if (
+          isinstance(node, ast.AnnAssign) and names_in(node.annotation) & found
+        ):
+          found |= names_in(node.target)
+  return found
 
 
 class StructureTest(absltest.TestCase):
-  def test_every_module_has_a_layer_and_imports_none_above_it(self):
-    rows = re.findall(r"^\| (\d) .*?\|(.*?)\|", PAGE.read_text("utf-8"), re.M)
-    layers = {m: int(n) for n, row in rows for m in re.findall(r"`(\w+)`", row)}
-    self.assertCountEqual(layers, SOURCES)
-    for name in SOURCES:
-      for other in own_imports(name):
-        self.assertLessEqual(layers[other], layers[name], f"{name} -> {other}")
+  def test_a_folder_imports_only_from_those_after_it(self):
+    listed = re.findall(r"^\| `_src/(\w+)/`", PAGE.read_text("utf-8"), re.M)
+    order = [TOP, *(name for name in listed if name != "testing")]
+    self.assertCountEqual(order, set(map(folder_of, MODULES)))
+    edges = [(m, other) for m in MODULES for other in own_imports(m)]
+    self.assertGreater(len(edges), 200)
+    for module, other in edges:
+      self.assertIn(folder_of(other), order[order.index(folder_of(module)) :])
+    used = {folder_of(b) for a, b in edges if folder_of(a) != folder_of(b)}
+    self.assertCountEqual(used, order[1:])
 
-  def test_private_tensorflow_names_stand_in_one_module(self):
-    ours = {"_asdict", "_replace"}
-    for name in set(SOURCES) - MAY_KNOW_VERSIONS:
-      ours.update(node.name for node in nodes(name, ast.FunctionDef))
-      for node in nodes(name, ast.Attribute):
-        if (
-          isinstance(node.ctx, ast.Store)
-          and getattr(node.value, "id", "") == "self"
-        ):
-          ours.add(node.attr)
-    for name in set(SOURCES) - MAY_KNOW_VERSIONS:
-      used = {node.attr for node in nodes(name, ast.Attribute)}
-      private = {attr for attr in used if re.match(r"_[a-z]", attr)}
-      self.assertEmpty(private - ours, name)
-      self.assertNotRegex(SOURCES[name], r"VERSION|__version__", name)
+  def test_the_page_names_only_files_that_exist(self):
+    named = re.findall(r"`([\w/]+)\.py`", PAGE.read_text("utf-8"))
+    paths = [name for name in named if name.startswith("_src/")]
+    self.assertGreater(len(paths), 10)
+    self.assertContainsSubset([p.replace("/", ".") for p in paths], MODULES)
+
+  def test_a_subpackage_imports_nothing_by_itself(self):
+    inner = [name for name in MODULES if name.endswith(".__init__")]
+    self.assertGreater(len(inner), 5)
+    for module in inner:
+      self.assertEmpty(nodes(module, (ast.Import, ast.ImportFrom)), module)
+
+  def test_each_subpackage_has_tests_of_its_own(self):
+    tested = {
+      path.parent.name
+      for path in source_testlib.CHECKOUT.glob("_src/*/*_test.py")
+    }
+    self.assertContainsSubset(set(map(folder_of, MODULES)) - {TOP}, tested)
+
+  def test_no_file_at_the_top_hides_another_package(self):
+    self.assertNoCommonElements(MODULES, ["keras", "types"])
+
+  def test_no_module_uses_anothers_private_names(self):
+    checked = 0
+    for module in MODULES:
+      for other in own_imports(module):
+        self.assertFalse(any(map(is_private, other.split("."))), module)
+      if module in MAY_KNOW_VERSIONS:
+        continue
+      own = {"_asdict", "_replace"}  # Of named tuples, and public.
+      own.update(node.name for node in nodes(module, ast.FunctionDef))
+      attributes = nodes(module, ast.Attribute)
+      own.update(
+        node.attr
+        for node in attributes
+        if isinstance(node.ctx, ast.Store)
+        and getattr(node.value, "id", "") == "self"
+      )
+      private = {node.attr for node in attributes if is_private(node.attr)}
+      checked += len(private)
+      self.assertEmpty(private - own, module)
+    self.assertGreater(checked, 100)
+
+  def test_one_module_knows_tensorflows_versions(self):
+    for module in set(MODULES) - MAY_KNOW_VERSIONS:
+      self.assertNoCommonElements(
+        names_in(source_testlib.TREES[module]), ["VERSION", "__version__"]
+      )
 
   def test_no_module_imports_the_tensorflow_package_itself(self):
-    for name in SOURCES:
-      for alias in [a for node in nodes(name, ast.Import) for a in node.names]:
-        self.assertNotStartsWith(alias.name, "tensorflow", name)
+    for module in MODULES:
+      for node in nodes(module, ast.Import):
+        for alias in node.names:
+          self.assertNotStartsWith(alias.name, "tensorflow", module)
+
+  def test_under_a_tenth_of_the_parameters_mention_any(self):
+    vague = kinds_of_any()
+    parameters = [
+      node.annotation
+      for module in MODULES
+      for node in nodes(module, ast.arg)
+      if node.annotation
+    ]
+    self.assertGreater(len(parameters), 500)
+    count = sum(bool(names_in(each) & vague) for each in parameters)
+    self.assertLess(count / len(parameters), 0.1)
+
+  def test_a_fork_gets_every_name(self):
+    for name in hr.__all__:
+      self.assertIs(getattr(headroom, name), getattr(hr, name))
+    self.assertGreater(len(hr.__all__), 20)
 
 
 if __name__ == "__main__":

@@ -187,6 +187,22 @@ py_library(
     ],
 )
 
+py_test(
+    name = "all_reduce_test",
+    srcs = ["_src/distribute/all_reduce_test.py"],
+    deps = [
+        ":all_reduce",
+        ":gradient_ops",
+        ":replicas",
+        ":sparse_reduce",
+        ":totals",
+        ":training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
 py_library(
     name = "ancestry",
     srcs = ["_src/graph/ancestry.py"],
@@ -220,6 +236,20 @@ py_library(
         ":branching",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_test(
+    name = "base_test",
+    srcs = ["_src/base/base_test.py"],
+    deps = [
+        ":arguments",
+        ":notes",
+        ":per_graph",
+        ":tf_compat",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
     ],
 )
 
@@ -376,10 +406,14 @@ py_test(
     deps = [
         ":accumulating_optimizer",
         ":loss_scale_optimizer",
+        ":mixed_precision",
+        ":nesting",
+        ":precision_config",
         ":recomputing_optimizer",
         ":training_testlib",
         ":wrapper",
         "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
     ],
 )
@@ -436,6 +470,19 @@ py_test(
         ":accumulating_optimizer",
         ":training_testlib",
         "//tensorflow:tensorflow_py",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+py_test(
+    name = "engine_test",
+    srcs = ["_src/window/engine_test.py"],
+    deps = [
+        ":settings",
+        ":training_testlib",
+        ":window",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
     ],
 )
@@ -538,6 +585,22 @@ py_library(
         ":aliases",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
+    ],
+)
+
+py_test(
+    name = "graph_test",
+    srcs = ["_src/graph/graph_test.py"],
+    deps = [
+        ":ancestry",
+        ":assertions",
+        ":branching",
+        ":collected",
+        ":shared_variables",
+        ":training_testlib",
+        ":writes",
+        "//tensorflow:tensorflow_py",
+        "@absl_py//absl/testing:parameterized",
     ],
 )
 
@@ -1010,6 +1073,18 @@ py_library(
     ],
 )
 
+py_test(
+    name = "plan_test",
+    srcs = ["_src/recompute/plan_test.py"],
+    deps = [
+        ":plan",
+        ":sizes",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:absltest",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
 py_library(
     name = "precision_config",
     srcs = ["precision_config.py"],
@@ -1062,6 +1137,19 @@ py_library(
     ],
 )
 
+py_test(
+    name = "recomputation_test",
+    srcs = ["_src/recompute/recomputation_test.py"],
+    deps = [
+        ":recomputation",
+        ":traces",
+        ":training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
 py_library(
     name = "recompute",
     srcs = ["recompute.py"],
@@ -1106,6 +1194,7 @@ py_test(
     name = "recompute_test",
     srcs = ["recompute_test.py"],
     deps = [
+        ":recomputation",
         ":recompute",
         ":recompute_testlib",
         ":training_testlib",
@@ -1147,6 +1236,7 @@ py_test(
         ":loss_scale",
         ":loss_scale_optimizer",
         ":training_testlib",
+        ":wrapper",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
@@ -1302,6 +1392,20 @@ py_library(
     ],
 )
 
+py_test(
+    name = "splitting_test",
+    srcs = ["_src/splitting/splitting_test.py"],
+    deps = [
+        ":batches",
+        ":isolation",
+        ":loop",
+        ":training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
 py_library(
     name = "state",
     srcs = ["_src/window/state.py"],
@@ -1407,6 +1511,15 @@ py_library(
     deps = ["//tensorflow:tensorflow_py"],
 )
 
+py_test(
+    name = "traces_test",
+    srcs = ["_src/memory/traces_test.py"],
+    deps = [
+        ":traces",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
 py_library(
     name = "training_testlib",
     srcs = ["_src/testing/training_testlib.py"],
@@ -1481,6 +1594,21 @@ py_library(
     ],
 )
 
+py_test(
+    name = "weighting_test",
+    srcs = ["_src/gradients/weighting_test.py"],
+    deps = [
+        ":gradient_ops",
+        ":norms",
+        ":totals",
+        ":training_testlib",
+        ":weighting",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
 py_library(
     name = "window",
     srcs = ["_src/window/window.py"],
@@ -1532,6 +1660,19 @@ py_library(
         ":notes",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_test(
+    name = "wrapper_test",
+    srcs = ["_src/optimizers/wrapper_test.py"],
+    deps = [
+        ":nesting",
+        ":scaling",
+        ":training_testlib",
+        ":wrapper",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
     ],
 )
 

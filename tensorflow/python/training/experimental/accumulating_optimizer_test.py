@@ -268,7 +268,7 @@ class WindowTest(lib.TestCase):
 
   @in_main_modes
   def test_threads_take_turns(self, *mode):
-    def slowly(pairs):  # So that other runs arrive while the window closes.
+    def slowly(pairs):  # So that other runs arrive during the update.
       pause = tf.py_func(lambda: time.sleep(0.002), [], [])
       with tf.control_dependencies([pause]):
         return times(1.0)(pairs)
@@ -548,6 +548,46 @@ class ReportTest(lib.TestCase):
         self.assertEqual(r.run(session, g, g, g), [0, -g, -g])
       self.assertIs(opt.counters.updates.graph, r.w.graph)
       self.assertIs(opt.flush().graph, r.w.graph)
+
+
+class SubclassTest(lib.TestCase):
+  """`minimize` saves work by notes on lists, which no override may notice."""
+
+  @parameterized.product(
+    method=["compute_gradients", "apply_gradients"], in_place=[False, True]
+  )
+  def test_an_override_sees_and_changes_unscaled_gradients(
+    self, method, in_place
+  ):
+    def plus_one(pairs):
+      changed = [(g + 1, v) for g, v in pairs]
+      if not in_place:
+        return changed
+      pairs[:] = changed
+      return pairs
+
+    class Computing(AccumulatingOptimizer):
+      def compute_gradients(self, *args, **kwargs):
+        return plus_one(super().compute_gradients(*args, **kwargs))
+
+    class Applying(AccumulatingOptimizer):
+      def apply_gradients(self, pairs, *args, **kwargs):
+        return super().apply_gradients(plus_one(pairs), *args, **kwargs)
+
+    kind = Computing if method == "compute_gradients" else Applying
+    self.enter(lib.graph())
+    r = lib.Rig(kind(lib.SGD(1.0), 2, loss_scale=64))
+    self.assertEqual(r.run(self.enter(lib.start()), 1, 3), [0, -3])
+
+  def test_a_policy_that_judges_other_gradients(self):
+    class Wary(loss_scale.DynamicLossScale):
+      def update(self, grads):
+        grads[0] = tf.exp(grads[0])
+        return super().update(grads)
+
+    self.enter(lib.graph())
+    r = lib.Rig(AccumulatingOptimizer(lib.SGD(1.0), 1, loss_scale=Wary()))
+    self.assertEqual(r.run(self.enter(lib.start()), 2, 500, 3), [-2, -2, -5])
 
 
 if __name__ == "__main__":

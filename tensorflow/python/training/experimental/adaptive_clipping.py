@@ -1,27 +1,40 @@
 """Unit-wise adaptive gradient clipping (Brock et al., 2021)."""
 
 import numbers
-from typing import Any, Callable, Hashable, List, Optional, Tuple
+from typing import (
+  Callable,
+  Collection,
+  Hashable,
+  List,
+  Optional,
+  Sequence,
+  Tuple,
+  Union,
+)
 
 import numpy as np
 from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, math_ops
 from tensorflow.python.ops import variables as variables_lib
 
-from . import clipping
 from ._src.base import arguments, tf_compat
-from ._src.gradients import gradient_ops, norms
+from ._src.base.aliases import Gradient, Tensor, Transform, Variable
+from ._src.gradients import gradient_ops, norms, transforms
 
-Gradients = List[gradient_ops.Gradient]
+Gradients = List[Gradient]
+_Axes = Union[int, Sequence[int], None]
+_Exclude = Union[
+  Variable, Collection[Variable], Callable[[Variable], bool], None
+]
 
 
 def adaptive_clip(
   clip_factor: float = 0.01,
   eps: float = 1e-3,
   *,
-  axes: Any = None,
-  exclude: Any = None,
-) -> clipping.Transform:
+  axes: Union[_Axes, Callable[[Variable], _Axes]] = None,
+  exclude: _Exclude = None,
+) -> Transform:
   """Limits each unit's gradient to a fraction of the norm of its weights.
 
   A unit's gradient is scaled down to a norm of
@@ -56,11 +69,11 @@ def adaptive_clip(
   if not callable(axes):
     axes = _as_ints(axes)
 
-  def axes_of(variable: Any) -> List[int]:
+  def axes_of(variable: Variable) -> List[int]:
     chosen = _as_ints(axes(variable)) if callable(axes) else axes
     return _resolved(chosen, variable)
 
-  def group_of(variable: Any) -> Optional[Hashable]:
+  def group_of(variable: Variable) -> Optional[Hashable]:
     """Puts together the shards that hold parts of the same units."""
     if is_excluded(variable):
       return None
@@ -68,17 +81,17 @@ def adaptive_clip(
     offsets = [] if info is None else info.var_offset
     spanned = axes_of(variable)
     place = tuple(x for axis, x in enumerate(offsets) if axis not in spanned)
-    return clipping.whole_variable(variable), place
+    return transforms.whole_variable(variable), place
 
-  def clip(gradients: Gradients, shards: List[Any]) -> Gradients:
+  def clip(gradients: Gradients, shards: List[Variable]) -> Gradients:
     spanned = axes_of(shards[0])
     _require_whole_units(shards, spanned)
 
-    def limit(parts: Gradients, weights: List[Any]) -> Gradients:
+    def limit(parts: Gradients, weights: List[Tensor]) -> Gradients:
       wide = [math_ops.cast(w, parts[0].dtype) for w in weights]
       peak, root = norms.factors(wide, spanned)
       bound = math_ops.maximum(clip_factor * peak * root, clip_factor * eps)
-      return clipping.limit_norm(parts, bound, spanned)
+      return transforms.limit_norm(parts, bound, spanned)
 
     if 0 in spanned or not any(map(gradient_ops.is_sparse, gradients)):
       return limit(gradients, [ops.convert_to_tensor(v) for v in shards])
@@ -90,14 +103,16 @@ def adaptive_clip(
     ids, rows, positions = _aligned_rows(gradients)
     limited = limit(rows, [array_ops.gather(v, ids) for v in shards])
     return [
-      clipping.with_values(g, array_ops.gather(x, p))
+      transforms.with_values(g, array_ops.gather(x, p))
       for g, x, p in zip(gradients, limited, positions)
     ]
 
-  return clipping.grouped_transform("adaptive_clip", group_of, clip)
+  return transforms.grouped("adaptive_clip", group_of, clip)
 
 
-def _aligned_rows(gradients: Gradients) -> Tuple[Any, List[Any], List[Any]]:
+def _aligned_rows(
+  gradients: Gradients,
+) -> Tuple[Tensor, Gradients, List[Tensor]]:
   """Lines up the gradients of shards that split a table's columns.
 
   Returns:
@@ -123,7 +138,7 @@ def _aligned_rows(gradients: Gradients) -> Tuple[Any, List[Any], List[Any]]:
   return ids, rows, positions
 
 
-def _require_whole_units(shards: List[Any], axes: List[int]) -> None:
+def _require_whole_units(shards: List[Variable], axes: List[int]) -> None:
   infos = [tf_compat.slice_info(shard) for shard in shards]
   if infos[0] is None:
     return
@@ -136,10 +151,12 @@ def _require_whole_units(shards: List[Any], axes: List[int]) -> None:
     )
 
 
-def _as_ints(axes: Any) -> Optional[List[int]]:
+def _as_ints(axes: object) -> Optional[List[int]]:
   if axes is None:
     return None
-  listed = list(axes) if isinstance(axes, (list, tuple, range)) else [axes]
+  listed: list = (
+    list(axes) if isinstance(axes, (list, tuple, range)) else [axes]
+  )
   if any(
     isinstance(axis, bool) or not isinstance(axis, numbers.Integral)
     for axis in listed
@@ -151,7 +168,7 @@ def _as_ints(axes: Any) -> Optional[List[int]]:
   return [int(axis) for axis in listed]
 
 
-def _resolved(axes: Optional[List[int]], variable: Any) -> List[int]:
+def _resolved(axes: Optional[List[int]], variable: Variable) -> List[int]:
   """The axes that a unit of `variable` spans, none of them negative."""
   rank = variable.shape.ndims
   if rank is None:
@@ -171,7 +188,7 @@ def _resolved(axes: Optional[List[int]], variable: Any) -> List[int]:
   return sorted(resolved)
 
 
-def _as_predicate(exclude: Any) -> Callable[[Any], bool]:
+def _as_predicate(exclude: _Exclude) -> Callable[[Variable], bool]:
   if callable(exclude):
     return exclude
   if exclude is None:

@@ -2,25 +2,26 @@
 
 import functools
 import numbers
-from typing import Any, List, Optional, Tuple
+from typing import List, Optional, Sequence, Tuple, Union
 
 import numpy as np
 from tensorflow.python.framework import dtypes, ops, tensor_util
 from tensorflow.python.ops import array_ops, init_ops, math_ops, variable_scope
+from tensorflow.python.training import optimizer as optimizer_lib
 
 from ._src.base import arguments, tf_compat
+from ._src.base.aliases import Effect, Tensor, Variable
 from ._src.gradients import gradient_ops
 from ._src.graph import branching
-from ._src.optimizers import nesting as stack
-from ._src.window import layer_statistics as tallies
+from ._src.window import layer_statistics, uses
 
 
 @tf_compat.no_autograph
 def batch_normalization(
-  inputs: Any,
-  optimizer: Any,
+  inputs: Tensor,
+  optimizer: Optional[optimizer_lib.Optimizer],
   *,
-  training: Any,
+  training: Union[bool, Tensor],
   axis: int = -1,
   momentum: float = 0.99,
   epsilon: float = 1e-3,
@@ -28,8 +29,8 @@ def batch_normalization(
   scale: bool = True,
   trainable: bool = True,
   name: Optional[str] = None,
-  reuse: Any = None,
-) -> tf_compat.Tensor:
+  reuse: object = None,
+) -> Tensor:
   """`tf.layers.batch_normalization`, with one moving update per window.
 
   The train op moves the statistics with each applied update, by the mean and
@@ -83,7 +84,7 @@ def batch_normalization(
   ) as scope:
     scope.set_partitioner(None)
 
-    def variable(key: str, value: int, trains: bool) -> Any:
+    def variable(key: str, value: int, trains: bool) -> Variable:
       return variable_scope.get_variable(
         key,
         [shape[axis]],
@@ -106,7 +107,9 @@ def batch_normalization(
       if registry is not None:
         totals = _select(training, totals, array_ops.zeros_like(totals))
         move = functools.partial(_move, moving, momentum)
-        registry.offer(tallies.Tally(moving[0], totals, move), batch_mean.op)
+        registry.offer(
+          layer_statistics.Statistic(moving[0], totals, move), batch_mean.op
+        )
 
     factor = math_ops.rsqrt(variance + epsilon)
     if gamma is not None:
@@ -117,14 +120,14 @@ def batch_normalization(
     return math_ops.cast(y, inputs.dtype.base_dtype)
 
 
-def _moments(x: Any, axis: int) -> Tuple[Any, Any, Any]:
+def _moments(x: Tensor, axis: int) -> Tuple[Tensor, Tensor, Tensor]:
   """The mean, the variance, and rows of (count, sum, sum of squares)."""
   axes = [i for i in range(x.shape.ndims) if i != axis % x.shape.ndims]
   sizes = array_ops.gather(array_ops.shape(x, out_type=dtypes.int64), axes)
   count = math_ops.reduce_prod(sizes)
   divisor = math_ops.cast(math_ops.maximum(count, 1), x.dtype.base_dtype)
 
-  def average(values: Any) -> Any:
+  def average(values: Tensor) -> Tensor:
     return math_ops.reduce_sum(values, axes, keepdims=True) / divisor
 
   mean = average(x)
@@ -147,7 +150,9 @@ def _moments(x: Any, axis: int) -> Tuple[Any, Any, Any]:
   return mean, variance, array_ops.stop_gradient(totals)
 
 
-def _move(moving: Any, momentum: float, totals: Any) -> Any:
+def _move(
+  moving: Sequence[Variable], momentum: float, totals: Tensor
+) -> Effect:
   """The op that moves the statistics, unless no training input was seen."""
   count, total, squares = totals[0], totals[1], totals[2]
   mean = total / count
@@ -161,13 +166,15 @@ def _move(moving: Any, momentum: float, totals: Any) -> Any:
   return branching.group(moved)
 
 
-def _select(flag: Any, if_true: Any, if_false: Any) -> Any:
+def _select(
+  flag: Union[bool, Tensor], if_true: Tensor, if_false: Tensor
+) -> Tensor:
   return (
     if_true if flag is True else array_ops.where_v2(flag, if_true, if_false)
   )
 
 
-def _statistics_shape(inputs: Any, axis: Any) -> List[int]:
+def _statistics_shape(inputs: Tensor, axis: int) -> List[int]:
   """The shape in which per-channel values broadcast against `inputs`."""
   rank = inputs.shape.ndims
   if not inputs.dtype.is_floating or rank is None or rank < 2:
@@ -187,7 +194,7 @@ def _statistics_shape(inputs: Any, axis: Any) -> List[int]:
   return shape
 
 
-def _checked_training(training: Any) -> Any:
+def _checked_training(training: Union[bool, Tensor]) -> Union[bool, Tensor]:
   """A Python bool where that is known, and otherwise a tensor."""
   if isinstance(training, (bool, np.bool_)):
     return bool(training)
@@ -202,9 +209,9 @@ def _checked_training(training: Any) -> Any:
   return array_ops.reshape(training, [])
 
 
-def _registry(optimizer: Any) -> tallies.Registry:
-  accumulator = stack.accumulator(optimizer)
-  if accumulator is None:
+def _registry(optimizer: object) -> layer_statistics.Registry:
+  found = uses.of(optimizer)
+  if found is None:
     raise ValueError(
       "While training, `optimizer` must be the AccumulatingOptimizer that "
       f"trains this layer, or wrap it, got {optimizer!r}."
@@ -215,4 +222,4 @@ def _registry(optimizer: Any) -> tallies.Registry:
       "graph: not eagerly, nor in a tf.function, `cond` or loop. In place of a "
       "`cond`, pass `training` a tensor; elsewhere, use the stock layer."
     )
-  return accumulator._tallies()
+  return found.statistics.current()

@@ -4,16 +4,11 @@ A transform maps (gradient, variable) pairs to pairs. These compute in float32
 or wider, keep each gradient's type and sparseness, and pass None through.
 """
 
-from typing import Any, Callable, Dict, Hashable, Iterable, List, Optional
-
-from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, math_ops
 
-from ._src.base import arguments, tf_compat
-from ._src.gradients import gradient_ops, norms
-
-Gradient = gradient_ops.Gradient
-Transform = Callable[[Iterable[Any]], gradient_ops.Pairs]
+from ._src.base import arguments
+from ._src.base.aliases import Tensor, Transform
+from ._src.gradients import gradient_ops, transforms
 
 
 def clip_by_global_norm(clip_norm: float) -> Transform:
@@ -33,10 +28,10 @@ def clip_by_global_norm(clip_norm: float) -> Transform:
     A transform, for `AccumulatingOptimizer` or to call on pairs.
   """
   bound = arguments.number_above("clip_norm", clip_norm)
-  return grouped_transform(
+  return transforms.grouped(
     "clip_by_global_norm",
     lambda variable: "all",
-    lambda gradients, _: limit_norm(gradients, bound, None),
+    lambda gradients, _: transforms.limit_norm(gradients, bound, None),
   )
 
 
@@ -58,10 +53,10 @@ def clip_by_norm(clip_norm: float) -> Transform:
     A transform, for `AccumulatingOptimizer` or to call on pairs.
   """
   bound = arguments.number_above("clip_norm", clip_norm)
-  return grouped_transform(
+  return transforms.grouped(
     "clip_by_norm",
-    whole_variable,
-    lambda gradients, _: limit_norm(gradients, bound, None),
+    transforms.whole_variable,
+    lambda gradients, _: transforms.limit_norm(gradients, bound, None),
   )
 
 
@@ -84,83 +79,12 @@ def clip_by_value(clip_value: float) -> Transform:
   """
   bound = arguments.number_above("clip_value", clip_value)
 
-  def clamp(x: Any) -> Any:
+  def clamp(x: Tensor) -> Tensor:
     clamped = math_ops.maximum(math_ops.minimum(x, bound), -bound)
     return array_ops.where_v2(math_ops.is_finite(x), clamped, x)
 
-  return grouped_transform(
+  return transforms.grouped(
     "clip_by_value",
     id,
     lambda gradients, _: [gradient_ops.map_values(clamp, g) for g in gradients],
   )
-
-
-def grouped_transform(
-  name: str,
-  group_of: Callable[[Any], Optional[Hashable]],
-  clip: Callable[[List[Gradient], List[Any]], List[Gradient]],
-) -> Transform:
-  """Makes a transform that clips groups of gradients.
-
-  Args:
-    name: The name scope of its ops.
-    group_of: Maps a variable to its group's key, or to None to leave it out.
-    clip: Maps one group's gradients and variables to new gradients. They come
-      in one wide type, and sparse ones hold each row once.
-  """
-
-  def transform(grads_and_vars: Iterable[Any]) -> gradient_ops.Pairs:
-    pairs = [(gradient, variable) for gradient, variable in grads_and_vars]
-    groups: Dict[Hashable, List[int]] = {}
-    for i, (gradient, variable) in enumerate(pairs):
-      key = None if gradient is None else group_of(variable)
-      if key is not None:
-        groups.setdefault(key, []).append(i)
-    with ops.name_scope(name):
-      for members in groups.values():
-        given = [_checked(*pairs[i]) for i in members]
-        variables = [pairs[i][1] for i in members]
-        clipped = clip(_merged_and_wide(given), variables)
-        for i, old, new in zip(members, given, clipped):
-          pairs[i] = (gradient_ops.cast(new, old.dtype), pairs[i][1])
-    return pairs
-
-  return transform
-
-
-def whole_variable(variable: Any) -> Hashable:
-  """A key that only the shards of one partitioned variable share."""
-  info = tf_compat.slice_info(variable)
-  return id(variable) if info is None else info.full_name
-
-
-def limit_norm(
-  gradients: List[Gradient], bound: Any, axes: norms.Axes
-) -> List[Gradient]:
-  """`norms.limit` for gradients, which may be sparse."""
-  limited = norms.limit(
-    [gradient_ops.values(g) for g in gradients], bound, axes
-  )
-  return [with_values(g, x) for g, x in zip(gradients, limited)]
-
-
-def with_values(gradient: Gradient, values: tf_compat.Tensor) -> Gradient:
-  return gradient_ops.map_values(lambda _: values, gradient)
-
-
-def _checked(gradient: Gradient, variable: Any) -> Gradient:
-  gradient = gradient_ops.map_values(ops.convert_to_tensor, gradient)
-  if not gradient.dtype.is_floating:
-    raise ValueError(
-      f"Only real floating-point gradients can be clipped, but that of "
-      f"{variable.name} is {gradient.dtype.name}. Leave this pair out."
-    )
-  return gradient
-
-
-def _merged_and_wide(gradients: List[Gradient]) -> List[Gradient]:
-  has_double = any(g.dtype == dtypes.float64 for g in gradients)
-  dtype = dtypes.float64 if has_double else dtypes.float32
-  return [
-    gradient_ops.merge_rows(gradient_ops.cast(g, dtype)) for g in gradients
-  ]

@@ -1,7 +1,17 @@
 """Loss scale policies: by how much to multiply the loss, and when to skip."""
 
 import abc
-from typing import Any, Dict, List, Optional, Tuple
+from typing import (
+  Any,
+  Dict,
+  List,
+  Mapping,
+  Optional,
+  Sequence,
+  Tuple,
+  Union,
+  cast,
+)
 
 import numpy as np
 import six
@@ -11,14 +21,28 @@ from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, control_flow_ops, math_ops
 from tensorflow.python.util import nest
 
-from ._src.base import arguments, tf_compat
+from ._src.base import arguments, notes, tf_compat
+from ._src.base.aliases import (
+  DType,
+  Effect,
+  Gradient,
+  Graph,
+  Number,
+  PolicyLike,
+  Tensor,
+  TensorLike,
+  Variable,
+)
 from ._src.gradients import finiteness
 from ._src.graph import branching
 
+_Gradients = Union[
+  Gradient, None, Sequence["_Gradients"], Mapping[str, "_Gradients"]
+]
 _FLOAT32 = np.finfo(np.float32)
 
 
-def _checked_scale(name: str, value: Any) -> float:
+def _checked_scale(name: str, value: object) -> float:
   scale = arguments.number_above(name, value)
   if not float(_FLOAT32.tiny) <= scale <= float(_FLOAT32.max):
     raise ValueError(f"`{name}` must fit a float32, got {value!r}.")
@@ -34,14 +58,14 @@ class LossScale(tf_compat.Trackable):
   """
 
   def __init__(self) -> None:
-    self._weights: Dict[Tuple[str, Any], Any] = {}
+    self._weights: Dict[Tuple[str, Optional[Graph]], Variable] = {}
 
   @abc.abstractmethod
-  def __call__(self) -> tf_compat.Tensor:
+  def __call__(self) -> Tensor:
     """Returns the current scale, a float32 scalar."""
 
   @abc.abstractmethod
-  def update(self, grads: Any) -> Tuple[Any, Any]:
+  def update(self, grads: _Gradients) -> Tuple[Effect, Union[bool, Tensor]]:
     """Moves the scale. Under a strategy, call it in cross-replica context.
 
     Args:
@@ -62,8 +86,8 @@ class LossScale(tf_compat.Trackable):
     return cls(**config)
 
   def _add_weight(
-    self, name: str, initial_value: Any, dtype: Optional[dtypes.DType] = None
-  ) -> Any:
+    self, name: str, initial_value: TensorLike, dtype: Optional[DType] = None
+  ) -> Variable:
     """Makes a variable that is saved with this policy."""
     key = (name, tf_compat.outer_graph())
     if key in self._weights:
@@ -92,10 +116,10 @@ class FixedLossScale(LossScale):
       "loss_scale_value", loss_scale_value
     )
 
-  def __call__(self) -> tf_compat.Tensor:
+  def __call__(self) -> Tensor:
     return ops.convert_to_tensor(self._loss_scale_value)
 
-  def update(self, grads: Any) -> Tuple[Any, Any]:
+  def update(self, grads: _Gradients) -> Tuple[Effect, Union[bool, Tensor]]:
     return control_flow_ops.no_op(), True
 
   def get_config(self) -> Dict[str, Any]:
@@ -173,21 +197,21 @@ class DynamicLossScale(LossScale):
   def multiplier(self) -> float:
     return self._multiplier
 
-  def __call__(self) -> tf_compat.Tensor:
+  def __call__(self) -> Tensor:
     return ops.convert_to_tensor(self._current_loss_scale)
 
   @tf_compat.no_autograph
-  def update(self, grads: Any) -> Tuple[Any, Any]:
-    finite = _finite_on_all_replicas(nest.flatten(grads))
-    return self._record(finite), finite
-
-  def _record(self, finite: tf_compat.Tensor) -> Any:
-    """The op that moves the scale, given whether the gradients are finite."""
+  def update(self, grads: _Gradients) -> Tuple[Effect, Union[bool, Tensor]]:
+    tested = notes.find(grads, finiteness.Tested)
+    if tested is None:
+      finite = _finite_on_all_replicas(nest.flatten(grads))
+    else:
+      finite = tested.finite
     moved = branching.cond(finite, self._count_good, self._count_overflow)
-    return control_flow_ops.group(moved)
+    return control_flow_ops.group(moved), finite
 
-  def _count_good(self) -> tf_compat.Tensor:
-    def rise() -> Any:
+  def _count_good(self) -> Tensor:
+    def rise() -> Effect:
       scale = self()
       higher = scale * self._multiplier
       if self._max is not None:
@@ -198,17 +222,18 @@ class DynamicLossScale(LossScale):
         _assign(self._num_good_steps, 0),
       )
 
-    done = [branching.when(_count(self._num_good_steps) >= self._period, rise)]
+    due = _count(self._num_good_steps) >= self._period
+    done: List[Effect] = [branching.when(due, rise)]
     if self._hysteresis > 1:
       done.append(_assign(self._num_bad_steps, 0))
     return branching.after(done)
 
-  def _count_overflow(self) -> tf_compat.Tensor:
-    def fall() -> Any:
+  def _count_overflow(self) -> Tensor:
+    def fall() -> Effect:
       lower = math_ops.maximum(self() / self._multiplier, self._min)
       return _assign(self._current_loss_scale, lower)
 
-    due = True
+    due: Union[bool, Tensor] = True
     if self._hysteresis > 1:
       due = _count(self._num_bad_steps) >= self._hysteresis
     return branching.after(
@@ -242,14 +267,14 @@ class DynamicLossScale(LossScale):
     return f"DynamicLossScale({listed})"
 
 
-def get(identifier: Any) -> Optional[LossScale]:
+def get(identifier: Optional[PolicyLike]) -> Optional[LossScale]:
   """Returns the policy for a number, "dynamic", a `LossScale` or None.
 
   >>> hr.loss_scale.get(8)
   FixedLossScale(8.0)
   """
   if identifier is None or tf_compat.is_policy(identifier, LossScale):
-    return identifier
+    return cast(Optional[LossScale], identifier)
   if isinstance(identifier, (int, float)):
     return FixedLossScale(identifier)
   if isinstance(identifier, str) and identifier == "dynamic":
@@ -260,24 +285,24 @@ def get(identifier: Any) -> Optional[LossScale]:
   )
 
 
-def get_loss_scale_weights(loss_scale: LossScale) -> List[Any]:
+def get_loss_scale_weights(loss_scale: LossScale) -> List[Variable]:
   """Returns a policy's variables. TensorFlow 1.15's Keras calls this."""
   return tf_compat.scale_weights(loss_scale)
 
 
-def _assign(variable: Any, value: Any) -> Any:
+def _assign(variable: Variable, value: Number) -> Effect:
   copies = tf_compat.components(variable)
   return control_flow_ops.group([copy.assign(value) for copy in copies])
 
 
-def _count(variable: Any) -> tf_compat.Tensor:
+def _count(variable: Variable) -> Tensor:
   """Adds 1 to a counter and returns its new value."""
   copies = tf_compat.components(variable)
   with ops.control_dependencies([copy.assign_add(1) for copy in copies]):
     return copies[0].read_value()
 
 
-def _finite_on_all_replicas(grads: List[Any]) -> tf_compat.Tensor:
+def _finite_on_all_replicas(grads: List[Optional[Gradient]]) -> Tensor:
   if not tf_compat.distribute.has_strategy():
     return finiteness.all_finite(grads)
   if not tf_compat.distribute.in_cross_replica_context():

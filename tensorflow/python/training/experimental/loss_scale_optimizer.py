@@ -1,6 +1,6 @@
 """An optimizer that scales the loss, unscales gradients and skips overflows."""
 
-from typing import Any, Callable, List, Optional, Sequence
+from typing import Callable, Iterable, List, Optional, Sequence, Tuple, Union
 
 from tensorflow.python.framework import smart_cond
 from tensorflow.python.ops import array_ops, math_ops
@@ -8,24 +8,36 @@ from tensorflow.python.training import optimizer
 
 from . import loss_scale as loss_scale_lib
 from ._src.base import per_graph, tf_compat
+from ._src.base.aliases import (
+  Effect,
+  Loss,
+  MaybePair,
+  Number,
+  Pairs,
+  Policy,
+  PolicyLike,
+  Tensor,
+  Variable,
+)
 from ._src.distribute import replicas
-from ._src.gradients import gradient_ops
-from ._src.graph import branching
-from ._src.optimizers import nesting as stack
-from ._src.optimizers import scaling, wrapper
-from ._src.window import micro_batch as intake
+from ._src.gradients import gradient_ops, weighting
+from ._src.gradients import pairs as pairs_lib
+from ._src.graph import branching, collected
+from ._src.optimizers import nesting, scaling, wrapper
 from ._src.window import restoring
-from ._src.window import status as reports
+from ._src.window import status as status_lib
 
 
 class _Call:
   """One replica's call of `apply_gradients`, and then its result."""
 
-  def __init__(self, pairs: gradient_ops.Pairs, apply: Callable[[], Any]):
-    self.gradients = [gradient for gradient, _ in pairs]
+  def __init__(self, pairs: Pairs, apply: Callable[[], Effect]):
+    self.values = [
+      None if g is None else gradient_ops.values(g) for g, _ in pairs
+    ]
     self.apply = apply
-    self.op: Any = None
-    self.applied: Any = True
+    self.op: Effect = None
+    self.applied: Union[bool, Tensor] = True
 
 
 class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
@@ -46,15 +58,18 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
       fixed scale never skips.
   """
 
-  def __init__(self, opt: optimizer.Optimizer, loss_scale: Any) -> None:
+  def __init__(self, opt: optimizer.Optimizer, loss_scale: PolicyLike) -> None:
     super().__init__(opt)
-    if stack.scales_loss(opt):
-      raise stack.two_scales_error()
-    self._loss_scale: Any = loss_scale_lib.get(loss_scale)
-    if self._loss_scale is None:
+    if nesting.scales_loss(opt):
+      raise nesting.two_scales_error()
+    policy = loss_scale_lib.get(loss_scale)
+    if policy is None:
       raise ValueError("loss_scale cannot be None")
+    self._loss_scale = policy
     tf_compat.track(self, self._loss_scale, "loss_scale")
-    self._status: per_graph.PerGraph[List[Any]] = per_graph.PerGraph(list)
+    self._status: per_graph.PerGraph[
+      List[status_lib.Published[status_lib.ScaleStatus]]
+    ] = per_graph.PerGraph(list)
 
   @property
   def loss_scale(self) -> loss_scale_lib.LossScale:
@@ -62,40 +77,45 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
     return self._loss_scale
 
   @property
-  def status(self) -> reports.ScaleStatus:
+  def status(self) -> status_lib.ScaleStatus:
     """`applied`, `skipped` and `loss_scale` of a run; fetching it trains."""
     latest = self._status.find()
     if not latest:
-      raise reports.not_built_error("status")
+      raise status_lib.not_built_error("status")
     return latest[0].get()
 
-  def variables(self) -> List[Any]:
+  def variables(self) -> List[Variable]:
     return super().variables() + tf_compat.scale_weights(self._loss_scale)
 
-  def _differentiate(
-    self, inner: Callable[[Any], gradient_ops.Pairs], loss: Any
-  ) -> gradient_ops.Pairs:
-    pairs, factor = scaling.differentiate(inner, loss, self._loss_scale)
-    return [(scaling.unscale(g, factor), v) for g, v in pairs]
+  def _traits(self) -> wrapper.Traits:
+    return wrapper.Traits(scales_loss=True, skips_by=self._loss_scale)
+
+  def _without_loss_scale(self) -> Tuple[optimizer.Optimizer, Optional[Policy]]:
+    if type(self) is not MixedPrecisionLossScaleOptimizer:
+      return self, None
+    return self.inner_optimizer, self._loss_scale
+
+  def _differentiate(self, inner: Callable[[Loss], Pairs], loss: Loss) -> Pairs:
+    return list(scaling.differentiate(inner, loss, self._loss_scale).unscaled)
 
   @tf_compat.no_autograph
   def apply_gradients(
     self,
-    grads_and_vars: Any,
-    global_step: Any = None,
+    grads_and_vars: Iterable[MaybePair],
+    global_step: Optional[Variable] = None,
     name: Optional[str] = None,
     *,
-    weight: Any = None,
-  ) -> Any:
+    weight: Optional[Number] = None,
+  ) -> Effect:
     """Applies unscaled gradients unless the policy says to skip them."""
-    wrapper.check_replica_context()
-    self._check_takes_weight(weight)
-    pairs = intake.converted(grads_and_vars)
-    if stack.accumulator(self._optimizer) is None:
+    replicas.check_replica_context()
+    wrapper.check_takes_weight(self.inner_optimizer, weight)
+    pairs = pairs_lib.converted(grads_and_vars)
+    if wrapper.accumulator(self.inner_optimizer) is None:
       pairs = [(gradient_ops.cast(g, v.dtype), v) for g, v in pairs]
     restoring.allow_absent(tf_compat.scale_weights(self._loss_scale))
 
-    def apply(op_name: Optional[str] = None) -> Any:
+    def apply(op_name: Optional[str] = None) -> Effect:
       return wrapper.Wrapper.apply_gradients(
         self, pairs, global_step, op_name, weight=weight
       )
@@ -110,21 +130,23 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
     with branching.following([call.op]):
       applied = array_ops.identity(call.applied)
       scale = array_ops.identity(self._loss_scale())
-    result = reports.ScaleStatus(applied, math_ops.logical_not(applied), scale)
-    self._status.current()[:] = [reports.Published(result)]
+    result = status_lib.ScaleStatus(
+      applied, math_ops.logical_not(applied), scale
+    )
+    self._status.current()[:] = [status_lib.Published(result)]
     return call.op
 
-  def _apply_if_good(self, calls: Sequence[_Call], name: Optional[str]) -> Any:
+  def _apply_if_good(
+    self, calls: Sequence[_Call], name: Optional[str]
+  ) -> _Call:
     scope = branching.name_scope()
 
-    def apply() -> Any:
-      with wrapper.as_if_unwrapped(scope):
+    def apply() -> Effect:
+      with collected.as_if_unwrapped(scope):
         return replicas.group(replicas.for_each(lambda i: calls[i].apply()))
 
     moved, good = self._loss_scale.update(
-      replicas.for_each(
-        lambda i: [gradient_ops.values(g) for g in calls[i].gradients]
-      )
+      replicas.for_each(lambda i: calls[i].values)
     )
     known = smart_cond.smart_constant_value(good)
     result = calls[0]
@@ -134,25 +156,25 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
     result.op = branching.group(
       [result.applied, moved], name=name or self.get_name()
     )
-    wrapper.add_train_op(result.op)
+    collected.add_train_op(result.op)
     return result
 
 
-def _never_skips(policy: Any) -> bool:
+def _never_skips(policy: Policy) -> bool:
   fixed = (
     loss_scale_lib.FixedLossScale,
     tf_compat.stock("loss_scale").FixedLossScale,
   )
-  return any(type(policy).update is cls.update for cls in fixed)
+  return type(policy) in fixed  # A subclass is asked, as any other policy is.
 
 
-def _counted(pairs: gradient_ops.Pairs, weight: Any) -> gradient_ops.Pairs:
+def _counted(pairs: Pairs, weight: Optional[Number]) -> Pairs:
   """The pairs for the policy to see: 0/0 at weight 0 is no overflow."""
   if weight is None:
     return pairs
-  counts = math_ops.not_equal(intake.checked_weight(weight), 0)
+  counts = math_ops.not_equal(weighting.checked_weight(weight), 0)
 
-  def mask(x: Any) -> Any:
+  def mask(x: Tensor) -> Tensor:
     return array_ops.where_v2(counts, x, array_ops.zeros([], x.dtype))
 
   return [(gradient_ops.map_values(mask, g), v) for g, v in pairs]

@@ -1,21 +1,27 @@
 """A gradient tape that lowers the loss scale and tries again on overflow."""
 
-from typing import Any, Callable, List, NoReturn, Optional, Sequence, Tuple
+from typing import Any, Callable, List, NoReturn, Optional, Tuple, Union
 
+from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import backprop, context
 from tensorflow.python.framework import dtypes, ops, tensor_shape
-from tensorflow.python.ops import array_ops, math_ops, unconnected_gradients
+from tensorflow.python.ops import array_ops, math_ops
+from tensorflow.python.ops.unconnected_gradients import UnconnectedGradients
 from tensorflow.python.util import nest
 
 from . import loss_scale as loss_scale_lib
 from ._src.base import tf_compat
+from ._src.base.aliases import Gradient, Nest, Policy, Tensor
 from ._src.gradients import gradient_ops
 from ._src.graph import writes
 from ._src.optimizers import scaling
 
 # Enough to halve the largest float32 down to 1.
 _MAX_TRIES = 128
-_NONE = unconnected_gradients.UnconnectedGradients.NONE
+_NONE = UnconnectedGradients.NONE
+_Gradients = List[Optional[Gradient]]
+# Whether to try again, the scale, and the tensors of the gradients.
+_Attempt = Tuple[Union[bool, Tensor], Tensor, List[Tensor]]
 
 
 class LossScaleGradientTape(backprop.GradientTape):
@@ -62,10 +68,10 @@ class LossScaleGradientTape(backprop.GradientTape):
   @tf_compat.no_autograph
   def gradient(
     self,
-    target: Any,
-    sources: Any,
-    output_gradients: Any = None,
-    unconnected_gradients: Any = _NONE,
+    target: Nest,
+    sources: Nest,
+    output_gradients: Nest = None,
+    unconnected_gradients: Union[str, UnconnectedGradients] = _NONE,
   ) -> Any:
     """As `tf.GradientTape.gradient`; the result is unscaled.
 
@@ -89,7 +95,7 @@ class LossScaleGradientTape(backprop.GradientTape):
     seeds = _seeds(targets, output_gradients)
     replay = super().gradient
 
-    def differentiate(scale: tf_compat.Tensor) -> List[Any]:
+    def differentiate(scale: Tensor) -> _Gradients:
       # Scaling the seeds scales the target, and adds no op to the tape.
       scaled, factor = _scaled(seeds, scale)
       found = replay(
@@ -112,7 +118,7 @@ class LossScaleGradientTape(backprop.GradientTape):
       tf_compat.release_tape(self)
     return nest.pack_sequence_as(sources, gradients)
 
-  def jacobian(self, *args: Any, **kwargs: Any) -> NoReturn:
+  def jacobian(self, *args: object, **kwargs: object) -> NoReturn:
     """Not supported."""
     raise NotImplementedError(
       "LossScaleGradientTape computes no Jacobians. Use a tf.GradientTape."
@@ -124,21 +130,23 @@ class LossScaleGradientTape(backprop.GradientTape):
 class _Replica:
   """One replica's backward pass, and the gradients of its latest try."""
 
-  def __init__(self, differentiate: Callable[[Any], List[Any]]) -> None:
+  def __init__(self, differentiate: Callable[[Tensor], _Gradients]) -> None:
     self._differentiate = differentiate
-    self.gradients: List[Any] = []
+    self.gradients: _Gradients = []
 
-  def attempt(self, scale: tf_compat.Tensor) -> List[Any]:
+  def attempt(self, scale: Tensor) -> _Gradients:
     self.gradients = self._differentiate(scale)
     return self.gradients
 
 
-def _search(strategy: Any, per_replica: Any, policy: Any) -> tf_compat.Tensor:
+def _search(
+  strategy: distribute_lib.Strategy, per_replica: object, policy: Policy
+) -> Tensor:
   """Tries until done; sets each replica's gradients and returns their scale."""
   replicas = strategy.experimental_local_results(per_replica)
   floor = policy.get_config().get("min_loss_scale", 1.0)
 
-  def attempt() -> Tuple[Any, tf_compat.Tensor, List[tf_compat.Tensor]]:
+  def attempt() -> _Attempt:
     scale = array_ops.identity(policy())
     gradients = strategy.extended.call_for_each_replica(
       lambda replica: replica.attempt(scale), args=(per_replica,)
@@ -164,16 +172,20 @@ def _search(strategy: Any, per_replica: Any, policy: Any) -> tf_compat.Tensor:
 
 
 def _repeat(
-  attempt: Callable[[], Any], again: Any, scale: Any, first: List[Any]
-) -> Tuple[Any, List[Any]]:
+  attempt: Callable[[], _Attempt],
+  again: Union[bool, Tensor],
+  scale: Tensor,
+  first: List[Tensor],
+) -> Tuple[Tensor, List[Tensor]]:
   """Calls `attempt` while it asks to; returns its last scale and tensors."""
 
-  def body(tries: Any, *previous: Any) -> List[Any]:
+  def body(tries: Tensor, *previous: Tensor) -> List[object]:
     with ops.control_dependencies(previous[:1]):  # It follows the last update.
       again, scale, tensors = attempt()
     return [tries + 1, again, scale, *tensors]
 
-  start = [ops.convert_to_tensor(1), again, scale, *first]
+  carried = [scale, *first]
+  start = [ops.convert_to_tensor(1), again, *carried]
   _, _, scale, *last = tf_compat.while_loop(
     lambda tries, again, *_: again & (tries < _MAX_TRIES),
     body,
@@ -182,12 +194,12 @@ def _repeat(
     shape_invariants=[tensor_shape.TensorShape(None)] * len(start),
     parallel_iterations=1,
   )
-  for new, old in zip([scale, *last], start[2:]):
+  for new, old in zip([scale, *last], carried):
     new.set_shape(old.shape)
   return array_ops.stop_gradient(scale), last
 
 
-def _seeds(targets: List[Any], given: Optional[Sequence[Any]]) -> List[Any]:
+def _seeds(targets: List[Tensor], given: Nest) -> List[Tensor]:
   """The gradient that each target starts with."""
   listed = [None] * len(targets) if given is None else nest.flatten(given)
   if len(listed) != len(targets):
@@ -203,7 +215,7 @@ def _seeds(targets: List[Any], given: Optional[Sequence[Any]]) -> List[Any]:
   ]
 
 
-def _scaled(seeds: List[Any], scale: Any) -> Tuple[List[Any], Any]:
+def _scaled(seeds: List[Tensor], scale: Tensor) -> Tuple[List[Tensor], Tensor]:
   """Returns the scaled seeds, and the scale as their types round it."""
   for half in (dtypes.bfloat16, dtypes.float16):
     if any(seed.dtype == half for seed in seeds):
@@ -211,7 +223,7 @@ def _scaled(seeds: List[Any], scale: Any) -> Tuple[List[Any], Any]:
   return [seed * math_ops.cast(scale, seed.dtype) for seed in seeds], scale
 
 
-def _unscaled(gradient: gradient_ops.Gradient, factor: Any) -> Any:
+def _unscaled(gradient: Gradient, factor: Tensor) -> Gradient:
   if gradient.dtype.is_complex:
     raise ValueError(
       "LossScaleGradientTape takes no complex sources. Use a tf.GradientTape."
@@ -219,7 +231,7 @@ def _unscaled(gradient: gradient_ops.Gradient, factor: Any) -> Any:
   return gradient_ops.cast(scaling.unscale(gradient, factor), gradient.dtype)
 
 
-def _sealed(gradients: List[Any]) -> List[Any]:
+def _sealed(gradients: _Gradients) -> _Gradients:
   """Makes differentiating these an error, in place of a wrong result."""
   if context.executing_eagerly():
     return gradients

@@ -6,10 +6,12 @@ import numpy as np
 from tensorflow.python.framework import dtypes, ops, tensor_util
 from tensorflow.python.ops import math_ops
 
+from ._src.base.aliases import Tensor, Variable
+
 
 def float32_master_getter(
-  getter: Callable[..., Any], name: str, **kwargs: Any
-) -> Any:
+  getter: Callable[..., Variable], name: str, **kwargs: Any
+) -> Tensor:
   """A `custom_getter` that keeps trainable variables in float32.
 
   A request for a trainable float16 or bfloat16 variable makes a float32 one

@@ -45,10 +45,10 @@ class MicrobatchTest(lib.TestCase):
         self.assertEqual(empty, (0, 0))
 
   @parameterized.parameters((12, 4), (9, None), (3, 3))
-  def test_pieces_of_a_known_batch_have_a_static_size(self, size, want):
-    def loss_fn(piece):
-      self.assertEqual(piece["x"].shape.as_list(), [want, 3])
-      return lib.mean_loss((piece["x"], *piece["rest"]), model)
+  def test_micro_batches_of_a_known_batch_have_a_static_size(self, size, want):
+    def loss_fn(part):
+      self.assertEqual(part["x"].shape.as_list(), [want, 3])
+      return lib.mean_loss((part["x"], *part["rest"]), model)
 
     with lib.graph():
       model = lib.weights(partitioner=tf.fixed_size_partitioner(2))
@@ -56,9 +56,9 @@ class MicrobatchTest(lib.TestCase):
       result = microbatch_gradients(loss_fn, {"x": x, "rest": rest}, 4)
       self.check(result, lib.mean_loss(batch, model))
 
-  def test_weights_with_a_piece_that_has_none(self):
-    def loss_fn(piece):
-      x, mask = piece
+  def test_weights_with_a_micro_batch_that_has_none(self):
+    def loss_fn(part):
+      x, mask = part
       count = tf.reduce_sum(mask)
       return tf.reduce_sum(tf.sin(w * x) * mask) / count, count
 
@@ -88,7 +88,7 @@ class MicrobatchTest(lib.TestCase):
       self.check(result, whole + tf.nn.l2_loss(kernel))
 
   @in_all_modes
-  def test_update_ops_run_once_per_piece(self, *mode):
+  def test_update_ops_run_once_per_micro_batch(self, *mode):
     def loss_fn(x):
       y = lib.stock_layers().batch_normalization(x, momentum=0.5, training=True)
       return tf.reduce_mean(tf.sin(y))
@@ -113,7 +113,7 @@ class MicrobatchTest(lib.TestCase):
         RecomputingOptimizer(lib.SGD(0.1)), 2, loss_scale="dynamic"
       )
       _, pairs, weight = microbatch_gradients(
-        lambda piece: lib.mean_loss(piece, model), batch, 2, optimizer=opt
+        lambda part: lib.mean_loss(part, model), batch, 2, optimizer=opt
       )
       step = tf.train.get_or_create_global_step()
       train_op = opt.apply_gradients(pairs, step, weight=weight)
@@ -122,7 +122,7 @@ class MicrobatchTest(lib.TestCase):
           session.run(train_op, {batch: part})
         self.assertSameValues(lib.values(session), want)
 
-  def test_the_scale_reaches_each_piece(self):
+  def test_the_scale_reaches_each_micro_batch(self):
     def loss_fn(x):
       return tf.cast(tf.cast(w * x[0], tf.float16), tf.float32) * 2.0**-30
 
@@ -171,7 +171,7 @@ class MicrobatchTest(lib.TestCase):
   @parameterized.parameters(
     (mode[1:], place) for mode in lib.MODES for place in ("cached", "remote")
   )
-  def test_each_piece_sees_the_last_ones_updates(self, mode, place):
+  def test_each_micro_batch_sees_the_last_ones_updates(self, mode, place):
     def loss_fn(x):
       options = {"caching_device": lib.CPUS[0]} if place == "cached" else {}
       with tf.device(lib.CPUS[1]):
@@ -240,8 +240,8 @@ class MicrobatchTest(lib.TestCase):
     with lib.graph():
       w, x = tf.Variable(1.0), tf.ones([4])
 
-      def loss_fn(piece):
-        return tf.reduce_mean(w * tf.nest.flatten(piece)[0])
+      def loss_fn(part):
+        return tf.reduce_mean(w * tf.nest.flatten(part)[0])
 
       sparse = tf.SparseTensor([[0]], [1.0], [4])
       for message, arguments in [
@@ -254,7 +254,7 @@ class MicrobatchTest(lib.TestCase):
         ("at least one tensor", (loss_fn, {}, 2)),
         ("`micro_batch_size`", (loss_fn, x, 0)),
         ("`loss_fn` must be a function", (x, x, 2)),
-        ("must return a scalar mean loss", (lambda piece: w * piece, x, 2)),
+        ("must return a scalar mean loss", (lambda part: w * part, x, 2)),
         ("No gradients provided", (tf.reduce_mean, x, 2)),
       ]:
         with self.assertRaisesRegex(ValueError, message):

@@ -9,7 +9,8 @@ from tensorflow.python.training import optimizer
 from . import loss_scale_optimizer, precision_config
 from . import mixed_precision_global_state as flags
 from ._src.base import tf_compat
-from ._src.optimizers import nesting as stack
+from ._src.base.aliases import PolicyLike
+from ._src.optimizers import nesting, wrapper
 
 _ScaleOptimizer = loss_scale_optimizer.MixedPrecisionLossScaleOptimizer
 # For each class of optimizer: what wraps it, and the class of the result.
@@ -19,7 +20,7 @@ _wrappers: Dict[type, Tuple[Any, Any]] = {
 
 
 def enable_mixed_precision_graph_rewrite(
-  opt: Any, loss_scale: Any = "dynamic"
+  opt: object, loss_scale: PolicyLike = "dynamic"
 ) -> Any:
   """Has new Sessions and `tf.function`s compute in float16 on the GPU.
 
@@ -86,7 +87,7 @@ def disable_mixed_precision_graph_rewrite() -> None:
 
 
 def enable_mixed_precision_graph_rewrite_v1(
-  opt: Any, loss_scale: Any = "dynamic"
+  opt: object, loss_scale: PolicyLike = "dynamic"
 ) -> Any:
   """The same as `enable_mixed_precision_graph_rewrite`."""
   return enable_mixed_precision_graph_rewrite(opt, loss_scale)
@@ -117,14 +118,14 @@ def _set_rewrite(enabled: bool) -> None:
   flags.set_mixed_precision_graph_rewrite_enabled(enabled)
 
 
-def _with_scale(opt: Any, loss_scale: Any) -> Any:
+def _with_scale(opt: object, loss_scale: PolicyLike) -> Any:
   """Returns an optimizer like `opt` that scales the loss."""
   if loss_scale is None:
     raise ValueError(
       'loss_scale cannot be None. Pass "dynamic", a number or a LossScale.'
     )
   is_v1 = isinstance(opt, optimizer.Optimizer)
-  if is_v1 and stack.is_scale_optimizer(opt):
+  if is_v1 and nesting.is_scale_optimizer(opt):
     raise _already_wrapped_error(_ScaleOptimizer)
   wrappers = [
     *_wrappers.items(),
@@ -133,14 +134,15 @@ def _with_scale(opt: Any, loss_scale: Any) -> Any:
   for _, (_, wrapper_cls) in wrappers:
     if isinstance(opt, wrapper_cls):
       raise _already_wrapped_error(wrapper_cls)
-  if is_v1 and stack.scales_loss(opt):
+  if is_v1 and nesting.scales_loss(opt):
     raise ValueError(
       '"opt" must not already have a loss scale. Give the scale to '
       "enable_mixed_precision_graph_rewrite alone, or keep it and pass "
       "mixed_precision_config() to the Session instead."
     )
-  if stack.is_a(opt, stack.ACCUMULATING):
-    return opt._with_loss_scale(loss_scale)
+  scaled = wrapper.with_loss_scale(opt, loss_scale)
+  if scaled is not None:
+    return scaled
   for optimizer_cls, (wrapper_fn, _) in wrappers:
     if isinstance(opt, optimizer_cls):
       return wrapper_fn(opt, loss_scale)

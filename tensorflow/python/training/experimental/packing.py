@@ -2,7 +2,7 @@
 
 import functools
 import numbers
-from typing import Any, Callable, Dict, Mapping, Tuple
+from typing import Any, Callable, Dict, List, Mapping, Tuple, Union
 
 import numpy as np
 from tensorflow.python.data.ops import dataset_ops
@@ -10,13 +10,15 @@ from tensorflow.python.framework import dtypes, ops, tensor_spec
 from tensorflow.python.ops import array_ops, check_ops, math_ops
 
 from ._src.base import arguments, tf_compat
+from ._src.base.aliases import DType, Tensor, TensorLike
 
-_Fields = Dict[str, Any]
+_Fields = Dict[str, Tensor]
+_Pads = Dict[str, np.ndarray]
 
 
 def pack_sequences(
   max_length: int, *, pad_id: int = 0, split: bool = False
-) -> Callable[[Any], Any]:
+) -> Callable[[dataset_ops.DatasetV2], dataset_ops.DatasetV2]:
   """Returns a transformation, for `dataset.apply`, that packs sequences.
 
   An input element is a vector of integer tokens, or a dict of vectors of one
@@ -38,7 +40,7 @@ def pack_sequences(
   Args:
     max_length: The length of a row.
     pad_id: What pads `"tokens"`. Other fields are padded with zeros.
-    split: Whether a sequence longer than a row is cut into pieces, each of
+    split: Whether a sequence longer than a row is cut into chunks, each of
       which becomes a sequence of its own. If not, reading it raises an
       `InvalidArgumentError`.
   """
@@ -50,14 +52,14 @@ def pack_sequences(
   buffer_size = min(max(2 * max_length, 256), 1024)
   buffer_size = min(buffer_size, 1 + 2**28 // max_length)  # Offsets are int32.
 
-  def pack(dataset: Any) -> Any:
+  def pack(dataset: dataset_ops.DatasetV2) -> dataset_ops.DatasetV2:
     types = _field_types(dataset.element_spec, pad_id)
     pads = {key: _zeros([], dtype) for key, dtype in types.items()}
     pads["tokens"] += np.array(pad_id, pads["tokens"].dtype)
     pads["positions"] = _zeros([], dtypes.int32)
 
-    pieces = dataset.map(_as_written(_cut, max_length, split)).unbatch()
-    buffers = pieces.padded_batch(buffer_size, ({k: [None] for k in types}, []))
+    chunks = dataset.map(_as_written(_cut, max_length, split)).unbatch()
+    buffers = chunks.padded_batch(buffer_size, ({k: [None] for k in types}, []))
     # An empty buffer tells the scan that the input has ended.
     end = {key: _zeros([0, 0], dtype) for key, dtype in types.items()}
     buffers = buffers.concatenate(
@@ -70,7 +72,9 @@ def pack_sequences(
   return pack
 
 
-def packed_attention_mask(segment_ids: Any, causal: bool = True) -> Any:
+def packed_attention_mask(
+  segment_ids: TensorLike, causal: bool = True
+) -> Tensor:
   """Returns which keys each query of a packed row may attend to.
 
   A token sees its own sequence alone. Padding sees only itself, so no softmax
@@ -106,23 +110,25 @@ def packed_attention_mask(segment_ids: Any, causal: bool = True) -> Any:
     return mask | math_ops.equal(column, row)
 
 
-def _check_bool(name: str, value: Any) -> None:
+def _check_bool(name: str, value: object) -> None:
   if not isinstance(value, (bool, np.bool_)):
     raise ValueError(f"`{name}` must be True or False, got {value!r}.")
 
 
-def _as_written(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
+def _as_written(
+  function: Callable[..., object], *args: object
+) -> Callable[..., object]:
   """Binds `args`, and keeps AutoGraph from rewriting the function."""
   return tf_compat.no_autograph()(functools.partial(function, *args))
 
 
-def _zeros(shape: Any, dtype: Any) -> np.ndarray:
+def _zeros(shape: List[int], dtype: DType) -> np.ndarray:
   if dtype == dtypes.string:
     return np.full(shape, b"", object)
   return np.zeros(shape, dtype.as_numpy_dtype)
 
 
-def _field_types(spec: Any, pad_id: int) -> _Fields:
+def _field_types(spec: Any, pad_id: int) -> Dict[str, DType]:
   """Returns each field's type, if such elements can be packed."""
   specs = spec if isinstance(spec, Mapping) else {"tokens": spec}
   are_vectors = all(
@@ -149,8 +155,10 @@ def _field_types(spec: Any, pad_id: int) -> _Fields:
   return {key: s.dtype for key, s in specs.items()}
 
 
-def _cut(max_length: int, split: bool, element: Any) -> Tuple[_Fields, Any]:
-  """Returns one element as a batch of pieces (none if empty), and lengths."""
+def _cut(
+  max_length: int, split: bool, element: Union[Tensor, _Fields]
+) -> Tuple[_Fields, Tensor]:
+  """Returns one element as a batch of chunks (none if empty), and lengths."""
   fields = element if isinstance(element, Mapping) else {"tokens": element}
   fields = {k: check_ops.ensure_shape(v, [None]) for k, v in fields.items()}
   length = array_ops.size(fields["tokens"])
@@ -167,13 +175,15 @@ def _cut(max_length: int, split: bool, element: Any) -> Tuple[_Fields, Any]:
   with ops.control_dependencies(checks):
     starts = math_ops.range(0, length, max_length)
   columns = math_ops.range(math_ops.minimum(length, max_length))
-  # The last piece is filled up with repeats, which its length leaves out.
+  # The last chunk is filled up with repeats, which its length leaves out.
   index = math_ops.minimum(starts[:, None] + columns, length - 1)
-  pieces = {key: array_ops.gather(v, index) for key, v in fields.items()}
-  return pieces, math_ops.minimum(length - starts, max_length)
+  chunks = {key: array_ops.gather(v, index) for key, v in fields.items()}
+  return chunks, math_ops.minimum(length - starts, max_length)
 
 
-def _place(lengths: Any, cursor: Any, max_length: int) -> Tuple[Any, Any]:
+def _place(
+  lengths: Tensor, cursor: Tensor, max_length: int
+) -> Tuple[Tensor, Tensor]:
   """Lays sequences out from `cursor`, along rows that are put end to end.
 
   A row takes sequences in their order of arrival until it is nearly full, then
@@ -189,11 +199,13 @@ def _place(lengths: Any, cursor: Any, max_length: int) -> Tuple[Any, Any]:
   reserve = 2 * total // math_ops.maximum(count, 1)
   exact_fit = array_ops.one_hot(0, max_length + 1, dtype=dtypes.int32)
 
-  def place_some(todo: Any, starts: Any, cursor: Any) -> Any:
+  def place_some(
+    todo: Tensor, starts: Tensor, cursor: Tensor
+  ) -> Tuple[Tensor, ...]:
     shortest = math_ops.reduce_min(lengths + (1 - todo) * max_length)
-    room = max_length - cursor % max_length
+    room = max_length - math_ops.floormod(cursor, max_length)
     cursor += room * to_int(shortest > room)
-    room = max_length - cursor % max_length
+    room = max_length - math_ops.floormod(cursor, max_length)
 
     # The earliest ones, all at once, while room for two typical ones is left.
     left = lengths * todo
@@ -227,8 +239,11 @@ def _place(lengths: Any, cursor: Any, max_length: int) -> Tuple[Any, Any]:
 
 
 def _pack_buffer(
-  max_length: int, pads: _Fields, state: Any, buffer: Any
-) -> Tuple[Any, _Fields]:
+  max_length: int,
+  pads: _Pads,
+  state: Tuple[_Fields, Tensor],
+  buffer: Tuple[_Fields, Tensor],
+) -> Tuple[Tuple[_Fields, Tensor], _Fields]:
   """Returns the row that stays open for the next buffer, and the full rows."""
   (open_row, used), (fields, lengths) = state, buffer
   starts, end = _place(lengths, used, max_length)
@@ -252,7 +267,10 @@ def _pack_buffer(
   for key, values in fields.items():
     pool = [pads[key][None], open_row[key], array_ops.reshape(values, [-1])]
     rows[key] = array_ops.gather(array_ops.concat(pool, 0), source)
-  state = {key: values[-1] for key, values in rows.items()}, end % max_length
+  state = (
+    {key: values[-1] for key, values in rows.items()},
+    math_ops.floormod(end, max_length),
+  )
 
   is_real = math_ops.cast(source > 0, dtypes.int32)
   is_first = math_ops.cast(math_ops.equal(rows["positions"], 0), dtypes.int32)

@@ -182,11 +182,11 @@ class PackSequencesTest(_GraphTest):
     ):
       _pack([[1], [2] * 37], 8)
 
-  def test_split_makes_pieces_that_are_sequences(self):
+  def test_split_makes_chunks_that_are_sequences(self):
     sequences = _numbered([9, 4, 0, 8, 1, 5])
     rows = _pack(sequences, 4, split=True)
-    pieces = [s[i : i + 4] for s in sequences for i in range(0, len(s), 4)]
-    self.assertEqual(sorted(_unpack(rows)), pieces)
+    chunks = [s[i : i + 4] for s in sequences for i in range(0, len(s), 4)]
+    self.assertEqual(sorted(_unpack(rows)), chunks)
     for positions in _unpack(rows, "positions"):
       self.assertEqual(positions, list(range(len(positions))))
 

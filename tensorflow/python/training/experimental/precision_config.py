@@ -1,6 +1,6 @@
 """Session configurations that turn a mixed precision graph rewrite on."""
 
-from typing import Any, Optional
+from typing import Optional, Union
 
 from tensorflow.core.protobuf import config_pb2, rewriter_config_pb2
 from tensorflow.python.framework import config as device_config
@@ -8,6 +8,7 @@ from tensorflow.python.framework import dtypes
 from tensorflow.python.platform import tf_logging
 
 from ._src.base import arguments, tf_compat
+from ._src.base.aliases import DType
 
 _Rewriter = rewriter_config_pb2.RewriterConfig
 # The field of RewriterConfig that turns each rewrite on.
@@ -28,7 +29,7 @@ _CAST_BY_HAND = "cast by hand, with float32_master_getter."
 def mixed_precision_config(
   config: Optional[config_pb2.ConfigProto] = None,
   *,
-  dtype: Any = "float16",
+  dtype: Union[str, DType] = "float16",
   device: str = "GPU",
 ) -> config_pb2.ConfigProto:
   """Returns a Session configuration that computes in a half type.
@@ -93,7 +94,7 @@ def warn_unless_a_gpu_can_use_float16() -> None:
   )
 
 
-def _half_type_name(dtype: Any) -> str:
+def _half_type_name(dtype: Union[str, DType]) -> str:
   try:
     name = dtypes.as_dtype(dtype).name
   except TypeError:

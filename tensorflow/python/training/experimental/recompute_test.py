@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from . import recompute
+from ._src.recompute import recomputation
 from ._src.testing import recompute_testlib, training_testlib
 from ._src.testing.recompute_testlib import chain, copies, dense, normal, weight
 
@@ -277,7 +278,7 @@ class ErrorTest(recompute_testlib.TestCase):
     for value in (0, -1, 2.5, True, "1GB", x):
       with self.assertRaisesRegex(ValueError, "`memory_budget`.*bytes"):
         recompute.recompute_gradients(x, x, memory_budget=value)
-    recompute.check_options((x,), np.int64(4))
+    recomputation.check_options((x,), np.int64(4))
     self.assertEqual(tf.get_default_graph().version, version)
 
   def test_checkpoints_of_another_loss(self):

@@ -1,12 +1,12 @@
 """An optimizer that recomputes activations instead of keeping them."""
 
-from typing import Any, Callable, Optional
+from typing import Callable, Optional, Tuple
 
 from tensorflow.python.training import optimizer
 
-from . import recompute
-from ._src.gradients import gradient_ops
+from ._src.base.aliases import Loss, Pairs, Policy
 from ._src.optimizers import wrapper
+from ._src.recompute import recomputation
 
 
 class RecomputingOptimizer(wrapper.Wrapper):
@@ -31,24 +31,32 @@ class RecomputingOptimizer(wrapper.Wrapper):
     self,
     opt: optimizer.Optimizer,
     *,
-    checkpoints: Any = "auto",
+    checkpoints: recomputation.Checkpoints = "auto",
     memory_budget: Optional[int] = None,
   ) -> None:
     super().__init__(opt)
-    recompute.check_options(checkpoints, memory_budget)
-    self._options = {"checkpoints": checkpoints, "memory_budget": memory_budget}
+    recomputation.check_options(checkpoints, memory_budget)
+    self._checkpoints = checkpoints
+    self._budget = memory_budget
 
-  def _around(self, opt: optimizer.Optimizer) -> wrapper.Wrapper:
-    return type(self)(opt, **self._options)
+  def _without_loss_scale(self) -> Tuple[optimizer.Optimizer, Optional[Policy]]:
+    inner, scale = wrapper.without_loss_scale(self.inner_optimizer)
+    if scale is None:
+      return self, None
+    around = type(self)(
+      inner, checkpoints=self._checkpoints, memory_budget=self._budget
+    )
+    return around, scale
 
-  def _differentiate(
-    self, inner: Callable[[Any], gradient_ops.Pairs], loss: Any
-  ) -> gradient_ops.Pairs:
+  def _differentiate(self, inner: Callable[[Loss], Pairs], loss: Loss) -> Pairs:
     if callable(loss):
       raise ValueError(
         "RecomputingOptimizer rewires a graph, so `loss` must be a tensor, in "
         "a Session's graph or a tf.function, and not a function."
       )
-    return recompute.with_recomputation(
-      lambda: inner(loss), loss, **self._options
-    )
+    backward = recomputation.begin(loss, self._checkpoints, self._budget)
+    with backward.graph.as_default():
+      pairs = list(inner(loss))
+    variables = [variable for _, variable in pairs]
+    gradients = backward.finish([g for g, _ in pairs], variables)
+    return list(zip(gradients, variables))

@@ -2,19 +2,22 @@
 
 import collections
 import re
-from typing import Any, Dict, List, Optional, Sequence, Set, Tuple
+from typing import Any, Callable, Dict, List, Optional, Sequence, Set, Tuple
 
 from absl import logging
 from tensorflow.python.framework import errors, ops
 from tensorflow.python.training import checkpoint_utils
 from tensorflow.python.training import saver as saver_lib
+from tensorflow.python.training.saving import saveable_object
 
 from ._src.base import tf_compat
+from ._src.base.aliases import Session, Tensor, Variable
 from ._src.window import restoring, state
 
 # Under control flow v1, the stock loss-scale optimizer has `cond_1/` in the
 # names of Adam's powers.
 _POWER = re.compile(r"(.*?)(cond(?:_(\d+))?/)?(beta\d_power)(?:_(\d+))?")
+_Saveables = Sequence[saveable_object.SaveableObject]
 
 
 class Saver(saver_lib.Saver):
@@ -37,14 +40,16 @@ class Saver(saver_lib.Saver):
 
   def build(self) -> None:
     if self.saver_def is None:
-      self._restored: Dict[Tuple[str, str], tf_compat.Tensor] = {}
+      self._restored: Dict[Tuple[str, str], Tensor] = {}
       self._groups = restoring.groups_that_may_be_absent(
         ops.get_default_graph()
       )
       tf_compat.wrap_bulk_restore(self, self._restore_apart)
     super().build()
 
-  def _restore_apart(self, read: Any, saveables: Sequence[Any]) -> List[Any]:
+  def _restore_apart(
+    self, read: Callable[[_Saveables], List[Tensor]], saveables: _Saveables
+  ) -> List[Tensor]:
     """Reads what may be absent by separate ops, which feeds can replace."""
     units = {
       state.checkpoint_key(variable): i
@@ -62,7 +67,7 @@ class Saver(saver_lib.Saver):
         tensors[id(spec)] = self._restored[spec.name, spec.slice_spec] = tensor
     return [tensors[id(spec)] for each in saveables for spec in each.specs]
 
-  def restore(self, sess: Any, save_path: str) -> None:
+  def restore(self, sess: Session, save_path: str) -> None:
     """As stock, except for absent wrapper state and renamed Adam powers."""
     reader = _reader(save_path)
     if reader is None or not hasattr(self, "_restored"):
@@ -110,15 +115,15 @@ class Saver(saver_lib.Saver):
 class _FeedingSession:
   """A session that adds feeds to each run."""
 
-  def __init__(self, session: Any, feeds: Dict[Any, Any]) -> None:
+  def __init__(self, session: Session, feeds: Dict[Tensor, object]) -> None:
     self._session = session
     self._feeds = feeds
 
-  def run(self, fetches: Any, feed_dict: Dict[Any, Any]) -> Any:
+  def run(self, fetches: object, feed_dict: Dict[str, object]) -> Any:
     return self._session.run(fetches, {**feed_dict, **self._feeds})
 
 
-def _reader(save_path: Any) -> Optional[Any]:
+def _reader(save_path: str) -> Optional[Any]:
   """A reader of a name-based checkpoint; None leaves the case to stock."""
   try:
     reader = checkpoint_utils.load_checkpoint(save_path)
@@ -127,7 +132,7 @@ def _reader(save_path: Any) -> Optional[Any]:
   return None if tf_compat.is_object_based(reader) else reader
 
 
-def _place(variable: Any) -> Tuple[str, str]:
+def _place(variable: Variable) -> Tuple[str, str]:
   info = tf_compat.slice_info(variable)
   return state.checkpoint_key(variable), info.spec if info else ""
 

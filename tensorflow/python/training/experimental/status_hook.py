@@ -1,24 +1,29 @@
-"""A hook that reports on the window, and closes it when training ends."""
+"""A hook that reports on the window, and flushes it when training ends."""
 
 import collections
 import os
-from typing import Any, Deque, Dict, FrozenSet, Optional
+from typing import Any, Deque, Dict, FrozenSet, Optional, Tuple, Union
 
 from absl import logging
 from tensorflow.core.framework import summary_pb2
 from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.framework import ops
 from tensorflow.python.summary.writer import writer_cache
+from tensorflow.python.training import optimizer as optimizer_lib
 from tensorflow.python.training import saver, session_run_hook, training_util
 from tensorflow.python.util import nest
 
-from . import peak_memory
 from ._src.base import arguments, tf_compat
+from ._src.base.aliases import Graph, Operation, Session, Tensor
 from ._src.graph import ancestry, branching
-from ._src.optimizers import nesting as stack
+from ._src.memory import traces
+from ._src.optimizers import nesting, wrapper
+from ._src.window import status as status_lib
+from ._src.window import uses
 
 # Skips are frequent when this many fall within this many windows.
 _MANY_SKIPS, _RECENT_WINDOWS = 10, 100
+_Report = Union[status_lib.Counters, status_lib.Status]
 
 
 class StatusHook(session_run_hook.SessionRunHook):
@@ -37,7 +42,7 @@ class StatusHook(session_run_hook.SessionRunHook):
     every_n_updates: How often to report.
     output_dir: Where summaries and the last checkpoint go. Give it on the
       chief alone.
-    flush_at_end: Whether to close the last window. If False, the last
+    flush_at_end: Whether to flush the last window. If False, the last
       checkpoint keeps it open for the next start.
     log_peak_memory: Whether to report peak memory too, from a trace of the
       first window and of the last before each report.
@@ -45,19 +50,21 @@ class StatusHook(session_run_hook.SessionRunHook):
 
   def __init__(
     self,
-    optimizer: Any,
+    optimizer: optimizer_lib.Optimizer,
     *,
     every_n_updates: int = 100,
     output_dir: Optional[str] = None,
     flush_at_end: bool = True,
     log_peak_memory: bool = False,
   ) -> None:
-    self._optimizer: Any = stack.accumulator(optimizer)
-    if self._optimizer is None:
+    found = uses.of(optimizer)
+    if found is None:
       raise ValueError(
         "`optimizer` must be an AccumulatingOptimizer or wrap one, got "
         f"{optimizer!r}. To skip and count without accumulating, use steps=1."
       )
+    self._uses = found
+    self._optimizer: Any = wrapper.accumulator(optimizer)
     self._stack = optimizer
     self._period = arguments.positive_int("every_n_updates", every_n_updates)
     self._folder = None if output_dir is None else os.fspath(output_dir)
@@ -67,38 +74,40 @@ class StatusHook(session_run_hook.SessionRunHook):
 
   def begin(self) -> None:
     counters = self._optimizer.counters
-    for outer in filter(stack.is_scale_optimizer, stack.layers(self._stack)):
-      scale = tf_compat.scale_optimizer_parts(outer)[1]
-      counters = counters._replace(loss_scale=scale())
+    for outer in wrapper.layers(self._stack):
+      scale = wrapper.traits(outer).skips_by
+      if scale is not None:
+        counters = counters._replace(loss_scale=scale())
+    self._outcome = self._uses.built("StatusHook").run.outcome
     self._graph = ops.get_default_graph()
     self._reading = self._with_step(counters)
     try:
       status = self._optimizer.status
-      if stack.is_scale_optimizer(self._stack):
+      if nesting.is_scale_optimizer(self._stack):
         status = status._replace(loss_scale=counters.loss_scale)
       self._training = self._with_step(status)
     except ValueError:  # Inside another wrapper's cond. These may lag by a run.
       self._training = self._reading
-    self._trains: Dict[FrozenSet[Any], bool] = {}
+    self._trains: Dict[FrozenSet[Operation], bool] = {}
     self._flush = self._optimizer.flush() if self._flush_at_end else None
     self._spare_saver = None
     if self._folder and not _savers(self._graph):
       self._spare_saver = saver.Saver(sharded=True, max_to_keep=None)
 
-  def _with_step(self, report: Any) -> Any:
+  def _with_step(self, report: _Report) -> Tuple[_Report, Tensor]:
     step = training_util.get_global_step()
     if step is None:
       return report, report.updates
     with branching.following([report.updates]):
       return report, tf_compat.components(step)[0].read_value()
 
-  def after_create_session(self, session: Any, coord: Any) -> None:
+  def after_create_session(self, session: Session, coord: object) -> None:
     self._last, _ = session.run(self._reading)
     self._first_update = self._last.updates
     self._skipped_at: Deque[int] = collections.deque(maxlen=_MANY_SKIPS)
     self._peaks: Dict[str, int] = {}
 
-  def before_run(self, run_context: Any) -> Any:
+  def before_run(self, run_context: session_run_hook.SessionRunContext) -> Any:
     if not self._does_train(run_context.original_args.fetches):
       return None  # Fetching `status` would train.
     self._feeds = run_context.original_args.feed_dict
@@ -111,7 +120,7 @@ class StatusHook(session_run_hook.SessionRunHook):
       options = config_pb2.RunOptions(trace_level=trace)
     return session_run_hook.SessionRunArgs(self._training, options=options)
 
-  def _does_train(self, fetches: Any) -> bool:
+  def _does_train(self, fetches: object) -> bool:
     if self._training is self._reading:
       return True
     flat = nest.flatten(fetches, expand_composites=True)
@@ -119,10 +128,14 @@ class StatusHook(session_run_hook.SessionRunHook):
     roots = frozenset(getattr(element, "op", element) for element in elements)
     if roots not in self._trains:
       needed = ancestry.ancestors(roots)
-      self._trains[roots] = self._optimizer._training_op() in needed
+      self._trains[roots] = self._outcome.op in needed
     return self._trains[roots]
 
-  def after_run(self, run_context: Any, run_values: Any) -> None:
+  def after_run(
+    self,
+    run_context: session_run_hook.SessionRunContext,
+    run_values: session_run_hook.SessionRunValues,
+  ) -> None:
     if run_values.results is None:
       return
     now, step = run_values.results
@@ -134,7 +147,7 @@ class StatusHook(session_run_hook.SessionRunHook):
       self._report(now, step)
     self._last = now
 
-  def end(self, session: Any) -> None:
+  def end(self, session: Session) -> None:
     try:
       if self._flush is not None and session.run(self._reading)[0].micro_step:
         # The update may read a placeholder, such as a fed learning rate.
@@ -146,16 +159,16 @@ class StatusHook(session_run_hook.SessionRunHook):
         self._save(session, step)
 
   def _note_peaks(self, trace: config_pb2.RunMetadata) -> None:
-    for device, peak in peak_memory.peaks_from_trace(trace).items():
+    for device, peak in traces.peaks(trace).items():
       self._peaks[device] = max(peak, self._peaks.get(device, 0))
-    if not self._warned_of_xla and peak_memory.ran_xla(trace):
+    if not self._warned_of_xla and traces.ran_xla(trace):
       self._warned_of_xla = True
       logging.warning(
         "XLA ran, and a trace does not show its buffers, so peak_memory_mib is "
         "too low. To measure, turn XLA off."
       )
 
-  def _note_skip(self, now: Any) -> None:
+  def _note_skip(self, now: _Report) -> None:
     window = now.updates + now.skipped_updates
     self._skipped_at.append(window)
     span = window - self._skipped_at[0] + 1
@@ -169,7 +182,7 @@ class StatusHook(session_run_hook.SessionRunHook):
       )
       self._skipped_at.clear()
 
-  def _report(self, now: Any, step: int) -> None:
+  def _report(self, now: _Report, step: int) -> None:
     values = {
       "updates": now.updates,
       "skipped_updates": now.skipped_updates,
@@ -189,7 +202,7 @@ class StatusHook(session_run_hook.SessionRunHook):
       writer.add_summary(summary, step)
       writer.flush()
 
-  def _save(self, session: Any, step: int) -> None:
+  def _save(self, session: Session, step: int) -> None:
     """Saves once more, since the stock saver hook ends before the flush."""
     folder: Any = self._folder
     chosen = (_savers(self._graph) or [self._spare_saver])[0]
@@ -199,5 +212,5 @@ class StatusHook(session_run_hook.SessionRunHook):
     chosen.save(session, os.path.join(folder, "model.ckpt"), global_step=step)
 
 
-def _savers(graph: ops.Graph) -> Any:
+def _savers(graph: Graph) -> Any:
   return graph.get_collection(ops.GraphKeys.SAVERS)

@@ -1,12 +1,16 @@
 """What every wrapper must do. A new one joins with a line in `WRAPPERS`."""
 
+import gc
 import os
+import weakref
 
 from absl.testing import parameterized
+import numpy as np
 import tensorflow.compat.v1 as tf
 from tensorflow.python.eager import context
 
-from .._src.optimizers import nesting as stack
+from .. import mixed_precision, precision_config
+from .._src.optimizers import nesting, wrapper
 from .._src.testing import training_testlib as lib
 from ..accumulating_optimizer import AccumulatingOptimizer as Accumulating
 from ..loss_scale_optimizer import MixedPrecisionLossScaleOptimizer as Scaling
@@ -31,9 +35,15 @@ WRAPPERS = {
   ),
   "recomputing_outside": (lambda o: Recomputing(Accumulating(o, 3)), 3),
 }
+# What a gradient that is not finite costs, unless it is its window.
+DROPS_THE_MICRO_BATCH = {"scale_outside"}
+APPLIES_IT = {"fixed_scale", "recomputing"}
 BATCHES = [lib.examples(12, seed) for seed in range(3)]
 for_each_wrapper = parameterized.named_parameters(
   (name, *entry) for name, entry in WRAPPERS.items()
+)
+for_each_name = parameterized.named_parameters(
+  (name, name, *entry) for name, entry in WRAPPERS.items()
 )
 
 
@@ -43,6 +53,11 @@ def adam():
 
 def parts(count):
   return [p for batch in BATCHES for p in lib.cut(batch, [12 // count] * count)]
+
+
+def spoiled(part):
+  x, ids, y = part
+  return x, ids, np.concatenate([[np.inf], y[1:]])
 
 
 def trainable(values):
@@ -79,6 +94,71 @@ class ConformanceTest(lib.TestCase):
       with lib.graph(*mode):
         got = lib.train(lambda: wrap(adam()), parts(count))
       self.assertSameValues(got, WANT)
+
+  @for_each_name
+  def test_an_overflow(self, name, wrap, count):
+    stream = parts(count)
+    if name in DROPS_THE_MICRO_BATCH:
+      stream.insert(count + 1, spoiled(stream[0]))
+    else:
+      stream[count:count] = [*stream[1:count], spoiled(stream[0])]
+    for _, *mode in lib.MAIN_MODES:
+      with lib.graph(*mode):
+        opt, batch, train_op = self.build(wrap)
+        with lib.start() as session:
+          for part in stream:
+            session.run(train_op, {batch: part})
+          got = lib.values(session)
+          scales = session.run(tf.global_variables("current_loss_scale"))
+      self.assertEqual(scales, [2**14] * len(scales))
+      if name in APPLIES_IT:  # As the bare optimizer does.
+        self.assertEqual(got["global_step"], len(BATCHES) + 1)
+        self.assertFalse(np.isfinite(got["head"]).any())
+      else:
+        self.assertSameValues(got, WANT)
+
+  @for_each_wrapper
+  def test_given_to_the_graph_rewrite(self, wrap, count):
+    self.addCleanup(mixed_precision.disable_mixed_precision_graph_rewrite)
+    enable = mixed_precision.enable_mixed_precision_graph_rewrite
+    with lib.graph():
+      if nesting.scales_loss(wrap(adam())):
+        with self.assertRaisesRegex(ValueError, "must not already"):
+          enable(wrap(adam()))
+        return
+    with lib.graph():
+      got = lib.train(lambda: enable(wrap(adam())), parts(count))
+      self.assertLen(tf.global_variables("current_loss_scale"), 1)
+    self.assertSameValues(got, WANT)
+
+  @for_each_wrapper
+  def test_under_the_float16_rewrite(self, wrap, count):
+    if lib.IS_TF1:
+      self.skipTest("TensorFlow 1.15 has no float16 rewrite for the CPU.")
+    config = precision_config.mixed_precision_config(device="CPU")
+    with lib.graph():
+      got = lib.train(
+        lambda: wrap(adam()),
+        parts(count),
+        config={"graph_options": config.graph_options},
+      )
+    self.assertSameValues(got, WANT, 1e-3)
+    # Rounding to float16 shows, so the rewrite did run.
+    self.assertGreater(
+      np.abs(got["kernel/Adam"] - WANT["kernel/Adam"]).max(), 1e-6
+    )
+
+  @for_each_name
+  def test_earlier_graphs_are_not_kept_alive(self, name, wrap, count):
+    if name in ("dynamic_scale", "scale_outside", "all_inside"):
+      self.skipTest("A dynamic scale's variables tie it to one graph.")
+    opt, graphs = wrap(lib.SGD(0.1)), []  # Adam keeps every graph's slots.
+    for _ in range(3):
+      with lib.graph() as graph:
+        opt.minimize(lib.mean_loss(lib.placeholders(), lib.weights()))
+      graphs.append(weakref.ref(graph))
+    gc.collect()
+    self.assertEqual([graph() for graph in graphs[:2]], [None, None])
 
   @for_each_wrapper
   def test_slots_and_variables(self, wrap, count):
@@ -174,7 +254,7 @@ class ConformanceTest(lib.TestCase):
   def test_eagerly(self, wrap, count):
     with context.eager_mode():
       recomputes = any(
-        isinstance(o, Recomputing) for o in stack.layers(wrap(adam()))
+        isinstance(o, Recomputing) for o in wrapper.layers(wrap(adam()))
       )
     if not recomputes:
       self.train_eagerly(wrap, count, lambda fn: fn)

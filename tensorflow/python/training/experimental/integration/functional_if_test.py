@@ -50,10 +50,10 @@ class FormTest(lib.TestCase):
     )
     train_op = opt.minimize(tf.add_n([w * w for w in weights]))
     session = self.enter(lib.start())
-    idle, closing = ran(session, train_op), ran(session, train_op)
+    idle, updating = ran(session, train_op), ran(session, train_op)
     self.assertEqual(idle.count("If"), 1)
-    self.assertEqual(closing.count("ResourceApplyAdam"), len(weights))
-    self.assertNotIn("Switch", idle + closing)
+    self.assertEqual(updating.count("ResourceApplyAdam"), len(weights))
+    self.assertNotIn("Switch", idle + updating)
 
   def test_inside_a_users_cond_it_is_lowered(self):
     self.enter(lib.graph())

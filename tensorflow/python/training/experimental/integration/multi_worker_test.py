@@ -6,14 +6,14 @@ import unittest
 
 import tensorflow.compat.v1 as tf
 
-from .._src.distribute import sparse_reduce as row_exchange
+from .._src.distribute import sparse_reduce
 from .._src.testing import cluster_testlib as job
 from .._src.testing import training_testlib as lib
 from ..saver import Saver
 
 
 def worker(rank, addresses, folder, restore=False):
-  row_exchange._CHUNK_VALUES = 12  # So that a table takes several chunks.
+  sparse_reduce._CHUNK_VALUES = 12  # So that a table takes several chunks.
   tf.disable_eager_execution()
   strategy, server, config = job.multi_worker(rank, addresses)
 
@@ -77,7 +77,7 @@ class MultiWorkerTest(job.TestCase):
     for found in self.run_workers(folder=folder):
       self.assertSameValues(found["values"], want)
       self.assertEqual(found["counters"], job.LAST_COUNTERS)
-      # One scalar to meet. Then only a closing run has collectives, and it sums
+      # One scalar to meet. Then only an update has collectives, and it sums
       # the kernel's gradient once.
       self.assertEqual(found["collectives"][::2], [1, 0, 0, 0])
       self.assertEqual(found["kernel_sums"], [0, 1] * 3 + [0])

@@ -102,6 +102,23 @@ class MemoryTest(recompute_testlib.TestCase):
     ours, plain = self.peaks([self.ours(), self.plain()], self.feed)
     self.assertLess(ours, plain / 2.5)
 
+  @parameterized.parameters(_residual, _attention, _batch_norm)
+  def test_auto_beats_checkpoints_at_every_even_spacing(self, model):
+    self.build(model)
+    graph = tf.get_default_graph()
+    kind = "Tanh" if model is _batch_norm else "Add"
+    ends = [
+      op.outputs[0]
+      for op in graph.get_operations()
+      if op.type.startswith(kind) and op.outputs[0].shape.ndims
+    ]
+    by_hand = [self.least(checkpoints=ends[k - 1 :: k]) for k in range(1, 9)]
+    least = self.least()
+    self.assertLessEqual(least, min(by_hand))
+    # What a run needs is what was planned, and the tensors in flight.
+    (measured,) = self.peaks([self.ours()], self.feed)
+    self.assertLess(measured, least + 16 * UNIT)
+
   def test_saves_memory_with_one_thread(self):
     self.build(lambda x: chain(x, 64))
     config = tf.ConfigProto(

@@ -196,13 +196,13 @@ class ContextTest(recompute_testlib.TestCase):
   def test_inside_a_loop_body(self, version, resource):
     self.enter(training_testlib.control_flow(v2=version == 2))
     xs = [weight(4, 4, resource) for _ in range(36)]
-    pieces = tf.placeholder(tf.float32, [3, 4096, 4])
+    parts = tf.placeholder(tf.float32, [3, 4096, 4])
     counts = []
 
     def summed(differentiate):
       def body(i, sums):
         reads = [tf.identity(w) for w in xs]
-        x = tf.cond(i > 0, lambda: pieces[i], lambda: -pieces[i])
+        x = tf.cond(i > 0, lambda: parts[i], lambda: -parts[i])
         gradients = differentiate(_layers(x, reads), reads)
         counts.append(_copy_count(x.graph))
         return i + 1, [a + b for a, b in zip(sums, gradients)]
@@ -214,7 +214,7 @@ class ContextTest(recompute_testlib.TestCase):
 
     ours, plain = summed(recompute.recompute_gradients), summed(tf.gradients)
     self.assertGreater(counts[0], 20)
-    feed = {pieces: normal(3, 4096, 4)}
+    feed = {parts: normal(3, 4096, 4)}
     self.assert_same(self.start(), ours, plain, feed)
     ours, plain = self.peaks([ours, plain], feed)
     self.assertLess(ours, plain / 2)

@@ -8,6 +8,7 @@ from tensorflow.python.training.experimental import (
 )
 
 from .. import loss_scale
+from .._src.optimizers import wrapper
 from .._src.testing import training_testlib as lib
 from ..accumulating_optimizer import AccumulatingOptimizer
 from ..loss_scale_optimizer import MixedPrecisionLossScaleOptimizer
@@ -202,7 +203,7 @@ class RefusalTest(lib.TestCase):
 
   def test_a_second_scale_from_the_graph_rewrite(self):
     with self.refuses("two loss scales"):
-      accumulator(loss_scale=8)._with_loss_scale(8)
+      wrapper.with_loss_scale(accumulator(loss_scale=8), 8)
 
   def test_a_flush_that_would_take_the_wrong_variable(self):
     counts = iter([2, 1])

@@ -8,7 +8,7 @@ from tensorflow.python.eager import context
 
 from .._src.graph import branching
 from .._src.testing import training_testlib as lib
-from .._src.window import global_step as step_count
+from .._src.window import global_step as global_step_lib
 from ..accumulating_optimizer import AccumulatingOptimizer
 
 
@@ -107,7 +107,7 @@ class StepCountTest(lib.TestCase):
       step = tf.train.get_or_create_global_step()
       count = tf.cond(
         _maybe(),
-        lambda: step_count.counted(
+        lambda: global_step_lib.counted(
           lambda: tf.group(HABITS[habit](step)), step, on_servers=True
         ),
         tf.no_op,

@@ -25,9 +25,9 @@ class Model:
   def add(self, dense, ids, rows, weight, steps):
     self.window.append((dense, ids, rows, weight))
     if len(self.window) >= steps:
-      self.close()
+      self.update()
 
-  def close(self):
+  def update(self):
     counted = [item for item in self.window if item[3] > 0]
     self.window = []
     if not counted:
@@ -92,7 +92,7 @@ class RandomProgramTest(lib.TestCase):
           model.add(*item)
           session.run(train_op, {feeds: item})
         elif action == 1:
-          model.close()
+          model.update()
           session.run(flush)
         else:
           path = saver.save(session, self.path(), write_meta_graph=False)

@@ -3,30 +3,36 @@
 import math
 import numbers
 import re
-from typing import Any, Optional
+from typing import Optional, TypeVar, cast
+
+T = TypeVar("T")
 
 
-def positive_int(name: str, value: Any, otherwise: str = "") -> int:
+def positive_int(name: str, value: object, otherwise: str = "") -> int:
   """Returns `value` as an int; `otherwise` names what else `name` takes."""
-  is_int = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-  if not is_int or value < 1:
+  is_bool = isinstance(value, bool)
+  if is_bool or not isinstance(value, numbers.Integral) or value < 1:
     raise ValueError(
       f"`{name}` must be an integer of at least 1{otherwise}, got {value!r}."
     )
   return int(value)
 
 
-def number_above(name: str, value: Any, bound: float = 0) -> float:
+def number_above(name: str, value: object, bound: float = 0) -> float:
   """Returns `value` as a float, if it is finite and greater than `bound`."""
-  is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-  if not is_real or not bound < value < math.inf:
+  is_bool = isinstance(value, bool)
+  if (
+    is_bool
+    or not isinstance(value, numbers.Real)
+    or not bound < cast(float, value) < math.inf
+  ):
     raise ValueError(
       f"`{name}` must be a finite number above {bound}, got {value!r}."
     )
   return float(value)
 
 
-def choice(name: str, value: Any, *options: str) -> str:
+def choice(name: str, value: object, *options: str) -> str:
   """Returns the one of `options` that `value` spells, in any case."""
   spelled = {option.lower(): option for option in options}
   if not isinstance(value, str) or value.lower() not in spelled:
@@ -35,14 +41,14 @@ def choice(name: str, value: Any, *options: str) -> str:
   return spelled[value.lower()]
 
 
-def function(name: str, value: Any) -> Any:
+def function(name: str, value: T) -> T:
   """Returns `value`, if it is None or can be called."""
   if value is not None and not callable(value):
     raise ValueError(f"`{name}` must be a function or None, got {value!r}.")
   return value
 
 
-def scope_name(value: Any) -> Optional[str]:
+def scope_name(value: Optional[str]) -> Optional[str]:
   """Returns `value`, if it is None or can name a scope."""
   pattern = r"[A-Za-z0-9.][\w.-]*(/[\w.-]+)*"
   is_name = isinstance(value, str) and re.fullmatch(pattern, value, re.ASCII)

@@ -8,6 +8,7 @@ import contextlib
 import copy
 import importlib
 from typing import (
+  TYPE_CHECKING,
   Any,
   Callable,
   Dict,
@@ -15,6 +16,7 @@ from typing import (
   Iterator,
   List,
   Optional,
+  Sequence,
   Tuple,
 )
 
@@ -37,8 +39,24 @@ def _find(*paths: str) -> Any:
   raise ImportError(f"This TensorFlow has none of {paths}.")
 
 
-Tensor: Any = _find("framework.tensor:Tensor", "framework.ops:Tensor")
-IndexedSlices: Any = _find("framework.indexed_slices:IndexedSlices")
+if TYPE_CHECKING:
+  from tensorflow import (
+    DType,
+    Graph,
+    IndexedSlices,
+    Operation,
+    Tensor,
+    TensorShape,
+    Variable,
+  )
+else:
+  DType = _find("framework.dtypes:DType")
+  Graph = _find("framework.ops:Graph")
+  IndexedSlices = _find("framework.indexed_slices:IndexedSlices")
+  Operation = _find("framework.ops:Operation")
+  Tensor = _find("framework.tensor:Tensor", "framework.ops:Tensor")
+  TensorShape = _find("framework.tensor_shape:TensorShape")
+  Variable = _find("ops.variables:Variable")
 Trackable: Any = _find(
   "trackable.base:Trackable", "training.tracking.base:Trackable"
 )
@@ -76,10 +94,15 @@ def stock(module: str) -> Any:
   return _find("training.experimental." + module)
 
 
+def is_a(value: object, class_name: str) -> bool:
+  """Knows another library's class by name, so that it need not be imported."""
+  return any(cls.__name__ == class_name for cls in type(value).__mro__)
+
+
 # Graphs and control flow.
 
 
-def outer_graph() -> Optional[ops.Graph]:
+def outer_graph() -> Optional[Graph]:
   """The graph that new variables go to; None if they would be eager."""
   with ops.init_scope():
     return None if context.executing_eagerly() else ops.get_default_graph()
@@ -121,7 +144,11 @@ def outside_xla() -> Iterator[None]:
 
 @contextlib.contextmanager
 def control_flow_v1() -> Iterator[None]:
-  """Builds Switch and Merge ops, whatever the program's setting."""
+  """Builds Switch and Merge ops, whatever the program's setting.
+
+  No argument of `cond` or `while_loop` chooses the version, and only these ops
+  can write reference variables.
+  """
   setting = control_flow_util.ENABLE_CONTROL_FLOW_V2
   control_flow_util.ENABLE_CONTROL_FLOW_V2 = False
   try:
@@ -130,13 +157,13 @@ def control_flow_v1() -> Iterator[None]:
     control_flow_util.ENABLE_CONTROL_FLOW_V2 = setting
 
 
-def keep_functional(if_op: ops.Operation) -> None:
+def keep_functional(if_op: Operation) -> None:
   """Stops an `If` op from being lowered to Switch and Merge, or compiled."""
   if_op._set_attr("_XlaCompile", attr_value_pb2.AttrValue(b=False))
   if_op._clear_attr("_lower_using_switch_merge")
 
 
-def captured(graph: ops.Graph, tensor: Any) -> Any:
+def captured(graph: Graph, tensor: Tensor) -> Tensor:
   """What stands for an outer `tensor` in a branch; elsewhere, `tensor`."""
   return graph.capture(tensor) if graph.building_function else tensor
 
@@ -155,62 +182,69 @@ def estimator_loss_divisor() -> int:
   return distribute.get_strategy().num_replicas_in_sync if divided else 1
 
 
-def op_id(op: ops.Operation) -> int:
+def op_id(op: Operation) -> int:
   """A number that rises with each op made in a graph."""
   return op._id
 
 
-def flow_context(op: ops.Operation) -> Any:
+def flow_context(op: Operation) -> Any:
   """The v1 `cond` branch or `while_loop` that holds `op`, or None."""
   return op._get_control_flow_context()
 
 
-def is_stateful(op: ops.Operation) -> bool:
+def is_stateful(op: Operation) -> bool:
   return op._is_stateful
 
 
-def function_definition(graph: ops.Graph, name: str) -> Any:
+def function_definition(graph: Graph, name: str) -> Any:
   """The `FunctionDef` of a branch, loop body or function that `graph` calls."""
   function = graph._get_function(name)
   return getattr(function, "cached_definition", None) or function.definition
 
 
-def replace_input(op: ops.Operation, index: int, tensor: Any) -> None:
+def replace_input(op: Operation, index: int, tensor: Any) -> None:
   op._update_input(index, tensor)
 
 
-def add_control_input(op: ops.Operation, before: ops.Operation) -> None:
+def add_control_input(op: Operation, before: Operation) -> None:
   op._add_control_input(before)
 
 
 # Variables and optimizers.
 
+STOCK_SCALE_OPTIMIZER = "MixedPrecisionLossScaleOptimizer"
 
-def all_variables() -> List[Any]:
+
+def all_variables() -> List[Variable]:
   """The default graph's global and local variables."""
   keys = ops.GraphKeys.GLOBAL_VARIABLES, ops.GraphKeys.LOCAL_VARIABLES
   return [variable for key in keys for variable in ops.get_collection(key)]
 
 
-def components(variable: Any) -> List[Any]:
+def components(variable: Variable) -> List[Variable]:
   """A distributed variable's local copies, or the variable itself."""
   return list(getattr(variable, "_values", [variable]))
 
 
-def belongs_to(variable: Any, graph: Optional[ops.Graph]) -> bool:
+def device_of(variable: Variable) -> str:
+  """The device of a variable, or of its first local copy."""
+  return components(variable)[0].device
+
+
+def belongs_to(variable: Variable, graph: Optional[Graph]) -> bool:
   """Whether `variable` was made in `graph`; None stands for eagerly."""
   first = components(variable)[0]
   return (first.graph if first._in_graph_mode else None) is graph
 
 
-def has_snapshot(variable: Any) -> bool:
+def has_snapshot(variable: Variable) -> bool:
   """Whether `variable` converts to one tensor, which was read beforehand."""
   cached = getattr(variable, "_cached_value", None)
   return hasattr(variable, "_snapshot") or cached is not None
 
 
 @contextlib.contextmanager
-def reading_afresh(variables: Iterable[Any]) -> Iterator[None]:
+def reading_afresh(variables: Iterable[Variable]) -> Iterator[None]:
   """In the block, these are read anew, not through an earlier snapshot."""
   with contextlib.ExitStack() as undo:
     for variable in variables:
@@ -228,16 +262,16 @@ def scope_counts() -> Dict[str, int]:
   return variable_scope.get_variable_scope_store().variable_scopes_count
 
 
-def slice_info(variable: Any) -> Any:
+def slice_info(variable: Variable) -> Any:
   """Where a part lies in its partitioned variable; None for a whole one."""
   return getattr(variable, "_save_slice_info", None)
 
 
-def set_slice_info(variable: Any, info: Any) -> None:
+def set_slice_info(variable: Variable, info: object) -> None:
   variable._set_save_slice_info(info)
 
 
-def set_saveable(variable: Any, factory: Callable[..., Any]) -> None:
+def set_saveable(variable: Any, factory: Callable[..., object]) -> None:
   """Has a distributed variable saved by `factory(name)`, a SaveableObject."""
   variable._gather_saveables_for_checkpoint = lambda: {
     "VARIABLE_VALUE": factory
@@ -260,8 +294,10 @@ def wrap_bulk_restore(saver: Any, wrap: Callable[..., List[Any]]) -> None:
   default = _find("training.saver:BulkSaverBuilder")
   builder = saver._builder or default(saver._write_version)
 
-  def bulk_restore(filename: Any, saveables: Any, *args: Any) -> List[Any]:
-    def read(some: Any) -> Any:
+  def bulk_restore(
+    filename: Tensor, saveables: Sequence[object], *args: object
+  ) -> List[Any]:
+    def read(some: Sequence[object]) -> Any:
       return builder.bulk_restore(filename, some, *args)
 
     return wrap(read, saveables)
@@ -270,7 +306,7 @@ def wrap_bulk_restore(saver: Any, wrap: Callable[..., List[Any]]) -> None:
   saver._builder.bulk_restore = bulk_restore
 
 
-def track(owner: Any, child: Any, name: str) -> None:
+def track(owner: Any, child: object, name: str) -> None:
   """Makes `child` part of `owner` for `tf.train.Checkpoint`."""
   with ops.init_scope():  # A restore that was waiting for it runs now.
     owner._track_trackable(child, name, overwrite=True)
@@ -285,19 +321,26 @@ def syncs_by_itself(opt: optimizer.Optimizer) -> bool:
   return getattr(opt, "_custom_sync", False)
 
 
-def is_policy(value: Any, ours: type) -> bool:
+def is_policy(value: object, ours: type) -> bool:
   """Whether `value` is a LossScale, ours or stock."""
   return isinstance(value, (ours, stock("loss_scale").LossScale))
 
 
-def scale_weights(loss_scale: Any) -> List[Any]:
+def scale_weights(loss_scale: Any) -> List[Variable]:
   """The variables of a LossScale, ours or stock."""
   return list(loss_scale._weights.values())
 
 
-def scale_optimizer_parts(opt: optimizer.Optimizer) -> Any:
-  """(inner optimizer, LossScale) of a loss-scale optimizer, ours or stock."""
-  return opt._optimizer, opt._loss_scale
+def stock_scale_parts(opt: object) -> Optional[Tuple[optimizer.Optimizer, Any]]:
+  """(inner optimizer, LossScale) if `opt` is the stock loss-scale optimizer.
+
+  So is a subclass, or a copy of it, such as a vendor's.
+  """
+  fields = getattr(opt, "__dict__", {})
+  has_parts = {"_optimizer", "_loss_scale"} <= fields.keys()
+  if not (has_parts and is_a(opt, STOCK_SCALE_OPTIMIZER)):
+    return None
+  return fields["_optimizer"], fields["_loss_scale"]
 
 
 def lists_slots_to_save(function_name: str) -> bool:
@@ -311,16 +354,16 @@ class SlotKeeper(optimizer.Optimizer):
   def __init__(self) -> None:
     super().__init__(False, "SlotKeeper")
 
-  def keep(self, owner: Any, name: str, slot: Any) -> None:
+  def keep(self, owner: Variable, name: str, slot: Variable) -> None:
     self._slot_dict(name)[optimizer._var_key(owner)] = slot
     with ops.init_scope():
       self._restore_slot_variable(name, owner, slot)
 
-  def get_slot(self, var: Any, name: str) -> Any:
+  def get_slot(self, var: Variable, name: str) -> Any:
     # TensorFlow 1.15 would return only one replica's copy.
     return self._slot_dict(name).get(optimizer._var_key(var))
 
-  def _get_or_make_slot(self, *args: Any, **kwargs: Any) -> None:
+  def _get_or_make_slot(self, *args: object, **kwargs: object) -> None:
     """Makes nothing, so that an early restore waits for `keep`."""
 
   _get_or_make_slot_with_initializer = _get_or_make_slot
@@ -363,14 +406,16 @@ def onednn_is_on() -> bool:
   return port.IsMklEnabled()
 
 
-def compute_capability(gpu: Any) -> Optional[Tuple[int, int]]:
+def compute_capability(gpu: object) -> Optional[Tuple[int, int]]:
   """That of a physical NVIDIA GPU; None for others, and on 1.15."""
   if not hasattr(config, "get_device_details"):
     return None
   return config.get_device_details(gpu).get("compute_capability")
 
 
-def scan(dataset: Any, initial_state: Any, step: Callable[..., Any]) -> Any:
+def scan(
+  dataset: Any, initial_state: object, step: Callable[..., object]
+) -> Any:
   """`Dataset.scan`, which 1.15 has only as a transformation."""
   if hasattr(dataset, "scan"):
     return dataset.scan(initial_state, step)

@@ -1,25 +1,29 @@
-"""Sums a closing window over replicas, workers and `all_reduce` processes."""
+"""Sums a full window over replicas, workers and `all_reduce` processes."""
 
 import contextlib
-from typing import Any, Callable, Iterator, List, Optional
+from typing import Callable, Iterator, List, Optional, Sequence
 
 from tensorflow.python.eager import context
-from tensorflow.python.framework import constant_op, dtypes, ops
+from tensorflow.python.framework import constant_op, ops
 from tensorflow.python.ops import math_ops, variable_scope
 
+from ..base.aliases import Effect, Gradient, Tensor, Variable
 from ..gradients import gradient_ops
+from ..gradients.totals import Totals
 from ..graph import branching
-from ..window import state
 from . import replicas
 
+# A user's `all_reduce`.
+Function = Callable[[List[Gradient]], Sequence[Gradient]]
 
-class Exchange:
+
+class Reducer:
   """The one place where a window's sums leave their replica."""
 
   def __init__(
     self,
     where: replicas.Replicas,
-    all_reduce: Optional[Callable[[List[Any]], Any]],
+    all_reduce: Optional[Function],
     has_tables: bool,
   ) -> None:
     if all_reduce and where.spans_workers:
@@ -36,40 +40,35 @@ class Exchange:
         "`all_reduce` cannot sum dynamic embeddings, whose rows may be sharded "
         "over processes. Train them in one process."
       )
-    self._replicas = where
+    self.replicas = where
     self._all_reduce = all_reduce
-    self._met: Any = None
 
-  def make_state(self, store: state.State) -> None:
-    if self._replicas.spans_workers:
-      self._met = store.scalar("met_workers", dtypes.bool, "")
-
-  def meet(self) -> Any:
-    """An op that, in a process's first run, waits for the other workers.
+  def meet(self, met: Variable) -> Tensor:
+    """An op that, until the flag `met` is set, waits for the other workers.
 
     Without a collective in its first run, a worker that starts late hangs.
     """
-    if self._met is None:
-      return None
 
-    def meet() -> Any:
-      ones = [[constant_op.constant(1.0)] for _ in self._replicas.devices]
-      return self._met.assign(self._replicas.sum(ones)[0] > 0)
+    def meet() -> Effect:
+      ones = [[constant_op.constant(1.0)] for _ in self.replicas.devices]
+      return met.assign(gradient_ops.values(self.replicas.sum(ones)[0]) > 0)
 
-    return branching.when(math_ops.logical_not(self._met.read_value()), meet)
+    return branching.when(math_ops.logical_not(met.read_value()), meet)
 
-  def sum(self, held: List[List[Any]], name: str) -> List[Any]:
-    """Adds up the replicas' lists of sums, whose last item is the weight.
+  def sum(self, each: Sequence[Totals], name: str) -> Totals:
+    """Adds up the local replicas' totals, and those of all other processes.
 
     `name` is one that no other window of this graph has.
     """
-    if self._replicas.count > 1 or self._all_reduce:
-      held = [list(map(gradient_ops.merge_rows, sums)) for sums in held]
-    totals = self._replicas.sum(held)
+    held = [own.flat() for own in each]
+    if self.replicas.count > 1 or self._all_reduce:
+      held = [list(map(gradient_ops.merge_rows, own)) for own in held]
+    summed = each[0].with_flat(self.replicas.sum(held))
     if self._all_reduce is None:
-      return totals
+      return summed
     # Horovod groups only tensors of one type.
-    totals[-1] = math_ops.cast(totals[-1], totals[0].dtype)
+    weight = math_ops.cast(summed.weight, summed.gradients[0].dtype)
+    totals = summed._replace(weight=weight).flat()
     with _ops_named_under(name):
       reduced = self._all_reduce(list(totals))
     if not isinstance(reduced, (list, tuple)) or len(reduced) != len(totals):
@@ -77,7 +76,7 @@ class Exchange:
         f"`all_reduce` was given a list of {len(totals)} tensors, and must "
         f"return a list of their sums over all processes, not {reduced!r}."
       )
-    return [_like(*pair) for pair in zip(reduced, totals)]
+    return summed.with_flat([_like(*pair) for pair in zip(reduced, totals)])
 
 
 @contextlib.contextmanager
@@ -92,7 +91,9 @@ def _ops_named_under(name: str) -> Iterator[None]:
     return
   outer = branching.name_scope()
 
-  def create_outside(create: Callable[..., Any], **kwargs: Any) -> Any:
+  def create_outside(
+    create: Callable[..., Variable], **kwargs: object
+  ) -> Variable:
     here = branching.name_scope().replace(scope, outer, 1)
     with ops.get_default_graph().name_scope(here or None):
       return create(**kwargs)
@@ -102,7 +103,7 @@ def _ops_named_under(name: str) -> Iterator[None]:
       yield
 
 
-def _like(reduced: Any, local: Any) -> Any:
+def _like(reduced: Gradient, local: Gradient) -> Gradient:
   """Checks a result of `all_reduce`, and gives it back its static shape."""
   if not gradient_ops.is_sparse(reduced):
     reduced = ops.convert_to_tensor(reduced)

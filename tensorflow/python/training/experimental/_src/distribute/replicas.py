@@ -2,7 +2,17 @@
 
 import contextlib
 import functools
-from typing import Any, Callable, Dict, Iterator, List, Sequence
+from typing import (
+  Any,
+  Callable,
+  Dict,
+  Iterable,
+  Iterator,
+  List,
+  Sequence,
+  Tuple,
+  TypeVar,
+)
 
 from tensorflow.python.distribute import reduce_util
 from tensorflow.python.framework import device as device_lib
@@ -10,16 +20,18 @@ from tensorflow.python.framework import ops
 from tensorflow.python.ops import array_ops, control_flow_ops
 
 from ..base import tf_compat
+from ..base.aliases import DType, Effect, Gradient, IndexedSlices, Operation
 from ..gradients import gradient_ops
 from ..graph import branching
-from ..optimizers import nesting as stack
-from . import sparse_reduce as row_exchange
+from . import sparse_reduce
 
+T = TypeVar("T")
+R = TypeVar("R")
 _SUM = reduce_util.ReduceOp.SUM
 _SUPPORTED = ("MirroredExtended", "OneDeviceExtended")  # And their subclasses.
 
 
-def merge(fn: Callable[[Sequence[Any]], Any], own: Any) -> Any:
+def merge(fn: Callable[[Sequence[T]], R], own: T) -> R:
   """Calls `fn` once, on every local replica's `own`; all get its result.
 
   Neither `own` nor the result may be a nest, which a strategy takes apart.
@@ -32,7 +44,7 @@ def merge(fn: Callable[[Sequence[Any]], Any], own: Any) -> Any:
   )
 
 
-def for_each(fn: Callable[[int], Any]) -> Any:
+def for_each(fn: Callable[[int], object]) -> Any:
   """From cross-replica context, calls `fn(index)` on each local replica."""
   if not tf_compat.distribute.has_strategy():
     return fn(0)
@@ -42,16 +54,26 @@ def for_each(fn: Callable[[int], Any]) -> Any:
   return strategy.extended.call_for_each_replica(lambda: fn(next(indices)))
 
 
-def group(result: Any) -> Any:
+def group(result: object) -> Operation:
   """One op for what `for_each` returned."""
   strategy = tf_compat.distribute.get_strategy()
   return branching.group(strategy.experimental_local_results(result))
 
 
+def check_replica_context() -> None:
+  if tf_compat.distribute.in_cross_replica_context():
+    raise ValueError(
+      "apply_gradients() must be called in a replica context. Call it through "
+      "`strategy.run` or `call_for_each_replica`."
+    )
+
+
 def check_strategy() -> None:
   """Refuses a strategy under which the window is not known to be exact."""
   strategy = tf_compat.distribute.get_strategy()
-  supported = any(stack.is_a(strategy.extended, name) for name in _SUPPORTED)
+  supported = any(
+    tf_compat.is_a(strategy.extended, name) for name in _SUPPORTED
+  )
   if tf_compat.distribute.has_strategy() and not supported:
     raise ValueError(
       f"AccumulatingOptimizer does not support {type(strategy).__name__}. Use "
@@ -95,7 +117,7 @@ class Replicas:
         scopes.enter_context(ops.device(self.devices[index]))
       yield
 
-  def across(self, fn: Callable[[], Any]) -> Any:
+  def across(self, fn: Callable[[], R]) -> R:
     """Calls `fn` once in cross-replica context, from any context."""
     if self.strategy is None or tf_compat.distribute.in_cross_replica_context():
       return fn()
@@ -104,13 +126,13 @@ class Replicas:
     with self.strategy.scope():
       return fn()
 
-  def sum(self, held: Sequence[Sequence[Any]]) -> List[Any]:
+  def sum(self, held: Sequence[Sequence[Gradient]]) -> List[Gradient]:
     """Adds up one list of gradients per local replica, over all replicas."""
     if self.strategy is None or self.count == 1:
       return list(held[0])
     totals = {}
     # A strategy may pack a batch into one tensor, so a batch has one type.
-    batches: Dict[Any, List[int]] = {}
+    batches: Dict[DType, List[int]] = {}
     for i, gradient in enumerate(held[0]):
       if gradient_ops.is_sparse(gradient):
         totals[i] = self._sum_rows([each[i] for each in held])
@@ -121,20 +143,20 @@ class Replicas:
       totals.update(zip(batch, reduced))
     return [totals[i] for i in range(len(totals))]
 
-  def _sum_rows(self, parts: List[Any]) -> Any:
+  def _sum_rows(self, parts: List[Gradient]) -> Gradient:
     total = functools.reduce(gradient_ops.add, parts)
     if not self.spans_workers:
       return total
 
-    def gather_equal(chunk: Any) -> Any:
-      padding = tf_compat.IndexedSlices(
+    def gather_equal(chunk: IndexedSlices) -> Gradient:
+      padding = IndexedSlices(
         chunk.values, -array_ops.ones_like(chunk.indices), chunk.dense_shape
       )
       return self._reduce([[chunk]] + [[padding]] * (len(parts) - 1))[0]
 
-    return row_exchange.gather(gradient_ops.merge_rows(total), gather_equal)
+    return sparse_reduce.gather(gradient_ops.merge_rows(total), gather_equal)
 
-  def _reduce(self, held: Sequence[Sequence[Any]]) -> List[Any]:
+  def _reduce(self, held: Sequence[Sequence[Gradient]]) -> List[Gradient]:
     """The strategy's sum of one list per local replica, on the first device."""
     each = for_each(
       lambda i: [
@@ -146,22 +168,28 @@ class Replicas:
     )
     return list(map(self._first, reduced))
 
-  def apply_once(self, apply: Callable[[], Any]) -> Any:
+  def apply_once(self, apply: Callable[[], Effect]) -> Operation:
     """Runs an `apply_gradients` whose gradients are summed already.
 
     Its override, if any, runs on each replica as it does unwrapped. Only the
-    strategy's second sum is left out, for the length of this call.
+    strategy's second sum is left out, for the length of this call. No argument
+    of an optimizer turns that sum off, so it is shadowed on this one instance.
     """
     if self.strategy is None or self.count == 1:
       return group(for_each(lambda _: apply()))
 
-    def refuse(*args: Any, **kwargs: Any) -> None:
+    def refuse(*args: object, **kwargs: object) -> None:
       raise ValueError(
         "The inner optimizer reduces over replicas in its own way, but the "
         "window has summed its gradients already. Remove that reduction."
       )
 
-    def summed(reduce_op: Any, pairs: Any, *args: Any, **kwargs: Any) -> Any:
+    def summed(
+      reduce_op: object,
+      pairs: Iterable[Tuple[object, object]],
+      *args: object,
+      **kwargs: object,
+    ) -> Any:
       if reduce_op != _SUM:
         refuse()
       return [self._first(value) for value, _ in pairs]
@@ -174,7 +202,7 @@ class Replicas:
       for name in shadows:
         delattr(self.strategy.extended, name)
 
-  def _first(self, value: Any) -> Any:
+  def _first(self, value: object) -> Gradient:
     strategy = tf_compat.distribute.get_strategy()
     return strategy.experimental_local_results(value)[0]
 

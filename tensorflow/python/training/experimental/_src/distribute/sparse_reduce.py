@@ -10,11 +10,14 @@ from tensorflow.python.framework import dtypes, tensor_util
 from tensorflow.python.ops import array_ops, math_ops, tensor_array_ops
 
 from ..base import tf_compat
+from ..base.aliases import Gradient, IndexedSlices, Tensor
 
 _CHUNK_VALUES = 2**16
 
 
-def gather(own: Any, gather_equal: Callable[[Any], Any]) -> Any:
+def gather(
+  own: Gradient, gather_equal: Callable[[IndexedSlices], Gradient]
+) -> IndexedSlices:
   """Returns the rows of all workers.
 
   Args:
@@ -27,7 +30,7 @@ def gather(own: Any, gather_equal: Callable[[Any], Any]) -> Any:
   size = max(1, min(size, table_rows))
   count = array_ops.size(own.indices, out_type=dtypes.int64)
 
-  def exchange(ids: Any, rows: Any, length: int) -> Any:
+  def exchange(ids: Tensor, rows: Tensor, length: int) -> Gradient:
     """Pads to `length` with id -1, and gathers."""
     missing = [0, length - array_ops.size(ids)]
     ids = array_ops.pad(ids, [missing], constant_values=-1)
@@ -35,7 +38,7 @@ def gather(own: Any, gather_equal: Callable[[Any], Any]) -> Any:
     rows = array_ops.pad(rows, [missing] + [[0, 0]] * row_shape.ndims)
     ids.set_shape([length])
     rows.set_shape([length, *row_shape.as_list()])
-    return gather_equal(tf_compat.IndexedSlices(rows, ids, own.dense_shape))
+    return gather_equal(IndexedSlices(rows, ids, own.dense_shape))
 
   # Each worker's count travels as the id of one row.
   most = math_ops.reduce_max(exchange(count[None], own.values[:0], 1).indices)
@@ -43,7 +46,11 @@ def gather(own: Any, gather_equal: Callable[[Any], Any]) -> Any:
     (math_ops.cast(most, dtypes.int32) - 1) // size + 1, 1
   )
 
-  def step(i: Any, ids: Any, rows: Any) -> Any:
+  def step(
+    i: Tensor,
+    ids: tensor_array_ops.TensorArray,
+    rows: tensor_array_ops.TensorArray,
+  ) -> Any:
     part = slice(i * size, (i + 1) * size)
     joined = exchange(own.indices[part], own.values[part], size)
     return i + 1, ids.write(i, joined.indices), rows.write(i, joined.values)
@@ -58,7 +65,7 @@ def gather(own: Any, gather_equal: Callable[[Any], Any]) -> Any:
   ids = array_ops.reshape(ids.stack(), [-1])
   rows = array_ops.reshape(rows.stack(), [-1, *row_shape.as_list()])
   real = ids >= 0
-  return tf_compat.IndexedSlices(
+  return IndexedSlices(
     array_ops.boolean_mask(rows, real),
     array_ops.boolean_mask(ids, real),
     own.dense_shape,

@@ -1,12 +1,13 @@
 """Exact tests for NaN and Inf."""
 
-from typing import Any, Dict, List, Sequence
+from typing import Dict, List, NamedTuple, Optional, Sequence
 
 import numpy as np
 from tensorflow.python.framework import constant_op, dtypes
 from tensorflow.python.ops import array_ops, math_ops
 
 from ..base import tf_compat
+from ..base.aliases import Gradient, Tensor
 from ..graph import branching
 from . import gradient_ops
 
@@ -15,7 +16,13 @@ _SMALL = 2**12
 _MOST_IN_A_GROUP = 64
 
 
-def faults(gradients: Sequence[gradient_ops.Gradient]) -> tf_compat.Tensor:
+class Tested(NamedTuple):
+  """A note on a list of gradients: the result of a test that was built."""
+
+  finite: Tensor
+
+
+def faults(gradients: Sequence[Gradient]) -> Tensor:
   """A bool vector that tells, for each gradient, whether it is not finite."""
   # One pass, as a rule. NaN and Inf survive a sum, so a finite sum clears all.
   # Large finite values may overflow it too, so any other sum is followed by a
@@ -28,7 +35,7 @@ def faults(gradients: Sequence[gradient_ops.Gradient]) -> tf_compat.Tensor:
     for group in groups
   ]
 
-  def look_at_each() -> tf_compat.Tensor:
+  def look_at_each() -> Tensor:
     finite = array_ops.concat(list(map(_each_finite, groups)), 0)
     return ~array_ops.gather(finite, np.argsort(np.concatenate(places)))
 
@@ -39,9 +46,9 @@ def faults(gradients: Sequence[gradient_ops.Gradient]) -> tf_compat.Tensor:
   )
 
 
-def _groups(values: Sequence[tf_compat.Tensor]) -> List[List[int]]:
+def _groups(values: Sequence[Tensor]) -> List[List[int]]:
   """Indices of `values`: small ones of a kind together, and others alone."""
-  alike: Dict[Any, List[int]] = {}
+  alike: Dict[object, List[int]] = {}
   for i, value in enumerate(values):
     size = value.shape.num_elements()
     is_small = size is not None and size <= _SMALL
@@ -56,13 +63,13 @@ def _groups(values: Sequence[tf_compat.Tensor]) -> List[List[int]]:
   ]
 
 
-def _each_finite(group: List[tf_compat.Tensor]) -> tf_compat.Tensor:
+def _each_finite(group: List[Tensor]) -> Tensor:
   """A bool vector with an entry for each tensor of one shape."""
   finite = math_ops.is_finite(tf_compat.stack(group))
   return math_ops.reduce_all(finite, math_ops.range(1, array_ops.rank(finite)))
 
 
-def all_finite(gradients: Sequence[gradient_ops.Gradient]) -> tf_compat.Tensor:
+def all_finite(gradients: Sequence[Optional[Gradient]]) -> Tensor:
   """A bool scalar; None counts as finite."""
   present = [g for g in gradients if g is not None]
   if not present:
@@ -72,7 +79,7 @@ def all_finite(gradients: Sequence[gradient_ops.Gradient]) -> tf_compat.Tensor:
   )
 
 
-def _testable(gradient: gradient_ops.Gradient) -> tf_compat.Tensor:
+def _testable(gradient: Gradient) -> Tensor:
   # TensorFlow 1.15 has no IsFinite kernel for bfloat16.
   numbers = gradient_ops.values(gradient)
   is_bfloat = getattr(numbers, "dtype", None) == dtypes.bfloat16

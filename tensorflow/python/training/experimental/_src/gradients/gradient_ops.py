@@ -1,37 +1,42 @@
 """Arithmetic that treats dense and sparse gradients alike."""
 
-from typing import Any, Callable, List, Tuple
+from typing import TYPE_CHECKING, Any, Callable, Optional, TypeVar
 
+import numpy as np
 from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, math_ops
 
-from ..base import tf_compat
+from ..base.aliases import DType, Gradient, IndexedSlices, Tensor
 
-Gradient = Any  # A Tensor or an IndexedSlices.
-Pairs = List[Tuple[Gradient, Any]]  # (gradient, variable)
+if TYPE_CHECKING:
+  from typing_extensions import TypeIs
+
+# A function of this type gives None for None, and keeps a gradient's kind.
+G = TypeVar("G", bound=Optional[Gradient])
 
 
-def is_sparse(gradient: Gradient) -> bool:
-  return isinstance(gradient, tf_compat.IndexedSlices)
+def is_sparse(gradient: object) -> "TypeIs[IndexedSlices]":
+  return isinstance(gradient, IndexedSlices)
 
 
-def values(gradient: Gradient) -> tf_compat.Tensor:
+def values(gradient: Gradient) -> Tensor:
   """The numbers that a gradient holds."""
   return gradient.values if is_sparse(gradient) else gradient
 
 
-def map_values(fn: Callable[[Any], Any], gradient: Gradient) -> Gradient:
+def map_values(fn: Callable[[Tensor], Tensor], gradient: G) -> G:
   """Applies `fn` to a gradient's numbers; None stays None."""
-  if gradient is None:
-    return None
+  result: Any = gradient
   if is_sparse(gradient):
-    return tf_compat.IndexedSlices(
-      fn(gradient.values), gradient.indices, gradient.dense_shape
+    result = IndexedSlices(
+      fn(result.values), result.indices, result.dense_shape
     )
-  return fn(gradient)
+  elif gradient is not None:
+    result = fn(result)
+  return result
 
 
-def wide_dtype(dtype: dtypes.DType) -> dtypes.DType:
+def wide_dtype(dtype: DType) -> DType:
   """The type to compute in: float32, or float64 for float64."""
   if dtype.is_complex:  # A cast would drop the imaginary part.
     raise ValueError(
@@ -42,11 +47,16 @@ def wide_dtype(dtype: dtypes.DType) -> dtypes.DType:
   return dtypes.float64 if is_double else dtypes.float32
 
 
-def cast(gradient: Gradient, dtype: dtypes.DType) -> Gradient:
+def tiny(dtype: DType) -> float:
+  """The smallest positive normal number of float32 or float64."""
+  return float(np.finfo(dtype.base_dtype.name).tiny)
+
+
+def cast(gradient: G, dtype: DType) -> G:
   return map_values(lambda x: math_ops.cast(x, dtype.base_dtype), gradient)
 
 
-def widen(gradient: Gradient) -> Gradient:
+def widen(gradient: G) -> G:
   return map_values(lambda x: cast(x, wide_dtype(x.dtype)), gradient)
 
 
@@ -54,7 +64,7 @@ def add(a: Gradient, b: Gradient) -> Gradient:
   """The sum of two gradients, widened, and sparse if both are."""
   a, b = widen(a), widen(b)
   if is_sparse(a) and is_sparse(b):
-    return tf_compat.IndexedSlices(
+    return IndexedSlices(
       array_ops.concat([a.values, b.values], 0),
       array_ops.concat([a.indices, b.indices], 0),
       a.dense_shape,
@@ -70,4 +80,4 @@ def merge_rows(gradient: Gradient) -> Gradient:
   rows = math_ops.unsorted_segment_sum(
     gradient.values, positions, array_ops.size(ids)
   )
-  return tf_compat.IndexedSlices(rows, ids, gradient.dense_shape)
+  return IndexedSlices(rows, ids, gradient.dense_shape)

@@ -4,14 +4,14 @@ A norm is held as two factors, `peak * root`: the largest magnitude, and the
 norm of the numbers divided by it. No square is then larger than 1.
 """
 
-from typing import Any, List, Optional, Sequence, Tuple
+from typing import List, Optional, Sequence, Tuple
 
-import numpy as np
 from tensorflow.python.ops import array_ops, math_ops
 
 from ..base import tf_compat
+from ..base.aliases import Number, Tensor
+from . import gradient_ops
 
-Tensor = Any
 Axes = Optional[Sequence[int]]
 
 
@@ -26,13 +26,13 @@ def factors(parts: Sequence[Tensor], axes: Axes) -> Tuple[Tensor, Tensor]:
   over = {"axis": axes, "keepdims": axes is not None}
   peaks = [math_ops.reduce_max(math_ops.abs(x), **over) for x in parts]
   # The floor serves parts that are empty or all zero.
-  floor = np.finfo(parts[0].dtype.as_numpy_dtype).tiny
+  floor = gradient_ops.tiny(parts[0].dtype)
   peak = math_ops.maximum(_largest(peaks), floor)
   sums = [math_ops.reduce_sum(math_ops.square(x / peak), **over) for x in parts]
   return peak, math_ops.sqrt(math_ops.add_n(sums))
 
 
-def limit(parts: Sequence[Tensor], bound: Any, axes: Axes) -> List[Tensor]:
+def limit(parts: Sequence[Tensor], bound: Number, axes: Axes) -> List[Tensor]:
   """Scales `parts` down to a norm of `bound`, where their norm is larger.
 
   Elsewhere no bit changes, and so NaN and Inf are kept.

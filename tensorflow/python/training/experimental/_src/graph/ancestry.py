@@ -1,13 +1,13 @@
 """Finds the ops that a run has to execute."""
 
-from typing import Any, Iterable, Set
+from typing import Iterable, Set
 
-from tensorflow.python.framework import ops
+from ..base.aliases import Operation
 
 
-def ancestors(roots: Iterable[ops.Operation]) -> Set[ops.Operation]:
+def ancestors(roots: Iterable[Operation]) -> Set[Operation]:
   """`roots` and all that they wait for, by data or control edges."""
-  found: Set[Any] = set(roots)
+  found: Set[Operation] = set(roots)
   pending = list(found)
   while pending:
     op = pending.pop()

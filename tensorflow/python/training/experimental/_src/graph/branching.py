@@ -1,7 +1,15 @@
 """Builds each `cond` in the form that is right, and then fastest, here."""
 
 import contextlib
-from typing import Any, Callable, ContextManager, Iterable, Optional
+from typing import (
+  Callable,
+  ContextManager,
+  Iterable,
+  Optional,
+  Tuple,
+  TypeVar,
+  Union,
+)
 
 from tensorflow.python.eager import context
 from tensorflow.python.framework import constant_op, ops, tensor_shape
@@ -13,29 +21,34 @@ from tensorflow.python.ops import (
 from tensorflow.python.util import nest
 
 from ..base import tf_compat
+from ..base.aliases import Effect, Effects, Operation, Tensor, TensorLike
 from . import functional_if
 
+T = TypeVar("T")
 
-def group(inputs: Any, name: Optional[str] = None) -> Any:
+
+def group(inputs: Effects, name: Optional[str] = None) -> Operation:
   """`tf.group` of a nest that may hold None, as eager ops return."""
   present = [x for x in nest.flatten(inputs) if x is not None]
   return control_flow_ops.group(present, name=name)
 
 
-def following(inputs: Iterable[Any]) -> ContextManager[Any]:
+def following(inputs: Iterable[Effect]) -> ContextManager[None]:
   """`tf.control_dependencies` on inputs that may be None."""
   return ops.control_dependencies([x for x in inputs if x is not None])
 
 
-def after(inputs: Iterable[Any], value: Any = True) -> tf_compat.Tensor:
+def after(inputs: Iterable[Effect], value: TensorLike = True) -> Tensor:
   """A tensor that holds `value` once the ops or tensors `inputs` have run."""
   with following(inputs):
     return array_ops.identity(value)
 
 
 def cond(
-  predicate: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any]
-) -> tf_compat.Tensor:
+  predicate: Union[bool, Tensor],
+  true_fn: Callable[[], Tensor],
+  false_fn: Callable[[], Tensor],
+) -> Tensor:
   """`tf.cond` for branches that return one tensor and may write variables."""
   if context.executing_eagerly() or isinstance(predicate, bool):
     return true_fn() if predicate else false_fn()
@@ -47,17 +60,25 @@ def cond(
     return tf_compat.cond(predicate, true_fn, false_fn)
 
 
-def when(predicate: Any, make_op: Callable[[], Any]) -> tf_compat.Tensor:
+def when(
+  predicate: Union[bool, Tensor], make_op: Callable[[], Effect]
+) -> Tensor:
   """Runs `make_op()` if `predicate` holds; the result tells whether it did."""
   return cond(
     predicate, lambda: after([make_op()]), lambda: constant_op.constant(False)
   )
 
 
-def loop(count: Any, body: Callable[..., Any], values: Any, shapes: Any) -> Any:
-  """Runs `values = body(i, values)` `count` times, strictly one by one."""
+def loop(
+  count: Union[int, Tensor], body: Callable[[Tensor, T], T], values: T
+) -> T:
+  """Runs `values = body(i, values)` `count` times, strictly one by one.
 
-  def iterate(i: Any, current: Any) -> Any:
+  `values` is a nest of tensors, which keep their static shapes.
+  """
+  shapes = nest.map_structure(lambda value: value.shape, values)
+
+  def iterate(i: Tensor, current: T) -> Tuple[Tensor, T]:
     result = body(i, current)
     return after(nest.flatten(result), i + 1), result
 

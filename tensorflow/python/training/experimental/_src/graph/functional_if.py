@@ -18,6 +18,7 @@ from tensorflow.python.ops import (
 )
 
 from ..base import tf_compat
+from ..base.aliases import Graph, Tensor
 
 # The graphs of the branches that were built here.
 _branches: Any = weakref.WeakSet()
@@ -45,11 +46,13 @@ def can_stand_here() -> bool:
 
 
 def cond(
-  predicate: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any]
-) -> tf_compat.Tensor:
+  predicate: Tensor,
+  true_fn: Callable[[], Tensor],
+  false_fn: Callable[[], Tensor],
+) -> Tensor:
   """`tf.cond` for branches that return one tensor, where `can_stand_here`."""
 
-  def branch(fn: Callable[[], Any]) -> Any:
+  def branch(fn: Callable[[], Tensor]) -> Tensor:
     _branches.add(ops.get_default_graph())
     return fn()
 
@@ -60,7 +63,7 @@ def cond(
   return result
 
 
-def _variables_suit(graph: ops.Graph) -> bool:
+def _variables_suit(graph: Graph) -> bool:
   """Whether all are plain resource variables on one device of this process."""
   known = tf_compat.all_variables()
   count, suit = _verdicts.get(graph, (0, True))

@@ -2,12 +2,13 @@
 
 import collections
 import contextlib
-from typing import Any, Callable, ContextManager, Dict, Iterator, List
+from typing import Any, Callable, ContextManager, Dict, Iterator, List, Optional
 
 from tensorflow.python.framework import tensor_util
 from tensorflow.python.ops import variable_scope
 
 from ..base import tf_compat
+from ..base.aliases import Tensor, Variable
 
 
 class SharedVariables:
@@ -19,7 +20,9 @@ class SharedVariables:
   def __init__(self) -> None:
     self._scope: Any = None
     self._counts: Dict[str, int] = {}
-    self._made: Dict[Any, List[Any]] = collections.defaultdict(list)
+    self._made: Dict[Optional[str], List[Variable]] = collections.defaultdict(
+      list
+    )
 
   def building(self) -> ContextManager[Any]:
     """The scope to build each copy in."""
@@ -31,10 +34,10 @@ class SharedVariables:
     self._counts = dict(tf_compat.scope_counts())
     return variable_scope.variable_creator_scope_v1(self._record)
 
-  def _record(self, create: Callable[..., Any], **kwargs: Any) -> Any:
+  def _record(self, create: Callable[..., Variable], **kwargs: Any) -> Variable:
     # A tensor from inside a cond cannot initialise a variable; its value can.
     initial = kwargs["initial_value"]
-    if isinstance(initial, tf_compat.Tensor) and tf_compat.control_flow_scope():
+    if isinstance(initial, Tensor) and tf_compat.control_flow_scope():
       known = tensor_util.constant_value(initial)
       kwargs["initial_value"] = initial if known is None else known
     variable = create(**kwargs)
@@ -43,9 +46,9 @@ class SharedVariables:
 
   @contextlib.contextmanager
   def _replaying(self) -> Iterator[None]:
-    taken: Dict[Any, int] = collections.Counter()
+    taken: Dict[Optional[str], int] = collections.Counter()
 
-    def replay(create: Callable[..., Any], **kwargs: Any) -> Any:
+    def replay(create: Callable[..., Variable], **kwargs: Any) -> Variable:
       name = kwargs["name"]
       taken[name] += 1
       if taken[name] > len(self._made[name]):
@@ -65,7 +68,7 @@ class SharedVariables:
         raise _unshared_error(name)
 
 
-def _unshared_error(name: Any) -> ValueError:
+def _unshared_error(name: Optional[str]) -> ValueError:
   return ValueError(
     "A function that is built twice (`loss_fn`, or an update for its flush) "
     f"made different variables named {name!r} each time. Make them beforehand, "

@@ -1,10 +1,11 @@
 """Finds the ops by which a user's function may write a variable."""
 
-from typing import Any, List
+from typing import List
 
-from tensorflow.python.framework import dtypes, ops
+from tensorflow.core.framework import node_def_pb2
 
 from ..base import tf_compat
+from ..base.aliases import DType, Graph, Operation, Tensor, Variable
 
 _CARRIERS = ("Switch", "Enter", "Identity")
 _READS = (
@@ -17,13 +18,13 @@ _READS = (
 )
 
 
-def is_reference(value: Any) -> bool:
+def is_reference(value: object) -> bool:
   """Whether `value` is a reference variable, or the tensor of one."""
   dtype = getattr(value, "dtype", None)
-  return isinstance(dtype, dtypes.DType) and dtype != dtype.base_dtype
+  return isinstance(dtype, DType) and dtype != dtype.base_dtype
 
 
-def since(start: ops.Operation, variable: Any) -> List[ops.Operation]:
+def since(start: Operation, variable: Variable) -> List[Operation]:
   """The ops made after `start`, in its graph, that may write `variable`."""
   graph = start.graph
   if not is_reference(variable):
@@ -43,7 +44,7 @@ def since(start: ops.Operation, variable: Any) -> List[ops.Operation]:
   return [op for op in found if op is not getattr(variable, "initializer", 0)]
 
 
-def _may_write(op: ops.Operation, tensor: tf_compat.Tensor) -> bool:
+def _may_write(op: Operation, tensor: Tensor) -> bool:
   if is_reference(tensor):
     takes_one = any(argument.is_ref for argument in op.op_def.input_arg)
     return takes_one and op.type not in _READS
@@ -51,7 +52,9 @@ def _may_write(op: ops.Operation, tensor: tf_compat.Tensor) -> bool:
   return _writes_handle(op.graph, op.node_def, inputs)
 
 
-def _writes_handle(graph: ops.Graph, node: Any, inputs: List[bool]) -> bool:
+def _writes_handle(
+  graph: Graph, node: node_def_pb2.NodeDef, inputs: List[bool]
+) -> bool:
   """Whether a `NodeDef`, or what it calls, writes the inputs marked True."""
   if not any(inputs) or node.op in _READS + _CARRIERS:
     return False

@@ -1,37 +1,17 @@
-"""What a stack of optimizers holds, and which stacks cannot be right.
-
-Other libraries' classes are known by name, so that none has to be imported.
-"""
+"""Who wraps an optimizer, and which stacks of them cannot be right."""
 
 import inspect
-from typing import Any, Iterator, Optional
+from typing import Iterator
 
 from tensorflow.python.training import optimizer
 
 from ..base import tf_compat
-
-LOSS_SCALE_OPTIMIZER = "MixedPrecisionLossScaleOptimizer"
-ACCUMULATING = "AccumulatingOptimizer"
+from . import wrapper
 
 
-def is_a(value: Any, class_name: str) -> bool:
-  return any(cls.__name__ == class_name for cls in type(value).__mro__)
-
-
-def is_scale_optimizer(opt: Any) -> bool:
+def is_scale_optimizer(opt: object) -> bool:
   """Whether `opt` is a loss-scale optimizer, ours or stock."""
-  return is_a(opt, LOSS_SCALE_OPTIMIZER)
-
-
-def layers(opt: optimizer.Optimizer) -> Iterator[optimizer.Optimizer]:
-  """Yields `opt` and every optimizer that it wraps, outermost first."""
-  found = [opt]
-  for layer in found:
-    yield layer
-    for value in vars(layer).values():
-      known = any(value is other for other in found)
-      if isinstance(value, optimizer.Optimizer) and not known:
-        found.append(value)
+  return wrapper.traits(opt).skips_by is not None
 
 
 def callers() -> Iterator[optimizer.Optimizer]:
@@ -48,19 +28,14 @@ def callers() -> Iterator[optimizer.Optimizer]:
     frame = frame.f_back
 
 
-def accumulator(opt: Any) -> Optional[Any]:
-  """The `AccumulatingOptimizer` in the stack `opt`, if there is one."""
-  if not isinstance(opt, optimizer.Optimizer):
-    return None
-  return next((o for o in layers(opt) if is_a(o, ACCUMULATING)), None)
+def under_scale_optimizer() -> bool:
+  """Whether a loss-scale optimizer is among the `callers`."""
+  return any(map(is_scale_optimizer, callers()))
 
 
 def scales_loss(opt: optimizer.Optimizer) -> bool:
   """Whether any optimizer in the stack `opt` has a loss scale."""
-  return any(
-    is_scale_optimizer(layer) or getattr(layer, "_has_loss_scale", False)
-    for layer in layers(opt)
-  )
+  return any(wrapper.traits(layer).scales_loss for layer in wrapper.layers(opt))
 
 
 def two_scales_error() -> ValueError:
@@ -79,13 +54,13 @@ def check_beside_window(opt: optimizer.Optimizer) -> None:
       "and pass `all_reduce=lambda ts: [hvd.allreduce(t, op=hvd.Sum) for t in "
       "ts]`."
     )
-  if is_a(opt, "SyncReplicasOptimizer"):
+  if tf_compat.is_a(opt, "SyncReplicasOptimizer"):
     raise ValueError(
       "SyncReplicasOptimizer takes every run for an update, so it cannot be "
       "stacked with AccumulatingOptimizer. Raise its `replicas_to_aggregate` "
       "instead, or use MultiWorkerMirroredStrategy or `all_reduce=`."
     )
-  if is_a(opt, "CrossShardOptimizer"):
+  if tf_compat.is_a(opt, "CrossShardOptimizer"):
     raise ValueError(
       "AccumulatingOptimizer has not been run on a TPU, so CrossShardOptimizer "
       "is refused. Train on CPUs or GPUs."
@@ -94,9 +69,9 @@ def check_beside_window(opt: optimizer.Optimizer) -> None:
 
 def check_inside_window(opt: optimizer.Optimizer) -> None:
   """Refuses a stack that an `AccumulatingOptimizer` cannot wrap."""
-  for layer in layers(opt):
+  for layer in wrapper.layers(opt):
     check_beside_window(layer)
-    if is_a(layer, ACCUMULATING):
+    if wrapper.traits(layer).windows is not None:
       raise ValueError(
         "`opt` already accumulates. Use one AccumulatingOptimizer, with the "
         "product of the two `steps`."

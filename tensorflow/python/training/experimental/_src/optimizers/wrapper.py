@@ -1,21 +1,61 @@
 """The base of our optimizer wrappers, which passes every call inward."""
 
-import contextlib
 import inspect
-from typing import Any, Callable, Iterator, List, Optional
+from typing import (
+  Any,
+  Callable,
+  Iterable,
+  Iterator,
+  List,
+  NamedTuple,
+  Optional,
+  Tuple,
+)
 
-from absl import logging
-from tensorflow.python.eager import context
-from tensorflow.python.framework import ops
 from tensorflow.python.training import optimizer
 
-from ..base import tf_compat
-from ..gradients import gradient_ops
-from . import nesting as stack
+from ..base import notes, tf_compat
+from ..base.aliases import (
+  Effect,
+  Loss,
+  MaybePair,
+  Number,
+  Pairs,
+  Policy,
+  PolicyLike,
+  Tensor,
+  Variable,
+  VarList,
+)
+
+
+class Traits(NamedTuple):
+  """What one optimizer does by itself, apart from those that it wraps.
+
+  Attributes:
+    windows: If it accumulates, its record of them; otherwise None.
+    scales_loss: Whether it has a loss scale.
+    skips_by: If it is a loss-scale optimizer, its policy.
+  """
+
+  windows: object = None
+  scales_loss: bool = False
+  skips_by: Optional[Policy] = None
+
+
+class Own(NamedTuple):
+  """A note on the pairs that `minimize` made, which nobody can feed."""
+
+  loss: Optional[Tensor]
 
 
 class Wrapper(optimizer.Optimizer):
-  """An optimizer around another, with the slots of that one and no others."""
+  """An optimizer around another, with the slots of that one and no others.
+
+  A subclass says what it does by overriding the methods with an underscore,
+  which keeps them out of the public surface. The rest of the library asks
+  through the functions of this module.
+  """
 
   def __init__(
     self, opt: optimizer.Optimizer, name: Optional[str] = None
@@ -30,20 +70,27 @@ class Wrapper(optimizer.Optimizer):
     """The optimizer that this one wraps."""
     return self._optimizer
 
-  def _around(self, opt: optimizer.Optimizer) -> "Wrapper":
-    """A wrapper like this one around `opt`, or itself if that cannot be."""
-    return self
+  def _traits(self) -> Traits:
+    return Traits()
+
+  def _with_loss_scale(self, loss_scale: PolicyLike) -> Optional["Wrapper"]:
+    """A wrapper like this one with a scale of its own, if it can have one."""
+    return None
+
+  def _without_loss_scale(self) -> Tuple[optimizer.Optimizer, Optional[Policy]]:
+    """See the function `without_loss_scale`."""
+    return self, None
 
   @tf_compat.no_autograph
   def compute_gradients(
     self,
-    loss: Any,
-    var_list: Any = None,
+    loss: Loss,
+    var_list: VarList = None,
     gate_gradients: int = optimizer.Optimizer.GATE_OP,
-    aggregation_method: Any = None,
+    aggregation_method: Optional[int] = None,
     colocate_gradients_with_ops: bool = False,
-    grad_loss: Any = None,
-  ) -> gradient_ops.Pairs:
+    grad_loss: Optional[Tensor] = None,
+  ) -> Pairs:
     """As stock. Gradients come unscaled, and if scaled, in float32 or wider."""
     return self._differentiate(
       lambda changed_loss: self._optimizer.compute_gradients(
@@ -57,23 +104,21 @@ class Wrapper(optimizer.Optimizer):
       loss,
     )
 
-  def _differentiate(
-    self, inner: Callable[[Any], gradient_ops.Pairs], loss: Any
-  ) -> gradient_ops.Pairs:
+  def _differentiate(self, inner: Callable[[Loss], Pairs], loss: Loss) -> Pairs:
     """Returns the gradients of `loss`; `inner` maps a loss to gradients."""
     return inner(loss)
 
   @tf_compat.no_autograph
   def apply_gradients(
     self,
-    grads_and_vars: Any,
-    global_step: Any = None,
+    grads_and_vars: Iterable[MaybePair],
+    global_step: Optional[Variable] = None,
     name: Optional[str] = None,
     *,
-    weight: Any = None,
-  ) -> Any:
+    weight: Optional[Number] = None,
+  ) -> Effect:
     """As stock; `weight` goes to an `AccumulatingOptimizer` inside."""
-    self._check_takes_weight(weight)
+    check_takes_weight(self._optimizer, weight)
     extra = {} if weight is None else {"weight": weight}
     return self._optimizer.apply_gradients(
       grads_and_vars, global_step=global_step, name=name, **extra
@@ -82,17 +127,17 @@ class Wrapper(optimizer.Optimizer):
   @tf_compat.no_autograph
   def minimize(
     self,
-    loss: Any,
-    global_step: Any = None,
-    var_list: Any = None,
+    loss: Loss,
+    global_step: Optional[Variable] = None,
+    var_list: VarList = None,
     gate_gradients: int = optimizer.Optimizer.GATE_OP,
-    aggregation_method: Any = None,
+    aggregation_method: Optional[int] = None,
     colocate_gradients_with_ops: bool = False,
     name: Optional[str] = None,
-    grad_loss: Any = None,
+    grad_loss: Optional[Tensor] = None,
     *,
-    weight: Any = None,
-  ) -> Any:
+    weight: Optional[Number] = None,
+  ) -> Effect:
     """As stock; `weight` is how many items `loss` is the mean of."""
     pairs = self.compute_gradients(
       loss,
@@ -102,37 +147,29 @@ class Wrapper(optimizer.Optimizer):
       colocate_gradients_with_ops=colocate_gradients_with_ops,
       grad_loss=grad_loss,
     )
-    return self._apply_own(loss, pairs, global_step, name, weight)
-
-  def _apply_own(
-    self, loss: Any, pairs: Any, global_step: Any, name: Any, weight: Any
-  ) -> Any:
-    """Applies gradients of `loss` that nobody else has seen."""
+    if self._traits().windows is not None:
+      own = Own(loss if isinstance(loss, Tensor) else None)
+      pairs = notes.attach(pairs, own)
     extra = {} if weight is None else {"weight": weight}
     return self.apply_gradients(pairs, global_step, name, **extra)
 
-  def _check_takes_weight(self, weight: Any) -> None:
-    if weight is not None and stack.accumulator(self._optimizer) is None:
-      raise ValueError(
-        "`weight` weighs micro-batches within a window, and this stack has "
-        "none. Wrap an AccumulatingOptimizer, or leave `weight` out."
-      )
-
-  def get_slot(self, var: Any, name: str) -> Any:
+  def get_slot(self, var: Variable, name: str) -> Optional[Variable]:
+    """The inner optimizer's slot."""
     return self._optimizer.get_slot(var, name)
 
   def get_slot_names(self) -> List[str]:
-    # A Checkpoint asks every optimizer, and refuses a slot that two list.
+    # A Checkpoint asks every optimizer, and refuses a slot that two list. It
+    # asks as a user does, so only the caller's name tells the two apart.
     frame: Any = inspect.currentframe()
     if tf_compat.lists_slots_to_save(frame.f_back.f_code.co_name):
       return []
     return self._optimizer.get_slot_names()
 
-  def variables(self) -> List[Any]:
+  def variables(self) -> List[Variable]:
     return list(self._optimizer.variables())
 
 
-def check_optimizer(opt: Any) -> None:
+def check_optimizer(opt: object) -> None:
   if not isinstance(opt, optimizer.Optimizer):
     raise ValueError(
       f'"opt" must be an instance of Optimizer, but got: {type(opt)}. Pass a '
@@ -140,39 +177,55 @@ def check_optimizer(opt: Any) -> None:
     )
 
 
-def check_replica_context() -> None:
-  if tf_compat.distribute.in_cross_replica_context():
+def check_takes_weight(
+  opt: optimizer.Optimizer, weight: Optional[Number]
+) -> None:
+  if weight is not None and accumulator(opt) is None:
     raise ValueError(
-      "apply_gradients() must be called in a replica context. Call it through "
-      "`strategy.run` or `call_for_each_replica`."
+      "`weight` weighs micro-batches within a window, and this stack has "
+      "none. Wrap an AccumulatingOptimizer, or leave `weight` out."
     )
 
 
-@contextlib.contextmanager
-def as_if_unwrapped(outer_name_scope: str) -> Iterator[None]:
-  """Hides a `cond` from what is built inside it.
+def traits(opt: object) -> Traits:
+  """What `opt` does: a wrapper of ours, the stock one, or anything else."""
+  if isinstance(opt, Wrapper):
+    return opt._traits()
+  parts = tf_compat.stock_scale_parts(opt)
+  return Traits() if parts is None else Traits(None, True, parts[1])
 
-  Variables get the names that they would have outside, and no op that cannot
-  be fetched is left in a collection.
+
+def layers(opt: optimizer.Optimizer) -> Iterator[optimizer.Optimizer]:
+  """Yields `opt` and every optimizer that it wraps, outermost first."""
+  found = [opt]
+  for layer in found:
+    yield layer
+    for value in vars(layer).values():
+      known = any(value is other for other in found)
+      if isinstance(value, optimizer.Optimizer) and not known:
+        found.append(value)
+
+
+def accumulator(opt: object) -> Optional[optimizer.Optimizer]:
+  """The `AccumulatingOptimizer` in the stack `opt`, if there is one."""
+  if not isinstance(opt, optimizer.Optimizer):
+    return None
+  return next((o for o in layers(opt) if traits(o).windows is not None), None)
+
+
+def with_loss_scale(opt: object, loss_scale: PolicyLike) -> Optional[Wrapper]:
+  """An optimizer like `opt` with a scale of its own, if it can have one."""
+  return opt._with_loss_scale(loss_scale) if isinstance(opt, Wrapper) else None
+
+
+def without_loss_scale(
+  opt: optimizer.Optimizer,
+) -> Tuple[optimizer.Optimizer, Optional[Policy]]:
+  """The stack `opt` without its loss-scale optimizer, and that one's policy.
+
+  A subclass of a loss-scale optimizer stays, since its overrides would be lost.
   """
-  if context.executing_eagerly():
-    yield
-    return
-  graph = ops.get_default_graph()
-  train_ops = graph.get_collection_ref(ops.GraphKeys.TRAIN_OP)
-  summaries = graph.get_collection_ref(ops.GraphKeys.SUMMARIES)
-  train_op_count, summary_count = len(train_ops), len(summaries)
-  with graph.name_scope(outer_name_scope):
-    yield
-  if summaries[summary_count:]:
-    logging.warning(
-      "Summaries made during an update cannot be fetched, and are dropped: "
-      "%s. Assign the value to a variable, and summarise that.",
-      [summary.name for summary in summaries[summary_count:]],
-    )
-  del train_ops[train_op_count:], summaries[summary_count:]
-
-
-def add_train_op(op: Any) -> None:
-  if not context.executing_eagerly():
-    ops.add_to_collection(ops.GraphKeys.TRAIN_OP, op)
+  if isinstance(opt, Wrapper):
+    return opt._without_loss_scale()
+  is_plain = type(opt).__name__ == tf_compat.STOCK_SCALE_OPTIMIZER
+  return (is_plain and tf_compat.stock_scale_parts(opt)) or (opt, None)

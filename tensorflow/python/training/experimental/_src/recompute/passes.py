@@ -15,9 +15,8 @@ from tensorflow.python.ops import (
 )
 
 from ..base import tf_compat
+from ..base.aliases import Operation, Tensor
 from ..graph import ancestry, writes
-
-Op = Any  # An Operation.
 
 # Only TensorFlow's own arithmetic is copied. Elsewhere "not stateful" is no
 # promise: custom ops communicate, and function calls hide anything.
@@ -59,13 +58,13 @@ _MERGES = ("Merge", "RefMerge")
 _BACK_EDGES = ("NextIteration", "RefNextIteration")
 
 
-def parents(op: Op) -> List[Op]:
+def parents(op: Operation) -> List[Operation]:
   return [tensor.op for tensor in op.inputs] + list(op.control_inputs)
 
 
-def _in_order(unordered: Set[Op]) -> List[Op]:
+def _in_order(unordered: Set[Operation]) -> List[Operation]:
   """The order of creation, mended where an op was given a younger input."""
-  order: List[Op] = []
+  order: List[Operation] = []
   seen = set()
   newest_first = sorted(unordered, key=tf_compat.op_id, reverse=True)
   stack = [(op, False) for op in newest_first]
@@ -80,7 +79,7 @@ def _in_order(unordered: Set[Op]) -> List[Op]:
   return order
 
 
-def is_pure(op: Op) -> bool:
+def is_pure(op: Operation) -> bool:
   """Whether `op` only maps the values of its inputs to its outputs."""
   return (
     op.type in _ARITHMETIC
@@ -93,7 +92,7 @@ def is_pure(op: Op) -> bool:
   )
 
 
-def loop_of(op: Op) -> Any:
+def loop_of(op: Operation) -> Any:
   """The innermost v1 `while_loop` around `op`, or None."""
   context = tf_compat.flow_context(op)
   return control_flow_util.GetContainingWhileContext(context)
@@ -116,10 +115,10 @@ class Passes:
 
   def __init__(
     self,
-    start: Op,
-    ys: Sequence[Op],
-    gradients: Sequence[Op],
-    updated: Sequence[Any],
+    start: Operation,
+    ys: Sequence[Operation],
+    gradients: Sequence[Operation],
+    updated: Sequence[Tensor],
   ):
     """`updated` lists the variables whose update can be made to wait."""
     self.start = start
@@ -139,7 +138,7 @@ class Passes:
       and loop_of(op) is loop
       and op.type not in ENTRANCES
     }
-    self.constant: Set[Op] = set()
+    self.constant: Set[Operation] = set()
     for op in self.forward:
       if op.type in SHAPE_READERS or (
         (is_pure(op) or op.type in ENTRANCES)
@@ -167,7 +166,7 @@ class Passes:
       if tensor.op in forward
     ]
 
-  def _changing_ops(self, updated: Sequence[Any]) -> Set[Op]:
+  def _changing_ops(self, updated: Sequence[Tensor]) -> Set[Operation]:
     """Ops whose output may be a buffer that is overwritten during the run.
 
     Reading a reference variable makes no copy. A write that uses these
@@ -182,7 +181,7 @@ class Passes:
       getattr(u, "op", u) for u in collection(ops.GraphKeys.UPDATE_OPS)
     ]
     for op in ancestry.ancestors(
-      [*self.forward, *(u for u in updates if isinstance(u, ops.Operation))]
+      [*self.forward, *(u for u in updates if isinstance(u, Operation))]
     ):
       if op.type not in ENTRANCES and any(map(writes.is_reference, op.outputs)):
         written = op.outputs[0]
@@ -212,7 +211,7 @@ class Passes:
     return changing
 
 
-def _values_read(op: Op) -> Sequence[tf_compat.Tensor]:
+def _values_read(op: Operation) -> Sequence[Tensor]:
   """The inputs that matter: batch norm in training ignores its averages."""
   if op.type in ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"):
     attrs = op.node_def.attr
@@ -222,12 +221,12 @@ def _values_read(op: Op) -> Sequence[tf_compat.Tensor]:
   return op.inputs
 
 
-def _cond_depths(order: Sequence[Op]) -> Dict[Op, int]:
+def _cond_depths(order: Sequence[Operation]) -> Dict[Operation, int]:
   """How many v1 `cond`s decide whether each op runs.
 
   Contexts do not tell: the gradient of a branch is built outside of it.
   """
-  depth: Dict[Op, int] = {}
+  depth: Dict[Operation, int] = {}
   for op in order:
     above = [depth[p] for p in parents(op) if p.type not in _BACK_EDGES]
     depth[op] = max(above, default=0)

@@ -14,9 +14,9 @@ from typing import Dict, Iterable, List, Optional, Sequence, Set, Tuple
 
 import numpy as np
 
-from . import sizes as recompute_sizes
+from . import sizes
 
-Activation = recompute_sizes.Activation
+Activation = sizes.Activation
 Plan = List[List[Activation]]
 
 _MAX_CUTS = 512  # The search is quadratic in the places where it may cut.

@@ -2,31 +2,29 @@
 
 import collections
 import contextlib
-from typing import Any, Dict, Iterator, List, Optional, Sequence, Set
+from typing import Dict, Iterator, List, Optional, Sequence, Set
 
 from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, control_flow_ops, math_ops
 
 from ..base import tf_compat
-from . import passes as recompute_graph
-from . import plan as recompute_plan
-
-Op = Any  # An Operation.
-Tensor = Any
+from ..base.aliases import Operation, Tensor
+from . import passes as passes_lib
+from . import plan as plan_lib
 
 # Dropout draws, stretches, shifts and compares.
 _MASK_DEPTH = 4
 
 
 def rewire(
-  passes: recompute_graph.Passes,
-  buffers: Dict[str, recompute_plan.Activation],
-  plan: recompute_plan.Plan,
-) -> List[Dict[Op, Op]]:
+  passes: passes_lib.Passes,
+  buffers: Dict[str, plan_lib.Activation],
+  plan: plan_lib.Plan,
+) -> List[Dict[Operation, Operation]]:
   """Carries out `plan`; returns each segment's copies, by their originals."""
   index_of = {a: index for index, segment in enumerate(plan) for a in segment}
   segment_of = {n: index_of[a] for n, a in buffers.items() if a in index_of}
-  readers: List[List[Op]] = [[] for _ in plan]
+  readers: List[List[Operation]] = [[] for _ in plan]
   reads = collections.defaultdict(list)
   needed = set()
   for op, slot in passes.reads:
@@ -35,16 +33,16 @@ def rewire(
     if name in segment_of:
       readers[segment_of[name]].append(op)
       needed.add(name)
-  originals: List[List[Op]] = [[] for _ in plan]
+  originals: List[List[Operation]] = [[] for _ in plan]
   for op in reversed(passes.forward):
     for index in {segment_of[t.name] for t in op.outputs if t.name in needed}:
       originals[index].append(op)
       needed.update(t.name for t in op.inputs if t.name in segment_of)
   stages = _Stages(passes, readers)
 
-  copies: List[Dict[Op, Op]] = [{} for _ in plan]
+  copies: List[Dict[Operation, Operation]] = [{} for _ in plan]
   late: Dict[str, Tensor] = {}
-  waits: List[Op] = []
+  waits: List[Operation] = []
   trigger = None
   for index in reversed(range(len(plan))):
     newest = stages.last_gradient(index + 1)
@@ -76,21 +74,21 @@ class _Stages:
   i, which cannot depend on it, so rewiring makes no cycle.
   """
 
-  def __init__(self, passes: recompute_graph.Passes, readers: List[List[Op]]):
+  def __init__(self, passes: passes_lib.Passes, readers: List[List[Operation]]):
     self._certain = passes.certain
     self._children = collections.defaultdict(list)
-    self._depth: Dict[Op, int] = {}
+    self._depth: Dict[Operation, int] = {}
     loops = collections.defaultdict(list)
     for op in passes.backward:
-      above = recompute_graph.parents(op)
+      above = passes_lib.parents(op)
       self._depth[op] = 1 + max(
         (self._depth.get(p, 0) for p in above), default=0
       )
       for parent in above:
         self._children[parent].append(op)
-      loops[recompute_graph.loop_of(op)].append(op)
-    loops.pop(recompute_graph.loop_of(passes.start), None)
-    self._stage: Dict[Op, int] = {}
+      loops[passes_lib.loop_of(op)].append(op)
+    loops.pop(passes_lib.loop_of(passes.start), None)
+    self._stage: Dict[Operation, int] = {}
     for index, first in enumerate([*readers, passes.backward]):
       stack = list(first)
       while stack:
@@ -99,8 +97,8 @@ class _Stages:
           self._stage[op] = index
           stack += self._children[op]
           # An inner loop stalls until all of its inputs have come.
-          stack += loops.pop(recompute_graph.loop_of(op), [])
-    self.ops: List[List[Op]] = [[] for _ in range(len(readers) + 1)]
+          stack += loops.pop(passes_lib.loop_of(op), [])
+    self.ops: List[List[Operation]] = [[] for _ in range(len(readers) + 1)]
     self._handed = collections.defaultdict(list)
     for op in passes.backward:
       self.ops[self._stage[op]].append(op)
@@ -110,7 +108,7 @@ class _Stages:
           if tensor.op in self._certain and tensor.op.type != "Const":
             self._handed[stage].append(tensor)
 
-  def ends(self, index: int) -> List[Op]:
+  def ends(self, index: int) -> List[Operation]:
     """Ops that finish a stage. Left to lag, they would hold its buffers."""
     work = [
       op
@@ -118,7 +116,7 @@ class _Stages:
       if op in self._certain
       and op.inputs
       and any(t.dtype.is_floating for t in op.outputs)
-      and recompute_graph.is_pure(op)
+      and passes_lib.is_pure(op)
     ]
     inside = set(work)
     return [op for op in work if inside.isdisjoint(self._children[op])]
@@ -130,14 +128,14 @@ class _Stages:
 
 
 @contextlib.contextmanager
-def _on_device_of(op: Op) -> Iterator[None]:
+def _on_device_of(op: Operation) -> Iterator[None]:
   graph = op.graph
   with graph.colocate_with(None, ignore_existing=True), graph.device(None):
     with graph.device(op.device):
       yield
 
 
-def _one_after(waits: Sequence[Op], trigger: Optional[Tensor]) -> Tensor:
+def _one_after(waits: Sequence[Operation], trigger: Optional[Tensor]) -> Tensor:
   """A scalar 1 that no compiler can know before `trigger` has its value.
 
   XLA drops control edges, and would merge each copy with its original.
@@ -156,16 +154,16 @@ class _Copier:
 
   def __init__(
     self,
-    passes: recompute_graph.Passes,
-    buffers: Dict[str, recompute_plan.Activation],
+    passes: passes_lib.Passes,
+    buffers: Dict[str, plan_lib.Activation],
     one: Tensor,
   ):
     self._passes, self._buffers, self._one = passes, buffers, one
     self._copied: Dict[str, Tensor] = {}
-    self._behind_gate: Set[Op] = set()
+    self._behind_gate: Set[Operation] = set()
     self.gated: Dict[str, Tensor] = {}
 
-  def copy(self, op: Op, dropped: Sequence[Tensor]) -> Op:
+  def copy(self, op: Operation, dropped: Sequence[Tensor]) -> Operation:
     """Copies `op`; later copies read it in place of the `dropped` outputs."""
     with _on_device_of(op):
       if not any(self._late(t).op in self._behind_gate for t in op.inputs):
@@ -194,7 +192,7 @@ class _Copier:
   def _late(self, tensor: Tensor) -> Tensor:
     return self._copied.get(tensor.name, self.gated.get(tensor.name, tensor))
 
-  def _gate_an_input(self, op: Op) -> None:
+  def _gate_an_input(self, op: Operation) -> None:
     """Multiplies the largest input that is not a weight or a shape by one."""
     choices = [
       t
@@ -218,7 +216,7 @@ def _is_fed(tensor: Tensor) -> bool:
   return tensor.op.type == "Placeholder"
 
 
-def _delay_mask(passes: recompute_graph.Passes, op: Op) -> None:
+def _delay_mask(passes: passes_lib.Passes, op: Operation) -> None:
   """Makes a forward cast of a mask wait for the tensor that it will scale.
 
   A dropout mask depends on no activation, so every layer's would be cast to
@@ -238,7 +236,7 @@ def _delay_mask(passes: recompute_graph.Passes, op: Op) -> None:
           tf_compat.add_control_input(op, other)
 
 
-def _is_drawn(op: Op, depth: int) -> bool:
+def _is_drawn(op: Operation, depth: int) -> bool:
   """Whether a random op lies at most `depth` ops before `op`."""
   return "Random" in op.type or (
     depth > 0 and any(_is_drawn(t.op, depth - 1) for t in op.inputs)
@@ -246,14 +244,14 @@ def _is_drawn(op: Op, depth: int) -> bool:
 
 
 def waits_for_copies(
-  passes: recompute_graph.Passes, copies: List[Dict[Op, Op]]
-) -> Dict[Optional[Op], List[Op]]:
+  passes: passes_lib.Passes, copies: List[Dict[Operation, Operation]]
+) -> Dict[Optional[Operation], List[Operation]]:
   """For each forward op, ops that end once all copies downstream of it have.
 
   The key None stands for any op.
   """
   first = {op: len(copies) for op in passes.forward}
-  done: List[List[Op]] = [[]]
+  done: List[List[Operation]] = [[]]
   for index in reversed(range(len(copies))):
     done.insert(0, [control_flow_ops.group(*copies[index].values(), *done[0])])
     first.update(dict.fromkeys(copies[index], index))

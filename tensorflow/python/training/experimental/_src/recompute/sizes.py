@@ -4,9 +4,9 @@ from typing import Dict, List, Sequence, Set
 
 from tensorflow.python.ops import control_flow_util
 
-from ..base import tf_compat
+from ..base.aliases import Operation, Tensor
 from ..graph import writes
-from . import passes as recompute_graph
+from . import passes as passes_lib
 
 # The length assumed for a dimension that is unknown until the run.
 GUESS = 32
@@ -30,25 +30,25 @@ class Activation:
     pinned: Whether it must be kept, if it is needed at all.
   """
 
-  def __init__(self, tensor: tf_compat.Tensor, position: int, elements: float):
+  def __init__(self, tensor: Tensor, position: int, elements: float):
     self.tensor, self.position, self.elements = tensor, position, elements
     self.size = 0
     self.readers: List[Activation] = []
     self.guessed = self.saved = self.pinned = False
 
 
-def activations(passes: recompute_graph.Passes) -> Dict[str, Activation]:
+def activations(passes: passes_lib.Passes) -> Dict[str, Activation]:
   """Maps the name of each forward tensor to its buffer, in forward order."""
   found: Dict[str, Activation] = {}
-  resident: Set[recompute_graph.Op] = set()
+  resident: Set[Operation] = set()
   for position, op in enumerate(passes.forward):
     inputs = [
       t for t in op.inputs if t.name in found
     ]  # Not a loop's back edge.
     sources = [found[t.name] for t in inputs]
-    is_view = op.type in recompute_graph.VIEWS
+    is_view = op.type in passes_lib.VIEWS
     if op.type in _RESIDENT or (
-      op.type in recompute_graph.VIEWS + recompute_graph.ENTRANCES
+      op.type in passes_lib.VIEWS + passes_lib.ENTRANCES
       and op.inputs[0].op in resident
     ):
       resident.add(op)
@@ -83,20 +83,20 @@ def activations(passes: recompute_graph.Passes) -> Dict[str, Activation]:
   return found
 
 
-def _in_inner_loop(op: recompute_graph.Op, start: recompute_graph.Op) -> bool:
+def _in_inner_loop(op: Operation, start: Operation) -> bool:
   """Whether `op` leaves a value per iteration for one backward pass."""
-  loop = recompute_graph.loop_of(op)
+  loop = passes_lib.loop_of(op)
   return not control_flow_util.IsLoopExit(op) and not (
-    control_flow_util.IsContainingContext(recompute_graph.loop_of(start), loop)
+    control_flow_util.IsContainingContext(passes_lib.loop_of(start), loop)
   )
 
 
-def _is_reserve(tensor: tf_compat.Tensor) -> bool:
+def _is_reserve(tensor: Tensor) -> bool:
   """Fused batch norm's last output has no shape, and is empty on a CPU."""
   return tensor.op.type == "FusedBatchNormV3" and tensor.value_index == 5
 
 
-def _known(tensor: tf_compat.Tensor) -> int:
+def _known(tensor: Tensor) -> int:
   """The product of the known dimensions."""
   product = 1
   for length in tensor.shape.as_list():
@@ -105,8 +105,8 @@ def _known(tensor: tf_compat.Tensor) -> int:
 
 
 def _elements(
-  tensor: tf_compat.Tensor,
-  inputs: Sequence[tf_compat.Tensor],
+  tensor: Tensor,
+  inputs: Sequence[Tensor],
   sources: Sequence[Activation],
 ) -> float:
   """How many numbers `tensor` holds.

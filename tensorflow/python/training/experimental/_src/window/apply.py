@@ -1,30 +1,32 @@
 """The user's part of an update: `transform`, the optimizer, `on_update`."""
 
-from typing import Any, Callable, Sequence
+from typing import Callable, List, Optional, Sequence
 
-from tensorflow.python.framework import ops
 from tensorflow.python.ops import (
   control_flow_ops,
 )
 from tensorflow.python.util import nest
 
 from ..base import tf_compat
+from ..base.aliases import Effect, Effects, Operation, Pair, Transform, Variable
 from ..distribute import replicas
-from ..gradients import gradient_ops
+from ..gradients import pairs as pairs_lib
 from ..graph import branching
-from . import global_step as step_count
-from . import micro_batch as intake
+from . import global_step as global_step_lib
+
+# Maps pairs and the global step to the op that applies them.
+Function = Callable[[List[Pair], Optional[Variable]], Effect]
 
 
 def transformed(
-  transforms: Sequence[Callable[..., Any]], pairs: gradient_ops.Pairs
-) -> gradient_ops.Pairs:
+  transforms: Sequence[Transform], pairs: List[Pair]
+) -> List[Pair]:
   """Runs the transforms; returns the pairs that still have a gradient."""
   known = {id(variable) for _, variable in pairs}
   for transform in transforms:
     result = transform(list(pairs))
     try:
-      pairs = [pair for pair in intake.converted(result) if pair[0] is not None]
+      pairs = pairs_lib.present(pairs_lib.converted(result))
       if not known.issuperset(id(variable) for _, variable in pairs):
         raise ValueError("It returned a variable that it was not given.")
     except (TypeError, ValueError) as error:
@@ -35,30 +37,28 @@ def transformed(
   return pairs
 
 
-def apply(
-  optimizer: Any,
-  pairs: gradient_ops.Pairs,
-  global_step: Any,
+def once(
+  apply_fn: Function,
+  pairs: List[Pair],
+  global_step: Optional[Variable],
   where: replicas.Replicas,
-) -> Any:
+) -> Effect:
   """Applies `pairs`, and adds exactly 1 to `global_step` whoever does it."""
-  return step_count.counted(
-    lambda: where.apply_once(
-      lambda: optimizer.apply_gradients(list(pairs), global_step=global_step)
-    ),
+  return global_step_lib.counted(
+    lambda: where.apply_once(lambda: apply_fn(list(pairs), global_step)),
     global_step,
     where.uses_servers,
   )
 
 
-def on_update_op(on_update: Any) -> Any:
-  """Calls `on_update`, and refuses a result that would not run in its turn."""
+def on_update_op(on_update: Callable[[], Effects]) -> Effect:
+  """Calls `on_update`, and refuses a result that would run out of order."""
   if not tf_compat.in_session_graph():
     return branching.group(on_update())
   marker = control_flow_ops.no_op()
   result = [x for x in nest.flatten(on_update()) if x is not None]
   tops = [getattr(x, "op", x) for x in result]
-  tops = [op for op in tops if isinstance(op, ops.Operation)]
+  tops = [op for op in tops if isinstance(op, Operation)]
   tops += [c for op in tops if op.type == "NoOp" for c in op.control_inputs]
   older = [
     op

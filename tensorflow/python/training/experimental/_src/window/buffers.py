@@ -1,85 +1,93 @@
 """Everything that an open window holds, on every local replica."""
 
-from typing import Any, List, Sequence
+from typing import Callable, List, Sequence, TypeVar, Union
 
-from tensorflow.python.framework import dtypes, ops, tensor_shape
+from tensorflow.python.framework import dtypes, tensor_shape
 
 from ..base import tf_compat
+from ..base.aliases import Effect, Variable
 from ..distribute import replicas
-from ..gradients import gradient_ops
-from . import dynamic_embedding, state, sums
-from . import micro_batch as intake
+from ..gradients import gradient_ops, weighting
+from ..gradients.totals import Totals
+from . import dynamic_embedding, layout, micro_batch, state, sums
 
-
-def terms(batch: intake.MicroBatch, replica_count: int) -> List[Any]:
-  """(value, weighting) for each sum: the gradients, tallies, then weight."""
-  plain = sums.Weighting()
-  weighting = sums.Weighting(batch.weight, batch.scale)
-  found = [(gradient, weighting) for gradient, _ in batch.pairs]
-  if batch.weight is None:
-    # Unweighted replicas add up, so together they count as one.
-    counts = plain
-    weight = ops.convert_to_tensor(1 / replica_count, dtypes.float64)
-  else:
-    counts = sums.Weighting(sums.is_counted(batch.weight, dtypes.float64))
-    weight = batch.weight
-  found += [(tally.value, counts) for tally in batch.tallies]
-  return [*found, (weight, plain)]
+T = TypeVar("T")
+_Sum = Union[sums.DenseSum, sums.SparseSum]
 
 
 class Buffers:
-  """One running sum for each of a micro-batch's `terms`."""
+  """One running sum for each gradient and statistic, and one for the weight."""
 
   def __init__(
-    self, store: state.State, where: replicas.Replicas, like: intake.MicroBatch
+    self, store: state.State, where: replicas.Replicas, summed: layout.Layout
   ) -> None:
     self._replicas = where
-    self._sums = [_gradient_sum(store, *pair) for pair in like.pairs]
-    for owner, value, _ in like.tallies:
-      self._sums.append(
-        sums.DenseSum(
-          store, owner, "tally", value.shape, value.dtype, device_of(owner)
-        )
+    self._gradients: List[_Sum] = [
+      _sparse_sum(store, v) if summed.is_sparse(v) else _dense_sum(store, v)
+      for v in summed.variables
+    ]
+    self._statistics = [
+      sums.DenseSum(
+        store,
+        owner,
+        "tally",  # A key of checkpoint format 1.
+        value.shape,
+        value.dtype,
+        tf_compat.device_of(owner),
       )
+      for owner, value, _ in summed.statistics
+    ]
     scalar = tensor_shape.TensorShape([])
-    home = device_of(like.pairs[0][1])
-    self._sums.append(
-      sums.DenseSum(store, None, "weight", scalar, dtypes.float64, home)
+    self._weight = sums.DenseSum(
+      store, None, "weight", scalar, dtypes.float64, summed.home()
     )
 
-  def add(self, batches: Sequence[intake.MicroBatch]) -> List[Any]:
+  def add(
+    self, batches: Sequence[micro_batch.MicroBatch]
+  ) -> List[List[Effect]]:
     """The ops that add each local replica's micro-batch."""
-    added = []
-    for i, batch in enumerate(batches):
-      with self._replicas.on(i):
-        for total, term in zip(self._sums, terms(batch, self._replicas.count)):
-          added.append(total.add(i, *term))
-    return added
 
-  def read(self) -> List[List[Any]]:
+    def add(i: int) -> List[Effect]:
+      terms = batches[i].terms(self._replicas.count)
+      gradients = zip(self._gradients, terms.values.gradients)
+      statistics = zip(self._statistics, terms.values.statistics)
+      return [
+        *(total.add(i, g, terms.of_gradients) for total, g in gradients),
+        *(total.add(i, s, terms.of_statistics) for total, s in statistics),
+        self._weight.add(i, terms.values.weight, weighting.Weighting()),
+      ]
+
+    return self._on_each(add)
+
+  def read(self) -> List[Totals]:
     """The sums of each local replica."""
-    return self._on_each(lambda total, i: total.read(i))
+    return self._on_each(
+      lambda i: Totals(
+        gradients=[total.read(i) for total in self._gradients],
+        statistics=[total.read(i) for total in self._statistics],
+        weight=self._weight.read(i),
+      )
+    )
 
-  def clear(self) -> List[List[Any]]:
-    return self._on_each(lambda total, i: total.clear(i))
+  def clear(self) -> List[List[Effect]]:
+    every: List[_Sum] = [*self._gradients, *self._statistics, self._weight]
+    return self._on_each(lambda i: [total.clear(i) for total in every])
 
-  def _on_each(self, fn: Any) -> List[List[Any]]:
+  def _on_each(self, fn: Callable[[int], T]) -> List[T]:
     results = []
     for i in range(len(self._replicas.devices)):
       with self._replicas.on(i):
-        results.append([fn(total, i) for total in self._sums])
+        results.append(fn(i))
     return results
 
 
-def device_of(variable: Any) -> str:
-  return tf_compat.components(variable)[0].device
+def _dense_sum(store: state.State, variable: Variable) -> sums.DenseSum:
+  dtype = gradient_ops.wide_dtype(variable.dtype)
+  device = tf_compat.device_of(variable)
+  return sums.DenseSum(store, variable, "sum", variable.shape, dtype, device)
 
 
-def _gradient_sum(store: state.State, gradient: Any, variable: Any) -> Any:
-  device = device_of(variable)
-  if not gradient_ops.is_sparse(gradient):
-    dtype = gradient_ops.wide_dtype(variable.dtype)
-    return sums.DenseSum(store, variable, "sum", variable.shape, dtype, device)
+def _sparse_sum(store: state.State, variable: Variable) -> sums.SparseSum:
   if tf_compat.in_xla_function():
     raise ValueError(
       f"The gradient of {variable.name} is sparse, and its sum changes size, "
@@ -87,13 +95,15 @@ def _gradient_sum(store: state.State, gradient: Any, variable: Any) -> Any:
       "make the gradient dense with `tf.convert_to_tensor`."
     )
   table = dynamic_embedding.table_of(variable)
-  part = tf_compat.slice_info(variable)
   if table is not None:
-    name = table.name
-  elif part:
+    id_dtype = dynamic_embedding.id_dtype(variable)
+    return sums.SparseSum(
+      store, variable, table.name, [None, table.dim], id_dtype
+    )
+  name, part = state.plain_name(variable), tf_compat.slice_info(variable)
+  if part:
     # Ids count from the part's start, so they suit this partitioning alone.
     bounds = "_".join(map(str, [*part.var_offset, *part.var_shape]))
     name = f"{part.full_name}/slice_{bounds}"
-  else:
-    name = state.plain_name(variable)
-  return sums.SparseSum(store, variable, name, gradient, device)
+  shape = variable.shape.as_list()
+  return sums.SparseSum(store, variable, name, shape, dtypes.int64)

@@ -1,17 +1,17 @@
-"""A window's bookkeeping: its counters, its loss scale, its limit on skips."""
+"""A window's counters, its loss scale, and its limit on skips."""
 
-from typing import Any, Optional, Sequence
+from typing import Any, Optional, Sequence, Union
 
 import numpy as np
 from tensorflow.python.framework import constant_op, dtypes, ops
 from tensorflow.python.ops import array_ops, math_ops
 
-from ... import loss_scale as loss_scale_lib
-from ..base import tf_compat
-from ..gradients import gradient_ops
+from ..base import notes, tf_compat
+from ..base.aliases import Effect, Effects, Gradient, Policy, Tensor, Variable
+from ..gradients import finiteness, gradient_ops
 from ..graph import branching
-from . import restoring, state
-from . import status as reports
+from . import restoring, state, status
+from . import settings as settings_lib
 
 _TOO_MANY_SKIPS = (
   "{} windows in a row were skipped because their gradients are not finite. "
@@ -22,21 +22,21 @@ _TOO_MANY_SKIPS = (
 )
 
 
-class Ledger:
+class Counters:
   """Counts micro-batches, updates and skips, and moves the loss scale."""
 
   def __init__(
     self,
     store: state.State,
     device: str,
-    loss_scale: Any,
-    max_skips: Optional[int],
-    accumulates: bool,
+    settings: settings_lib.Settings,
+    loss_scale: Optional[Policy],
   ) -> None:
     self._scale = loss_scale
-    self._max_skips = max_skips
-    self._micro_step = self._begun = None
-    if accumulates:
+    self._max_skips = settings.max_consecutive_skips
+    self._begun: Any = None
+    self._micro_step: Any = None
+    if settings.accumulates:
       self._begun = store.scalar("begun", dtypes.int64, device)
       self._micro_step = store.scalar("micro_step", dtypes.int64, device)
     self._in_a_row = store.scalar("consecutive_skips", dtypes.int64, device)
@@ -45,27 +45,27 @@ class Ledger:
     if loss_scale is not None:
       restoring.allow_absent(tf_compat.scale_weights(loss_scale))
 
-  def micro_step(self) -> tf_compat.Tensor:
+  def micro_step(self) -> Tensor:
     if self._micro_step is None:
       return array_ops.zeros([], dtypes.int64)
     return self._micro_step.read_value()
 
-  def read(self) -> reports.Counters:
-    return reports.Counters(
+  def read(self) -> status.Counters:
+    return status.Counters(
       micro_step=self.micro_step(),
       updates=self._updates.read_value(),
       skipped_updates=self._skipped.read_value(),
       loss_scale=array_ops.identity(self._scale() if self._scale else 1.0),
     )
 
-  def begin_micro_step(self) -> Any:
+  def begin_micro_step(self) -> Effect:
     return _add(self._begun, 1)
 
-  def begin_close(self, weight: tf_compat.Tensor) -> tf_compat.Tensor:
+  def begin_update(self, weight: Tensor) -> Tensor:
     """Returns `weight`, or NaN if an earlier run failed halfway.
 
-    Until it is cleared, the window counts as such itself, so that a close which
-    fails after its update cannot be applied again.
+    Until it is cleared, the window counts as such itself, so that an update
+    which fails after it has moved the weights cannot be applied again.
     """
     if self._begun is None:
       return weight
@@ -74,30 +74,30 @@ class Ledger:
     with branching.following([weight]):
       return branching.after([_add(self._begun, 1)], weight)
 
-  def count_micro_step(self) -> tf_compat.Tensor:
+  def count_micro_step(self) -> Tensor:
     """Counts a micro-batch, and returns how many the window then holds."""
     with branching.following([_add(self._micro_step, 1)]):
       return self.micro_step()
 
-  def judge(
-    self, occupied: Any, finite: Any, gradients: Sequence[Any]
-  ) -> tf_compat.Tensor:
+  def move_scale(
+    self, occupied: Tensor, finite: Tensor, gradients: Sequence[Gradient]
+  ) -> Tensor:
     """Moves the scale unless the window is empty; tells whether to apply."""
-    if self._scale is None:
+    scale = self._scale
+    if scale is None:
       return occupied
 
-    def move() -> tf_compat.Tensor:
-      if type(self._scale).update is loss_scale_lib.DynamicLossScale.update:
-        return branching.after([self._scale._record(finite)])  # No second test.
-      moved, good = self._scale.update(
-        list(map(gradient_ops.values, gradients))
+    def move() -> Tensor:
+      values = map(gradient_ops.values, gradients)
+      moved, good = scale.update(
+        notes.attach(values, finiteness.Tested(finite))
       )
       return branching.after([branching.group(moved)], good)
 
     return branching.cond(occupied, move, lambda: constant_op.constant(False))
 
-  def record(self, applied: Any, skipped: Any) -> Any:
-    """The op that counts a closed window's outcome."""
+  def record(self, applied: Tensor, skipped: Tensor) -> Effect:
+    """The op that counts an update as applied or skipped."""
     applied = math_ops.cast(applied, dtypes.int64)
     skipped = math_ops.cast(skipped, dtypes.int64)
     in_a_row = (self._in_a_row.read_value() + skipped) * (1 - applied)
@@ -109,23 +109,23 @@ class Ledger:
       ]
     )
 
-  def clear(self, sums_cleared: Any) -> Any:
+  def clear(self, sums_cleared: Effects) -> Effect:
     """The op that empties the window: its count, together with its sums."""
     counts = [v for v in (self._begun, self._micro_step) if v is not None]
     reset = [count.assign(0, read_value=False) for count in counts]
     return branching.group([reset, sums_cleared])
 
   def check_skips(
-    self, skipped: Any, owners: Sequence[Any], faults: Any
-  ) -> Any:
+    self, skipped: Tensor, owners: Sequence[Variable], faults: Tensor
+  ) -> Effect:
     """An op that fails the run at the limit, naming `owners` with `faults`."""
     if self._max_skips is None or tf_compat.in_xla_function():
       return None  # XLA drops assertions, and compiles no strings.
 
-    def fail() -> Any:
+    def fail() -> Effect:
       names = ops.convert_to_tensor([owner.name for owner in owners])
       return tf_compat.assert_op(
-        ~skipped,
+        math_ops.logical_not(skipped),
         [
           _TOO_MANY_SKIPS.format(self._max_skips),
           array_ops.boolean_mask(names, faults),
@@ -137,5 +137,5 @@ class Ledger:
     return branching.when(skipped & at_limit, fail)
 
 
-def _add(variable: Any, amount: Any) -> Any:
+def _add(variable: Variable, amount: Union[int, Tensor]) -> Effect:
   return variable.assign_add(amount, read_value=False)

@@ -4,27 +4,26 @@ There, the trainable variable is a `TrainableWrapper`: a stand-in that holds
 only the rows of one lookup, so its gradients cannot be summed by position.
 """
 
-from typing import Any, Tuple
+from typing import Any
 
 from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, math_ops
 
 from ..base import tf_compat
-from ..gradients import gradient_ops
+from ..base.aliases import DType, Gradient, IndexedSlices, Pair, Variable
 from ..graph import branching
-from ..optimizers import nesting as stack
 
 
-def table_of(variable: Any) -> Any:
+def table_of(variable: Variable) -> Any:
   """The table that `variable` stands in for; None for an ordinary variable."""
-  if not stack.is_a(tf_compat.components(variable)[0], "TrainableWrapper"):
+  if not tf_compat.is_a(tf_compat.components(variable)[0], "TrainableWrapper"):
     return None
   in_plain_graph = (
     tf_compat.in_session_graph()
     and not ops.get_default_graph().building_function
     and not tf_compat.distribute.has_strategy()
   )
-  if not in_plain_graph or stack.is_a(variable, "ShadowVariable"):
+  if not in_plain_graph or tf_compat.is_a(variable, "ShadowVariable"):
     raise ValueError(
       "Dynamic embeddings can be accumulated only from `embedding_lookup` in a "
       "Session's graph, with no strategy and no stock loss-scale optimizer "
@@ -33,18 +32,21 @@ def table_of(variable: Any) -> Any:
   return variable.params
 
 
-def by_id(gradient: gradient_ops.Gradient, stand_in: Any) -> Any:
+def id_dtype(stand_in: Variable) -> DType:
+  """The type in which a sum keeps the ids of this lookup's table."""
+  dtype = stand_in.ids.dtype.base_dtype
+  return dtypes.int64 if dtype.is_integer else dtype
+
+
+def by_id(gradient: Gradient, stand_in: Variable) -> IndexedSlices:
   """Turns the gradient of one lookup into a sparse gradient of its table."""
   ids = array_ops.reshape(stand_in.ids, [-1])
-  if ids.dtype.is_integer:
-    ids = math_ops.cast(ids, dtypes.int64)
+  ids = math_ops.cast(ids, id_dtype(stand_in))
   rows = ops.convert_to_tensor(gradient)  # As large as the lookup, no more.
-  return tf_compat.IndexedSlices(
-    array_ops.reshape(rows, [-1, stand_in.params.dim]), ids
-  )
+  return IndexedSlices(array_ops.reshape(rows, [-1, stand_in.params.dim]), ids)
 
 
-def as_pair(gradient: Any, variable: Any) -> Tuple[Any, Any]:
+def as_pair(gradient: Gradient, variable: Variable) -> Pair:
   """Pairs a merged gradient with its variable, or with a lookup of its rows."""
   table = table_of(variable)
   if table is None:

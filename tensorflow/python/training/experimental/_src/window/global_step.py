@@ -1,17 +1,18 @@
 """Makes `global_step` rise by exactly 1 per update, whoever adds that 1."""
 
-from typing import Any, Callable
+from typing import Callable, Optional
 
-from tensorflow.python.framework import ops, tensor_util
+from tensorflow.python.framework import tensor_util
 from tensorflow.python.ops import control_flow_ops, math_ops, state_ops
 
 from ..base import tf_compat
+from ..base.aliases import Operation, Variable
 from ..graph import ancestry, branching, writes
 
 _ADDS = ("AssignAdd", "AssignAddVariableOp")
 
 
-def check(global_step: Any) -> None:
+def check(global_step: object) -> None:
   is_variable = hasattr(global_step, "assign") or writes.is_reference(
     global_step
   )
@@ -22,8 +23,10 @@ def check(global_step: Any) -> None:
 
 
 def counted(
-  update: Callable[[], Any], global_step: Any, on_servers: bool
-) -> Any:
+  update: Callable[[], Operation],
+  global_step: Optional[Variable],
+  on_servers: bool,
+) -> Operation:
   """The op of `update()`, which may move the step by itself or ignore it.
 
   Other optimizers, threads and workers may move the step meanwhile, so the ops
@@ -51,7 +54,7 @@ def counted(
     return branching.group([state_ops.assign(copy, target) for copy in copies])
 
 
-def _adds_one(start: ops.Operation, op: ops.Operation) -> bool:
+def _adds_one(start: Operation, op: Operation) -> bool:
   """Whether `op` adds 1 in every run in which `start` runs."""
   return (
     op.type in _ADDS

@@ -1,168 +1,119 @@
 """Checks one micro-batch's arguments, and puts them in the window's form."""
 
-from typing import Any, Dict, List, Optional, Sequence
+from typing import Dict, Iterable, List, NamedTuple, Optional, Sequence
 
-import numpy as np
-from tensorflow.python.framework import dtypes, ops, tensor_util
+from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, check_ops, math_ops
 
-from ..base import arguments, tf_compat
-from ..gradients import gradient_ops
-from ..graph import branching
-from . import dynamic_embedding
-from . import layer_statistics as tallies
+from ..base import tf_compat
+from ..base.aliases import (
+  Effect,
+  Gradient,
+  IndexedSlices,
+  MaybePair,
+  Number,
+  Pair,
+  Tensor,
+  Variable,
+)
+from ..gradients import gradient_ops, weighting
+from ..gradients import pairs as pairs_lib
+from ..gradients.totals import Totals
+from . import dynamic_embedding, layer_statistics, layout
 
-_WEIGHT = "`weight` must be a finite scalar of at least 0"
-_STEPS = " or a scalar integer tensor"
+
+class Terms(NamedTuple):
+  """What a micro-batch adds to each sum, and how it is to be weighed."""
+
+  values: Totals
+  of_gradients: weighting.Weighting
+  of_statistics: weighting.Weighting
+
+  def weighed(self) -> Totals:
+    """The totals of a window that holds this micro-batch alone."""
+    gradients, statistics, weight = self.values
+    return Totals(
+      list(map(self.of_gradients.weigh, gradients)),
+      list(map(self.of_statistics.weigh, statistics)),
+      weight,
+    )
 
 
 class MicroBatch:
-  """What one replica adds to the window in one run.
+  """What one replica adds to the window in one run; see `Window.add`.
 
   Attributes:
-    pairs: One (gradient, variable) pair for each variable that has a gradient.
-    weight: A float64 scalar, or None.
-    scale: The loss scale that the gradients still hold, or None.
-    tallies: One for each owner.
-    loss: The loss, if the gradients are known to be its own; otherwise None.
+    statistics: One for each owner.
   """
 
   def __init__(
     self,
-    pairs: gradient_ops.Pairs,
-    weight: Any,
-    scale: Any,
-    statistics: Sequence[tallies.Tally],
-    loss: Any,
+    pairs: Iterable[MaybePair],
+    weight: Optional[Number],
+    scale: Optional[Tensor],
+    statistics: Sequence[layer_statistics.Statistic],
+    loss: Optional[Tensor],
   ) -> None:
-    self.pairs = _one_per_variable(pairs)
-    self.weight = weight
-    self.scale = scale
-    self.loss = loss
-    self.tallies = list(statistics)
+    given = pairs_lib.present(pairs_lib.converted(pairs))
+    self._weight = None if weight is None else weighting.checked_weight(weight)
+    self._pairs = _one_per_variable(given)
+    self._scale = scale
+    self._loss = loss
+    self.statistics = list(statistics)
 
-  def layout(self) -> Dict[int, str]:
-    """What the window needs a sum for: a description by variable, in order."""
-    found = {}
-    for gradient, variable in self.pairs:
-      kind = "sparse" if gradient_ops.is_sparse(gradient) else "dense"
-      found[id(variable)] = f"{variable.name} ({kind})"
-    found.update((id(t.owner), t.owner.name) for t in self.tallies)
-    return found
+  def variables(self) -> List[Variable]:
+    """Those that have a gradient, each once."""
+    return [variable for _, variable in self._pairs]
 
-  def match(self, layout: Dict[int, str]) -> None:
-    """Takes the order of an earlier `layout`, which it must agree with."""
-    differing = set(self.layout().items()) ^ set(layout.items())
-    if differing:
-      raise ValueError(
-        "Every call and replica must give one optimizer gradients for the same "
-        f"variables, but these differ: {sorted(d for _, d in differing)}. Pass "
-        "zeros in place of None, or make a second optimizer."
-      )
-    places = {key: i for i, key in enumerate(layout)}
-    self.pairs.sort(key=lambda pair: places[id(pair[1])])
-    self.tallies.sort(key=lambda tally: places[id(tally.owner)])
+  def sparse(self) -> List[Variable]:
+    """Those of `variables` whose gradient is sparse."""
+    return [v for g, v in self._pairs if gradient_ops.is_sparse(g)]
 
-  def inputs(self) -> List[Any]:
+  def sort_as(self, summed: layout.Layout) -> None:
+    """Takes the order of a layout that has the same variables."""
+    places = {id(owner): i for i, owner in enumerate(summed.owners())}
+    self._pairs.sort(key=lambda pair: places[id(pair[1])])
+    self.statistics.sort(key=lambda each: places[id(each.owner)])
+
+  def inputs(self) -> List[Effect]:
     """Tensors that cannot be computed if this micro-batch's input is bad."""
-    found = [self.weight, *(tally.value for tally in self.tallies)]
-    if self.loss is not None:
-      return [*found, self.loss]  # So each gradient is added, and freed, early.
-    for gradient, _ in self.pairs:
+    found: List[Effect] = [self._weight, *(s.value for s in self.statistics)]
+    if self._loss is not None:
+      return [
+        *found,
+        self._loss,
+      ]  # So each gradient is added, and freed, early.
+    for gradient, _ in self._pairs:
       found += [
         gradient_ops.values(gradient),
         getattr(gradient, "indices", None),
       ]
     return found
 
-
-def converted(grads_and_vars: Any) -> gradient_ops.Pairs:
-  """The pairs, with gradients as tensors; at least one is not None."""
-  pairs = []
-  for pair in grads_and_vars:
-    if not isinstance(pair, (tuple, list)) or len(pair) != 2:
-      raise ValueError(
-        f"`grads_and_vars` must hold (gradient, variable) pairs, got {pair!r}."
-      )
-    gradient, variable = pair
-    if not hasattr(variable, "assign"):
-      raise ValueError(
-        "`grads_and_vars` must hold (gradient, variable) pairs, in that order, "
-        f"and {variable!r} is not a variable."
-      )
-    if gradient is not None and not gradient_ops.is_sparse(gradient):
-      hint = variable.dtype.base_dtype
-      gradient = ops.convert_to_tensor(gradient, dtype_hint=hint)
-    pairs.append((gradient, variable))
-  if not pairs:
-    raise ValueError("No variables provided. `grads_and_vars` is empty.")
-  if all(gradient is None for gradient, _ in pairs):
-    raise ValueError(
-      f"No gradients provided for any variable: {[v.name for _, v in pairs]}. "
-      "Check that the loss depends on them, through ops that have gradients."
+  def terms(self, replica_count: int) -> Terms:
+    if self._weight is None:
+      # Unweighted replicas add up, so together they count as one.
+      weight = ops.convert_to_tensor(1 / replica_count, dtypes.float64)
+      counted = None
+    else:
+      weight = self._weight
+      counted = weighting.is_counted(weight, dtypes.float64)
+    return Terms(
+      Totals(
+        gradients=[gradient for gradient, _ in self._pairs],
+        statistics=[each.value for each in self.statistics],
+        weight=weight,
+      ),
+      of_gradients=weighting.Weighting(self._weight, self._scale),
+      of_statistics=weighting.Weighting(counted),
     )
-  return pairs
 
 
-def checked_weight(weight: Any) -> Optional[tf_compat.Tensor]:
-  """`weight` as a float64 scalar, which fails a run in which it is bad."""
-  if weight is None:
-    return None
-  if not tensor_util.is_tensor(weight):
-    array = np.asarray(weight)
-    if array.dtype.kind not in "iuf":
-      raise ValueError(f"{_WEIGHT}, got {weight!r}.")
-    weight = array.astype(np.float64)
-  weight = ops.convert_to_tensor(weight)
-  is_real = weight.dtype.is_floating or weight.dtype.is_integer
-  if not is_real or not weight.shape.is_compatible_with([]):
-    raise ValueError(f"{_WEIGHT}, got {weight!r}. Pass the number of items.")
-  known = tensor_util.constant_value(weight)
-  if known is not None and not 0 <= float(known) < np.inf:
-    raise ValueError(f"{_WEIGHT}, got {known}.")
-  weight = math_ops.cast(weight, dtypes.float64)
-  if known is not None:
-    return weight
-  return _checked_in_run(weight, (weight >= 0) & (weight < np.inf), _WEIGHT)
-
-
-def checked_steps(steps: Any) -> Any:
-  """`steps` as an int, or the tensor that it is. Makes no ops."""
-  if not tensor_util.is_tensor(steps):
-    return arguments.positive_int("steps", steps, _STEPS)
-  if not steps.dtype.is_integer or not steps.shape.is_compatible_with([]):
-    arguments.positive_int("steps", steps, _STEPS)
-  if isinstance(steps, tf_compat.Tensor):
-    known = tensor_util.constant_value(steps)
-    if known is not None:
-      arguments.positive_int("steps", int(known), _STEPS)
-  return steps
-
-
-def steps_in_run(steps: Any) -> Any:
-  """`steps` for one run, which fails if a schedule gives a bad value."""
-  if isinstance(steps, int):
-    return steps
-  value = math_ops.cast(ops.convert_to_tensor(steps), dtypes.int64)
-  return _checked_in_run(
-    value, value >= 1, "`steps` must be a scalar of at least 1"
-  )
-
-
-def _checked_in_run(value: Any, good: Any, message: str) -> tf_compat.Tensor:
-  if value.shape.ndims is None:
-    good = math_ops.reduce_all(good) & math_ops.equal(array_ops.rank(value), 0)
-  check = tf_compat.assert_op(good, [message + ", got", value])
-  return array_ops.reshape(branching.after([check], value), [])
-
-
-def _one_per_variable(pairs: gradient_ops.Pairs) -> gradient_ops.Pairs:
-  """Drops None, checks shapes, and adds up a repeated variable's gradients."""
+def _one_per_variable(pairs: List[Pair]) -> List[Pair]:
+  """Checks shapes, and adds up a repeated variable's gradients."""
   extended = tf_compat.distribute.get_strategy().extended
-  found: Dict[int, Any] = {}
+  found: Dict[int, Pair] = {}
   for gradient, variable in pairs:
-    if gradient is None:
-      continue
     variable = extended.value_container(variable)
     table = dynamic_embedding.table_of(variable)
     if table is None:
@@ -177,7 +128,7 @@ def _one_per_variable(pairs: gradient_ops.Pairs) -> gradient_ops.Pairs:
   return list(found.values())
 
 
-def _checked_gradient(gradient: Any, variable: Any) -> gradient_ops.Gradient:
+def _checked_gradient(gradient: Gradient, variable: Variable) -> Gradient:
   dtype = variable.dtype.base_dtype
   if not dtype.is_floating or not gradient.dtype.is_floating:
     raise ValueError(
@@ -204,7 +155,7 @@ def _checked_gradient(gradient: Any, variable: Any) -> gradient_ops.Gradient:
     values = math_ops.cast(values, gradient_ops.wide_dtype(dtype))
   if not gradient_ops.is_sparse(gradient):
     return values
-  return tf_compat.IndexedSlices(
+  return IndexedSlices(
     values,
     math_ops.cast(array_ops.reshape(gradient.indices, [-1]), dtypes.int64),
     ops.convert_to_tensor(variable.shape, dtypes.int64),

@@ -5,13 +5,14 @@ The names are a stored format; see docs/checkpoints.md.
 
 import contextlib
 import itertools
-from typing import Any, Callable, Iterator, List, Optional
+from typing import Callable, Iterator, List, Optional, Sequence
 
-from tensorflow.python.framework import dtypes, ops, tensor_shape
+from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, resource_variable_ops, variables
 from tensorflow.python.training.saving import saveable_object
 
 from ..base import tf_compat
+from ..base.aliases import DType, Effect, Tensor, TensorShape, Variable
 from ..distribute import replicas
 from ..graph import branching
 from . import restoring
@@ -20,12 +21,12 @@ from . import restoring
 _PREFIXES = ("tf_headroom", "prefixes")
 
 
-def checkpoint_key(variable: Any) -> str:
+def checkpoint_key(variable: Variable) -> str:
   info = tf_compat.slice_info(variable)
   return info.full_name if info else plain_name(variable)
 
 
-def plain_name(variable: Any) -> str:
+def plain_name(variable: Variable) -> str:
   return variable.name.rpartition(":")[0] or variable.name
 
 
@@ -42,9 +43,9 @@ class State(tf_compat.SlotKeeper):
   def __init__(self, name: str, where: replicas.Replicas, saved: bool) -> None:
     super().__init__()
     self.saved = saved
-    self.made: List[Any] = []
+    self.made: List[Variable] = []
     self._replicas = where
-    self._window: List[Any] = []
+    self._window: List[Variable] = []
     restoring.add_window(self._window, saved)
     graph = tf_compat.outer_graph()
     # Numbered apart from ops, whose names must not change a checkpoint's keys.
@@ -53,10 +54,10 @@ class State(tf_compat.SlotKeeper):
     self.prefix = next(prefix for prefix in numbered if prefix not in taken)
     taken.append(self.prefix)
 
-  def total(self, name: str, device: str) -> Any:
+  def total(self, name: str, device: str) -> Variable:
     """A count since training began, which is always saved."""
 
-    def zero() -> tf_compat.Tensor:
+    def zero() -> Tensor:
       # So `global_variables_initializer` sets up local variables too.
       local = [] if self.saved else [v.initializer for v in self._window]
       return branching.after(local, array_ops.zeros([], dtypes.int64))
@@ -66,7 +67,7 @@ class State(tf_compat.SlotKeeper):
     restoring.allow_absent([variable])
     return variable
 
-  def scalar(self, name: str, dtype: dtypes.DType, device: str) -> Any:
+  def scalar(self, name: str, dtype: DType, device: str) -> Variable:
     """A zero that belongs to the open window, once per process."""
     variable = self._make(
       name,
@@ -79,14 +80,14 @@ class State(tf_compat.SlotKeeper):
 
   def per_replica(
     self,
-    owner: Any,
+    owner: Optional[Variable],
     name: str,
-    empty: Callable[[], tf_compat.Tensor],
-    shape: tensor_shape.TensorShape,
-    pool: Callable[[], tf_compat.Tensor],
+    empty: Callable[[], Tensor],
+    shape: TensorShape,
+    pool: Callable[[], Tensor],
     device: str,
     owner_name: str = "",
-  ) -> List[Any]:
+  ) -> List[Variable]:
     """Part of the open window, as one variable per local replica.
 
     Args:
@@ -117,7 +118,9 @@ class State(tf_compat.SlotKeeper):
       return [preferred]
     return self._replicas.devices
 
-  def _add_to_window(self, variable: Any, owner: Any, name: str) -> None:
+  def _add_to_window(
+    self, variable: Variable, owner: Optional[Variable], name: str
+  ) -> None:
     self._window.append(variable)
     if self.saved:
       if owner is None:
@@ -128,11 +131,11 @@ class State(tf_compat.SlotKeeper):
   def _make(
     self,
     name: str,
-    initial_value: Callable[[], tf_compat.Tensor],
+    initial_value: Callable[[], Tensor],
     device: str,
     saved: bool,
-    shape: Optional[tensor_shape.TensorShape] = None,
-  ) -> Any:
+    shape: Optional[TensorShape] = None,
+  ) -> Variable:
     keys = ops.GraphKeys
     # Made directly, so that no strategy, getter or partitioner takes part.
     with at_top_level(), ops.device(None), ops.device(device):
@@ -149,10 +152,10 @@ class State(tf_compat.SlotKeeper):
   def _make_distributed(
     self,
     name: str,
-    empty: Callable[[], tf_compat.Tensor],
-    shape: tensor_shape.TensorShape,
-    pool: Callable[[], tf_compat.Tensor],
-  ) -> Any:
+    empty: Callable[[], Tensor],
+    shape: TensorShape,
+    pool: Callable[[], Tensor],
+  ) -> Variable:
     with at_top_level():
       variable = tf_compat.VariableV1(
         empty,
@@ -176,10 +179,10 @@ class _Pooled(saveable_object.SaveableObject):
 
   def __init__(
     self,
-    variable: Any,
+    variable: Variable,
     name: str,
-    pool: Callable[[], tf_compat.Tensor],
-    empty: Callable[[], tf_compat.Tensor],
+    pool: Callable[[], Tensor],
+    empty: Callable[[], Tensor],
   ) -> None:
     self._first, *self._others = tf_compat.components(variable)
     self._empty = empty
@@ -188,7 +191,9 @@ class _Pooled(saveable_object.SaveableObject):
     )
     super().__init__(self._first, [spec], name)
 
-  def restore(self, restored_tensors: Any, restored_shapes: Any) -> Any:
+  def restore(
+    self, restored_tensors: Sequence[Tensor], restored_shapes: object
+  ) -> Effect:
     emptied = [copy.assign(self._empty()) for copy in self._others]
     return branching.group([self._first.assign(restored_tensors[0]), emptied])
 

@@ -1,11 +1,15 @@
-"""What the wrappers report. Read fields by name: more may be added."""
+"""What the wrappers report. Read fields by name: more may be added.
 
-from typing import Any, NamedTuple, Optional
+A field holds a tensor, and once it has been fetched, a NumPy value.
+"""
+
+from typing import Any, Generic, NamedTuple, Optional, TypeVar
 
 from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 
 from ..base import tf_compat
+from ..base.aliases import Graph
 
 
 class Counters(NamedTuple):
@@ -30,17 +34,20 @@ class ScaleStatus(NamedTuple):
   loss_scale: Any
 
 
-class Published:
+T = TypeVar("T")
+
+
+class Published(Generic[T]):
   """A status, which is handed out only where its tensors can be used."""
 
-  def __init__(self, value: Any, conditional: bool = False) -> None:
+  def __init__(self, value: T, conditional: bool = False) -> None:
     """`conditional` marks an eager call that another wrapper may leave out."""
     self._value = value
     self._conditional = conditional
     self._scope = tf_compat.control_flow_scope()
     self._function = _function()
 
-  def get(self) -> Any:
+  def get(self) -> T:
     scope = self._scope
     if self._conditional or scope not in (None, tf_compat.control_flow_scope()):
       raise ValueError(
@@ -63,7 +70,7 @@ def not_built_error(what: str) -> ValueError:
   )
 
 
-def _function() -> Optional[ops.Graph]:
+def _function() -> Optional[Graph]:
   if context.executing_eagerly():
     return None
   graph = ops.get_default_graph()

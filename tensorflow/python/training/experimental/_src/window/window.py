@@ -1,223 +1,275 @@
-"""One optimizer's window in one graph, in the order in which it runs:
+"""The engine: it sums micro-batches, and updates when the window is full.
 
-accumulate, sum over replicas, divide, test for finiteness, transform, apply,
-`on_update`, clear.
+It knows no optimizer. A front end hands it gradients, and the function that
+applies them:
+
+    window = Window(settings.checked(steps=8), apply_fn, loss_scale)
+    window.build(variables)  # Optional: the first `add` does it.
+    scaled = window.scale_loss(loss)
+    pairs = zip(tf.gradients(scaled.loss, variables), variables)
+    run = window.add(pairs, weight=count, scale=scaled.factor)
 """
 
-from typing import Any, Callable, List, NamedTuple, Optional, Sequence
+from typing import Iterable, List, Optional, Sequence
 
 from absl import logging
-from tensorflow.python.framework import constant_op, dtypes
-from tensorflow.python.ops import array_ops, math_ops
+from tensorflow.python.framework import constant_op, dtypes, ops
 
 from ..base import tf_compat
-from ..distribute import all_reduce as exchange
-from ..distribute import replicas
-from ..gradients import finiteness, gradient_ops
-from ..graph import branching, shared_variables
-from ..optimizers import wrapper
-from . import apply as callbacks
-from . import buffers, dynamic_embedding, state, sums
-from . import counters as ledger
-from . import locking as turns
-from . import micro_batch as intake
+from ..base.aliases import (
+  Effect,
+  MaybePair,
+  Number,
+  Policy,
+  Tensor,
+  Variable,
+)
+from ..distribute import all_reduce, replicas
+from ..graph import branching, collected, shared_variables
+from ..optimizers import scaling
+from . import (
+  apply,
+  buffers,
+  counters,
+  dynamic_embedding,
+  layer_statistics,
+  layout,
+  locking,
+  micro_batch,
+  state,
+  status,
+  update,
+)
+from . import global_step as global_step_lib
+from . import settings as settings_lib
 
 
-class Settings(NamedTuple):
-  """The arguments of `AccumulatingOptimizer`, checked."""
+class Run:
+  """What one `add` built, for all replicas.
 
-  optimizer: Any
-  steps: Any
-  transforms: Sequence[Callable[..., Any]]
-  reduction: str
-  all_reduce: Optional[Callable[..., Any]]
-  on_update: Optional[Callable[[], Any]]
-  max_consecutive_skips: Optional[int]
-  name: str
+  Attributes:
+    window: The window that took the micro-batches. If each replica has one of
+      its own, as under Estimator, that is the first replica's.
+    op: The train op.
+    outcome: The tensor [applied, skipped], which every training run computes.
+    status: The outcome, and the counters as the run leaves them.
+    counters: In a Session's graph, reads that wait for nothing; else None.
+  """
+
+  def __init__(self, window: "Window", outcome: Tensor, name: str) -> None:
+    self.window = window
+    self.outcome = outcome
+    self.op = branching.group(outcome, name)
+    collected.add_train_op(self.op)
+    with branching.following([outcome]):
+      self.status = status.Status(outcome[0], outcome[1], *window.counters())
+    self.counters: Optional[status.Counters] = None
+    if tf_compat.outer_graph() is not None:
+      with ops.init_scope():
+        self.counters = window.counters()
 
 
 class Window:
-  """Makes the state, and in cross-replica context the ops that use it."""
+  """The window of one set of variables, in one graph or eagerly."""
 
   def __init__(
-    self, settings: Settings, loss_scale: Any, like: intake.MicroBatch
+    self,
+    settings: settings_lib.Settings,
+    apply_fn: apply.Function,
+    loss_scale: Optional[Policy] = None,
+    owner: Optional[object] = None,
   ) -> None:
-    self._settings = settings
-    self._variables = [variable for _, variable in like.pairs]
-    self._tallies = like.tallies
-    self._layout = like.layout()
-    self._global_step = None
-    self._name_scope = branching.name_scope()
-    self._shared = shared_variables.SharedVariables()
+    """Makes no ops and no variables.
 
-    devices = [buffers.device_of(variable) for variable in self._variables]
-    tables = [dynamic_embedding.table_of(v) for v in self._variables]
-    tables = [table for table in tables if table is not None]
-    self.replicas = replicas.Replicas(
-      devices + [device for table in tables for device in table.devices]
+    Args:
+      settings: The options.
+      apply_fn: Maps a window's (gradient, variable) pairs and the global step,
+        which it may ignore, to the op that applies them. Under a strategy it is
+        called on each replica, and the strategy sums nothing again.
+      loss_scale: The policy, which moves once per window.
+      owner: A trackable object. In a `tf.train.Checkpoint`, the state is its
+        child `window`.
+    """
+    self._settings = settings
+    self._apply_fn = apply_fn
+    self._loss_scale = loss_scale
+    self._owner = owner
+    self._global_step: Optional[Variable] = None
+    self._shared = shared_variables.SharedVariables()
+    self.built = False
+    self._layout: layout.Layout
+
+  def build(
+    self,
+    variables: Sequence[Variable],
+    sparse: Sequence[Variable] = (),
+    statistics: Sequence[layer_statistics.Statistic] = (),
+  ) -> None:
+    """Makes the state, so that it can be restored before the first step.
+
+    Under a strategy, call it in cross-replica context.
+
+    Args:
+      variables: Those that every micro-batch will have a gradient for.
+      sparse: Those of them whose gradients will be `IndexedSlices`.
+      statistics: Like those that every micro-batch will bring.
+    """
+    wanted = layout.Layout(variables, sparse, statistics)
+    if self.built:
+      self._layout.check_same(wanted)
+      return
+    settings, self._layout = self._settings, wanted
+    found = map(dynamic_embedding.table_of, variables)
+    tables = [table for table in found if table is not None]
+    self._replicas = where = replicas.Replicas(
+      [tf_compat.device_of(variable) for variable in variables]
+      + [device for table in tables for device in table.devices]
     )
+    self._reducer = all_reduce.Reducer(where, settings.all_reduce, bool(tables))
     saved = not (
-      self.replicas.spans_workers
-      or self.replicas.uses_servers
-      or settings.all_reduce
+      where.spans_workers or where.uses_servers or settings.all_reduce
     )
-    self._exchange = exchange.Exchange(
-      self.replicas, settings.all_reduce, has_tables=bool(tables)
-    )
-    self.state = state.State(settings.name, self.replicas, saved)
-    self._turns = turns.Turns(self.state.prefix, self.replicas)
-    self._buffers: Any = None
-    if not (isinstance(settings.steps, int) and settings.steps == 1):
-      self._buffers = buffers.Buffers(self.state, self.replicas, like)
-      self._exchange.make_state(self.state)
+    self._state = state.State(settings.name, where, saved)
+    self._lock = locking.Lock(self._state.prefix, where)
+    self._buffers = self._met_workers = None
+    if settings.accumulates:
+      self._buffers = buffers.Buffers(self._state, where, wanted)
+      if where.spans_workers:
+        self._met_workers = self._state.scalar("met_workers", dtypes.bool, "")
       if not saved:
         logging.warning(
           "Each process has its own window, which checkpoints cannot hold. A "
           "restart drops the open window's sums and count together."
         )
-    self.ledger = ledger.Ledger(
-      self.state,
-      devices[0],
-      loss_scale,
-      settings.max_consecutive_skips,
-      accumulates=self._buffers is not None,
+    self._counters = counters.Counters(
+      self._state, wanted.home(), settings, self._loss_scale
     )
+    self._update = update.Update(
+      settings,
+      self._apply_fn,
+      wanted,
+      self._reducer,
+      self._counters,
+      self._buffers,
+      self._state.prefix,
+    )
+    self.built = True
+    if self._owner is not None:
+      tf_compat.track(self._owner, self._state, "window")
 
-  def step(
-    self, batches: Sequence[intake.MicroBatch], global_step: Any
-  ) -> tf_compat.Tensor:
+  def variables(self) -> List[Variable]:
+    """The window's own variables, without the loss scale's."""
+    return list(self._state.made) if self.built else []
+
+  def counters(self) -> status.Counters:
+    """New reads of the counters."""
+    self._check_built("counters")
+    return self._counters.read()
+
+  def scale_loss(self, loss: Tensor) -> scaling.ScaledLoss:
+    """The loss to differentiate, and the factor to give `add` as `scale`."""
+    if self._loss_scale is None:
+      return scaling.ScaledLoss(loss, None)
+    return scaling.scale(loss, self._loss_scale())
+
+  def add(
+    self,
+    pairs: Iterable[MaybePair],
+    *,
+    weight: Optional[Number] = None,
+    scale: Optional[Tensor] = None,
+    loss: Optional[Tensor] = None,
+    statistics: Sequence[layer_statistics.Statistic] = (),
+    global_step: Optional[Variable] = None,
+    name: Optional[str] = None,
+  ) -> Run:
+    """Adds a micro-batch, and updates if the window is then full.
+
+    Under a strategy, call it on each replica.
+
+    Args:
+      pairs: (gradient, variable) pairs.
+      weight: How many items the loss is the mean of.
+      scale: The factor that the gradients still hold; None if unscaled.
+      loss: The loss, if these are known to be its gradients. They are then
+        added, and freed, one by one.
+      statistics: What layers sum beside the gradients.
+      global_step: A variable that rises by 1 with each applied update.
+      name: The name of the train op.
+    """
+    replicas.check_replica_context()
+    replicas.check_strategy()
+    global_step_lib.check(global_step)
+    own = micro_batch.MicroBatch(pairs, weight, scale, statistics, loss)
+
+    def merged(batches: Sequence[micro_batch.MicroBatch]) -> Run:
+      for batch in batches:
+        self.build(batch.variables(), batch.sparse(), batch.statistics)
+        batch.sort_as(self._layout)
+      self._global_step = global_step
+      outcome = self._add(batches)
+      return Run(self, outcome, name or self._state.prefix + "/train")
+
+    return replicas.merge(merged, own)
+
+  def flush(self) -> Effect:
+    """An op that updates unless the window is empty. Any context will do."""
+    self._check_built("flush")
+    held = self._buffers
+    if held is None:
+      return branching.group([])
+
+    def update_unless_empty() -> Tensor:
+      return self._update_if(self._counters.micro_step() > 0, held)
+
+    def build() -> Effect:
+      claim = self._lock.claim_run() if branching.is_unconditional() else None
+      outcome = self._lock.hold(claim, update_unless_empty)
+      return branching.group(outcome, self._state.prefix + "/flush")
+
+    return self._replicas.across(build)
+
+  def _add(self, batches: Sequence[micro_batch.MicroBatch]) -> Tensor:
     """Adds a micro-batch per local replica; returns [applied, skipped]."""
-    for batch in batches:
-      batch.match(self._layout)
-    self._global_step = global_step
-    if self._buffers is None:
-      own = []
+    held = self._buffers
+    if held is None:
+      totals = []
       for i, batch in enumerate(batches):
-        with self.replicas.on(i):
-          terms = buffers.terms(batch, self.replicas.count)
-          own.append([weighting.weigh(value) for value, weighting in terms])
+        with self._replicas.on(i):
+          totals.append(batch.terms(self._replicas.count).weighed())
       with self._shared.building():
-        return self._close(own)
+        return self._update.build(totals, self._global_step)
 
     # Nothing is added until the input has proved good, so that a run that
     # fails on it, as at its end, leaves the window as it was.
-    steps = intake.steps_in_run(self._settings.steps)
+    steps = self._settings.steps_in_run()
     inputs = [batch.inputs() for batch in batches]
-    inputs.append([self._turns.claim_run(), self._exchange.meet()])
+    inputs.append([self._lock.claim_run(), self._meet_workers()])
     if not isinstance(steps, int):
       inputs.append([steps])
 
-    def add_and_close() -> tf_compat.Tensor:
-      with branching.following([self.ledger.begin_micro_step()]):
-        added = self._buffers.add(batches)
+    def add_and_update() -> Tensor:
+      with branching.following([self._counters.begin_micro_step()]):
+        added = held.add(batches)
       with branching.following([branching.group(added)]):
-        count = self.ledger.count_micro_step()
-      return self._close_if(count >= steps)
+        count = self._counters.count_micro_step()
+      return self._update_if(count >= steps, held)
 
-    return self._turns.take(branching.group(inputs), add_and_close)
+    return self._lock.hold(branching.group(inputs), add_and_update)
 
-  def flush(self) -> Any:
-    """An op that closes the window unless it is empty. Any context will do."""
-    if self._buffers is None:
-      return branching.group([])
-
-    def build() -> Any:
-      claim = self._turns.claim_run() if branching.is_unconditional() else None
-      outcome = self._turns.take(
-        claim, lambda: self._close_if(self.ledger.micro_step() > 0)
-      )
-      return branching.group(outcome, self.state.prefix + "/flush")
-
-    return self.replicas.across(build)
-
-  def _close_if(self, due: tf_compat.Tensor) -> tf_compat.Tensor:
+  def _update_if(self, due: Tensor, held: buffers.Buffers) -> Tensor:
     with self._shared.building():
       return branching.cond(
-        due, lambda: self._close(self._buffers.read()), _neither
+        due,
+        lambda: self._update.build(held.read(), self._global_step),
+        lambda: constant_op.constant([False, False]),
       )
 
-  def _close(self, held: List[List[Any]]) -> tf_compat.Tensor:
-    with self.replicas.on(0):
-      # Sum over replicas, and divide.
-      held[0][-1] = self.ledger.begin_close(held[0][-1])
-      *totals, weight = self._exchange.sum(held, self.state.prefix)
-      count = len(self._variables)
-      gradients = [gradient_ops.merge_rows(total) for total in totals[:count]]
-      if self._settings.reduction == "mean":
-        gradients = sums.divide(gradients, weight)
-      tallies = totals[count:]
+  def _meet_workers(self) -> Effect:
+    if self._met_workers is None:
+      return None
+    return self._reducer.meet(self._met_workers)
 
-      # Test for finiteness, which moves the scale; then transform and apply.
-      occupied = math_ops.not_equal(weight, 0)
-      overflows = finiteness.faults(gradients + tallies)
-      good = self.ledger.judge(
-        occupied & math_ops.is_finite(weight),
-        _none(overflows[:count]),
-        gradients,
-      )
-      faults = branching.cond(
-        good & _none(overflows),
-        lambda: self._transform_and_apply(gradients, tallies),
-        lambda: array_ops.identity(overflows),
-      )
-      applied = good & _none(faults)
-      skipped = occupied & ~applied
-
-      with branching.following([self.ledger.record(applied, skipped)]):
-        finished = array_ops.identity(applied)
-      if self._settings.on_update:
-        # In a cond of its own, so that a reference variable's value is sent to
-        # other devices only after the update.
-        finished = branching.when(finished, self._on_update)
-
-      # Clear, and only then fail if there were too many skips.
-      with branching.following([finished]):
-        cleared = self.ledger.clear(self._buffers and self._buffers.clear())
-      with branching.following([cleared]):
-        owners = self._variables + [tally.owner for tally in self._tallies]
-        checked = self.ledger.check_skips(skipped, owners, faults)
-        return branching.after([checked], tf_compat.stack([applied, skipped]))
-
-  def _transform_and_apply(
-    self, gradients: List[Any], tallies: List[Any]
-  ) -> tf_compat.Tensor:
-    """Applies the gradients, or else returns which have ceased to be finite."""
-    pairs = list(map(dynamic_embedding.as_pair, gradients, self._variables))
-    places = {id(variable): i for i, (_, variable) in enumerate(pairs)}
-    tested = {id(gradient_ops.values(gradient)) for gradient, _ in pairs}
-    with wrapper.as_if_unwrapped(self._name_scope):
-      pairs = callbacks.transformed(self._settings.transforms, pairs)
-    pairs = [(gradient_ops.cast(g, v.dtype), v) for g, v in pairs]
-
-    def apply() -> Any:
-      with wrapper.as_if_unwrapped(self._name_scope):
-        applied = callbacks.apply(
-          self._settings.optimizer, pairs, self._global_step, self.replicas
-        )
-      with branching.following([applied]):
-        moved = [t.apply(total) for t, total in zip(self._tallies, tallies)]
-      return branching.group([applied, moved])
-
-    changed = [p for p in pairs if id(gradient_ops.values(p[0])) not in tested]
-    size = len(gradients) + len(tallies)
-    if not changed:
-      return branching.after([apply()], array_ops.zeros([size], dtypes.bool))
-    found = finiteness.faults([gradient for gradient, _ in changed])
-    faults = math_ops.unsorted_segment_sum(
-      math_ops.cast(found, dtypes.int32),
-      [places[id(variable)] for _, variable in changed],
-      size,
-    )
-    return branching.after([branching.when(_none(found), apply)], faults > 0)
-
-  def _on_update(self) -> Any:
-    with wrapper.as_if_unwrapped(self._name_scope):
-      return callbacks.on_update_op(self._settings.on_update)
-
-
-def _none(flags: tf_compat.Tensor) -> tf_compat.Tensor:
-  return ~math_ops.reduce_any(flags)
-
-
-def _neither() -> tf_compat.Tensor:
-  return constant_op.constant([False, False])
+  def _check_built(self, what: str) -> None:
+    if not self.built:
+      raise status.not_built_error(what)

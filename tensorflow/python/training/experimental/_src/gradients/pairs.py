@@ -1,0 +1,41 @@
+"""Checks the (gradient, variable) pairs that a user hands in."""
+
+from typing import Iterable, List
+
+from tensorflow.python.framework import ops
+
+from ..base.aliases import MaybePair, Pair, Pairs
+from . import gradient_ops
+
+
+def converted(grads_and_vars: Iterable[MaybePair]) -> Pairs:
+  """The pairs, with gradients as tensors; at least one is not None."""
+  pairs: Pairs = []
+  for pair in grads_and_vars:
+    if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+      raise ValueError(
+        f"`grads_and_vars` must hold (gradient, variable) pairs, got {pair!r}."
+      )
+    gradient, variable = pair
+    if not hasattr(variable, "assign"):
+      raise ValueError(
+        "`grads_and_vars` must hold (gradient, variable) pairs, in that order, "
+        f"and {variable!r} is not a variable."
+      )
+    if gradient is not None and not gradient_ops.is_sparse(gradient):
+      hint = variable.dtype.base_dtype
+      gradient = ops.convert_to_tensor(gradient, dtype_hint=hint)
+    pairs.append((gradient, variable))
+  if not pairs:
+    raise ValueError("No variables provided. `grads_and_vars` is empty.")
+  if all(gradient is None for gradient, _ in pairs):
+    raise ValueError(
+      f"No gradients provided for any variable: {[v.name for _, v in pairs]}. "
+      "Check that the loss depends on them, through ops that have gradients."
+    )
+  return pairs
+
+
+def present(pairs: Iterable[MaybePair]) -> List[Pair]:
+  """Those of the pairs that have a gradient."""
+  return [(g, v) for g, v in pairs if g is not None]

@@ -1,0 +1,97 @@
+"""Weighs a micro-batch's gradients, and takes the mean of their sums."""
+
+from typing import Dict, List, Optional, Sequence, Tuple, TypeVar, cast
+
+import numpy as np
+from tensorflow.python.framework import dtypes, ops, tensor_util
+from tensorflow.python.ops import array_ops, math_ops
+
+from ..base.aliases import DType, Gradient, IndexedSlices, Tensor, TensorLike
+from ..graph import assertions
+from . import gradient_ops
+
+G = TypeVar("G", bound=Gradient)
+_WEIGHT = "`weight` must be a finite scalar of at least 0"
+
+
+def checked_weight(given: TensorLike) -> Tensor:
+  """`weight` as a float64 scalar, which fails a run in which it is bad."""
+  if not tensor_util.is_tensor(given):
+    array = np.asarray(given)
+    if array.dtype.kind not in "iuf":
+      raise ValueError(f"{_WEIGHT}, got {given!r}.")
+    given = array.astype(np.float64)
+  weight = ops.convert_to_tensor(given)
+  is_real = weight.dtype.is_floating or weight.dtype.is_integer
+  if not is_real or not weight.shape.is_compatible_with([]):
+    raise ValueError(f"{_WEIGHT}, got {weight!r}. Pass the number of items.")
+  known = tensor_util.constant_value(weight)
+  if known is not None and not 0 <= float(known) < np.inf:
+    raise ValueError(f"{_WEIGHT}, got {known}.")
+  weight = math_ops.cast(weight, dtypes.float64)
+  if known is not None:
+    return weight
+  return assertions.checked_scalar(
+    weight, (weight >= 0) & (weight < np.inf), _WEIGHT
+  )
+
+
+class Weighting:
+  """How much one micro-batch counts: its `weight` over its loss `scale`."""
+
+  def __init__(
+    self, weight: Optional[Tensor] = None, scale: Optional[Tensor] = None
+  ) -> None:
+    self.weight = weight
+    self._scale = scale
+    self.is_plain = weight is None and scale is None
+    self._factors: Dict[Tuple[DType, int], Tensor] = {}
+
+  def factor(self, dtype: DType, sign: int = 1) -> Tensor:
+    """What to multiply gradients by, built once per type."""
+    if (dtype, sign) not in self._factors:
+      self._factors[dtype, sign] = self._make_factor(dtype, sign)
+    return self._factors[dtype, sign]
+
+  def _make_factor(self, dtype: DType, sign: int) -> Tensor:
+    # A factor that underflows would drop gradients unseen, so it becomes NaN.
+    scale = math_ops.cast(1 if self._scale is None else self._scale, dtype)
+    if self.weight is None:
+      value = sign / scale
+      return value * (value / value)
+    value = math_ops.cast(self.weight, dtype) / scale
+    lost = value < gradient_ops.tiny(dtype)
+    lost &= math_ops.not_equal(self.weight, 0)
+    return array_ops.where_v2(
+      lost, ops.convert_to_tensor(np.nan, dtype), sign * value
+    )
+
+  def weigh(self, gradient: G) -> G:
+    """A gradient's term in the sum. At weight 0 it has no NaN and no rows."""
+    gradient = gradient_ops.widen(gradient)
+    if self.is_plain:
+      return gradient
+    factor = self.factor(gradient.dtype)
+    if self.weight is None:
+      return gradient_ops.map_values(lambda x: x * factor, gradient)
+    if not gradient_ops.is_sparse(gradient):
+      return math_ops.mul_no_nan(gradient, factor)
+    kept = array_ops.size(gradient.indices)
+    kept *= is_counted(self.weight, dtypes.int32)
+    rows, ids = gradient.values[:kept] * factor, gradient.indices[:kept]
+    return cast(G, IndexedSlices(rows, ids, gradient.dense_shape))
+
+
+def is_counted(weight: Tensor, dtype: DType) -> Tensor:
+  """0 for a weight of 0, and otherwise 1."""
+  return math_ops.cast(math_ops.not_equal(weight, 0), dtype)
+
+
+def divide(totals: Sequence[Gradient], weight: Tensor) -> List[Gradient]:
+  """The means of weighted sums."""
+  types = (dtypes.float32, dtypes.float64)
+  divisors = {dtype: math_ops.cast(weight, dtype) for dtype in types}
+  return [
+    gradient_ops.map_values(lambda x: x / divisors[x.dtype], total)
+    for total in totals
+  ]

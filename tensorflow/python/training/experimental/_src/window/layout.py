@@ -1,0 +1,56 @@
+"""What a window keeps sums for."""
+
+from typing import Dict, Sequence
+
+from ..base import tf_compat
+from ..base.aliases import Variable
+from . import layer_statistics
+
+
+class Layout:
+  """The variables and layers of one window, in the order of their sums.
+
+  Attributes:
+    variables: Those that are trained.
+    statistics: One for each layer whose statistics follow the window.
+  """
+
+  def __init__(
+    self,
+    variables: Sequence[Variable],
+    sparse: Sequence[Variable],
+    statistics: Sequence[layer_statistics.Statistic],
+  ) -> None:
+    """`sparse` lists those of `variables` whose gradients are sparse."""
+    self.variables = list(variables)
+    self.statistics = list(statistics)
+    self._sparse = set(map(id, sparse))
+
+  def is_sparse(self, variable: Variable) -> bool:
+    return id(variable) in self._sparse
+
+  def owners(self) -> Sequence[Variable]:
+    """The variable behind each gradient, and then behind each statistic."""
+    return self.variables + [each.owner for each in self.statistics]
+
+  def home(self) -> str:
+    """The device of the window's scalars: that of its first variable."""
+    return tf_compat.device_of(self.variables[0])
+
+  def check_same(self, other: "Layout") -> None:
+    """Refuses a layout that differs from this one by more than its order."""
+    differing = set(self._described().items()) ^ set(other._described().items())
+    if differing:
+      raise ValueError(
+        "Every call and replica must give one optimizer gradients for the same "
+        f"variables, but these differ: {sorted(d for _, d in differing)}. Pass "
+        "zeros in place of None, or make a second optimizer."
+      )
+
+  def _described(self) -> Dict[int, str]:
+    found = {
+      id(v): f"{v.name} ({'sparse' if self.is_sparse(v) else 'dense'})"
+      for v in self.variables
+    }
+    found.update((id(s.owner), s.owner.name) for s in self.statistics)
+    return found

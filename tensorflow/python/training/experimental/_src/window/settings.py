@@ -1,0 +1,84 @@
+"""A window's options, checked."""
+
+from typing import Callable, NamedTuple, Optional, Sequence, Union
+
+from tensorflow.python.framework import dtypes, ops, tensor_util
+from tensorflow.python.ops import math_ops
+
+from ..base import arguments
+from ..base.aliases import Effects, Tensor, Transform
+from ..distribute import all_reduce as all_reduce_lib
+from ..graph import assertions
+
+Steps = Union[int, Tensor]
+Transforms = Union[Transform, Sequence[Optional[Transform]], None]
+_STEPS = " or a scalar integer tensor"
+
+
+class Settings(NamedTuple):
+  """The options of `AccumulatingOptimizer`, as `checked` returns them."""
+
+  steps: Steps
+  transform: Sequence[Transform]
+  reduction: str
+  all_reduce: Optional[all_reduce_lib.Function]
+  on_update: Optional[Callable[[], Effects]]
+  max_consecutive_skips: Optional[int]
+  name: str
+
+  @property
+  def accumulates(self) -> bool:
+    """Whether a window may hold more than one micro-batch, and needs sums."""
+    return not (isinstance(self.steps, int) and self.steps == 1)
+
+  def steps_in_run(self) -> Steps:
+    """`steps` for one run, which fails if a schedule gives a bad value."""
+    if isinstance(self.steps, int):
+      return self.steps
+    value = math_ops.cast(ops.convert_to_tensor(self.steps), dtypes.int64)
+    return assertions.checked_scalar(
+      value, value >= 1, "`steps` must be a scalar of at least 1"
+    )
+
+
+def checked(
+  steps: Steps,
+  *,
+  transform: Transforms = None,
+  reduction: str = "mean",
+  all_reduce: Optional[all_reduce_lib.Function] = None,
+  on_update: Optional[Callable[[], Effects]] = None,
+  max_consecutive_skips: Optional[int] = 100,
+  name: Optional[str] = None,
+) -> Settings:
+  """Raises ValueError for a bad option. Makes no ops."""
+  if max_consecutive_skips is not None:
+    max_consecutive_skips = arguments.positive_int(
+      "max_consecutive_skips", max_consecutive_skips, " or None"
+    )
+  listed: Sequence = (
+    transform if isinstance(transform, (list, tuple)) else [transform]
+  )
+  return Settings(
+    steps=_checked_steps(steps),
+    transform=[
+      arguments.function("transform", t) for t in listed if t is not None
+    ],
+    reduction=arguments.choice("reduction", reduction, "mean", "sum"),
+    all_reduce=arguments.function("all_reduce", all_reduce),
+    on_update=arguments.function("on_update", on_update),
+    max_consecutive_skips=max_consecutive_skips,
+    name=arguments.scope_name(name) or "AccumulatingOptimizer",
+  )
+
+
+def _checked_steps(steps: Steps) -> Steps:
+  if isinstance(steps, int) or not tensor_util.is_tensor(steps):
+    return arguments.positive_int("steps", steps, _STEPS)
+  if not steps.dtype.is_integer or not steps.shape.is_compatible_with([]):
+    arguments.positive_int("steps", steps, _STEPS)
+  if isinstance(steps, Tensor):
+    known = tensor_util.constant_value(steps)
+    if known is not None:
+      arguments.positive_int("steps", int(known), _STEPS)
+  return steps

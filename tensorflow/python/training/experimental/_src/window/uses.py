@@ -1,0 +1,86 @@
+"""What an accumulating optimizer has built in each graph that it serves."""
+
+from typing import Optional
+
+from tensorflow.python.framework import ops
+
+from ..base import per_graph, tf_compat
+from ..base.aliases import Effect, Policy
+from ..graph import branching
+from ..optimizers import scaling, wrapper
+from . import layer_statistics, status, window
+
+
+class TrainOp:
+  """The last `Run` of a graph, and what is built beside it.
+
+  Attributes:
+    run: What the window built.
+    status: Its status.
+  """
+
+  def __init__(self, run: window.Run, may_be_dropped: bool) -> None:
+    """`may_be_dropped` marks an eager call that a wrapper may leave out."""
+    self.run = run
+    self.status = status.Published(run.status, may_be_dropped)
+    self._graph = tf_compat.outer_graph()
+    self._flush_op: Effect = None
+
+  def flush(self) -> Effect:
+    """The flush. In a Session's graph, an unconditional one is built once."""
+    graph, target = self._graph, self.run.window
+    if graph is None or ops.get_default_graph().building_function:
+      return target.flush()
+    if not graph.finalized:
+      with graph.as_default():
+        if not branching.is_unconditional():
+          return target.flush()
+        self._flush_op = self._flush_op or target.flush()
+    if self._flush_op is None:
+      raise RuntimeError(
+        "The graph is finalized. Call `flush()` before the session is made, "
+        "and run that op when the input ends."
+      )
+    return self._flush_op
+
+
+class Use:
+  """What one optimizer has built in one graph.
+
+  Attributes:
+    loss_scale: This graph's policy, once a loss has been scaled.
+    loss_divisor: What Estimator made `compute_gradients` divide the loss by.
+    scaled: Both forms of the last result of `compute_gradients`.
+    train_op: The last result of `apply_gradients`.
+  """
+
+  def __init__(self) -> None:
+    self.loss_scale: Optional[Policy] = None
+    self.loss_divisor: Optional[int] = None
+    self.scaled: Optional[scaling.ScaledGradients] = None
+    self.train_op: Optional[TrainOp] = None
+
+
+class Uses(per_graph.PerGraph[Use]):
+  """An optimizer's `Use` of each graph.
+
+  Attributes:
+    statistics: Where layers offer what follows each graph's window.
+  """
+
+  def __init__(self) -> None:
+    super().__init__(Use)
+    self.statistics = per_graph.PerGraph(layer_statistics.Registry)
+
+  def built(self, what: str) -> TrainOp:
+    """The train op that `what` needs."""
+    use = self.find()
+    if use is None or use.train_op is None:
+      raise status.not_built_error(what)
+    return use.train_op
+
+
+def of(opt: object) -> Optional[Uses]:
+  """The uses of the accumulating optimizer in the stack `opt`, if any."""
+  found = wrapper.traits(wrapper.accumulator(opt)).windows
+  return found if isinstance(found, Uses) else None
