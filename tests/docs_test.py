@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 from absl.testing import absltest, parameterized
+import reference
 
 import tf_headroom as hr
 
@@ -42,9 +43,11 @@ class DocsTest(parameterized.TestCase):
     for page in PAGES[1:]:
       self.assertIn(f"(docs/{page.name})", PAGES[0].read_text("utf-8"))
 
-  def test_the_reference_lists_every_name(self):
+  def test_the_reference_is_made_from_the_docstrings(self):
+    written = (ROOT / "docs/reference.md").read_text("utf-8")
+    self.assertMultiLineEqual(written, reference.page(), "See reference.py.")
     for name in hr.__all__:
-      self.assertIn(f"`{name}", (ROOT / "docs/reference.md").read_text("utf-8"))
+      self.assertIn(f"## {name}", written)
 
 
 if __name__ == "__main__":
