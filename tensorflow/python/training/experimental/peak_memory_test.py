@@ -4,6 +4,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from . import peak_memory
+from ._src.memory import traces
 
 MIB = 2**20
 CPU = "/job:localhost/replica:0/task:0/device:CPU:"
@@ -19,17 +20,6 @@ def _input():
   """A placeholder of 1 MiB, and its feed."""
   x = tf.placeholder(tf.float32, [512, 512])
   return x, {x: np.ones([512, 512], np.float32)}
-
-
-def _trace(*nodes):
-  """Metadata from (device, allocator, [(microsecond, bytes), ...]) triples."""
-  trace = tf.RunMetadata()
-  for device, allocator, records in nodes:
-    node = trace.step_stats.dev_stats.add(device=device).node_stats.add()
-    memory = node.memory.add(allocator_name=allocator)
-    for time, size in records:
-      memory.allocation_records.add(alloc_micros=time, alloc_bytes=size)
-  return trace
 
 
 class PeakMemoryTest(tf.test.TestCase):
@@ -70,7 +60,7 @@ class PeakMemoryTest(tf.test.TestCase):
       trace = tf.RunMetadata()
       options = tf.RunOptions(trace_level=tf.RunOptions.FULL_TRACE)
       session.run(fetches, feed, options, trace)
-      self.assertEqual(peak_memory.peaks_from_trace(trace), expected)
+      self.assertEqual(traces.peaks(trace), expected)
 
   def test_a_loop_counts_one_iteration(self):
     with tf.Graph().as_default(), _session() as session:
@@ -115,27 +105,6 @@ class PeakMemoryTest(tf.test.TestCase):
       report = peak_memory.measure_peak_memory(session, y, feed)
       self.assertFalse(report.complete)
       self.assertIn("XLA", str(report))
-
-  def test_events_within_one_microsecond(self):
-    trace = _trace(
-      (CPU + "0", "cpu", [(5, 30), (9, -30)]),
-      (CPU + "0", "cpu", [(1, 20), (5, -20)]),
-      (CPU + "1", "cpu", [(3, 7), (3, -7)]),
-    )
-    self.assertEqual(
-      peak_memory.peaks_from_trace(trace), {CPU + "0": 30, CPU + "1": 7}
-    )
-
-  def test_host_memory_of_an_accelerators_op_counts_for_the_host(self):
-    gpu = CPU.replace("CPU", "GPU") + "1"
-    trace = _trace(
-      (gpu, "GPU_1_bfc", [(1, 100)]),
-      (gpu, "gpu_host_bfc", [(1, 8)]),
-      (CPU + "0", "cpu", [(2, 4)]),
-    )
-    self.assertEqual(
-      peak_memory.peaks_from_trace(trace), {gpu: 100, CPU + "0": 12}
-    )
 
   def test_refuses_what_is_not_a_session(self):
     with self.assertRaisesRegex(TypeError, "`session` must be a Session"):

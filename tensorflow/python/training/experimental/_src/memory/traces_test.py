@@ -38,6 +38,10 @@ class TracesTest(tf.test.TestCase):
     )
     self.assertEqual(traces.peaks(found), {CPU: 70})
 
+  def test_a_release_never_overtakes_its_own_allocation(self):
+    found = trace((CPU, "a", "cpu", [(3, 7), (3, -7)]))
+    self.assertEqual(traces.peaks(found), {CPU: 7})
+
   def test_a_gpus_ops_use_the_hosts_memory_too(self):
     found = trace(
       (GPU, "a", "GPU_0_bfc", [(1, 64)]), (GPU, "a", "gpu_host_bfc", [(1, 4)])
