@@ -12,8 +12,14 @@ from absl.testing import absltest
 
 # Through Bazel's links, to the whole checkout.
 CHECKOUT = pathlib.Path(__file__).resolve().parents[1]
+LIBRARY = "tensorflow/python/training/experimental"
+FOR_TESTS = re.compile(r"^(_src/testing|integration)/|_test(lib)?\.py$")
 PIP = [sys.executable, "-m", "pip"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
+
+
+def files(folder):
+  return {path.relative_to(folder).as_posix() for path in folder.rglob("*.py")}
 
 
 class WheelTest(absltest.TestCase):
@@ -21,8 +27,9 @@ class WheelTest(absltest.TestCase):
     super().setUp()
     self.folder = pathlib.Path(self.create_tempdir().full_path)
     self.source, self.target = self.folder / "source", self.folder / "target"
-    for name in self.call("git", "ls-files", cwd=CHECKOUT).stdout.splitlines():
-      if (CHECKOUT / name).exists():
+    listing = "git", "ls-files", "--cached", "--others", "--exclude-standard"
+    for name in self.call(*listing, cwd=CHECKOUT).stdout.splitlines():
+      if (CHECKOUT / name).is_file():
         (self.source / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(CHECKOUT / name, self.source / name)
 
@@ -40,6 +47,13 @@ class WheelTest(absltest.TestCase):
 
   def install_and_run(self, requirement):
     self.call(*PIP, "install", *OFFLINE, "--target", self.target, requirement)
+    expected = {
+      name
+      for name in files(self.source / LIBRARY)
+      if not FOR_TESTS.search(name)
+    }
+    self.assertIn("_src/base/tf_compat.py", expected)
+    self.assertEqual(files(self.target / "tf_headroom"), expected)
     readme = (CHECKOUT / "README.md").read_text("utf-8")
     example = re.search(r"```python\n(.*?)```", readme, re.S).group(1)
     self.assertIn("AccumulatingOptimizer", example)
@@ -57,7 +71,9 @@ class WheelTest(absltest.TestCase):
     self.assertIn("tf_headroom/py.typed", names)
     self.assertTrue(any(name.endswith("/LICENSE") for name in names))
     for name in names:
-      self.assertRegex(name, r"^tf_headroom(/\w+\.(py|typed)$|-.*\.dist-info/)")
+      self.assertRegex(
+        name, r"^tf_headroom((/\w+)+\.(py|typed)$|-.*\.dist-info/)"
+      )
       self.assertNotIn("_test", name)
     self.install_and_run(wheel)
 

@@ -18,9 +18,11 @@ _LIBRARY = {
   "__init__.py": "from . import loss_scale\n",
   "loss_scale.py": (
     "import six\nfrom tensorflow.python.training import optimizer\n"
-    "from . import tf_compat\nclass LossScale: pass\n"
+    "from ._src.base import tf_compat\nclass LossScale: pass\n"
   ),
-  "tf_compat.py": (
+  "_src/__init__.py": "",
+  "_src/base/__init__.py": "",
+  "_src/base/tf_compat.py": (
     'cond = _find("ops.cond:cond", "framework.ops:cond")\n'
     "from tensorflow.python.ops import gen_logging_ops\n"
   ),
@@ -32,6 +34,15 @@ _LIBRARY = {
   "mixed_precision_test.py": "import numpy\n",
   "window_test.py": "from .window import X\n",
   "package_test.py": "import tf_headroom\n",
+  "_src/base/tf_compat_test.py": (
+    "from . import tf_compat\nfrom ..testing.helper import X\n"
+    "from ... import window\n"
+  ),
+  "_src/testing/__init__.py": "",
+  "_src/testing/helper.py": "from ... import window\n",
+  "_src/testing/package_testlib.py": "import tf_headroom\n",
+  "integration/__init__.py": "",
+  "integration/whole_test.py": "from .._src.testing import package_testlib\n",
   "BUILD": (
     'cuda_py_test(name = "window_test", shard_count = 2, tags = ["a"])'
   ),
@@ -168,6 +179,10 @@ class SourceTreeTest(unittest.TestCase):
   def _import(self, *options):
     return lib.run_tool(self.root, *options, tools=self.tools)
 
+  def _files(self):
+    paths = lib.snapshot(self.folder)
+    return {path.relative_to(self.folder).as_posix() for path in paths}
+
   def _assert_refused(self, reason):
     before = lib.snapshot(self.root)
     printed = lib.run_tool(self.root, tools=self.tools, succeeds=False)
@@ -176,7 +191,9 @@ class SourceTreeTest(unittest.TestCase):
 
   def test_a_tree_with_a_package_per_folder(self):
     self._make(_SPLIT)
-    self.assertIn("stay out: package_test", self._import())
+    self.assertIn(
+      "stay out: package_testlib, package_test, whole_test.", self._import()
+    )
     targets = _Macros(self.folder / "BUILD").targets
     self.assertEqual(
       targets["loss_scale"],
@@ -216,6 +233,19 @@ class SourceTreeTest(unittest.TestCase):
     self.assertEqual(
       targets["tf_headroom"]["deps"], [":loss_scale", ":tf_compat", ":window"]
     )
+    self.assertEqual(
+      targets["tf_headroom"]["srcs"],
+      ["_src/__init__.py", "_src/base/__init__.py"],
+    )
+    self.assertEqual(
+      targets["tf_compat_test"],
+      {
+        "macro": "test",
+        "srcs": ["_src/base/tf_compat_test.py"],
+        "deps": [":helper", ":tf_compat", ":window"],
+      },
+    )
+    self.assertTrue(targets["helper"]["testonly"])
     self.assertIn(b':tf_headroom",\r\n', (self.root / _WHEEL).read_bytes())
 
   def test_a_tree_with_one_package(self):
@@ -245,8 +275,17 @@ class SourceTreeTest(unittest.TestCase):
   def test_the_files(self):
     self._make(_SPLIT)
     self._import()
-    texts = {path.stem: path.read_text() for path in self.folder.glob("*.py")}
-    self.assertFalse({"__init__", "package_test"} & texts.keys())
+    self.assertEqual(
+      set(_LIBRARY) - self._files(),
+      {
+        "__init__.py",
+        "package_test.py",
+        "_src/testing/package_testlib.py",
+        "integration/__init__.py",
+        "integration/whole_test.py",
+      },
+    )
+    texts = {path.stem: path.read_text() for path in self.folder.rglob("*.py")}
     self.assertTrue(texts["loss_scale"].startswith(_LIBRARY["loss_scale.py"]))
     self.assertIn(
       "\ntf_export('new.Name', v1=['old.Name'])(LossScale)\n",
@@ -255,6 +294,31 @@ class SourceTreeTest(unittest.TestCase):
     package = _FOLDER.replace("/", ".")
     self.assertIn(f"from {package} import loss_scale", texts["loss_scale_test"])
     self.assertIn(f"from {package}.window import X", texts["window_test"])
+    self.assertIn(
+      f"from {package}._src.base import tf_compat\n"
+      f"from {package}._src.testing.helper import X\n"
+      f"from {package} import window\n",
+      texts["tf_compat_test"],
+    )
+
+  def test_an_update_of_a_flat_import_removes_what_has_moved(self):
+    self._make(_SPLIT)
+    nested = self.library.with_name("nested")
+    self.library.rename(nested)
+    flat = {name: text for name, text in _LIBRARY.items() if "/" not in name}
+    flat["loss_scale.py"] = flat["loss_scale.py"].replace("._src.base", ".")
+    _write(self.library, {**flat, "tf_compat.py": "", "ledger.py": ""})
+    self._import()
+    self._commit()
+    self.assertLess({"tf_compat.py", "ledger.py"}, self._files())
+    shutil.rmtree(self.library)
+    nested.rename(self.library)
+    self._import()
+    self.assertLess(self._files(), set(_LIBRARY))
+    targets = _Macros(self.folder / "BUILD").targets
+    self.assertEqual(targets["tf_compat"]["srcs"], ["_src/base/tf_compat.py"])
+    self.assertNotIn("ledger", targets)
+    self.assertIn("Already up to date", self._import())
 
   def test_dry_run_and_second_run_change_nothing(self):
     self._make(_SPLIT)
@@ -268,13 +332,15 @@ class SourceTreeTest(unittest.TestCase):
 
   def test_an_update_keeps_exports_and_later_targets(self):
     self._make(_SINGLE)
-    _write(self.library, {"old.py": ""})
+    _write(self.library, {"old.py": "", "_src/gone/older.py": ""})
     self._import()
     _write(self.folder, {"BUILD": 'py_library(name = "later")\n'})
     _write(self.library, {"loss_scale.py": "NEW = 1\n"})
     (self.library / "old.py").unlink()
+    shutil.rmtree(self.library / "_src/gone")
     self._import()
     self.assertFalse((self.folder / "old.py").exists())
+    self.assertFalse((self.folder / "_src/gone").exists())
     self.assertRegex(
       (self.folder / "loss_scale.py").read_text(), r"(?s)NEW = 1.*old\.Name"
     )
@@ -295,9 +361,27 @@ class SourceTreeTest(unittest.TestCase):
     self._import()
     build = self.folder / "BUILD"
     build.write_text(build.read_text().replace(":tf_compat", ":other"))
-    _write(self.folder, {"window.py": "# Edited.\n"})
+    for name in "window.py", "_src/base/tf_compat.py":
+      _write(self.folder, {name: "# Edited.\n"})
     self._commit()
-    self._assert_refused("edited after the last import: .*window.py, .*BUILD")
+    self._assert_refused(
+      "edited after the last import: .*tf_compat.py, .*window.py, .*BUILD"
+    )
+
+  def test_the_forks_own_subfolders_are_not_lost(self):
+    self._make(_SINGLE)
+    for name, reason in [
+      ("_src", "_src stands where a folder must go"),
+      ("_src/base/tf_compat.py", "tf_compat.py is the fork's own"),
+      ("_src/BUILD", "_src is a package of the fork's own"),
+      ("theirs/offload.py", "offload.py would drop out of the build"),
+    ]:
+      _write(self.folder, {name: ""})
+      self._assert_refused(reason)
+      (self.folder / name).unlink()
+    _write(self.folder, {"theirs/offload.py": "", "theirs/BUILD": ""})
+    self._import()
+    self.assertIn("theirs/offload.py", self._files())
 
   def test_the_forks_own_work_is_not_lost(self):
     self._make(_SINGLE, window="")
@@ -332,6 +416,11 @@ class SourceTreeTest(unittest.TestCase):
     self.folder.rename(self.root.parent / "elsewhere")
     self.folder.symlink_to(self.root.parent / "elsewhere")
     self._assert_refused("leads out of")
+
+  def test_a_subfolder_that_is_a_link_is_not_followed(self):
+    self._make(_SPLIT)
+    (self.folder / "_src").symlink_to(self.tools)
+    self._assert_refused("_src leads out of")
 
   def test_without_git_it_says_so(self):
     _write(self.root, {**_SOURCES, **_SPLIT, _WHEEL: ""})

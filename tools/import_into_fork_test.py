@@ -1,8 +1,10 @@
 """Tests the import into a copy of the installed TensorFlow."""
 
+import ast
 import importlib.util
 import os
 import pathlib
+import re
 import shutil
 import subprocess
 import sys
@@ -11,9 +13,9 @@ import unittest
 
 import fork_testlib as lib
 
+_LIBRARY = lib.TOOLS.parent / "tensorflow/python/training/experimental"
 _USE_THE_FORK = """
 import importlib
-import pkgutil
 import sys
 import tensorflow
 import tensorflow.compat.v1 as tf
@@ -25,9 +27,14 @@ def ours(name):
   assert "Imported from tf-headroom" in open(module.__file__).read(), name
   return module
 
-for module in pkgutil.iter_modules(experimental.__path__):
-  if not module.name.endswith(("_test", "_testlib")):
-    ours(module.name)
+for name in sys.argv[2:]:
+  ours(name)
+for name in ours("headroom").__all__:
+  value = getattr(ours("headroom"), name)
+  home = getattr(value, "__module__", None) or value.__name__
+  assert home.startswith(experimental.__name__), (name, home)
+  print("public", name)
+assert "tf_headroom" not in sys.modules
 
 for name in ("LossScale", "FixedLossScale", "DynamicLossScale"):
   public = getattr(tf.train.experimental, name)
@@ -43,7 +50,7 @@ with tf.Graph().as_default():
   tf.Session().close()
   flags = ours("mixed_precision_global_state")
   assert flags.non_mixed_precision_session_created()
-  opt = ours("accumulating_optimizer").AccumulatingOptimizer(
+  opt = ours("headroom").AccumulatingOptimizer(
     tf.train.GradientDescentOptimizer(1.0), steps=2
   )
   opt = api.enable_mixed_precision_graph_rewrite(opt)
@@ -83,6 +90,15 @@ def _mirror(original, copy, real):
       (copy / entry.name).symlink_to(entry)
 
 
+def _files(folder):
+  return {path.relative_to(folder) for path in folder.rglob("*.py")}
+
+
+def _public_names():
+  text = (_LIBRARY / "headroom.py").read_text("utf-8")
+  return ast.literal_eval(re.search(r"__all__ = (\[.*?\])", text, re.S)[1])
+
+
 class InstalledCopyTest(unittest.TestCase):
   def setUp(self):
     self.root = pathlib.Path(tempfile.mkdtemp())
@@ -97,7 +113,9 @@ class InstalledCopyTest(unittest.TestCase):
       _mirror(package, self.root / package.name, self.original)
 
   def _python(self, *arguments):
-    environment = {**os.environ, "PYTHONPATH": str(self.root)}
+    environment = dict(os.environ)
+    paths = filter(None, [str(self.root), os.environ.get("PYTHONPATH")])
+    environment["PYTHONPATH"] = os.pathsep.join(paths)
     environment["PYTHONDONTWRITEBYTECODE"] = "1"  # Most caches are links.
     run = subprocess.run(
       [sys.executable, *map(str, arguments)],
@@ -117,11 +135,25 @@ class InstalledCopyTest(unittest.TestCase):
     self.assertEqual((self.folder / "__init__.py").read_text(), "")
     self.assertFalse((self.folder / "BUILD").exists())
 
-    printed = self._python("-c", _USE_THE_FORK, self.root)
+    left_out = re.findall(r"\w+", "".join(re.findall("stay out:.*", printed)))
+    stay_out = {*left_out, "__init__"}
+    files = {path for path in _files(_LIBRARY) if path.stem not in stay_out}
+    files |= {above / "__init__.py" for path in files for above in path.parents}
+    self.assertEqual(files - _files(self.folder), set())
+    modules = [
+      ".".join(path.with_suffix("").parts)
+      for path in sorted(files)
+      if not path.stem.endswith(("_test", "_testlib", "__init__"))
+    ]
+    self.assertIn("_src.base.tf_compat", modules)
+
+    printed = self._python("-c", _USE_THE_FORK, self.root, *modules)
+    self.assertEqual(re.findall("^public (.*)", printed, re.M), _public_names())
     self.assertIn("weight -7.0 32768.0", printed)
     self.assertIn("keras LossScaleOptimizer", printed)
     self.assertIn("graph rewrite cannot be enabled", printed)
     self._python(self.folder / "mixed_precision_test.py")
+    self._python(self.folder / "_src/gradients/finiteness_test.py")
     self.assertIn("Already up to date", lib.run_tool(self.root))
 
 

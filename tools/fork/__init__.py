@@ -1,1 +1,1 @@
-"""The parts of tools/import_into_fork."""
+"""The parts of tools/import_into_fork. tools/update_build uses the readers."""

@@ -5,7 +5,7 @@ import posixpath
 import re
 from typing import Any, Dict, List, Tuple
 
-from . import labels, modules, starlark, trees
+from . import labels, modules, sources, starlark, trees
 
 _BEGIN = "# From here to the checksum, import_into_fork writes the targets.\n"
 _SECTION = re.compile(
@@ -20,7 +20,7 @@ _MODELS = {
   "py_test": "loss_scale_test",
   "cuda_py_test": "mixed_precision_test",
 }
-Modules = Dict[str, modules.Module]
+Modules = Dict[str, sources.Source]
 
 
 def section(text: str) -> str:
@@ -31,7 +31,7 @@ def section(text: str) -> str:
 
 def plan(
   tree: trees.Tree,
-  library: Modules,
+  library: modules.Library,
   our_build: starlark.BuildFile,
   texts: Dict[str, str],
 ) -> Tuple[Dict[pathlib.Path, str], List[str]]:
@@ -41,7 +41,7 @@ def plan(
     tree: A source tree.
     library: The modules that it gets.
     our_build: This project's BUILD file, which tells how each test runs.
-    texts: Each module's text in the fork.
+    texts: Each file's text in the fork, by its path below the folder.
   """
   index = labels.Index(tree)
   home = index.owner(trees.PACKAGE + "/loss_scale.py")
@@ -52,24 +52,28 @@ def plan(
       "which show this tree's macros. Restore it."
     )
   models = {kind: old.targets[name] for kind, name in _MODELS.items()}
-  replaced = _replaced(old, posixpath.relpath(trees.PACKAGE, home), library)
+  prefix = posixpath.relpath(trees.PACKAGE, home)
+  replaced = _replaced(old, prefix, library.modules)
   deps = _dependencies(index, library, texts, home, replaced)
   calls = [
     _target(module, deps[name], models, our_build, old, home)
-    for name, module in library.items()
+    for name, module in sorted(library.modules.items())
   ]
-  everything = [f":{m.name}" for m in library.values() if not m.is_test_only]
-  calls.append(
-    starlark.call(
-      models["py_library"].macro, {"name": _EVERYTHING, "deps": everything}
-    )
-  )
+  everything = {
+    "name": _EVERYTHING,
+    "srcs": [p.path for p in library.packages if not p.is_test_only],
+    "deps": sorted(
+      f":{m.name}" for m in library.modules.values() if not m.is_test_only
+    ),
+  }
+  calls.append(starlark.call(models["py_library"].macro, everything))
   ours = trees.stamped(_BEGIN + "\n" + "\n".join(calls) + "\n")
 
   # A library that moves, or has another name than its file, leaves an alias.
   leftovers = {
     name: _alias(old.targets[name], module)
-    if not library[module].is_test and (home, name) != (trees.PACKAGE, module)
+    if not library.modules[module].is_test
+    and (home, name) != (trees.PACKAGE, module)
     else ""
     for name, module in replaced.items()
   }
@@ -96,12 +100,15 @@ def _replaced(
   old: starlark.BuildFile, prefix: str, library: Modules
 ) -> Dict[str, str]:
   """Maps each old target that is just one of our files to that module."""
-  by_source = {posixpath.normpath(f"{prefix}/{n}.py"): n for n in library}
+  by_source = {
+    posixpath.normpath(f"{prefix}/{module.path}"): name
+    for name, module in library.items()
+  }
   replaced = {}
   for name, target in old.targets.items():
-    sources = target.literal("srcs") or []
-    if len(sources) == 1 and sources[0].lstrip(":") in by_source:
-      replaced[name] = by_source[sources[0].lstrip(":")]
+    files = target.literal("srcs") or []
+    if len(files) == 1 and files[0].lstrip(":") in by_source:
+      replaced[name] = by_source[files[0].lstrip(":")]
     elif prefix == "." and name in (*library, _EVERYTHING):
       if f'name = "{name}"' not in section(old.text):
         raise trees.Refusal(
@@ -113,29 +120,32 @@ def _replaced(
 
 def _dependencies(
   index: labels.Index,
-  library: Modules,
+  library: modules.Library,
   texts: Dict[str, str],
   home: str,
   replaced: Dict[str, str],
 ) -> Dict[str, List[str]]:
   """Each module's `deps`, with a comment for any that it cannot have."""
   edges = {f"//{home}:{old}": [_HERE + new] for old, new in replaced.items()}
-  for name, module in library.items():
-    edges[_HERE + name] = [_HERE + other for other in module.siblings]
+  for name in library.modules:
+    edges[_HERE + name] = [_HERE + other for other in library.own_imports[name]]
+  inside = {
+    f"{trees.PACKAGE.replace('/', '.')}.{module.dotted}": name
+    for name, module in library.modules.items()
+  }
 
   def deps_of(label: str) -> List[str]:
     return edges[label] if label in edges else index.deps(label)
 
   result = {}
-  for name, module in library.items():
+  for name, module in library.modules.items():
     imports, comments = set(module.imports), set()
-    if "import tf_export\n" in texts[name]:
+    if "import tf_export\n" in texts[module.path]:
       imports.add(("tensorflow.python.util.tf_export",))
     found = set()
     for choices in imports:
-      folder, _, stem = choices[0].rpartition(".")
-      if folder.replace(".", "/") == trees.PACKAGE and stem in library:
-        found.add(_HERE + stem)
+      if choices[0] in inside:
+        found.add(_HERE + inside[choices[0]])
         continue
       offered = set(filter(None, map(index.label_of, choices)))
       found |= offered
@@ -147,21 +157,19 @@ def _dependencies(
       else:
         edges[_HERE + name].append(label)
     listed = {label.replace(_HERE, ":") for label in edges[_HERE + name]}
-    order = sorted(listed, key=lambda x: (":/@".index(x[0]), x.split(":")))
-    result[name] = sorted(comments) + order
+    result[name] = sorted(comments) + sorted(listed, key=starlark.label_order)
   return result
 
 
 def _target(
-  module: modules.Module,
+  module: sources.Source,
   deps: List[str],
   models: Dict[str, starlark.Target],
   our_build: starlark.BuildFile,
   old: starlark.BuildFile,
   home: str,
 ) -> str:
-  source = module.name + ".py"
-  attributes: Dict[str, Any] = {"name": module.name, "srcs": [source]}
+  attributes: Dict[str, Any] = {"name": module.name, "srcs": [module.path]}
   kind = "py_test" if module.is_test else "py_library"
   ours = our_build.targets.get(module.name)
   if ours and module.is_test:

@@ -1,8 +1,10 @@
 """Works out and checks every change to a tree, and then makes them."""
 
+import contextlib
 import os
 import pathlib
-from typing import Dict, List, Optional, Tuple
+import re
+from typing import Dict, List, Optional, Set, Tuple
 
 from . import builds, labels, modules, starlark, trees
 
@@ -20,15 +22,16 @@ _STOCK = {
 
 def make(source: pathlib.Path, tree: trees.Tree) -> Tuple[Changes, List[str]]:
   """Returns the changes that import the library at `source`, and notes."""
-  library, left_out = modules.load(source)
+  library = modules.Library(source)
+  ours = [*library.modules.values(), *library.packages]
   present = {
-    path: trees.read(path) for path in sorted(tree.folder.glob("*.py"))
+    path: trees.read(path) for path in sorted(tree.folder.rglob("*.py"))
   }
-  _check_files(tree, library, present)
-  _check_imports(tree, library)
-  texts = {n: m.in_fork(tree.folder / f"{n}.py") for n, m in library.items()}
+  _check_files(tree, {module.path for module in ours}, present)
+  _check_imports(tree, library.modules)
+  texts = {m.path: modules.text_in_fork(m, tree.folder / m.path) for m in ours}
   wanted: Changes = {p: None for p in present if trees.has_stamp(present[p])}
-  wanted.update((tree.folder / f"{n}.py", text) for n, text in texts.items())
+  wanted.update((tree.folder / path, text) for path, text in texts.items())
   notes = []
   if tree.is_source:
     our_build = starlark.BuildFile(source / "BUILD")
@@ -36,10 +39,9 @@ def make(source: pathlib.Path, tree: trees.Tree) -> Tuple[Changes, List[str]]:
     wanted.update(files)
   else:
     notes.append("This is an installed copy, so no BUILD file is written.")
-  if left_out:
-    notes.append(
-      f"These need the package tf_headroom and stay out: {', '.join(left_out)}."
-    )
+  if library.left_out:
+    listed = ", ".join(library.left_out)
+    notes.append(f"These need the package tf_headroom and stay out: {listed}.")
   changes = {
     path: text
     for path, text in wanted.items()
@@ -60,8 +62,11 @@ def apply(changes: Changes) -> None:
     for path, text in changes.items()
     if text is not None
   }
+  # Deepest first. Each is removed at the end if it is empty.
+  folders = sorted({f for path in changes for f in path.parents}, reverse=True)
   try:
     for path, temporary in staged.items():
+      path.parent.mkdir(parents=True, exist_ok=True)
       is_crlf = path.exists() and b"\r\n" in path.read_bytes()
       text = changes[path].replace("\n", "\r\n" if is_crlf else "\n")
       temporary.write_bytes(text.encode())
@@ -73,10 +78,13 @@ def apply(changes: Changes) -> None:
   finally:
     for temporary in filter(pathlib.Path.exists, staged.values()):
       temporary.unlink()
+    for folder in folders:
+      with contextlib.suppress(OSError):
+        folder.rmdir()
 
 
 def _check_files(
-  tree: trees.Tree, library: builds.Modules, present: Dict[pathlib.Path, str]
+  tree: trees.Tree, ours: Set[str], present: Dict[pathlib.Path, str]
 ) -> None:
   """Refuses edits to an earlier import, and files that are in the way."""
   build = tree.folder / "BUILD"
@@ -91,15 +99,24 @@ def _check_files(
       f"These were edited after the last import: {', '.join(edited)}. Make "
       "those changes in tf-headroom, and undo them here."
     )
+  packages = {path.parent for path in tree.folder.glob("*/**/BUILD*")}
+  for package in sorted(packages):
+    if any(package in (tree.folder / path).parents for path in ours):
+      raise trees.Refusal(
+        f"{package} is a package of the fork's own, and the library has a "
+        "folder of that name. Rename the fork's."
+      )
   for path in sorted(present.keys() - written.keys()):
-    is_stock = path.stem in _STOCK or path.stem[: -len("_test")] in _STOCK
-    if path.stem in library and not is_stock:
+    name = path.relative_to(tree.folder).as_posix()
+    is_stock = re.sub(r"(_test)?\.py$", "", name) in _STOCK
+    if name in ours and not is_stock:
       raise trees.Refusal(
         f"{path} is the fork's own, and the library has a file of that name. "
         "Rename the fork's."
       )
     is_new_package = tree.is_source and not build.exists()
-    if is_new_package and path.stem not in (*library, "__init__"):
+    is_built = name in (*ours, "__init__.py") or packages & set(path.parents)
+    if is_new_package and not is_built:
       raise trees.Refusal(
         f"{path} would drop out of the build, since its folder becomes a "
         "package. Move it out, import, and then give it a target in that "
@@ -122,7 +139,7 @@ def _check_imports(tree: trees.Tree, library: builds.Modules) -> None:
       is_needed = labels.is_inner(choices[0]) and not module.is_test_only
       if is_needed and not any(map(is_there, choices)):
         raise trees.Refusal(
-          f"{module.name}.py needs {' or '.join(choices)}, which this tree "
+          f"{module.path} needs {' or '.join(choices)}, which this tree "
           "lacks. Use a supported TensorFlow, or port tf_compat.py to this one."
         )
 

@@ -14,7 +14,7 @@ STAMP_LINE = re.compile(f"^{re.escape(_STAMP)}\\w+$\n?", re.MULTILINE)
 
 
 class Refusal(Exception):
-  """Why the import cannot be done, and what to do about it."""
+  """Why a tool cannot do its work, and what to do about it."""
 
 
 class Tree:
@@ -43,12 +43,15 @@ class Tree:
     self.is_source = (self.code / "python/BUILD").is_file()
 
   def check_writable(self, path: pathlib.Path) -> None:
-    real = path.parent.resolve()
+    folder = next(filter(os.path.lexists, path.parents))
+    real = folder.resolve()
     if self.root.resolve() not in real.parents:
       raise Refusal(
-        f"{path.parent} leads out of {self.root}, to {real}. Replace the link "
+        f"{folder} leads out of {self.root}, to {real}. Replace the link "
         "by a copy."
       )
+    if not real.is_dir():
+      raise Refusal(f"{folder} stands where a folder must go. Rename it.")
     if not os.access(real, os.W_OK | os.X_OK):
       raise Refusal(f"{real} cannot be written to. Use a copy that you own.")
 
