@@ -5,21 +5,13 @@
 prints the lines of FILE as the language model reads them.
 """
 
-import codecs
 from pydoc_data import topics
 import re
 import sys
 from typing import List, Optional, Tuple
 import unicodedata
 
-# UTF-32 comes first: its little-endian mark starts with UTF-16's.
-_MARKS = [
-  (codecs.BOM_UTF32_LE, "utf-32"),
-  (codecs.BOM_UTF32_BE, "utf-32"),
-  (codecs.BOM_UTF16_LE, "utf-16"),
-  (codecs.BOM_UTF16_BE, "utf-16"),
-  (codecs.BOM_UTF8, "utf-8"),
-]
+from w3lib.encoding import read_bom
 
 
 class TextError(Exception):
@@ -51,8 +43,7 @@ def read_lines(path: str, encoding: Optional[str] = None) -> List[str]:
       data = file.read()
   except OSError as error:
     raise TextError(f"Cannot read {path}: {error.strerror}.") from None
-  marked = (name for mark, name in _MARKS if data.startswith(mark))
-  encoding = next(marked, encoding or "utf-8")
+  encoding = read_bom(data)[0] or encoding or "utf-8"
   try:
     text = data.decode(encoding)
   except LookupError:
@@ -74,7 +65,7 @@ def read_lines(path: str, encoding: Optional[str] = None) -> List[str]:
       "binary, or UTF-16 without a byte order mark. Save it as UTF-8 text, or "
       "pass --encoding=utf-16-le."
     )
-  # Joined files have marks in the middle, and DOS ends a file with Ctrl-Z.
+  # Joined files have marks in the middle too. DOS ends a file with Ctrl-Z.
   text = text.replace("\ufeff", "").replace("\x1a", "")
   text = unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
   lines = [line.rstrip() for line in text.splitlines() if line.strip()]

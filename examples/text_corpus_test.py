@@ -42,11 +42,19 @@ class ReadLinesTest(parameterized.TestCase):
   def test_named_encoding(self, encoding):
     self.assertEqual(self.read(CLEAN.encode(encoding), encoding), LINES)
 
+  @parameterized.parameters("utf-8-sig", "utf-16", "utf-32")
+  def test_a_mark_overrules_the_named_encoding(self, encoding):
+    self.assertEqual(self.read(CLEAN.encode(encoding), "cp1252"), LINES)
+
+  def test_the_named_encoding_is_not_second_guessed(self):
+    self.assertEqual(self.read("é".encode(), "cp1252"), ["Ã©"])
+    self.assertEqual(self.read(b"a\x80b", "latin-1"), ["a\x80b"])
+
   @parameterized.parameters(
     (b"", None, "empty or blank"),
     (codecs.BOM_UTF8 + b" \r\n\r\n", None, "empty or blank"),
     (b"a\r\nb\r\n\xe9 ", None, "not utf-8 text: byte 0xe9 on line 3.*--encod"),
-    ("ab".encode("utf-16")[:-1], None, "not utf-16 text"),
+    (codecs.BOM_UTF16_LE + b"a\0b", None, "not utf-16-le text"),
     ("ab".encode("utf-16-le"), None, "NUL character on line 1.*utf-16-le"),
     (b"text", "klingon", "--encoding=klingon is not"),
   )
