@@ -1,4 +1,4 @@
-load("//tensorflow:tensorflow.bzl", "py_test")
+load("//tensorflow:tensorflow.bzl", "py_library", "py_test")
 
 package(default_visibility = ["//tensorflow:internal"])
 
@@ -21,6 +21,7 @@ py_test(
     srcs = ["docs_test.py"],
     data = ["//:manual"],
     deps = [
+        ":reference",
         "//tensorflow/python/training/experimental:tf_headroom",
         "@absl_py//absl/testing:absltest",
         "@absl_py//absl/testing:parameterized",
@@ -40,6 +41,21 @@ py_test(
 )
 
 py_test(
+    name = "messages_test",
+    srcs = ["messages_test.py"],
+    deps = [
+        ":source_testlib",
+        "@absl_py//absl/testing:absltest",
+    ],
+)
+
+py_library(
+    name = "reference",
+    srcs = ["reference.py"],
+    deps = ["//tensorflow/python/training/experimental:tf_headroom"],
+)
+
+py_test(
     name = "runner_test",
     srcs = ["runner_test.py"],
     deps = [
@@ -48,11 +64,19 @@ py_test(
     ],
 )
 
+py_library(
+    name = "source_testlib",
+    srcs = ["source_testlib.py"],
+    deps = ["//tensorflow/python/training/experimental:tf_headroom"],
+)
+
 py_test(
     name = "structure_test",
     srcs = ["structure_test.py"],
     data = ["//:manual"],
     deps = [
+        ":source_testlib",
+        "//tensorflow/python/training/experimental:headroom",
         "//tensorflow/python/training/experimental:tf_headroom",
         "@absl_py//absl/testing:absltest",
     ],
@@ -61,6 +85,16 @@ py_test(
 py_test(
     name = "wheel_test",
     srcs = ["wheel_test.py"],
+    tags = [
+        "external",
+        "local",
+    ],
+    deps = ["@absl_py//absl/testing:absltest"],
+)
+
+py_test(
+    name = "workspace_test",
+    srcs = ["workspace_test.py"],
     tags = [
         "external",
         "local",

@@ -1,7 +1,9 @@
 """What the Bazel rules promise. This target declares `arguments` alone."""
 
+import gc
 import importlib
 import os
+import shutil
 import subprocess
 import sys
 import unittest
@@ -34,15 +36,22 @@ class RunnerTest(absltest.TestCase):
 
   def test_runs_one_case_of_a_nested_test(self):
     project = self.create_tempdir()
-    with open(RUNNER) as file:
-      runner = project.create_file("tools/run_test.py", file.read())
+    tools = project.mkdir("tools").full_path
+    shutil.copy(os.path.join(os.path.dirname(RUNNER), "quick_start.py"), tools)
+    runner = shutil.copy(RUNNER, tools)
     project.create_file(f"{LIBRARY}/_src/low/value.py", "VALUE = 7")
     test = project.create_file(f"{LIBRARY}/_src/high/a_test.py", NESTED_TEST)
     output = subprocess.check_output(
-      [sys.executable, runner.full_path, test.full_path, "Test.test_chosen"],
+      [sys.executable, runner, test.full_path, "Test.test_chosen"],
       text=True,
     )
     self.assertEqual(output, "tf_headroom._src.high 7\n")
+
+  def test_child_processes_collect_garbage_as_rarely_as_the_test(self):
+    code = "import gc; print(gc.get_threshold()[0])"
+    child = subprocess.check_output([sys.executable, "-c", code])
+    self.assertEqual(int(child), gc.get_threshold()[0])
+    self.assertGreater(int(child), 10_000)
 
   def test_a_gpu_test_fails_without_a_gpu(self):
     result = subprocess.run(

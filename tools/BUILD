@@ -2,7 +2,11 @@ load("//tensorflow:tensorflow.bzl", "py_library", "py_test")
 
 package(default_visibility = ["//tensorflow:internal"])
 
-exports_files(["run_test.py"])
+exports_files([
+    "partial_package.py",
+    "quick_start.py",
+    "run_test.py",
+])
 
 filegroup(
     name = "fork",
@@ -26,6 +30,7 @@ py_library(
     deps = [
         ":labels",
         ":modules",
+        ":sources",
         ":starlark",
         ":trees",
     ],
@@ -66,7 +71,15 @@ py_library(
 py_library(
     name = "modules",
     srcs = ["fork/modules.py"],
-    deps = [":trees"],
+    deps = [
+        ":sources",
+        ":trees",
+    ],
+)
+
+py_library(
+    name = "partial_package",
+    srcs = ["partial_package.py"],
 )
 
 py_library(
@@ -81,10 +94,9 @@ py_library(
     ],
 )
 
-py_test(
-    name = "run_test",
-    srcs = ["run_test.py"],
-    deps = ["//tensorflow:tensorflow_py"],
+py_library(
+    name = "quick_start",
+    srcs = ["quick_start.py"],
 )
 
 py_library(

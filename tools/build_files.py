@@ -19,6 +19,7 @@ def plan(root: pathlib.Path) -> Tuple[Dict[pathlib.Path, str], List[str]]:
   """Returns the new text of each stale BUILD file, and what changes in them."""
   folders = {name: sources.Folder(root / name) for name in _PACKAGES}
   files, changes = {}, []
+  folders["tools"].modules.pop("run_test", None)  # It runs tests; it is none.
   for package, folder in folders.items():
     for nested in folder.path.glob("*/**/BUILD*"):
       if any(nested.parent.rglob("*.py")):

@@ -32,14 +32,20 @@ def _require_gpu() -> None:
 
 def main() -> None:
   # Not resolve(): it would follow Bazel's links back to the whole checkout.
-  library = pathlib.Path(os.path.abspath(__file__)).parents[1] / _LIBRARY
+  tools = pathlib.Path(os.path.abspath(__file__)).parent
+  library = tools.parent / _LIBRARY
+  quick_start = tools / "quick_start.py"
+  runpy.run_path(str(quick_start))
   test = pathlib.Path(os.path.abspath(sys.argv.pop(1)))
   os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
   if os.environ.get("TF_HEADROOM_REQUIRE_GPU"):
     _require_gpu()
   with tempfile.TemporaryDirectory() as path:
     _link_package(library, pathlib.Path(path, "tf_headroom"))
-    os.environ["PYTHONPATH"] = sys.path[0] = path
+    pathlib.Path(path, "sitecustomize.py").symlink_to(quick_start)
+    sys.path[0] = path
+    paths = filter(None, [path, os.environ.get("PYTHONPATH")])
+    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
     if library in test.parents:
       below = test.relative_to(library).with_suffix("")
       name = ".".join(("tf_headroom", *below.parts))

@@ -1049,6 +1049,7 @@ py_test(
     srcs = ["peak_memory_test.py"],
     deps = [
         ":peak_memory",
+        ":traces",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
     ],
