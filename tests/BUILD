@@ -43,6 +43,7 @@ py_test(
 py_test(
     name = "messages_test",
     srcs = ["messages_test.py"],
+    data = ["//:manual"],
     deps = [
         ":source_testlib",
         "@absl_py//absl/testing:absltest",
