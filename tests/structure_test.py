@@ -129,6 +129,8 @@ class StructureTest(absltest.TestCase):
       for node in nodes(module, ast.Import):
         for alias in node.names:
           self.assertNotStartsWith(alias.name, "tensorflow", module)
+      for node in source_testlib.TREES[module].body:  # Not in TYPE_CHECKING.
+        self.assertNotEqual(getattr(node, "module", ""), "tensorflow", module)
 
   def test_under_a_tenth_of_the_parameters_mention_any(self):
     vague = kinds_of_any()

@@ -2,7 +2,7 @@
 
 import ast
 import pathlib
-from typing import Dict, Iterable, Optional, Set, Tuple
+from typing import Dict, Iterable, Iterator, Optional, Set, Tuple
 
 from . import trees
 
@@ -31,7 +31,7 @@ class Source:
     )
     self.relative: Set[str] = set()
     self.imports: Set[Tuple[str, ...]] = set()
-    for node in ast.walk(self.syntax):
+    for node in _run_time_nodes(self.syntax):
       if isinstance(node, ast.Import):
         self.imports.update((alias.name,) for alias in node.names)
       elif isinstance(node, ast.ImportFrom) and node.level:
@@ -97,6 +97,14 @@ class Folder:
           "provides. Correct the import."
         )
     return stems
+
+
+def _run_time_nodes(node: ast.AST) -> Iterator[ast.AST]:
+  """All nodes but those that only a type checker reads."""
+  yield node
+  is_hint = getattr(getattr(node, "test", None), "id", "") == "TYPE_CHECKING"
+  for child in node.orelse if is_hint else ast.iter_child_nodes(node):
+    yield from _run_time_nodes(child)
 
 
 def parse(path: pathlib.Path) -> ast.Module:

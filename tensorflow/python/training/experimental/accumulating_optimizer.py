@@ -1,6 +1,7 @@
 """An optimizer that gives several micro-batches the update of one batch."""
 
-from typing import Callable, Iterable, List, Optional
+import functools
+from typing import Callable, Iterable, List, NamedTuple, Optional
 
 from tensorflow.python.eager import context
 from tensorflow.python.framework import dtypes, ops
@@ -8,7 +9,7 @@ from tensorflow.python.ops import math_ops
 from tensorflow.python.training import optimizer
 
 from . import loss_scale as loss_scale_lib
-from ._src.base import notes, tf_compat
+from ._src.base import notes, subclasses, tf_compat
 from ._src.base.aliases import (
   Effect,
   Effects,
@@ -16,6 +17,7 @@ from ._src.base.aliases import (
   MaybePair,
   Number,
   Operation,
+  Pair,
   Pairs,
   Policy,
   PolicyLike,
@@ -28,6 +30,12 @@ from ._src.gradients import pairs as pairs_lib
 from ._src.optimizers import nesting, scaling, wrapper
 from ._src.window import settings, state, uses, window
 from ._src.window import status as status_lib
+
+
+class _Own(NamedTuple):
+  """A note on the pairs that `minimize` made, which nobody can feed."""
+
+  loss: Optional[Tensor]
 
 
 class AccumulatingOptimizer(wrapper.Wrapper):
@@ -140,7 +148,7 @@ class AccumulatingOptimizer(wrapper.Wrapper):
     use = self._uses.current()
     scaled, use.scaled = use.scaled, None
     self._check_can_accumulate(use)
-    own = notes.find(grads_and_vars, wrapper.Own)
+    own = notes.find(grads_and_vars, _Own)
     pairs, scale = pairs_lib.converted(grads_and_vars), None
     if own is not None and scaled is not None and scaled.gave(pairs):
       # Nobody can feed these gradients, so the window may take their scaled
@@ -201,13 +209,17 @@ class AccumulatingOptimizer(wrapper.Wrapper):
     use.loss_divisor = tf_compat.estimator_loss_divisor()
     return pairs
 
+  def _as_own(self, pairs: Pairs, loss: Loss) -> Pairs:
+    if not subclasses.inherits(self, AccumulatingOptimizer, "apply_gradients"):
+      return pairs  # The override may keep them, to feed them later.
+    return notes.attach(pairs, _Own(loss if isinstance(loss, Tensor) else None))
+
   def _window(self, use: uses.Use) -> window.Window:
     if use.train_op is not None:
       return use.train_op.run.window
-    inner = self.inner_optimizer
     return window.Window(
       self._settings,
-      lambda pairs, step: inner.apply_gradients(pairs, global_step=step),
+      functools.partial(_apply, self.inner_optimizer),
       use.loss_scale,
       owner=self,
     )
@@ -251,6 +263,12 @@ class AccumulatingOptimizer(wrapper.Wrapper):
         "A loss-scale optimizer outside drops micro-batches in one process "
         "alone, so `all_reduce` would fall out of step. Pass `loss_scale=`."
       )
+
+
+def _apply(
+  opt: optimizer.Optimizer, pairs: List[Pair], global_step: Optional[Variable]
+) -> Effect:
+  return opt.apply_gradients(pairs, global_step=global_step)
 
 
 def _with_loss_divisor(

@@ -10,6 +10,7 @@ import tensorflow.compat.v1 as tf
 from . import loss_scale
 from ._src.testing import training_testlib as lib
 from .accumulating_optimizer import AccumulatingOptimizer
+from .loss_scale_optimizer import MixedPrecisionLossScaleOptimizer
 
 INF, NAN = float("inf"), float("nan")
 in_main_modes = parameterized.named_parameters(lib.MAIN_MODES)
@@ -578,6 +579,27 @@ class SubclassTest(lib.TestCase):
     self.enter(lib.graph())
     r = lib.Rig(kind(lib.SGD(1.0), 2, loss_scale=64))
     self.assertEqual(r.run(self.enter(lib.start()), 1, 3), [0, -3])
+
+  def test_gradients_that_an_override_has_kept_can_be_fed(self):
+    kept = []
+
+    class Keeping(AccumulatingOptimizer):
+      def apply_gradients(self, pairs, *args, **kwargs):
+        kept.extend(pairs)
+        return super().apply_gradients(pairs, *args, **kwargs)
+
+    self.enter(lib.graph())
+    r = lib.Rig(Keeping(lib.SGD(1.0), 2, loss_scale=8))
+    session = self.enter(lib.start())
+    for g in 1, 3:
+      session.run(r.train_op, {kept[0][0]: g})
+    self.assertEqual(session.run(r.w), -2)
+
+  def test_a_fixed_scale_of_a_subclass_is_as_fixed(self):
+    self.enter(lib.graph())
+    policy = type("Named", (loss_scale.FixedLossScale,), {})(8)
+    opt = MixedPrecisionLossScaleOptimizer(lib.SGD(1.0), policy)
+    self.assertEqual(lib.Rig(opt).train_op.name, "GradientDescent")
 
   def test_a_policy_that_judges_other_gradients(self):
     class Wary(loss_scale.DynamicLossScale):

@@ -7,7 +7,7 @@ from tensorflow.python.ops import array_ops, math_ops
 from tensorflow.python.training import optimizer
 
 from . import loss_scale as loss_scale_lib
-from ._src.base import per_graph, tf_compat
+from ._src.base import per_graph, subclasses, tf_compat
 from ._src.base.aliases import (
   Effect,
   Loss,
@@ -151,7 +151,7 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
     known = smart_cond.smart_constant_value(good)
     result = calls[0]
     result.applied = branching.when(
-      good if known is None else bool(known), apply
+      good if known is None else bool(known), apply, large=True
     )
     result.op = branching.group(
       [result.applied, moved], name=name or self.get_name()
@@ -165,7 +165,7 @@ def _never_skips(policy: Policy) -> bool:
     loss_scale_lib.FixedLossScale,
     tf_compat.stock("loss_scale").FixedLossScale,
   )
-  return type(policy) in fixed  # A subclass is asked, as any other policy is.
+  return any(subclasses.inherits(policy, cls, "update") for cls in fixed)
 
 
 def _counted(pairs: Pairs, weight: Optional[Number]) -> Pairs:

@@ -38,6 +38,7 @@ WRAPPERS = {
 # What a gradient that is not finite costs, unless it is its window.
 DROPS_THE_MICRO_BATCH = {"scale_outside"}
 APPLIES_IT = {"fixed_scale", "recomputing"}
+DYNAMIC = {"one_step", "dynamic_scale", "scale_outside", "all_inside"}
 BATCHES = [lib.examples(12, seed) for seed in range(3)]
 for_each_wrapper = parameterized.named_parameters(
   (name, *entry) for name, entry in WRAPPERS.items()
@@ -110,7 +111,7 @@ class ConformanceTest(lib.TestCase):
             session.run(train_op, {batch: part})
           got = lib.values(session)
           scales = session.run(tf.global_variables("current_loss_scale"))
-      self.assertEqual(scales, [2**14] * len(scales))
+      self.assertEqual(scales, [2**14] * (name in DYNAMIC))
       if name in APPLIES_IT:  # As the bare optimizer does.
         self.assertEqual(got["global_step"], len(BATCHES) + 1)
         self.assertFalse(np.isfinite(got["head"]).any())

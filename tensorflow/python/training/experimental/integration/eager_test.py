@@ -1,5 +1,6 @@
 """The window in eager calls and in `tf.function`."""
 
+import copy
 import functools
 
 from absl.testing import parameterized
@@ -150,6 +151,19 @@ class EagerTest(lib.TestCase):
     )
     with self.assertRaisesRegex(ValueError, "which XLA cannot compile"):
       train()
+
+
+class CopyTest(lib.TestCase):
+  def test_a_copy_of_a_used_optimizer_is_refused(self):
+    self.enter(context.eager_mode())
+    w = tf.Variable(0.0)
+    opt = AccumulatingOptimizer(tf.train.MomentumOptimizer(1, 0.5), 2)
+    opt.apply_gradients([(1.0, w)])
+    twin, copied = copy.deepcopy((w, opt))
+    with self.assertRaisesRegex(ValueError, "gradients for the same variables"):
+      copied.apply_gradients([(3.0, twin)])
+    opt.apply_gradients([(3.0, w)])
+    self.assertEqual((w.numpy(), twin.numpy()), (-2, 0))
 
 
 if __name__ == "__main__":

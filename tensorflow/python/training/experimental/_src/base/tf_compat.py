@@ -11,6 +11,7 @@ from typing import (
   TYPE_CHECKING,
   Any,
   Callable,
+  ContextManager,
   Dict,
   Iterable,
   Iterator,
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
     TensorShape,
     Variable,
   )
+  from typing_extensions import TypeGuard
 else:
   DType = _find("framework.dtypes:DType")
   Graph = _find("framework.ops:Graph")
@@ -157,6 +159,37 @@ def control_flow_v1() -> Iterator[None]:
     control_flow_util.ENABLE_CONTROL_FLOW_V2 = setting
 
 
+@contextlib.contextmanager
+def without_switches(device: str) -> Iterator[None]:
+  """In the v1 branch being built, takes tensors of `device` with no Switch.
+
+  An op that uses one waits for the branch's pivot instead, as an op with no
+  inputs does, and so runs only if the branch is taken. A Switch for each slot
+  and weight doubles the time of a Session's first run. Tensors of other devices
+  keep theirs, which stops them from being sent in vain, or too early.
+  """
+  branch = ops.get_default_graph()._get_control_flow_context()
+  add = branch._AddOpInternal
+
+  def add_directly(op: Operation) -> None:
+    outer = {t.name for t in op.inputs if t.device == device} - branch._values
+    if not outer or op.type.endswith("Merge"):  # A Merge ignores the pivot.
+      add(op)
+      return
+    branch._values.update(outer)
+    add(op)
+    branch._values.difference_update(outer)
+    if branch.pivot.op not in op.control_inputs:
+      op._add_control_input(branch.pivot.op)
+
+  if branch.GetWhileContext() is None:  # A loop needs its Enter ops.
+    branch._AddOpInternal = add_directly
+  try:
+    yield
+  finally:
+    vars(branch).pop("_AddOpInternal", None)
+
+
 def keep_functional(if_op: Operation) -> None:
   """Stops an `If` op from being lowered to Switch and Merge, or compiled."""
   if_op._set_attr("_XlaCompile", attr_value_pb2.AttrValue(b=False))
@@ -180,6 +213,11 @@ def estimator_loss_divisor() -> int:
   """What the last `compute_gradients` divided its loss by, for Estimator."""
   divided = ops.get_default_graph()._is_loss_scaled_by_optimizer
   return distribute.get_strategy().num_replicas_in_sync if divided else 1
+
+
+def is_symbolic(value: object) -> "TypeGuard[Tensor]":
+  """Whether `value` is a tensor of a graph."""
+  return isinstance(value, Tensor) and not isinstance(value, ops.EagerTensor)
 
 
 def op_id(op: Operation) -> int:
@@ -255,6 +293,13 @@ def reading_afresh(variables: Iterable[Variable]) -> Iterator[None]:
       undo.callback(setattr, variable, field, getattr(variable, field))
       setattr(variable, field, fresh)
     yield
+
+
+def creating_variables(
+  graph: Graph, creator: Callable[..., Variable]
+) -> ContextManager[None]:
+  """`tf.variable_creator_scope`, for a graph that need not be the default."""
+  return graph._variable_creator_scope(creator)
 
 
 def scope_counts() -> Dict[str, int]:

@@ -30,19 +30,30 @@ def faults(gradients: Sequence[Gradient]) -> Tensor:
   values = [gradient_ops.values(gradient_ops.widen(g)) for g in gradients]
   places = _groups(values)
   groups = [[values[i] for i in group] for group in places]
+  axes = gradient_ops.AllAxes()
   totals = [
-    math_ops.cast(math_ops.reduce_sum(math_ops.add_n(group)), dtypes.float32)
-    for group in groups
+    math_ops.cast(math_ops.reduce_sum(x, axes.of(x)), dtypes.float32)
+    for x in map(math_ops.add_n, groups)
   ]
 
   def look_at_each() -> Tensor:
-    finite = array_ops.concat(list(map(_each_finite, groups)), 0)
-    return ~array_ops.gather(finite, np.argsort(np.concatenate(places)))
+    shared = [i for i, group in enumerate(groups) if len(group) > 1]
+    alone = [i for i, group in enumerate(groups) if len(group) == 1]
+    finite = [_each_finite(groups[i]) for i in shared]
+    if alone:
+      tested = [math_ops.is_finite(groups[i][0]) for i in alone]
+      inner = gradient_ops.AllAxes()  # A branch cannot see an outer constant.
+      finite.append(
+        tf_compat.stack([math_ops.reduce_all(x, inner.of(x)) for x in tested])
+      )
+    order = np.argsort(np.concatenate([places[i] for i in shared + alone]))
+    return ~array_ops.gather(array_ops.concat(finite, 0), order)
 
   return branching.cond(
     math_ops.is_finite(math_ops.add_n(totals)),
     lambda: array_ops.zeros([len(gradients)], dtypes.bool),
     look_at_each,
+    large=True,
   )
 
 

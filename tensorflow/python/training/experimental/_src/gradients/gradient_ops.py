@@ -1,9 +1,9 @@
 """Arithmetic that treats dense and sparse gradients alike."""
 
-from typing import TYPE_CHECKING, Any, Callable, Optional, TypeVar
+from typing import TYPE_CHECKING, Any, Callable, Dict, Optional, TypeVar
 
 import numpy as np
-from tensorflow.python.framework import dtypes, ops
+from tensorflow.python.framework import constant_op, dtypes, ops
 from tensorflow.python.ops import array_ops, math_ops
 
 from ..base.aliases import DType, Gradient, IndexedSlices, Tensor
@@ -50,6 +50,19 @@ def wide_dtype(dtype: DType) -> DType:
 def tiny(dtype: DType) -> float:
   """The smallest positive normal number of float32 or float64."""
   return float(np.finfo(dtype.base_dtype.name).tiny)
+
+
+class AllAxes:
+  """Gives reductions their axes, from one constant per rank and not per op."""
+
+  def __init__(self) -> None:
+    self._constants: Dict[int, Tensor] = {}
+
+  def of(self, x: Tensor) -> Optional[Tensor]:
+    rank = x.shape.ndims
+    if rank is not None and rank not in self._constants:
+      self._constants[rank] = constant_op.constant(np.arange(rank, dtype="i"))
+    return self._constants.get(rank)
 
 
 def cast(gradient: G, dtype: DType) -> G:

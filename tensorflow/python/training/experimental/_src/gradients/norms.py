@@ -6,10 +6,11 @@ norm of the numbers divided by it. No square is then larger than 1.
 
 from typing import List, Optional, Sequence, Tuple
 
-from tensorflow.python.ops import array_ops, math_ops
+from tensorflow.python.ops import array_ops, math_ops, nn_ops
 
 from ..base import tf_compat
 from ..base.aliases import Number, Tensor
+from ..graph import ordering
 from . import gradient_ops
 
 Axes = Optional[Sequence[int]]
@@ -23,12 +24,23 @@ def factors(parts: Sequence[Tensor], axes: Axes) -> Tuple[Tensor, Tensor]:
     axes: The axes that the norm spans, which are kept with length 1; or None
       for one scalar norm of everything.
   """
-  over = {"axis": axes, "keepdims": axes is not None}
-  peaks = [math_ops.reduce_max(math_ops.abs(x), **over) for x in parts]
+  every_axis = gradient_ops.AllAxes()
+
+  def peak_of(i: int) -> Tensor:
+    over = every_axis.of(parts[i]) if axes is None else axes
+    return math_ops.reduce_max(math_ops.abs(parts[i]), over, axes is not None)
+
   # The floor serves parts that are empty or all zero.
   floor = gradient_ops.tiny(parts[0].dtype)
-  peak = math_ops.maximum(_largest(peaks), floor)
-  sums = [math_ops.reduce_sum(math_ops.square(x / peak), **over) for x in parts]
+  peak = math_ops.maximum(_largest(ordering.in_groups(parts, peak_of)), floor)
+  if axes is None:
+    halves = ordering.in_groups(
+      parts, lambda i: nn_ops.l2_loss(parts[i] / peak)
+    )
+    return peak, math_ops.sqrt(2 * math_ops.add_n(halves))
+  sums = [
+    math_ops.reduce_sum(math_ops.square(x / peak), axes, True) for x in parts
+  ]
   return peak, math_ops.sqrt(math_ops.add_n(sums))
 
 

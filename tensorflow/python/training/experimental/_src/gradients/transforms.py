@@ -1,6 +1,8 @@
 """What the clipping transforms share: groups of gradients, and their norms."""
 
+import inspect
 from typing import Callable, Dict, Hashable, Iterable, List, Optional
+import weakref
 
 from tensorflow.python.framework import dtypes, ops
 
@@ -16,6 +18,14 @@ from ..base.aliases import (
   Variable,
 )
 from . import gradient_ops, norms
+
+# The transforms that were made here.
+_clips: "weakref.WeakSet[Transform]" = weakref.WeakSet()
+
+
+def keeps_finite(transform: Transform) -> bool:
+  """Whether it only ever makes numbers smaller, and so needs no second test."""
+  return inspect.isfunction(transform) and transform in _clips
 
 
 def grouped(
@@ -48,6 +58,7 @@ def grouped(
           pairs[i] = (gradient_ops.cast(new, old.dtype), pairs[i][1])
     return pairs
 
+  _clips.add(transform)
   return transform
 
 

@@ -1,6 +1,6 @@
 """Weighs a micro-batch's gradients, and takes the mean of their sums."""
 
-from typing import Dict, List, Optional, Sequence, Tuple, TypeVar, cast
+from typing import Callable, Dict, Optional, Tuple, TypeVar, cast
 
 import numpy as np
 from tensorflow.python.framework import dtypes, ops, tensor_util
@@ -87,11 +87,10 @@ def is_counted(weight: Tensor, dtype: DType) -> Tensor:
   return math_ops.cast(math_ops.not_equal(weight, 0), dtype)
 
 
-def divide(totals: Sequence[Gradient], weight: Tensor) -> List[Gradient]:
-  """The means of weighted sums."""
+def dividing_by(weight: Tensor) -> Callable[[Gradient], Gradient]:
+  """A function from a weighted sum to its mean."""
   types = (dtypes.float32, dtypes.float64)
   divisors = {dtype: math_ops.cast(weight, dtype) for dtype in types}
-  return [
-    gradient_ops.map_values(lambda x: x / divisors[x.dtype], total)
-    for total in totals
-  ]
+  return lambda total: gradient_ops.map_values(
+    lambda x: x / divisors[x.dtype], total
+  )

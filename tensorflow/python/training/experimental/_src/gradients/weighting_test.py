@@ -47,7 +47,7 @@ class WeightingTest(lib.TestCase):
     total = gradient_ops.merge_rows(
       gradient_ops.add(sparse(ROWS), sparse(ROWS))
     )
-    (mean,) = self.run_now(weighting.divide([total], tf.constant(4.0)))
+    mean = self.run_now(weighting.dividing_by(tf.constant(4.0))(total))
     self.assertAllEqual(mean.indices, [2, 0])
     self.assertAllEqual(mean.values, [[0.75, 3], [1.5, 2.5]])
 

@@ -48,24 +48,42 @@ def cond(
   predicate: Union[bool, Tensor],
   true_fn: Callable[[], Tensor],
   false_fn: Callable[[], Tensor],
+  large: bool = False,
 ) -> Tensor:
-  """`tf.cond` for branches that return one tensor and may write variables."""
+  """`tf.cond` for branches that return one tensor and may write variables.
+
+  `large` says that a branch uses a tensor or more for each variable.
+  """
   if context.executing_eagerly() or isinstance(predicate, bool):
     return true_fn() if predicate else false_fn()
   if functional_if.can_stand_here():
     return functional_if.cond(predicate, true_fn, false_fn)
   if ops.get_default_graph().building_function:
     return tf_compat.cond(predicate, true_fn, false_fn)
+
+  def branch(fn: Callable[[], Tensor]) -> Tensor:
+    if not large or tf_compat.in_xla_function():
+      return fn()
+    with tf_compat.without_switches(control_flow_ops.no_op().device):
+      return fn()
+
   with tf_compat.control_flow_v1():
-    return tf_compat.cond(predicate, true_fn, false_fn)
+    return tf_compat.cond(
+      predicate, lambda: branch(true_fn), lambda: branch(false_fn)
+    )
 
 
 def when(
-  predicate: Union[bool, Tensor], make_op: Callable[[], Effect]
+  predicate: Union[bool, Tensor],
+  make_op: Callable[[], Effect],
+  large: bool = False,
 ) -> Tensor:
   """Runs `make_op()` if `predicate` holds; the result tells whether it did."""
   return cond(
-    predicate, lambda: after([make_op()]), lambda: constant_op.constant(False)
+    predicate,
+    lambda: after([make_op()]),
+    lambda: constant_op.constant(False),
+    large,
   )
 
 

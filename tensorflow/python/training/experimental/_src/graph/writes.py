@@ -1,8 +1,9 @@
 """Finds the ops by which a user's function may write a variable."""
 
-from typing import List
+from typing import Iterator, List, Tuple
 
 from tensorflow.core.framework import node_def_pb2
+from tensorflow.python.framework import dtypes
 
 from ..base import tf_compat
 from ..base.aliases import DType, Graph, Operation, Tensor, Variable
@@ -26,28 +27,41 @@ def is_reference(value: object) -> bool:
 
 def since(start: Operation, variable: Variable) -> List[Operation]:
   """The ops made after `start`, in its graph, that may write `variable`."""
+  return [op for op, t in _uses_since(start, variable) if _may_write(op, t)]
+
+
+def users_since(start: Operation, variable: Variable) -> List[Operation]:
+  """The ops made after `start`, in its graph, that read or write `variable`."""
+  return [op for op, _ in _uses_since(start, variable)]
+
+
+def _uses_since(
+  start: Operation, variable: Variable
+) -> Iterator[Tuple[Operation, Tensor]]:
+  """Yields each op with the tensor by which it gets the variable."""
   graph = start.graph
   if not is_reference(variable):
     pending = [tf_compat.captured(graph, variable.handle)]
   elif graph.building_function:
-    return []  # A function gets only its value.
+    return  # A function gets only its value.
   else:
     pending = [variable.op.outputs[0]]
-  found = []
   while pending:
     tensor = pending.pop()
     for op in tensor.consumers():
       if op.type.replace("Ref", "") in _CARRIERS:
-        pending += [t for t in op.outputs if t.dtype == tensor.dtype]
+        pending += op.outputs
       elif tf_compat.op_id(op) > tf_compat.op_id(start):
-        found += [op] if _may_write(op, tensor) else []
-  return [op for op in found if op is not getattr(variable, "initializer", 0)]
+        if op is not getattr(variable, "initializer", None):
+          yield op, tensor
 
 
 def _may_write(op: Operation, tensor: Tensor) -> bool:
   if is_reference(tensor):
     takes_one = any(argument.is_ref for argument in op.op_def.input_arg)
     return takes_one and op.type not in _READS
+  if tensor.dtype != dtypes.resource:
+    return False  # A reference variable's value.
   inputs = [each is tensor for each in op.inputs]
   return _writes_handle(op.graph, op.node_def, inputs)
 

@@ -14,7 +14,7 @@ from typing import (
 
 from tensorflow.python.training import optimizer
 
-from ..base import notes, tf_compat
+from ..base import tf_compat
 from ..base.aliases import (
   Effect,
   Loss,
@@ -27,6 +27,7 @@ from ..base.aliases import (
   Variable,
   VarList,
 )
+from ..graph import fills
 
 
 class Traits(NamedTuple):
@@ -41,12 +42,6 @@ class Traits(NamedTuple):
   windows: object = None
   scales_loss: bool = False
   skips_by: Optional[Policy] = None
-
-
-class Own(NamedTuple):
-  """A note on the pairs that `minimize` made, which nobody can feed."""
-
-  loss: Optional[Tensor]
 
 
 class Wrapper(optimizer.Optimizer):
@@ -108,6 +103,10 @@ class Wrapper(optimizer.Optimizer):
     """Returns the gradients of `loss`; `inner` maps a loss to gradients."""
     return inner(loss)
 
+  def _as_own(self, pairs: Pairs, loss: Loss) -> Pairs:
+    """What `minimize` hands `apply_gradients`, of the gradients of `loss`."""
+    return pairs
+
   @tf_compat.no_autograph
   def apply_gradients(
     self,
@@ -120,9 +119,10 @@ class Wrapper(optimizer.Optimizer):
     """As stock; `weight` goes to an `AccumulatingOptimizer` inside."""
     check_takes_weight(self._optimizer, weight)
     extra = {} if weight is None else {"weight": weight}
-    return self._optimizer.apply_gradients(
-      grads_and_vars, global_step=global_step, name=name, **extra
-    )
+    with fills.for_new_variables():
+      return self._optimizer.apply_gradients(
+        grads_and_vars, global_step=global_step, name=name, **extra
+      )
 
   @tf_compat.no_autograph
   def minimize(
@@ -147,9 +147,7 @@ class Wrapper(optimizer.Optimizer):
       colocate_gradients_with_ops=colocate_gradients_with_ops,
       grad_loss=grad_loss,
     )
-    if self._traits().windows is not None:
-      own = Own(loss if isinstance(loss, Tensor) else None)
-      pairs = notes.attach(pairs, own)
+    pairs = self._as_own(pairs, loss)
     extra = {} if weight is None else {"weight": weight}
     return self.apply_gradients(pairs, global_step, name, **extra)
 

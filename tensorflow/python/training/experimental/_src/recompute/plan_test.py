@@ -74,7 +74,7 @@ class PlanTest(parameterized.TestCase):
     self.assertLessEqual(replayed_peak(every, chosen), least)
 
   @parameterized.parameters(range(12))
-  def test_a_budget_is_met_as_cheaply_as_by_the_shortest_plans(self, seed):
+  def test_a_budget_is_met_with_the_work_of_a_shortest_plan(self, seed):
     every = forward_pass(seed)
     plans = [(replayed_peak(every, p, True), p) for p in all_plans(every)]
     total = sum(a.size for a in every)

@@ -16,7 +16,7 @@ from tensorflow.python.ops import (
 )
 from tensorflow.python.util import nest
 
-from ..base import arguments
+from ..base import arguments, tf_compat
 from ..base.aliases import Gradient, Graph, Operation, Tensor
 from ..gradients import gradient_ops
 from ..graph import writes
@@ -41,8 +41,11 @@ def begin(
   targets = nest.flatten(ys)
   graph = ops.get_default_graph()
   if not graph.building_function:
-    graph = next((y.graph for y in targets if _is_symbolic(y)), None) or graph
-  if not any(map(_is_symbolic, targets)):
+    graph = (
+      next((y.graph for y in targets if tf_compat.is_symbolic(y)), None)
+      or graph
+    )
+  if not any(map(tf_compat.is_symbolic, targets)):
     require_graph()
   return Backward(graph, targets, checkpoints, memory_budget)
 
@@ -125,13 +128,8 @@ def check_options(checkpoints: object, memory_budget: object) -> None:
     arguments.positive_int("memory_budget", memory_budget, " (bytes), or None")
 
 
-def _is_symbolic(value: object) -> bool:
-  is_tensor = isinstance(value, Tensor)
-  return is_tensor and not isinstance(value, ops.EagerTensor)
-
-
 def _ops_in(graph: Graph, values: Sequence[Tensor]) -> List[Operation]:
-  return [v.op for v in values if _is_symbolic(v) and v.graph is graph]
+  return [v.op for v in values if tf_compat.is_symbolic(v) and v.graph is graph]
 
 
 def require_graph() -> None:

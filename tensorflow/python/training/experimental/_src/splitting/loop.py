@@ -146,8 +146,9 @@ def _means(first: _Copy, sums: _Sums) -> Tuple[Tensor, Pairs, Tensor]:
   ]
   weight = sums.weight
   divisor = array_ops.where_v2(weight > 0, weight, array_ops.ones_like(weight))
-  mean_loss, *means = weighting.divide(
-    [running_sums.as_gradient(sums.loss), *totals], divisor
+  mean_loss, *means = map(
+    weighting.dividing_by(divisor),
+    [running_sums.as_gradient(sums.loss), *totals],
   )
   loss = math_ops.cast(mean_loss, first.loss.dtype.base_dtype)
   pairs = [

@@ -8,6 +8,7 @@ from tensorflow.python.util import nest
 
 from ..base.aliases import Gradient, IndexedSlices, Tensor, TensorShape
 from ..gradients import gradient_ops
+from ..graph import fills
 
 # A dense sum, or the (rows, ids) of a sparse one.
 Sum = Union[Tensor, Tuple[Tensor, Tensor]]
@@ -17,7 +18,7 @@ def zero(gradient: Gradient, shape: TensorShape) -> Sum:
   """An empty sum for gradients like this one, of a variable of this shape."""
   dtype = gradient_ops.wide_dtype(gradient.dtype)
   if not gradient_ops.is_sparse(gradient):
-    return array_ops.zeros(shape.as_list(), dtype)
+    return fills.full(shape, dtype)
   # With a constant 0 here, Grappler may fold the sum's size to 0 for good.
   none = array_ops.placeholder_with_default(0, [])
   return (

@@ -11,7 +11,7 @@ from ..base import tf_compat
 from ..base.aliases import Effect, Effects, Operation, Pair, Transform, Variable
 from ..distribute import replicas
 from ..gradients import pairs as pairs_lib
-from ..graph import branching
+from ..graph import branching, ordering
 from . import global_step as global_step_lib
 
 # Maps pairs and the global step to the op that applies them.
@@ -44,11 +44,15 @@ def once(
   where: replicas.Replicas,
 ) -> Effect:
   """Applies `pairs`, and adds exactly 1 to `global_step` whoever does it."""
-  return global_step_lib.counted(
-    lambda: where.apply_once(lambda: apply_fn(list(pairs), global_step)),
-    global_step,
-    where.uses_servers,
-  )
+
+  def update() -> Operation:
+    start = ordering.mark()
+    applied = where.apply_once(lambda: apply_fn(list(pairs), global_step))
+    copies = [copy for _, v in pairs for copy in tf_compat.components(v)]
+    ordering.stagger(start, copies)
+    return applied
+
+  return global_step_lib.counted(update, global_step, where.uses_servers)
 
 
 def on_update_op(on_update: Callable[[], Effects]) -> Effect:

@@ -1,6 +1,6 @@
 """Everything that an open window holds, on every local replica."""
 
-from typing import Callable, List, Sequence, TypeVar, Union
+from typing import Callable, List, Optional, Sequence, TypeVar, Union
 
 from tensorflow.python.framework import dtypes, tensor_shape
 
@@ -9,6 +9,7 @@ from ..base.aliases import Effect, Variable
 from ..distribute import replicas
 from ..gradients import gradient_ops, weighting
 from ..gradients.totals import Totals
+from ..graph import fills, ordering
 from . import dynamic_embedding, layout, micro_batch, state, sums
 
 T = TypeVar("T")
@@ -71,7 +72,22 @@ class Buffers:
 
   def clear(self) -> List[List[Effect]]:
     every: List[_Sum] = [*self._gradients, *self._statistics, self._weight]
-    return self._on_each(lambda i: [total.clear(i) for total in every])
+    dense = [total for total in every if isinstance(total, sums.DenseSum)]
+    sparse = [total for total in every if isinstance(total, sums.SparseSum)]
+
+    def clear(i: int) -> List[Effect]:
+      held, filler = [total.variable(i) for total in dense], fills.Filler()
+      cleared = ordering.in_groups(held, lambda k: dense[k].clear(i, filler))
+      return cleared + [total.clear(i) for total in sparse]
+
+    return self._on_each(clear)
+
+  def holders(self) -> List[Optional[Variable]]:
+    """The first replica's variable for each gradient; None if it is sparse."""
+    return [
+      total.variable(0) if isinstance(total, sums.DenseSum) else None
+      for total in self._gradients
+    ]
 
   def _on_each(self, fn: Callable[[int], T]) -> List[T]:
     results = []

@@ -32,8 +32,8 @@ class Front:
       settings.checked(steps, **options), descend, policy, self.saved
     )
 
-  def build(self):
-    self.window.build([self.table, self.w], sparse=[self.table])
+  def build(self, **options):
+    self.window.build([self.table, self.w], sparse=[self.table], **options)
 
   def step(self, x):
     with tf.GradientTape() as tape:
@@ -90,11 +90,13 @@ class EngineTest(lib.TestCase):
     first.step(tf.constant([1.0, 5.0]))
     path = first.saved.save(self.path())
     self.assertEmpty(second.window.variables())
-    second.build()
+    step = tf.Variable(7)
+    second.build(global_step=step)
     second.saved.restore(path).assert_consumed()
     self.assertEqual(int(second.window.counters().micro_step), 1)
     second.window.flush()
     self.assertEqual(second.values(), [-3, 0, -6])
+    self.assertEqual(step.numpy(), 8)
 
   def test_on_two_replicas(self):
     self.enter(lib.graph())

@@ -1,6 +1,6 @@
 """What a window keeps sums for."""
 
-from typing import Dict, Sequence
+from typing import Sequence
 
 from ..base import tf_compat
 from ..base.aliases import Variable
@@ -25,6 +25,12 @@ class Layout:
     self.variables = list(variables)
     self.statistics = list(statistics)
     self._sparse = set(map(id, sparse))
+    # By id, and once, so that a deep copy agrees with no gradients at all.
+    self._described = {
+      (id(v), f"{v.name} ({'sparse' if self.is_sparse(v) else 'dense'})")
+      for v in variables
+    }
+    self._described.update((id(s.owner), s.owner.name) for s in statistics)
 
   def is_sparse(self, variable: Variable) -> bool:
     return id(variable) in self._sparse
@@ -39,18 +45,10 @@ class Layout:
 
   def check_same(self, other: "Layout") -> None:
     """Refuses a layout that differs from this one by more than its order."""
-    differing = set(self._described().items()) ^ set(other._described().items())
+    differing = self._described ^ other._described
     if differing:
       raise ValueError(
         "Every call and replica must give one optimizer gradients for the same "
         f"variables, but these differ: {sorted(d for _, d in differing)}. Pass "
         "zeros in place of None, or make a second optimizer."
       )
-
-  def _described(self) -> Dict[int, str]:
-    found = {
-      id(v): f"{v.name} ({'sparse' if self.is_sparse(v) else 'dense'})"
-      for v in self.variables
-    }
-    found.update((id(s.owner), s.owner.name) for s in self.statistics)
-    return found

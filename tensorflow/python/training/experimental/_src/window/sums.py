@@ -22,7 +22,7 @@ from ..base.aliases import (
 )
 from ..gradients import gradient_ops
 from ..gradients import weighting as weighting_lib
-from ..graph import branching
+from ..graph import branching, fills
 from . import state
 
 
@@ -38,11 +38,10 @@ class DenseSum:
     dtype: DType,
     device: str,
   ) -> None:
-    self._empty = lambda: array_ops.zeros(shape, dtype)
     self._copies: List[Variable] = store.per_replica(
       owner,
       name,
-      self._empty,
+      lambda: fills.full(shape, dtype),
       shape,
       lambda: math_ops.add_n([copy.read_value() for copy in self._copies]),
       device,
@@ -71,11 +70,15 @@ class DenseSum:
       gradient_ops.widen(gradient),
     )
 
+  def variable(self, replica: int) -> Variable:
+    return self._copies[replica]
+
   def read(self, replica: int) -> Tensor:
     return self._copies[replica].read_value()
 
-  def clear(self, replica: int) -> Effect:
-    return self._copies[replica].assign(self._empty(), read_value=False)
+  def clear(self, replica: int, filler: fills.Filler) -> Effect:
+    copy = self._copies[replica]
+    return copy.assign(filler.full(copy.shape, copy.dtype), read_value=False)
 
 
 class SparseSum:

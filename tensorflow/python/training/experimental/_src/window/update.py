@@ -4,7 +4,8 @@ sum over replicas, divide, test for finiteness, transform, apply, `on_update`,
 clear.
 """
 
-from typing import Callable, List, Optional, Sequence
+import contextlib
+from typing import Callable, Iterator, List, Optional, Sequence
 
 from tensorflow.python.framework import dtypes
 from tensorflow.python.ops import array_ops, math_ops
@@ -12,10 +13,10 @@ from tensorflow.python.ops import array_ops, math_ops
 from ..base import tf_compat
 from ..base.aliases import Effect, Effects, Gradient, Tensor, Variable
 from ..distribute import all_reduce
-from ..gradients import finiteness, gradient_ops, weighting
+from ..gradients import finiteness, gradient_ops, transforms, weighting
 from ..gradients.totals import Totals
-from ..graph import branching, collected
-from . import apply, buffers, counters, dynamic_embedding, layout
+from ..graph import branching, collected, fills, ordering
+from . import apply, buffers, counters, dynamic_embedding, layout, staging
 from . import settings as settings_lib
 
 
@@ -38,6 +39,7 @@ class Update:
     self._reducer = reducer
     self._counters = counts
     self._buffers = held
+    self._staging = staging.Staging(held.holders() if held else [])
     self._name = name
     self._name_scope = branching.name_scope()
 
@@ -52,7 +54,11 @@ class Update:
       totals = self._reducer.sum([first, *others], self._name)
       gradients = list(map(gradient_ops.merge_rows, totals.gradients))
       if self._settings.reduction == "mean":
-        gradients = weighting.divide(gradients, totals.weight)
+        mean = weighting.dividing_by(totals.weight)
+        gradients = self._staging.mapped(mean, gradients)
+      else:  # Not before the update has been counted as begun.
+        with branching.following([totals.weight]):
+          gradients = self._staging.mapped(lambda total: total, gradients)
 
       # Test for finiteness, which moves the scale; then transform and apply.
       occupied = math_ops.not_equal(totals.weight, 0)
@@ -68,6 +74,7 @@ class Update:
           gradients, totals.statistics, global_step
         ),
         lambda: array_ops.identity(overflows),
+        large=True,
       )
       applied = good & _none(faults)
       skipped = occupied & math_ops.logical_not(applied)
@@ -98,15 +105,24 @@ class Update:
   ) -> Tensor:
     """Applies the gradients, or else returns which have ceased to be finite."""
     variables = self._layout.variables
+    gradients = self._staging.reread(gradients)
     pairs = list(map(dynamic_embedding.as_pair, gradients, variables))
     places = {id(variable): i for i, (_, variable) in enumerate(pairs)}
     tested = {id(gradient_ops.values(gradient)) for gradient, _ in pairs}
-    with collected.as_if_unwrapped(self._name_scope):
+    start = ordering.mark()
+    with self._users_scope():
       pairs = apply.transformed(self._settings.transform, pairs)
+    replaced = self._staging.replace(
+      gradients,
+      {places[id(v)]: g for g, v in pairs if id(g) not in tested},
+      start,
+    )
+    if all(map(transforms.keeps_finite, self._settings.transform)):
+      tested = {id(gradient_ops.values(gradient)) for gradient, _ in pairs}
     pairs = [(gradient_ops.cast(g, v.dtype), v) for g, v in pairs]
 
     def apply_all() -> Effect:
-      with collected.as_if_unwrapped(self._name_scope):
+      with self._users_scope():
         applied = apply.once(
           self._apply_fn, pairs, global_step, self._reducer.replicas
         )
@@ -121,7 +137,7 @@ class Update:
     size = len(gradients) + len(statistics)
     if not changed:
       return branching.after(
-        [apply_all()], array_ops.zeros([size], dtypes.bool)
+        [apply_all(), *replaced], array_ops.zeros([size], dtypes.bool)
       )
     found = finiteness.faults([gradient for gradient, _ in changed])
     faults = math_ops.unsorted_segment_sum(
@@ -130,12 +146,19 @@ class Update:
       size,
     )
     return branching.after(
-      [branching.when(_none(found), apply_all)], faults > 0
+      [branching.when(_none(found), apply_all, large=True), *replaced],
+      faults > 0,
     )
 
   def _after(self, on_update: Callable[[], Effects]) -> Effect:
-    with collected.as_if_unwrapped(self._name_scope):
+    with self._users_scope():
       return apply.on_update_op(on_update)
+
+  @contextlib.contextmanager
+  def _users_scope(self) -> Iterator[None]:
+    """Where a transform, the optimizer and `on_update` are built."""
+    with collected.as_if_unwrapped(self._name_scope), fills.for_new_variables():
+      yield
 
 
 def _none(flags: Tensor) -> Tensor:

@@ -104,6 +104,7 @@ class Window:
     variables: Sequence[Variable],
     sparse: Sequence[Variable] = (),
     statistics: Sequence[layer_statistics.Statistic] = (),
+    global_step: Optional[Variable] = None,
   ) -> None:
     """Makes the state, so that it can be restored before the first step.
 
@@ -113,7 +114,9 @@ class Window:
       variables: Those that every micro-batch will have a gradient for.
       sparse: Those of them whose gradients will be `IndexedSlices`.
       statistics: Like those that every micro-batch will bring.
+      global_step: As in `add`, for a flush that comes before it.
     """
+    self._global_step = global_step
     wanted = layout.Layout(variables, sparse, statistics)
     if self.built:
       self._layout.check_same(wanted)
@@ -204,9 +207,10 @@ class Window:
 
     def merged(batches: Sequence[micro_batch.MicroBatch]) -> Run:
       for batch in batches:
-        self.build(batch.variables(), batch.sparse(), batch.statistics)
+        self.build(
+          batch.variables(), batch.sparse(), batch.statistics, global_step
+        )
         batch.sort_as(self._layout)
-      self._global_step = global_step
       outcome = self._add(batches)
       return Run(self, outcome, name or self._state.prefix + "/train")
 
@@ -263,6 +267,7 @@ class Window:
         due,
         lambda: self._update.build(held.read(), self._global_step),
         lambda: constant_op.constant([False, False]),
+        large=True,
       )
 
   def _meet_workers(self) -> Effect:
