@@ -1,6 +1,7 @@
 """The recipes' loop: a progress bar, summaries, checkpoints and Ctrl-C."""
 
 import contextlib
+import glob
 import json
 import os
 import signal
@@ -20,7 +21,7 @@ import tf_headroom as hr
 
 class Report(NamedTuple):
   items_per_second: Optional[float]  # None if too few runs were timed.
-  memory: Any  # Of the last run; None if training had already ended.
+  memory: Any  # Of the last run; None if that was not traced, or not made.
 
 
 class Input:
@@ -37,34 +38,73 @@ class Input:
     session.run(self._iterator.initializer, {**self._feed, self._skip: skip})
 
 
+class _StockStatus(NamedTuple):
+  updates: tf.Tensor
+  skipped_updates: tf.Tensor
+  micro_step: tf.Tensor
+  applied: tf.Tensor
+
+
+class Stock:
+  """Lets `train` run a bare optimizer's op, which adds 1 to the global step."""
+
+  def __init__(self, train_op: tf.Operation) -> None:
+    step, zero = tf.train.get_global_step(), tf.constant(0)
+    self.counters = _StockStatus(step.read_value(), zero, zero, zero)
+    with tf.control_dependencies([train_op]):
+      self.status = _StockStatus(step.read_value(), zero, zero, tf.constant(1))
+
+
 class _Checkpoints(tf.train.SessionRunHook):
-  """Resumes the input, and saves each minute and at the end.
+  """Resumes the input, and saves every `seconds` and at the end.
 
   The stock hook saves once per global step, so it can miss an open window.
   """
 
-  def __init__(self, source, optimizer, steps, saver, directory):
+  def __init__(self, source, optimizer, steps, saver, directory, seconds):
     self._source, self._counters = source, optimizer.counters
-    self._steps, self._saver, self._directory = steps, saver, directory
+    self._steps, self._saver, self._seconds = steps, saver, seconds
+    self._path = os.path.join(directory, "model.ckpt")
 
   def after_create_session(self, session, coord):
-    self.counters = now = session.run(self._counters)
-    windows = now.updates + now.skipped_updates
-    self._source.start(session, windows * self._steps + now.micro_step)
+    self.counters = session.run(self._counters)
+    self._source.start(session, self._micro_batches(self.counters))
     self._saved_at = time.monotonic()
 
   def after_run(self, run_context, run_values):
-    if time.monotonic() - self._saved_at > 60:
+    if time.monotonic() - self._saved_at > self._seconds:
       self._save(run_context.session)
+      self._saved_at = time.monotonic()
 
   def end(self, session):
     self._save(session)
 
+  def _micro_batches(self, now) -> int:
+    windows = now.updates + now.skipped_updates
+    return int(windows * self._steps + now.micro_step)
+
   def _save(self, session):
-    path = os.path.join(self._directory, "model.ckpt")
     step = tf.train.get_global_step(session.graph)
-    self._saver.save(session, path, step, write_meta_graph=False)
-    self._saved_at = time.monotonic()
+    self._saver.save(session, self._path, step, write_meta_graph=False)
+
+
+class _LargeCheckpoints(_Checkpoints):
+  """Numbers checkpoints by micro-batch, so that none overwrites another.
+
+  A large save takes seconds, so it is likely that a kill falls within one.
+  """
+
+  def after_create_session(self, session: tf.Session, coord: object) -> None:
+    super().after_create_session(session, coord)
+    self._last = self._micro_batches(self.counters)
+    for killed_save in glob.glob(glob.escape(self._path) + "-*.tempstate*"):
+      os.remove(killed_save)
+
+  def _save(self, session: tf.Session) -> None:
+    number = self._micro_batches(session.run(self._counters))
+    if number != self._last:
+      self._saver.save(session, self._path, number, write_meta_graph=False)
+      self._last = number
 
 
 @contextlib.contextmanager
@@ -95,11 +135,14 @@ def train(
   start_from=None,
   config=None,
   log_peak_memory=False,
+  large=False,
+  save_seconds=60,
 ):
   """Trains until `updates` updates are made, resuming from `directory`.
 
   Args:
-    optimizer: An `hr.AccumulatingOptimizer` whose `minimize` has been called.
+    optimizer: An `hr.AccumulatingOptimizer` whose `minimize` has been called,
+      or a `Stock`.
     source: The `Input` that `loss` reads.
     loss: A micro-batch's loss, to show.
     items: How many tokens or images a micro-batch has; a tensor.
@@ -109,6 +152,9 @@ def train(
     start_from: A checkpoint to load if `directory` has none.
     config: The session's `ConfigProto`.
     log_peak_memory: Passed to `hr.StatusHook`.
+    large: Whether the model nearly fills memory. Then no run is traced, and
+      there is no `hr.StatusHook`, which would save the last checkpoint again.
+    save_seconds: The time between checkpoints.
 
   Returns:
     A `Report`.
@@ -123,20 +169,25 @@ def train(
     if start_from:
       saver.restore(session, start_from)
 
-  checkpoints = _Checkpoints(source, optimizer, steps, saver, directory)
-  # No flush: an interrupted window is saved open, and goes on after the resume.
-  status_hook = hr.StatusHook(
-    optimizer,
-    every_n_updates=max(updates // 10, 1),
-    output_dir=directory,
-    flush_at_end=False,
-    log_peak_memory=log_peak_memory,
+  checkpoints = (_LargeCheckpoints if large else _Checkpoints)(
+    source, optimizer, steps, saver, directory, save_seconds
   )
+  hooks = [checkpoints]
+  if not large and not isinstance(optimizer, Stock):
+    # No flush: an interrupted window is saved open, and goes on at the resume.
+    status_hook = hr.StatusHook(
+      optimizer,
+      every_n_updates=max(updates // 10, 1),
+      output_dir=directory,
+      flush_at_end=False,
+      log_peak_memory=log_peak_memory,
+    )
+    hooks.append(status_hook)
   fetches = optimizer.status, loss, items
   with _deferred_interrupt() as interrupt, tf.train.MonitoredTrainingSession(
     checkpoint_dir=directory,
     scaffold=tf.train.Scaffold(saver=saver, init_fn=warm_start),
-    hooks=[checkpoints, status_hook],
+    hooks=hooks,
     config=config,
     save_checkpoint_secs=None,
     save_summaries_steps=5,
@@ -148,7 +199,8 @@ def train(
     label, done = os.path.basename(directory), int(now.updates)
     with tqdm.tqdm(desc=label, total=updates, initial=done) as bar:
       while now.updates < updates and not interrupt.is_set():
-        if (now.updates, now.micro_step) == (updates - 1, steps - 1):
+        is_last = (now.updates, now.micro_step) == (updates - 1, steps - 1)
+        if is_last and not large:
           memory = hr.measure_peak_memory(session, fetches)
           now, value, _ = memory.results
         else:
