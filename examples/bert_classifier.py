@@ -16,7 +16,7 @@ import zlib
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
-from absl import flags
+from absl import flags, logging
 import bert_model
 import labelled_text
 import memory_cap
@@ -54,7 +54,7 @@ flags.DEFINE_bool(
   "stock", False, "Run the bare optimizer on the whole batch, to compare."
 )
 flags.DEFINE_integer(
-  "memory_cap", 3072, "MiB of resident memory to be killed above. 0: no cap.", 0
+  "memory_cap", 4096, "MiB of resident memory to be killed above. 0: no cap.", 0
 )
 flags.DEFINE_integer("batch_size", 32, "Examples per update.", 1)
 flags.DEFINE_integer("micro_batch_size", 4, "Examples per run.", 1)
@@ -198,15 +198,19 @@ def train(
 def predict(
   model: Model, ids: np.ndarray, classes: int, folder: str
 ) -> np.ndarray:
-  """The class of each row, by the last checkpoint."""
+  """The class of each row, by the last checkpoint, if there is one."""
   ids_in = tf.placeholder(tf.int32, [None, None])
   bert = bert_model.Bert(model.config, model.weights)
   logits = bert.class_logits(ids_in, classes)
   lengths = (ids != wordpiece.PADDING).sum(1)
   order, size = np.argsort(lengths), micro_batch_size()
   predicted = np.zeros(len(ids), np.int32)
+  checkpoint = tf.train.latest_checkpoint(folder)
   with tf.Session() as session:
-    tf.train.Saver().restore(session, tf.train.latest_checkpoint(folder))
+    if checkpoint:
+      tf.train.Saver().restore(session, checkpoint)
+    else:
+      session.run(tf.global_variables_initializer())
     for start in range(0, len(ids), size):
       rows = order[start : start + size]  # Of like length, to pad little.
       feed = {ids_in: ids[rows, : lengths[rows].max()]}
@@ -238,7 +242,7 @@ def print_accuracy(
 ) -> None:
   counts = np.bincount(labels)
   print(
-    f"Held-out accuracy: {right.mean():.1%} (the commonest label has "
+    f"Held-out accuracy after: {right.mean():.1%} (the commonest label has "
     f"{counts.max() / len(labels):.1%})"
   )
   for label in np.flatnonzero(counts):
@@ -262,10 +266,16 @@ def fine_tune() -> None:
   ids, split = model.tokenizer.rows(texts, FLAGS.max_length), len(train_set)
   print(f"{split} texts to train on, {len(held_out)} held out.")
   print(f"Checkpoints go to {folder}.", flush=True)
+
+  def score() -> np.ndarray:
+    with tf.Graph().as_default():
+      return predict(model, ids[split:], len(names), folder) == labels[split:]
+
+  if not tf.train.latest_checkpoint(folder):
+    print(f"Held-out accuracy before: {score().mean():.1%}", flush=True)
   with tf.Graph().as_default():
     report = train(model, ids[:split], labels[:split], len(names), folder)
-  with tf.Graph().as_default():
-    right = predict(model, ids[split:], len(names), folder) == labels[split:]
+  right = score()
   training_loop.write_summary(folder, "held_out_accuracy", right.mean())
 
   print_accuracy(right, labels[split:], list(names))
@@ -275,6 +285,7 @@ def fine_tune() -> None:
 
 
 def main() -> None:
+  logging.set_verbosity(logging.WARNING)  # The hub's client logs each request.
   memory_cap.return_freed_blocks()
   remedy = "Leave out --stock" if FLAGS.stock else "Lower --micro_batch_size"
   advice = f"{remedy}, or raise --memory_cap."

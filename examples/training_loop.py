@@ -197,7 +197,10 @@ def train(
     if now.updates or now.micro_step:
       print(f"Resuming at {_position(now)}.", flush=True)
     label, done = os.path.basename(directory), int(now.updates)
-    with tqdm.tqdm(desc=label, total=updates, initial=done) as bar:
+    # A smoothed rate would take an update's last micro-batch for all of it.
+    with tqdm.tqdm(
+      desc=label, total=updates, initial=done, smoothing=0, miniters=0
+    ) as bar:
       while now.updates < updates and not interrupt.is_set():
         is_last = (now.updates, now.micro_step) == (updates - 1, steps - 1)
         if is_last and not large:
