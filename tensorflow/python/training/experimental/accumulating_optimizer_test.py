@@ -592,7 +592,7 @@ class SubclassTest(lib.TestCase):
     r = lib.Rig(Keeping(lib.SGD(1.0), 2, loss_scale=8))
     session = self.enter(lib.start())
     for g in 1, 3:
-      session.run(r.train_op, {kept[0][0]: g})
+      session.run(r.train_op, {kept[0][0]: g, r.g: 100})
     self.assertEqual(session.run(r.w), -2)
 
   def test_a_fixed_scale_of_a_subclass_is_as_fixed(self):

@@ -16,7 +16,8 @@ from tensorflow.python.util import nest
 from ._src.base import arguments, tf_compat
 from ._src.base.aliases import Graph, Operation, Session, Tensor
 from ._src.graph import ancestry, branching
-from ._src.memory import traces
+from ._src.memory import malloc, traces
+from ._src.memory import report as report_lib
 from ._src.optimizers import nesting, wrapper
 from ._src.window import status as status_lib
 from ._src.window import uses
@@ -44,8 +45,8 @@ class StatusHook(session_run_hook.SessionRunHook):
       chief alone.
     flush_at_end: Whether to flush the last window. If False, the last
       checkpoint keeps it open for the next start.
-    log_peak_memory: Whether to report peak memory too, from a trace of the
-      first window and of the last before each report.
+    log_peak_memory: Whether to report peak memory too, from a trace of the run
+      that makes the second update, and of the one before each report.
   """
 
   def __init__(
@@ -70,7 +71,7 @@ class StatusHook(session_run_hook.SessionRunHook):
     self._folder = None if output_dir is None else os.fspath(output_dir)
     self._flush_at_end = flush_at_end
     self._log_peak_memory = log_peak_memory
-    self._warned_of_xla = False
+    self._warned_of_xla = self._is_tracing = False
 
   def begin(self) -> None:
     counters = self._optimizer.counters
@@ -78,7 +79,8 @@ class StatusHook(session_run_hook.SessionRunHook):
       scale = wrapper.traits(outer).skips_by
       if scale is not None:
         counters = counters._replace(loss_scale=scale())
-    self._outcome = self._uses.built("StatusHook").run.outcome
+    run = self._uses.built("StatusHook").run
+    self._outcome, self._steps = run.outcome, run.window.steps
     self._graph = ops.get_default_graph()
     self._reading = self._with_step(counters)
     try:
@@ -105,20 +107,30 @@ class StatusHook(session_run_hook.SessionRunHook):
     self._last, _ = session.run(self._reading)
     self._first_update = self._last.updates
     self._skipped_at: Deque[int] = collections.deque(maxlen=_MANY_SKIPS)
-    self._peaks: Dict[str, int] = {}
+    self._memory: Optional[report_lib.PeakMemory] = None
 
   def before_run(self, run_context: session_run_hook.SessionRunContext) -> Any:
     if not self._does_train(run_context.original_args.fetches):
       return None  # Fetching `status` would train.
     self._feeds = run_context.original_args.feed_dict
-    updates = self._last.updates
-    options = None
-    if self._log_peak_memory and (
-      updates == self._first_update or (updates + 1) % self._period == 0
-    ):
-      trace = config_pb2.RunOptions.FULL_TRACE
-      options = config_pb2.RunOptions(trace_level=trace)
+    self._set_tracing(self._log_peak_memory and self._is_worth_a_trace())
+    options = traces.options() if self._is_tracing else None
     return session_run_hook.SessionRunArgs(self._training, options=options)
+
+  def _is_worth_a_trace(self) -> bool:
+    """The first window is left out: it tunes kernels, and copies slots."""
+    done, steps = self._last.updates - self._first_update, self._steps
+    is_due = done == 1 or (done and (self._last.updates + 1) % self._period == 0)
+    # A count that is a tensor is not known yet, and a reading may lag.
+    is_known = isinstance(steps, int) and self._training is not self._reading
+    return bool(is_due) and not (is_known and self._last.micro_step + 1 < steps)
+
+  def _set_tracing(self, tracing: bool) -> None:
+    if tracing:
+      malloc.map_large_blocks()
+    elif self._is_tracing:
+      malloc.keep_large_blocks()
+    self._is_tracing = tracing
 
   def _does_train(self, fetches: object) -> bool:
     if self._training is self._reading:
@@ -139,8 +151,9 @@ class StatusHook(session_run_hook.SessionRunHook):
     if run_values.results is None:
       return
     now, step = run_values.results
-    if self._log_peak_memory and run_values.run_metadata.step_stats.dev_stats:
-      self._note_peaks(run_values.run_metadata)
+    if self._is_tracing:
+      self._set_tracing(False)
+      self._note_memory(run_values.run_metadata)
     if now.skipped_updates > self._last.skipped_updates:
       self._note_skip(now)
     if now.updates // self._period > self._last.updates // self._period:
@@ -148,6 +161,7 @@ class StatusHook(session_run_hook.SessionRunHook):
     self._last = now
 
   def end(self, session: Session) -> None:
+    self._set_tracing(False)  # The last run may have met the input's end.
     try:
       if self._flush is not None and session.run(self._reading)[0].micro_step:
         # The update may read a placeholder, such as a fed learning rate.
@@ -158,10 +172,12 @@ class StatusHook(session_run_hook.SessionRunHook):
       if self._folder:
         self._save(session, step)
 
-  def _note_peaks(self, trace: config_pb2.RunMetadata) -> None:
-    for device, peak in traces.peaks(trace).items():
-      self._peaks[device] = max(peak, self._peaks.get(device, 0))
-    if not self._warned_of_xla and traces.ran_xla(trace):
+  def _note_memory(self, trace: config_pb2.RunMetadata) -> None:
+    found = report_lib.of(trace, self._graph)
+    self._memory = max(
+      found, self._memory or found, key=lambda x: sum(x.total_bytes.values())
+    )
+    if not self._warned_of_xla and not found.complete:
       self._warned_of_xla = True
       logging.warning(
         "XLA ran, and a trace does not show its buffers, so peak_memory_mib is "
@@ -188,12 +204,14 @@ class StatusHook(session_run_hook.SessionRunHook):
       "skipped_updates": now.skipped_updates,
       "loss_scale": now.loss_scale,
     }
-    for device, peak in sorted(self._peaks.items()):
-      values["peak_memory_mib" + device] = round(peak / 2**20, 3)
-    self._peaks = {}
+    memory, self._memory = self._memory, None
+    if memory is not None:
+      for kind, sizes in ("peak", memory.peak_bytes), ("total", memory.total_bytes):
+        for device, size in sizes.items():
+          values[f"{kind}_memory_mib{device}"] = round(size / 2**20, 3)
     name = self._optimizer.get_name()
     listed = ", ".join(f"{key} = {value!s}" for key, value in values.items())
-    logging.info("%s: %s", name, listed)
+    logging.info("%s: %s%s", name, listed, f"\n{memory}" if memory else "")
     if self._folder:
       summary = summary_pb2.Summary()
       for key, value in values.items():

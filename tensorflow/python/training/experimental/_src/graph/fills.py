@@ -64,15 +64,15 @@ def _create(create: Callable[..., Variable], **kwargs: Any) -> Variable:
 
   def refilled(*args: object, **more: object) -> object:
     tensor = initial(*args, **more) if callable(initial) else initial
-    value = _only_value(tensor)
+    value = only_value(tensor)
     return tensor if value is None else full(tensor.shape, tensor.dtype, value)
 
-  if callable(initial) or _only_value(initial) is not None:
+  if callable(initial) or only_value(initial) is not None:
     kwargs["initial_value"] = refilled
   return create(**kwargs)
 
 
-def _only_value(tensor: object) -> Optional[float]:
+def only_value(tensor: object) -> Optional[float]:
   """The number that a large constant holds throughout, if it is such a one."""
   if not (
     tf_compat.is_symbolic(tensor)

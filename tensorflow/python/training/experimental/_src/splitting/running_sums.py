@@ -9,6 +9,7 @@ from tensorflow.python.util import nest
 from ..base.aliases import Gradient, IndexedSlices, Tensor, TensorShape
 from ..gradients import gradient_ops
 from ..graph import fills
+from ..memory import purposes
 
 # A dense sum, or the (rows, ids) of a sparse one.
 Sum = Union[Tensor, Tuple[Tensor, Tensor]]
@@ -18,7 +19,8 @@ def zero(gradient: Gradient, shape: TensorShape) -> Sum:
   """An empty sum for gradients like this one, of a variable of this shape."""
   dtype = gradient_ops.wide_dtype(gradient.dtype)
   if not gradient_ops.is_sparse(gradient):
-    return fills.full(shape, dtype)
+    with ops.name_scope(purposes.RUNNING_SUM):
+      return fills.full(shape, dtype)
   # With a constant 0 here, Grappler may fold the sum's size to 0 for good.
   none = array_ops.placeholder_with_default(0, [])
   return (
@@ -29,7 +31,8 @@ def zero(gradient: Gradient, shape: TensorShape) -> Sum:
 
 def add(total: Sum, term: Gradient) -> Sum:
   """The new sum, with the static shapes of the old. Rows are merged."""
-  added = gradient_ops.merge_rows(gradient_ops.add(as_gradient(total), term))
+  with ops.name_scope(purposes.RUNNING_SUM):
+    added = gradient_ops.merge_rows(gradient_ops.add(as_gradient(total), term))
   result: Sum = (
     (added.values, added.indices) if gradient_ops.is_sparse(added) else added
   )

@@ -160,6 +160,11 @@ class Window:
     if self._owner is not None:
       tf_compat.track(self._owner, self._state, "window")
 
+  @property
+  def steps(self) -> Number:
+    """How many micro-batches fill the window."""
+    return self._settings.steps
+
   def variables(self) -> List[Variable]:
     """The window's own variables, without the loss scale's."""
     return list(self._state.made) if self.built else []

@@ -1,0 +1,93 @@
+"""Tells what each buffer of a traced run is for.
+
+Grappler renames, fuses and inlines ops, so a buffer is known by where it comes
+from and who reads it. Only the backward pass is known by its name scope.
+"""
+
+import re
+from typing import Dict, Iterable, Set
+
+from ..base import tf_compat
+from ..base.aliases import Variable
+from . import residents, traces
+
+VARIABLES = "variables"
+SLOTS = "optimizer slots"
+SUMS = "gradient sums"
+CONSTANTS = "constants and fed values"
+INITIAL = "initial values, unless the variables were restored"
+SAVED = "saved activations"
+GRADIENTS = "gradients and the backward pass"
+UPDATE = "temporaries of the update"
+OTHER = "other temporaries"
+
+# The name scope of the sums that a loop carries.
+RUNNING_SUM = "running_sum"
+
+_BACKWARD = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/|_grad/")
+_RECOMPUTED = re.compile(r"(^|/)recompute(_\d+)?/")
+# The ends of a window's names; see docs/checkpoints.md.
+_SUM = re.compile(r"/(sum|rows|ids)(_\d+)?(/replica_\d+)?$")
+_CARRIERS = ("Identity", "IdentityN", "If", "StatelessIf", "While", "_Retval")
+
+
+class Purposes:
+  """The purposes of one run's buffers."""
+
+  def __init__(
+    self, each: Iterable[traces.Buffer], trained: Iterable[Variable]
+  ) -> None:
+    """`each` lists a buffer after those that it was made from."""
+    self._trained: Set[str] = {
+      copy.name.rpartition(":")[0]
+      for variable in trained
+      for copy in tf_compat.components(variable)
+    }
+    self._origins: Dict[traces.Buffer, str] = {}
+    for buffer in each:
+      self._origins[buffer] = self._origin(buffer)
+
+  def of(self, buffer: traces.Buffer, moment: float) -> str:
+    """What `buffer` holds at `moment`. Ops that work in place change that."""
+    origin = self._origins[buffer]
+    if not buffer.is_new:
+      return origin
+    before = [step for step in buffer.readers if step.end <= moment]
+    if any(RUNNING_SUM in step.name for step in (buffer.maker, *before)):
+      return SUMS
+    if origin != OTHER:
+      return origin
+    if any(_BACKWARD.search(step.name) for step in buffer.readers):
+      return SAVED
+    is_stored = buffer.adopted < float("inf")
+    updates = is_stored or any(map(self._updates, buffer.readers))
+    return UPDATE if updates else OTHER
+
+  def _origin(self, buffer: traces.Buffer) -> str:
+    maker = buffer.maker
+    if maker.type == residents.INITIAL_VALUE:
+      return INITIAL
+    if not buffer.is_new:
+      is_variable = maker.type in traces.VARIABLE_OPS
+      return self._of_variable(maker.name) if is_variable else CONSTANTS
+    if _BACKWARD.search(maker.name):
+      return GRADIENTS
+    if _RECOMPUTED.search(maker.name):
+      return SAVED
+    return UPDATE if self._updates(maker) else OTHER
+
+  def _updates(self, step: traces.Step) -> bool:
+    later = (SLOTS, SUMS, GRADIENTS, UPDATE)
+    return step.type not in _CARRIERS and any(
+      self._origins.get(buffer) in later for buffer in step.inputs
+    )
+
+  def _of_variable(self, name: str) -> str:
+    """A slot's name holds that of a trained variable, and so does a sum's."""
+    parts = name.split("/")
+    within = {
+      "/".join(parts[i:j]) for j in range(len(parts) + 1) for i in range(j)
+    }
+    if name in self._trained or within.isdisjoint(self._trained):
+      return VARIABLES
+    return SUMS if _SUM.search(name) else SLOTS

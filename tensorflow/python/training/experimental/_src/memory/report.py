@@ -1,0 +1,118 @@
+"""What a traced run held at its peak, as numbers and as a table."""
+
+import collections
+from typing import Any, Dict, Iterable, List, NamedTuple, Optional, Tuple
+
+from tensorflow.core.protobuf import config_pb2
+from tensorflow.python.framework import ops
+
+from ..base.aliases import Graph
+from . import name_tree, purposes, residents, traces
+
+_Rows = List[Tuple[str, int]]
+
+_HOLDERS = 10
+
+
+class _Fields(NamedTuple):
+  results: Any
+  peak_bytes: Dict[str, int]
+  largest: Dict[str, _Rows]
+  complete: bool
+
+
+class PeakMemory(_Fields):
+  """What `measure_peak_memory` found. Read the fields by name.
+
+  Attributes:
+    results: What `Session.run` returned.
+    peak_bytes: For each device that allocated, the most bytes that the run's
+      own buffers held at once.
+    largest: For each device, up to ten `(op name, bytes)` pairs, largest
+      first: the ops that allocated what `peak_bytes` counts.
+    complete: False if XLA ran. The trace does not show its buffers, so the
+      true peak is higher.
+    total_bytes: For each device, the peak with variables, constants and fed
+      values. It is no part of the tuple, which programs may unpack.
+  """
+
+  total_bytes: Dict[str, int] = {}  # noqa: RUF012
+  _tables: Tuple[str, ...] = ()
+
+  def _replace(self, **fields: Any) -> "PeakMemory":  # type: ignore[misc]
+    changed = super()._replace(**fields)
+    vars(changed).update(vars(self))
+    return changed
+
+  def __str__(self) -> str:
+    caveat = ["XLA ran, and its buffers are not counted."] * (not self.complete)
+    return "\n".join([*self._tables, *caveat]) or "The run held nothing."
+
+
+def of(
+  trace: config_pb2.RunMetadata, graph: Optional[Graph], results: object = None
+) -> PeakMemory:
+  """The report on a run of `graph` with `traces.options()`."""
+  every, trained = traces.buffers(trace), []
+  if graph is not None:
+    ran_on = [each.device for each in trace.step_stats.dev_stats]
+    every = residents.with_variables(every, graph, ran_on)
+    trained = graph.get_collection(ops.GraphKeys.TRAINABLE_VARIABLES)
+  purpose = purposes.Purposes(every, trained)
+  by_device = collections.defaultdict(list)
+  for buffer in every:
+    by_device[buffer.device].append(buffer)
+
+  report = PeakMemory(results, {}, {}, not traces.ran_xla(trace))
+  totals, tables = {}, []
+  for device, held in sorted(by_device.items()):
+    _, new = traces.held_at_peak(
+      (buffer for buffer in held if buffer.is_new), until_adopted=False
+    )
+    if new:
+      report.peak_bytes[device] = sum(buffer.size for buffer in new)
+      by_op = _ranked((buffer.maker.name, buffer.size) for buffer in new)
+      report.largest[device] = by_op[:_HOLDERS]
+    moment, held = traces.held_at_peak(held, until_adopted=True)
+    if held:
+      totals[device] = sum(buffer.size for buffer in held)
+      tables.append(
+        _table(
+          device,
+          _ranked((purpose.of(b, moment), b.size) for b in held),
+          name_tree.rows((b.maker.name, b.size) for b in held if b.is_new),
+          sum(buffer.size for buffer in held if buffer.is_new),
+        )
+      )
+  vars(report).update(total_bytes=totals, _tables=tuple(tables))
+  return report
+
+
+def _ranked(sizes: Iterable[Tuple[str, int]]) -> _Rows:
+  summed: Dict[str, int] = collections.Counter()
+  for name, size in sizes:
+    summed[name] += size
+  rows = [row for row in summed.items() if row[1]]
+  return sorted(rows, key=lambda row: (-row[1], row[0]))
+
+
+def _table(device: str, by_purpose: _Rows, by_scope: _Rows, new: int) -> str:
+  total = sum(size for _, size in by_purpose)
+
+  def lines(rows: _Rows) -> List[str]:
+    return [f"{_readable(n)}  {n / total:4.0%}  {name}" for name, n in rows]
+
+  text = [f"{_readable(total)}  at the peak on {device}", *lines(by_purpose)]
+  rest = new - sum(size for _, size in by_scope)
+  if new:
+    text.append(f"{_readable(new)}  of that was made in the run, by name scope")
+    text += lines(by_scope + [("(other scopes)", rest)] * bool(rest))
+  return "\n".join(text)
+
+
+def _readable(size: float) -> str:
+  for unit in ("B  ", "KiB", "MiB", "GiB"):
+    if size < 1024 or unit == "GiB":
+      break
+    size /= 1024
+  return f"{size:6.1f} {unit}"
