@@ -102,7 +102,7 @@ class StatusHookTest(lib.TestCase):
           session.run(r.train_op, {r.g: 1 if i % period else np.nan})
     self.assertLen([x for x in logs.output if "were skipped" in x], warnings)
 
-  def test_peak_memory_of_the_first_window_and_before_each_report(self):
+  def test_peak_memory_of_the_second_update_and_before_each_report(self):
     folder = self.path()
     with lib.graph(), self.assertLogs("absl", "INFO") as logs:
       w, mib = tf.Variable(1.0), tf.placeholder(tf.int32, [])
@@ -113,12 +113,14 @@ class StatusHookTest(lib.TestCase):
         opt, every_n_updates=3, output_dir=folder, log_peak_memory=True
       )
       with tf.train.MonitoredSession(hooks=[hook]) as session:
-        # The windows that hold a 9 are not traced.
-        for size in [1, 4, 9, 9, 1, 1, 9, 9, 9, 9, 2, 1]:
+        # No run with a 9 is traced.
+        for size in [9, 9, 9, 4, 9, 1, 9, 9, 9, 9, 9, 2]:
           session.run(train_op, {mib: size})
     (peaks,) = [v for tag, v in summaries(folder).items() if "peak" in tag]
     self.assertAllClose(peaks, {3: 4, 6: 2}, atol=0.1)
     self.assertRegex(logs.output[0], r"updates = 3.*peak_memory_mib.* = 4\.0")
+    self.assertRegex(logs.output[0], r"total_memory_mib.* = 4\.0")
+    self.assertIn("at the peak on", logs.output[0])
 
   def test_peak_memory_under_xla_warns_once(self):
     with lib.graph(), self.assertLogs("absl", "WARNING") as logs:
@@ -129,7 +131,7 @@ class StatusHookTest(lib.TestCase):
       train_op = opt.minimize(loss)
       hook = StatusHook(opt, log_peak_memory=True)
       with tf.train.MonitoredSession(hooks=[hook]) as session:
-        for _ in range(2):
+        for _ in range(4):
           session.run(train_op, {x: np.ones(8)})
     self.assertLen([line for line in logs.output if "XLA ran" in line], 1)
 
