@@ -23,6 +23,65 @@ py_test(
 )
 
 py_library(
+    name = "bert_classifier",
+    srcs = ["bert_classifier.py"],
+    deps = [
+        ":bert_model",
+        ":labelled_text",
+        ":memory_cap",
+        ":pretrained",
+        ":training_loop",
+        ":wordpiece",
+        "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "//third_party/py/numpy",
+        "@absl_py//absl/flags",
+        "@absl_py//absl/logging",
+    ],
+)
+
+py_test(
+    name = "bert_classifier_test",
+    srcs = ["bert_classifier_test.py"],
+    deps = [
+        ":bert_classifier",
+        ":bert_testlib",
+        ":recipe_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:flagsaver",
+    ],
+)
+
+py_library(
+    name = "bert_model",
+    srcs = ["bert_model.py"],
+    deps = [
+        ":pretrained",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_test(
+    name = "bert_model_test",
+    srcs = ["bert_model_test.py"],
+    deps = [
+        ":bert_model",
+        ":bert_testlib",
+        ":pretrained",
+        ":wordpiece",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
+    name = "bert_testlib",
+    srcs = ["bert_testlib.py"],
+    deps = ["//third_party/py/numpy"],
+)
+
+py_library(
     name = "demo",
     srcs = ["demo.py"],
     deps = [
@@ -95,6 +154,12 @@ py_test(
 )
 
 py_library(
+    name = "labelled_text",
+    srcs = ["labelled_text.py"],
+    deps = ["//third_party/py/numpy"],
+)
+
+py_library(
     name = "language_model",
     srcs = ["language_model.py"],
     deps = [
@@ -119,9 +184,32 @@ py_test(
 )
 
 py_library(
+    name = "memory_cap",
+    srcs = ["memory_cap.py"],
+)
+
+py_test(
+    name = "memory_cap_test",
+    srcs = ["memory_cap_test.py"],
+    deps = [
+        ":memory_cap",
+        "@absl_py//absl/testing:absltest",
+    ],
+)
+
+py_library(
     name = "mnist",
     srcs = ["mnist.py"],
     deps = ["//third_party/py/numpy"],
+)
+
+py_library(
+    name = "pretrained",
+    srcs = ["pretrained.py"],
+    deps = [
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
 )
 
 py_library(
@@ -176,6 +264,15 @@ py_test(
         ":transformer",
         "//tensorflow:tensorflow_py",
         "//tensorflow/python/training/experimental:tf_headroom",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
+    name = "wordpiece",
+    srcs = ["wordpiece.py"],
+    deps = [
+        ":pretrained",
         "//third_party/py/numpy",
     ],
 )

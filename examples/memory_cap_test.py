@@ -1,0 +1,47 @@
+"""The cap on memory, on small processes that the test starts."""
+
+import os
+import signal
+import subprocess
+import sys
+
+from absl.testing import absltest
+import memory_cap
+
+PROGRAM = """
+import sys, time, memory_cap
+cap, size, seconds = map(int, sys.argv[1:])
+with memory_cap.enforced(cap, "Use less."):
+  len(b"x" * (size << 20))  # Freed at once.
+  time.sleep(seconds)
+print(memory_cap.peak_mib())
+"""
+
+
+def allocate(cap, size, seconds=0):
+  return subprocess.run(
+    [sys.executable, "-c", PROGRAM, str(cap), str(size), str(seconds)],
+    cwd=os.path.dirname(memory_cap.__file__),
+    capture_output=True,
+    text=True,
+    timeout=60,
+  )
+
+
+class MemoryCapTest(absltest.TestCase):
+  def test_a_passing_peak_kills_within_the_block_or_at_its_end(self):
+    for seconds in 600, 0:
+      result = allocate(cap=80, size=100, seconds=seconds)
+      self.assertEqual(result.returncode, -signal.SIGKILL, result.stderr)
+      self.assertRegex(result.stderr, r"\d MiB, over its cap of 80 MiB. Use le")
+      self.assertEmpty(result.stdout)
+
+  def test_under_the_cap_or_with_none_the_peak_is_reported(self):
+    for cap in 200, 0:
+      result = allocate(cap, size=100)
+      self.assertEqual((result.returncode, result.stderr), (0, ""))
+      self.assertBetween(float(result.stdout), 100, 150)
+
+
+if __name__ == "__main__":
+  absltest.main()
