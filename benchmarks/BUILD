@@ -82,12 +82,24 @@ py_test(
     deps = ["@absl_py//absl/testing:absltest"],
 )
 
+py_library(
+    name = "process",
+    srcs = ["process.py"],
+    data = [":process_jobs"],
+)
+
+py_library(
+    name = "process_jobs",
+    srcs = ["process_jobs.py"],
+)
+
 py_test(
     name = "smoke_test",
     srcs = ["smoke_test.py"],
     data = [
         ":exchange",
         ":growth",
+        ":process",
         ":window",
     ],
     deps = [

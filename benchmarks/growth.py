@@ -167,7 +167,7 @@ def length() -> None:
 
 
 def state() -> None:
-  """Memory in copies of the dense gradients."""
+  """Memory in copies of the weights; a peak has them and the state too."""
   rows = []
   for count in 4, 40:
     with tf.Graph().as_default():
@@ -181,7 +181,7 @@ def state() -> None:
       copy = count * x.shape.num_elements() * 4
       with start() as session:
         peaks = [
-          max(hr.measure_peak_memory(session, op).peak_bytes.values()) / copy
+          max(hr.measure_peak_memory(session, op).total_bytes.values()) / copy
           for op in (train_op, train_op, train_op, flush)
         ]
         held = state_mib(session, opt) * MIB / copy

@@ -1,8 +1,11 @@
 """The jobs of benchmarks/process.py. Each needs a process of its own."""
 
+import json
+import sys
 import time
-from typing import Any, Callable, Dict, List, NamedTuple, Optional
+from typing import Any, Callable, Dict, NamedTuple, Optional
 
+import memory_models
 import numpy as np
 import tensorflow.compat.v1 as tf
 
@@ -18,7 +21,7 @@ class Job(NamedTuple):
   train_op: Any
   feed: Feed
   steps: int = 1
-  flush: Any = None
+  flush: Optional[Callable[[], Any]] = None
 
 
 class HandWrittenAdam(tf.train.Optimizer):
@@ -54,7 +57,7 @@ def residual_loss(x: tf.Tensor, layers: int) -> tf.Tensor:
 
 def windowed(opt: Any, loss: Any, feed: Feed, steps: int, **extra: Any) -> Job:
   train_op = opt.minimize(loss, tf.train.get_or_create_global_step(), **extra)
-  return Job(train_op, feed, steps, opt.flush())
+  return Job(train_op, feed, steps, opt.flush)
 
 
 def stock_clipped(opt: Any, loss: tf.Tensor, feed: Feed) -> Job:
@@ -68,11 +71,14 @@ def dense(kind: str, layers: int, width: int) -> Job:
   x = tf.placeholder(tf.float32, [None, width])
   feed = {x: np.random.RandomState(0).randn(8, width)}
   clip = hr.clip_by_global_norm(1.0)
-  if kind == "microbatch":
+  if kind.startswith("microbatch"):
     _, pairs, _ = hr.microbatch_gradients(
       lambda part: residual_loss(part, layers), x, 2
     )
-    return Job(tf.train.AdamOptimizer().apply_gradients(pairs), feed)
+    opt = tf.train.AdamOptimizer()
+    if kind == "microbatch_wrapped":
+      opt = hr.RecomputingOptimizer(opt)
+    return Job(opt.apply_gradients(pairs), feed)
   loss = residual_loss(x, layers)
   if kind == "adam":
     opt = hr.AccumulatingOptimizer(
@@ -109,6 +115,14 @@ def bert(batch: int, stock: bool, layers: int, checkpoint: Optional[str]) -> Job
   return windowed(opt, loss, feed, 2, weight=batch)
 
 
+def recomputed(depth: int, length: int, width: int) -> Job:
+  model = memory_models.transformer(depth, 1, length, width, heads=12)
+  x = tf.placeholder(tf.float32, [length, width])
+  loss = model.loss(x, lambda layer, x: layer(x))
+  opt = hr.RecomputingOptimizer(tf.train.AdamOptimizer())
+  return Job(opt.minimize(loss), {x: model.batch()})
+
+
 def resident_mib(field: str) -> float:
   """`VmRSS` is the resident memory now, and `VmHWM` its peak. Linux only."""
   with open("/proc/self/status") as status:
@@ -116,7 +130,7 @@ def resident_mib(field: str) -> float:
 
 
 def measure(build: Callable[[], Job], meter: bool) -> Dict[str, float]:
-  """Runs a job. Memory is in MiB, and times are the process's CPU seconds."""
+  """Runs a job. Memory is in MiB; `update` is wall time, the others CPU time."""
   tf.logging.set_verbosity(tf.logging.ERROR)
   with tf.Graph().as_default(), tf.Session() as session:
     # Starts TensorFlow's own threads and pools.
@@ -126,19 +140,22 @@ def measure(build: Callable[[], Job], meter: bool) -> Dict[str, float]:
     start = time.process_time()
     job = build()
     found["build"] = time.process_time() - start
+    flush = job.flush and job.flush()
     sizes = [v.shape.num_elements() for v in tf.trainable_variables()]
     found["weights"] = 4 * sum(sizes) / MIB
     session.run(tf.global_variables_initializer())
-    seconds: List[float] = []
-    for _ in range(2 * job.steps):
-      start = time.perf_counter()
+    start = time.process_time()
+    session.run(job.train_op, job.feed)
+    found["first_run"] = time.process_time() - start
+    for _ in range(job.steps - 1):
       session.run(job.train_op, job.feed)
-      seconds.append(time.perf_counter() - start)
-    found["first_run"] = seconds[0]
-    found["update"] = sum(seconds[job.steps :])
-    if job.flush is not None:
+    start = time.perf_counter()
+    for _ in range(job.steps):
       session.run(job.train_op, job.feed)
-      session.run(job.flush)
+    found["update"] = time.perf_counter() - start
+    if flush is not None:
+      session.run(job.train_op, job.feed)
+      session.run(flush)
     found["peak"] = resident_mib("VmHWM")
     if meter:
       reports = [
@@ -148,3 +165,8 @@ def measure(build: Callable[[], Job], meter: bool) -> Dict[str, float]:
       found["meter"] = max(sum(r.total_bytes.values()) for r in reports) / MIB
       found["metered_peak"] = resident_mib("VmHWM")
   return found
+
+
+if __name__ == "__main__":
+  with_meter, name, *arguments = json.loads(sys.argv[1])
+  print(json.dumps(measure(lambda: globals()[name](*arguments), with_meter)))

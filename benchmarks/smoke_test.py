@@ -1,4 +1,4 @@
-"""Runs the window's benchmarks at tiny sizes."""
+"""Runs the benchmarks of the window and the process at tiny sizes."""
 
 import os
 import subprocess
@@ -12,11 +12,12 @@ class SmokeTest(parameterized.TestCase):
     ("window.py", 1, "| deep |"),
     ("growth.py", 5, "| 500 |"),
     ("exchange.py", 1, "| 16 | every micro-batch |"),
+    ("process.py", 2, "| a hand-written Adam in a", "--parts=update,meter"),
   )
-  def test_prints_its_tables(self, script, tables, row):
+  def test_prints_its_tables(self, script, tables, row, *flags):
     path = os.path.join(os.path.dirname(os.path.abspath(__file__)), script)
     output = subprocess.check_output(
-      [sys.executable, path, "--quick"], text=True
+      [sys.executable, path, "--quick", *flags], text=True
     )
     self.assertEqual(output.count("\n| --- |"), tables)
     self.assertIn(row, output)
