@@ -156,7 +156,20 @@ py_test(
 py_library(
     name = "labelled_text",
     srcs = ["labelled_text.py"],
-    deps = ["//third_party/py/numpy"],
+    deps = [
+        ":text_corpus",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_test(
+    name = "labelled_text_test",
+    srcs = ["labelled_text_test.py"],
+    deps = [
+        ":labelled_text",
+        "@absl_py//absl/testing:absltest",
+        "@absl_py//absl/testing:parameterized",
+    ],
 )
 
 py_library(

@@ -44,6 +44,7 @@ flags.DEFINE_string(
 flags.DEFINE_string(
   "data", None, "A CSV file with the columns text and label. Default: films."
 )
+flags.DEFINE_string("encoding", None, "That of --data, if it is not UTF-8.")
 flags.DEFINE_string(
   "output_dir",
   None,
@@ -253,7 +254,7 @@ def fine_tune() -> None:
   if FLAGS.data is None:
     examples = labelled_text.films()
   else:
-    examples = labelled_text.read_csv(FLAGS.data)
+    examples = labelled_text.read_csv(FLAGS.data, FLAGS.encoding)
   train_set, held_out = labelled_text.hold_out(examples, FLAGS.held_out)
   model = open_model()
   if FLAGS.check:
@@ -303,4 +304,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+  sys.stdout.reconfigure(errors="backslashreplace")  # Labels are in any script.
   training_loop.run(main)

@@ -10,9 +10,11 @@ import csv
 import importlib.util
 import io
 import os
-from typing import List, NamedTuple, Sequence, Tuple
+from typing import List, NamedTuple, Optional, Sequence, Tuple, Union
+import unicodedata
 
 import numpy as np
+import text_corpus
 
 
 class DataError(Exception):
@@ -42,30 +44,77 @@ def films() -> List[Example]:
   return [example for group in zip(*by_label.values()) for example in group]
 
 
-def read_csv(path: str) -> List[Example]:
-  """The rows of a UTF-8 file that has the columns `text` and `label`."""
+def read_csv(path: str, encoding: Optional[str] = None) -> List[Example]:
+  """The rows below the line that names the columns `text` and `label`."""
   try:
-    with open(path, encoding="utf-8-sig", newline="") as file:
-      rows = csv.DictReader(io.StringIO(file.read(), newline=""), strict=True)
-  except OSError as error:
-    raise DataError(f"Cannot read {path}: {error.strerror}.") from None
-  except UnicodeDecodeError:
-    raise DataError(f"{path} is not UTF-8 text. Save it as that.") from None
-  examples = []
+    text = text_corpus.read_text(path, encoding)
+  except text_corpus.TextError as error:
+    raise DataError(str(error)) from None
+  lines = io.StringIO(text, newline=None).readlines()
+  start, delimiter, names = _find_header(path, lines)
+  rows = csv.reader(
+    lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True
+  )
+  examples, spellings, line = [], {}, start + 1
   try:
-    if not set(Example._fields) <= set(rows.fieldnames or ()):
-      raise csv.Error("the first line must name the columns text and label")
     for row in rows:
-      if None in row:
-        raise csv.Error("too many fields. Put a text with a comma in quotes")
-      example = Example(*((row[key] or "").strip() for key in Example._fields))
-      if not all(example):
-        raise csv.Error("the text or the label is empty")
-      examples.append(example)
+      if any(_folded(row)) and _folded(row) != names:  # Joined files repeat it.
+        example = _example(row, names, delimiter)
+        first = spellings.setdefault(_meaning(example.label), example.label)
+        if first != example.label:
+          raise csv.Error(
+            f"the label {example.label!r} is {first!r} above. Spell it one way"
+          )
+        examples.append(example)
+      line = start + rows.line_num + 1
   except csv.Error as error:
-    line = max(rows.reader.line_num, 1)
-    raise DataError(f"{path}, line {line}: {error}.") from None
+    is_syntax = "expected" in str(error) or "field limit" in str(error)
+    advice = " Close each quote, and double those within." if is_syntax else ""
+    raise DataError(f"{path}, line {line}: {error}.{advice}") from None
+  if not examples:
+    raise DataError(f"{path} has no rows below its header.")
   return examples
+
+
+def _meaning(label: str) -> Union[str, float]:
+  """Equal for `Good` and `good.`, or `1` and `1.0`: hardly two classes."""
+  label = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+  try:
+    return float(label)
+  except ValueError:
+    return label
+
+
+def _folded(row: Sequence[str]) -> List[str]:
+  return [cell.strip().casefold() for cell in row]
+
+
+def _find_header(path: str, lines: Sequence[str]) -> Tuple[int, str, List[str]]:
+  """The header's index, the delimiter that it uses, and its names."""
+  for index, line in enumerate(lines):
+    for delimiter in ",;\t|":
+      cut = line[: csv.field_size_limit()]
+      rows = csv.reader([cut], delimiter=delimiter, skipinitialspace=True)
+      names = _folded(next(rows))
+      if all(names.count(field) == 1 for field in Example._fields):
+        return index, delimiter, names
+  raise DataError(
+    f"{path} has no line that names the columns text and label, once each. "
+    "Save it as CSV, with a first line such as: text,label"
+  )
+
+
+def _example(
+  row: Sequence[str], names: Sequence[str], delimiter: str
+) -> Example:
+  if any(_folded(row[len(names) :])):
+    raise csv.Error(f"too many fields. Put a text with {delimiter!r} in quotes")
+  cells = dict(zip(names, row))
+  example = Example(*(cells.get(name, "").strip() for name in Example._fields))
+  for field, value in example._asdict().items():
+    if not value:
+      raise csv.Error(f"the {field} is empty. Fill it in, or delete the row")
+  return example
 
 
 def hold_out(

@@ -33,8 +33,8 @@ def default_lines() -> List[str]:
   return lines
 
 
-def read_lines(path: str, encoding: Optional[str] = None) -> List[str]:
-  """Returns a file's lines, without blank ones and trailing space.
+def read_text(path: str, encoding: Optional[str] = None) -> str:
+  """Returns a file's text, with composed accents and plain spaces.
 
   The encoding is a byte order mark's, or else `encoding`, or else UTF-8.
   """
@@ -67,7 +67,12 @@ def read_lines(path: str, encoding: Optional[str] = None) -> List[str]:
     )
   # Joined files have marks in the middle too. DOS ends a file with Ctrl-Z.
   text = text.replace("\ufeff", "").replace("\x1a", "")
-  text = unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
+  return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
+
+
+def read_lines(path: str, encoding: Optional[str] = None) -> List[str]:
+  """Returns a file's lines, without blank ones and trailing space."""
+  text = read_text(path, encoding)
   lines = [line.rstrip() for line in text.splitlines() if line.strip()]
   if not lines:
     raise TextError(f"{path} is empty or blank. Give a file with text in it.")
