@@ -86,11 +86,22 @@ py_library(
     name = "process",
     srcs = ["process.py"],
     data = [":process_jobs"],
+    deps = [
+        ":timing",
+        "@absl_py//absl:app",
+        "@absl_py//absl/flags",
+    ],
 )
 
 py_library(
     name = "process_jobs",
     srcs = ["process_jobs.py"],
+    deps = [
+        ":memory_models",
+        "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "//third_party/py/numpy",
+    ],
 )
 
 py_test(

@@ -92,7 +92,9 @@ def dense(kind: str, layers: int, width: int) -> Job:
   return stock_clipped(bare[kind](), loss, feed)
 
 
-def bert(batch: int, stock: bool, layers: int, checkpoint: Optional[str]) -> Job:
+def bert(
+  batch: int, stock: bool, layers: int, checkpoint: Optional[str]
+) -> Job:
   """Google's model and optimizer, unmodified, as a classifier of 128 tokens."""
   from bert import modeling, optimization
 
@@ -130,7 +132,7 @@ def resident_mib(field: str) -> float:
 
 
 def measure(build: Callable[[], Job], meter: bool) -> Dict[str, float]:
-  """Runs a job. Memory is in MiB; `update` is wall time, the others CPU time."""
+  """Runs a job. Memory is in MiB. Times are CPU time, but for `update`."""
   tf.logging.set_verbosity(tf.logging.ERROR)
   with tf.Graph().as_default(), tf.Session() as session:
     # Starts TensorFlow's own threads and pools.

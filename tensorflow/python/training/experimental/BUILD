@@ -41,6 +41,7 @@ py_library(
         ":collected",
         ":counters",
         ":dynamic_embedding",
+        ":fills",
         ":finiteness",
         ":functional_if",
         ":global_step",
@@ -54,14 +55,17 @@ py_library(
         ":loss_scale",
         ":loss_scale_optimizer",
         ":loss_scaling_gradient_tape",
+        ":malloc",
         ":master_weights",
         ":micro_batch",
         ":microbatch",
         ":mixed_precision",
         ":mixed_precision_global_state",
+        ":name_tree",
         ":nesting",
         ":norms",
         ":notes",
+        ":ordering",
         ":packing",
         ":pairs",
         ":passes",
@@ -69,10 +73,13 @@ py_library(
         ":per_graph",
         ":plan",
         ":precision_config",
+        ":purposes",
         ":recomputation",
         ":recompute",
         ":recomputing_optimizer",
         ":replicas",
+        ":report",
+        ":residents",
         ":restoring",
         ":rewire",
         ":running_sums",
@@ -83,9 +90,11 @@ py_library(
         ":shared_variables",
         ":sizes",
         ":sparse_reduce",
+        ":staging",
         ":state",
         ":status",
         ":status_hook",
+        ":subclasses",
         ":sums",
         ":tf_compat",
         ":totals",
@@ -116,6 +125,7 @@ py_library(
         ":settings",
         ":state",
         ":status",
+        ":subclasses",
         ":tf_compat",
         ":uses",
         ":window",
@@ -130,6 +140,7 @@ py_test(
     deps = [
         ":accumulating_optimizer",
         ":loss_scale",
+        ":loss_scale_optimizer",
         ":training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -216,6 +227,7 @@ py_library(
         ":aliases",
         ":branching",
         ":global_step",
+        ":ordering",
         ":pairs",
         ":replicas",
         ":tf_compat",
@@ -315,9 +327,11 @@ py_library(
     deps = [
         ":aliases",
         ":dynamic_embedding",
+        ":fills",
         ":gradient_ops",
         ":layout",
         ":micro_batch",
+        ":ordering",
         ":replicas",
         ":state",
         ":sums",
@@ -518,6 +532,18 @@ py_test(
 )
 
 py_library(
+    name = "fills",
+    srcs = ["_src/graph/fills.py"],
+    deps = [
+        ":aliases",
+        ":ordering",
+        ":tf_compat",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
     name = "finiteness",
     srcs = ["_src/gradients/finiteness.py"],
     deps = [
@@ -673,6 +699,22 @@ py_test(
     ],
 )
 
+py_test(
+    name = "large_variables_test",
+    srcs = ["integration/large_variables_test.py"],
+    deps = [
+        ":accumulating_optimizer",
+        ":clipping",
+        ":microbatch",
+        ":ordering",
+        ":peak_memory",
+        ":training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
 py_library(
     name = "layer_statistics",
     srcs = ["_src/window/layer_statistics.py"],
@@ -758,6 +800,7 @@ py_library(
         ":restoring",
         ":scaling",
         ":status",
+        ":subclasses",
         ":tf_compat",
         ":weighting",
         ":wrapper",
@@ -818,6 +861,11 @@ cuda_py_test(
         "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
     ],
+)
+
+py_library(
+    name = "malloc",
+    srcs = ["_src/memory/malloc.py"],
 )
 
 py_library(
@@ -949,6 +997,11 @@ py_test(
 )
 
 py_library(
+    name = "name_tree",
+    srcs = ["_src/memory/name_tree.py"],
+)
+
+py_library(
     name = "nesting",
     srcs = ["_src/optimizers/nesting.py"],
     deps = [
@@ -964,6 +1017,7 @@ py_library(
     deps = [
         ":aliases",
         ":gradient_ops",
+        ":ordering",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
     ],
@@ -972,6 +1026,18 @@ py_library(
 py_library(
     name = "notes",
     srcs = ["_src/base/notes.py"],
+)
+
+py_library(
+    name = "ordering",
+    srcs = ["_src/graph/ordering.py"],
+    deps = [
+        ":aliases",
+        ":branching",
+        ":tf_compat",
+        ":writes",
+        "//tensorflow:tensorflow_py",
+    ],
 )
 
 py_library(
@@ -1039,6 +1105,8 @@ py_library(
     visibility = ["//visibility:public"],
     deps = [
         ":aliases",
+        ":malloc",
+        ":report",
         ":traces",
         "//tensorflow:tensorflow_py",
     ],
@@ -1048,10 +1116,13 @@ py_test(
     name = "peak_memory_test",
     srcs = ["peak_memory_test.py"],
     deps = [
+        ":accumulating_optimizer",
+        ":microbatch",
         ":peak_memory",
-        ":traces",
+        ":training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
     ],
 )
 
@@ -1121,6 +1192,17 @@ py_library(
 )
 
 py_library(
+    name = "purposes",
+    srcs = ["_src/memory/purposes.py"],
+    deps = [
+        ":aliases",
+        ":residents",
+        ":tf_compat",
+        ":traces",
+    ],
+)
+
+py_library(
     name = "recomputation",
     srcs = ["_src/recompute/recomputation.py"],
     deps = [
@@ -1132,6 +1214,7 @@ py_library(
         ":rewire",
         ":scopes",
         ":sizes",
+        ":tf_compat",
         ":writes",
         "//tensorflow:tensorflow_py",
         "@absl_py//absl/logging",
@@ -1271,6 +1354,31 @@ cuda_py_test(
 )
 
 py_library(
+    name = "report",
+    srcs = ["_src/memory/report.py"],
+    deps = [
+        ":aliases",
+        ":name_tree",
+        ":purposes",
+        ":residents",
+        ":traces",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
+    name = "residents",
+    srcs = ["_src/memory/residents.py"],
+    deps = [
+        ":aliases",
+        ":fills",
+        ":ordering",
+        ":traces",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
     name = "restoring",
     srcs = ["_src/window/restoring.py"],
     deps = [
@@ -1296,7 +1404,9 @@ py_library(
     srcs = ["_src/splitting/running_sums.py"],
     deps = [
         ":aliases",
+        ":fills",
         ":gradient_ops",
+        ":purposes",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -1408,6 +1518,17 @@ py_test(
 )
 
 py_library(
+    name = "staging",
+    srcs = ["_src/window/staging.py"],
+    deps = [
+        ":aliases",
+        ":branching",
+        ":gradient_ops",
+        ":ordering",
+    ],
+)
+
+py_library(
     name = "state",
     srcs = ["_src/window/state.py"],
     deps = [
@@ -1439,7 +1560,9 @@ py_library(
         ":ancestry",
         ":arguments",
         ":branching",
+        ":malloc",
         ":nesting",
+        ":report",
         ":status",
         ":tf_compat",
         ":traces",
@@ -1478,11 +1601,17 @@ py_test(
 )
 
 py_library(
+    name = "subclasses",
+    srcs = ["_src/base/subclasses.py"],
+)
+
+py_library(
     name = "sums",
     srcs = ["_src/window/sums.py"],
     deps = [
         ":aliases",
         ":branching",
+        ":fills",
         ":gradient_ops",
         ":state",
         ":tf_compat",
@@ -1516,7 +1645,9 @@ py_test(
     name = "traces_test",
     srcs = ["_src/memory/traces_test.py"],
     deps = [
-        ":traces",
+        ":malloc",
+        ":name_tree",
+        ":report",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -1555,12 +1686,16 @@ py_library(
         ":collected",
         ":counters",
         ":dynamic_embedding",
+        ":fills",
         ":finiteness",
         ":gradient_ops",
         ":layout",
+        ":ordering",
         ":settings",
+        ":staging",
         ":tf_compat",
         ":totals",
+        ":transforms",
         ":weighting",
         "//tensorflow:tensorflow_py",
     ],
@@ -1658,7 +1793,7 @@ py_library(
     srcs = ["_src/optimizers/wrapper.py"],
     deps = [
         ":aliases",
-        ":notes",
+        ":fills",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
     ],

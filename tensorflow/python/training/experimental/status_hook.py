@@ -120,7 +120,9 @@ class StatusHook(session_run_hook.SessionRunHook):
   def _is_worth_a_trace(self) -> bool:
     """The first window is left out: it tunes kernels, and copies slots."""
     done, steps = self._last.updates - self._first_update, self._steps
-    is_due = done == 1 or (done and (self._last.updates + 1) % self._period == 0)
+    is_due = done == 1 or (
+      done and (self._last.updates + 1) % self._period == 0
+    )
     # A count that is a tensor is not known yet, and a reading may lag.
     is_known = isinstance(steps, int) and self._training is not self._reading
     return bool(is_due) and not (is_known and self._last.micro_step + 1 < steps)
@@ -206,7 +208,10 @@ class StatusHook(session_run_hook.SessionRunHook):
     }
     memory, self._memory = self._memory, None
     if memory is not None:
-      for kind, sizes in ("peak", memory.peak_bytes), ("total", memory.total_bytes):
+      for kind, sizes in (
+        ("peak", memory.peak_bytes),
+        ("total", memory.total_bytes),
+      ):
         for device, size in sizes.items():
           values[f"{kind}_memory_mib{device}"] = round(size / 2**20, 3)
     name = self._optimizer.get_name()

@@ -1,4 +1,4 @@
-"""What a Session holds between runs, and a trace shows in part or not at all."""
+"""What a Session holds between runs, which a trace shows in part at most."""
 
 import math
 from typing import Dict, Hashable, List
@@ -62,7 +62,9 @@ def _constant_start(variable: Operation) -> Hashable:
       if number is not None:
         place = value.device, *value.op.colocation_groups()
         return number, value.dtype, str(value.shape), place
-      if value.op.type == "Const" and ordering.is_large(value.shape, value.dtype):
+      if value.op.type == "Const" and ordering.is_large(
+        value.shape, value.dtype
+      ):
         return value.name
   return None
 
