@@ -72,8 +72,8 @@ class LossScale(tf_compat.Trackable):
       grads: A nest of unscaled gradients, which may hold None.
 
     Returns:
-      The op that moves the scale, and a bool or a bool tensor that tells
-      whether to apply `grads`.
+      The op or tensor that moves the scale (None eagerly), and a bool or a bool
+      tensor that tells whether to apply `grads`.
     """
 
   @abc.abstractmethod
@@ -136,7 +136,7 @@ class DynamicLossScale(LossScale):
   >>> update, _ = scale.update([tf.constant(np.inf)])
   >>> with tf.Session() as session:
   ...   session.run(tf.global_variables_initializer())
-  ...   session.run(update)
+  ...   _ = session.run(update)
   ...   print(session.run(scale()))
   512.0
 
@@ -144,8 +144,9 @@ class DynamicLossScale(LossScale):
     initial_loss_scale: The first scale.
     increment_period: After this many good updates in a row the scale rises.
     multiplier: The factor by which it rises and falls.
-    min_loss_scale: It never falls below this, which may be less than 1.
-    max_loss_scale: It never rises above this. None is no limit.
+    min_loss_scale: It is never below this, which may be less than 1.
+    max_loss_scale: It is never above this. None is no limit. Both limits hold
+      for a scale that comes from a checkpoint too.
     hysteresis: It falls from this many overflows in a row on. The gradients of
       every overflow are skipped.
   """
@@ -198,7 +199,10 @@ class DynamicLossScale(LossScale):
     return self._multiplier
 
   def __call__(self) -> Tensor:
-    return ops.convert_to_tensor(self._current_loss_scale)
+    # Any saver may have restored a scale that was reached under other limits.
+    stored = ops.convert_to_tensor(self._current_loss_scale)
+    scale = math_ops.maximum(stored, self._min)
+    return scale if self._max is None else math_ops.minimum(scale, self._max)
 
   @tf_compat.no_autograph
   def update(self, grads: _Gradients) -> Tuple[Effect, Union[bool, Tensor]]:
@@ -208,7 +212,11 @@ class DynamicLossScale(LossScale):
     else:
       finite = tested.finite
     moved = branching.cond(finite, self._count_good, self._count_overflow)
-    return control_flow_ops.group(moved), finite
+    if context.executing_eagerly():
+      return None, finite
+    # A tensor, as stock's is, that can also be run as an op is.
+    moved.run = moved.op.run
+    return moved, finite
 
   def _count_good(self) -> Tensor:
     def rise() -> Effect:
@@ -259,7 +267,7 @@ class DynamicLossScale(LossScale):
     fields = DynamicLossScale.get_config(self)
     if context.executing_eagerly() and hasattr(self(), "numpy"):
       fields = {
-        "current_loss_scale": self._current_loss_scale.numpy(),
+        "current_loss_scale": self().numpy(),
         "num_good_steps": self._num_good_steps.numpy(),
         **fields,
       }

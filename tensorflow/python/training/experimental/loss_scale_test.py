@@ -176,6 +176,57 @@ class DynamicTest(lib.TestCase):
         session.run(update)
         self.assertEqual(session.run(scale()), 16)
 
+  @parameterized.parameters(
+    (2**15, {"max_loss_scale": 64}, [64, 64, 32, 32, 64]),
+    (2, {"min_loss_scale": 16}, [16, 16, 16, 16, 32]),
+    (0.25, {}, [1, 1, 1, 1, 2]),
+  )
+  def test_limits_hold_for_a_restored_scale(self, saved, limits, expected):
+    for by_name in True, False:
+      with lib.graph():
+        scale = loss_scale.DynamicLossScale(saved, min_loss_scale=0.25)
+        saver = tf.train.Saver() if by_name else tf.train.Checkpoint(s=scale)
+        with lib.start() as session:
+          path = saver.save(*[session] * by_name, self.path())
+      with lib.graph():
+        scale = loss_scale.DynamicLossScale(32, 2, **limits)
+        g = tf.placeholder(tf.float32, [])
+        update, _ = scale.update([g])
+        with lib.start() as session:
+          if by_name:
+            tf.train.Saver().restore(session, path)
+          else:
+            tf.train.Checkpoint(s=scale).restore(path).run_restore_ops()
+          found = [session.run(scale())]
+          for each in 1, np.inf, 1, 1:
+            session.run(update, {g: each})
+            found.append(session.run(scale()))
+      self.assertEqual(found, expected)
+
+  def test_repr_shows_the_scale_in_use(self):
+    with context.eager_mode():
+      scale = loss_scale.DynamicLossScale(8, max_loss_scale=64)
+      scale._current_loss_scale.assign(1024)
+      self.assertIn("current_loss_scale=64.0,", repr(scale))
+
+  @parameterized.named_parameters(*lib.MODES)
+  def test_the_update_serves_as_a_tensor_and_as_an_op(self, *mode):
+    with lib.graph(*mode):
+      scale = loss_scale.DynamicLossScale(1, 1)
+      g = tf.placeholder(tf.float32, [])
+      update, _ = scale.update([g])
+      with tf.control_dependencies([update]):
+        waiting = tf.no_op()
+      maybe = tf.cond(g > 0, lambda: scale.update([g])[0], tf.no_op)
+      uses = [tf.identity(update), tf.group(update), waiting, maybe]
+      with lib.start() as session:
+        for count, use in enumerate(uses, 1):
+          session.run(use, {g: 1})
+          self.assertEqual(session.run(scale()), 2**count)
+        self.assertIsNone(update.run({g: np.inf}))
+        update.run(feed_dict={g: np.inf}, session=session)
+        self.assertEqual(session.run(scale()), 4)
+
   def test_sparse_and_half_gradients_eagerly(self):
     with context.eager_mode():
       scale = loss_scale.DynamicLossScale(8)
