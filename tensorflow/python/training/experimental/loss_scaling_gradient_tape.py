@@ -78,6 +78,12 @@ class LossScaleGradientTape(backprop.GradientTape):
     Under a strategy, call it on every replica: they try again together. In a
     graph, the result can be differentiated only by a tape that is open now.
     """
+    if not tf_compat.holds_record(self):
+      raise RuntimeError(
+        "LossScaleGradientTape.gradient can only be called once on "
+        "non-persistent tapes, and only after the tape has recorded. For "
+        "several calls, pass persistent=True."
+      )
     if tf_compat.distribute.in_cross_replica_context():
       raise ValueError(
         "LossScaleGradientTape.gradient() must be called in a replica context. "
@@ -89,9 +95,9 @@ class LossScaleGradientTape(backprop.GradientTape):
           f"A tape cannot watch {source.name}, a reference variable. Make it "
           "with use_resource=True, or use MixedPrecisionLossScaleOptimizer."
         )
+    targets = [tf_compat.as_target(self, t) for t in nest.flatten(target)]
     if self._single_use:
       tf_compat.end_recording(self)
-    targets = nest.flatten(target)
     seeds = _seeds(targets, output_gradients)
     replay = super().gradient
 
@@ -121,10 +127,16 @@ class LossScaleGradientTape(backprop.GradientTape):
   def jacobian(self, *args: object, **kwargs: object) -> NoReturn:
     """Not supported."""
     raise NotImplementedError(
-      "LossScaleGradientTape computes no Jacobians. Use a tf.GradientTape."
+      "LossScaleGradientTape.jacobian is not yet implemented: this tape "
+      "computes no Jacobians. Use a tf.GradientTape."
     )
 
-  batch_jacobian = jacobian
+  def batch_jacobian(self, *args: object, **kwargs: object) -> NoReturn:
+    """Not supported."""
+    raise NotImplementedError(
+      "LossScaleGradientTape.batch_jacobian is not yet implemented: this tape "
+      "computes no Jacobians. Use a tf.GradientTape."
+    )
 
 
 class _Replica:
@@ -144,7 +156,7 @@ def _search(
 ) -> Tensor:
   """Tries until done; sets each replica's gradients and returns their scale."""
   replicas = strategy.experimental_local_results(per_replica)
-  floor = policy.get_config().get("min_loss_scale", 1.0)
+  floor = _floor(policy)
 
   def attempt() -> _Attempt:
     scale = array_ops.identity(policy())
@@ -169,6 +181,14 @@ def _search(
   for replica, own in zip(replicas, nest.pack_sequence_as(first, flat, True)):
     replica.gradients = own
   return scale
+
+
+def _floor(policy: Policy) -> float:
+  """The policy's lowest scale. One that is never saved may have no config."""
+  try:
+    return (policy.get_config() or {}).get("min_loss_scale", 1.0)
+  except NotImplementedError:
+    return 1.0
 
 
 def _repeat(

@@ -210,6 +210,23 @@ class TapeTest(tf.test.TestCase, parameterized.TestCase):
       self.assertAllEqual(actual, expected)
 
   @parameterized.parameters(*_EVERYWHERE)
+  def test_a_variable_as_a_target(self, mode, replicas):
+    self._enter(mode, replicas)
+    policy = loss_scale.DynamicLossScale(2**16)
+    fixed = loss_scale.FixedLossScale(8)
+    w = tf.Variable(3.0, use_resource=True)
+
+    def step():
+      with Tape(policy) as once:
+        square = _through_half(w * w)
+      with Tape(fixed, persistent=True) as kept:
+        inside = kept.gradient(w, w, tf.constant(5.0))
+      repeated = kept.gradient({"a": w, "b": (w, w)}, w)
+      return once.gradient([square, w], w), inside, repeated
+
+    self.assertEqual(self._run(step), [(7, 5, 3)] * replicas)
+
+  @parameterized.parameters(*_EVERYWHERE)
   def test_nested_tapes_after_an_overflow(self, mode, replicas):
     self._enter(mode, replicas)
     policies = [loss_scale.DynamicLossScale(2**16) for _ in range(2)]

@@ -417,6 +417,10 @@ class SlotKeeper(optimizer.Optimizer):
 # Tapes, mixed precision and data.
 
 
+def _release() -> Tuple[int, ...]:
+  return tuple(map(int, versions.VERSION.split(".")[:2]))
+
+
 def release_tape(tape: Any) -> None:
   """Frees a persistent tape, after which it acts as a used-up plain one."""
   tape._watched_variables = tape.watched_variables()
@@ -429,12 +433,36 @@ def end_recording(tape: Any) -> None:
     tape._pop_tape()
 
 
+def holds_record(tape: Any) -> bool:
+  """Whether a tape has been opened, and is not used up."""
+  return tape._tape is not None
+
+
+def as_target(tape: Any, value: Tensor) -> Tensor:
+  """What to differentiate for `value` while recording is off.
+
+  Before 2.10, `gradient` has to record a read of each variable among its
+  targets, and ignores the variable if it cannot. That read is made here.
+  """
+  if _release() >= (2, 10) or not isinstance(value, Variable):
+    return value
+  with contextlib.nullcontext() if tape._recording else tape:
+    return ops.convert_to_tensor(value)
+
+
 def stock_scale_wrappers() -> Dict[type, Tuple[Any, type]]:
   """Maps each optimizer class that TensorFlow can scale to (maker, class)."""
-  if not versions.VERSION.startswith("1."):
-    module = stock("mixed_precision")
-    return getattr(module, "_REGISTERED_WRAPPER_OPTIMIZER_CLS", {})
-  # 1.15 has no registry. Keras imports this folder, hence the late import.
+  module = stock("mixed_precision")
+  registry = getattr(module, "_REGISTERED_WRAPPER_OPTIMIZER_CLS", None)
+  if registry is not None:
+    # An early registry, such as that of 2.3 to 2.8, holds the class alone.
+    return {
+      family: entry if isinstance(entry, tuple) else (entry, entry)
+      for family, entry in registry.items()
+    }
+  if _release() >= (2, 3):
+    return {}  # In a fork, Keras registers with our module.
+  # There is no registry yet. Keras imports this folder, hence the late import.
   base, scaler = (
     importlib.import_module("tensorflow.python.keras." + name)
     for name in (
