@@ -2,10 +2,11 @@
 
 from typing import Any, Callable, Dict, Optional, Tuple
 
-from tensorflow.python.framework import config
+from tensorflow.python.framework import config, ops
 from tensorflow.python.platform import tf_logging
 from tensorflow.python.training import optimizer
 
+from . import loss_scale as loss_scale_lib
 from . import loss_scale_optimizer, precision_config
 from . import mixed_precision_global_state as flags
 from ._src.base import tf_compat
@@ -13,6 +14,7 @@ from ._src.base.aliases import PolicyLike
 from ._src.optimizers import nesting, wrapper
 
 _ScaleOptimizer = loss_scale_optimizer.MixedPrecisionLossScaleOptimizer
+_STOCK_ARGUMENTS = {"initial_loss_scale", "increment_period", "multiplier"}
 # For each class of optimizer: what wraps it, and the class of the result.
 _wrappers: Dict[type, Tuple[Any, Any]] = {
   optimizer.Optimizer: (_ScaleOptimizer, _ScaleOptimizer)
@@ -145,12 +147,33 @@ def _with_scale(opt: object, loss_scale: PolicyLike) -> Any:
     return scaled
   for optimizer_cls, (wrapper_fn, _) in wrappers:
     if isinstance(opt, optimizer_cls):
-      return wrapper_fn(opt, loss_scale)
+      is_ours = optimizer_cls in _wrappers
+      return wrapper_fn(opt, loss_scale if is_ours else _as_stock(loss_scale))
   raise ValueError(
     '"opt" must be an instance of a tf.train.Optimizer or a '
     f"tf.keras.optimizers.Optimizer, but got: {opt}. Of Keras's optimizers, "
     "only the legacy ones (OptimizerV2) can be scaled this way."
   )
+
+
+def _as_stock(policy: PolicyLike) -> PolicyLike:
+  """Stock's twin of our policy, on the same variables, for Keras's wrapper.
+
+  What has no twin is returned as it is, for that wrapper to take or refuse.
+  """
+  stock = tf_compat.stock("loss_scale")
+  if type(policy) is loss_scale_lib.FixedLossScale:
+    return stock.FixedLossScale(**policy.get_config())
+  if type(policy) is not loss_scale_lib.DynamicLossScale:
+    return policy
+  arguments = policy.get_config()
+  if stock is loss_scale_lib or arguments.keys() - _STOCK_ARGUMENTS:
+    return policy
+  made = {v.dtype: v for v in tf_compat.scale_weights(policy)}
+  with tf_compat.creating_variables(
+    ops.get_default_graph(), lambda _, dtype, **rest: made[dtype]
+  ):
+    return stock.DynamicLossScale(**arguments)
 
 
 def _already_wrapped_error(wrapper_cls: type) -> ValueError:

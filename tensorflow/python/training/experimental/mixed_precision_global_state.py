@@ -3,7 +3,8 @@
 Beside stock TensorFlow the flags stay in its module of this name, since that
 is the one `Session` reads. In a fork they are here. TensorFlow loads this file
 before its optimizers, so it imports nothing else of this folder, and it knows
-both forms of the flags: attributes on 1.15, and functions on 2.x.
+every form of the flags: attributes up to 2.5, of which the one for Keras's
+policy has two names, and functions after that.
 
 >>> from tf_headroom import mixed_precision_global_state as flags
 >>> flags.is_mixed_precision_graph_rewrite_enabled()
@@ -60,18 +61,22 @@ def is_using_mixed_precision_policy() -> bool:
   """Whether Keras has a policy of its own, which rules the rewrite out."""
   if _HAS_FUNCTIONS:
     return _flags.is_using_mixed_precision_policy()
+  if hasattr(_flags, "using_mixed_precision_policy"):
+    return _flags.using_mixed_precision_policy
   return not _flags.using_default_mixed_precision_policy
 
 
 def set_using_mixed_precision_policy(is_using: bool) -> None:
   if _HAS_FUNCTIONS:
     _flags.set_using_mixed_precision_policy(is_using)
+  elif hasattr(_flags, "using_mixed_precision_policy"):
+    _flags.using_mixed_precision_policy = is_using
   else:
     _flags.using_default_mixed_precision_policy = not is_using
 
 
 class _Module(types.ModuleType):
-  """Gives this module the attributes that TensorFlow 1.15 reads and sets."""
+  """Gives this module the attributes that TensorFlow up to 2.5 uses."""
 
   mixed_precision_graph_rewrite_is_enabled = property(
     lambda _: is_mixed_precision_graph_rewrite_enabled(),
@@ -81,7 +86,11 @@ class _Module(types.ModuleType):
     lambda _: not is_using_mixed_precision_policy(),
     lambda _, value: set_using_mixed_precision_policy(not value),
   )
-  # 1.15 only sets this one, and 2.x calls the function of the same name.
+  using_mixed_precision_policy = property(
+    lambda _: is_using_mixed_precision_policy(),
+    lambda _, value: set_using_mixed_precision_policy(value),
+  )
+  # A Session up to 2.5 only sets this one; later, a function has the name.
   non_mixed_precision_session_created = property(
     lambda _: non_mixed_precision_session_created,
     lambda _, value: set_non_mixed_precision_session_created(value),

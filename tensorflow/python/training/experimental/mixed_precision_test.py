@@ -1,6 +1,7 @@
 """Tests of the process-wide rewrite, against the installed stock functions."""
 
 import importlib
+import types
 from unittest import mock
 
 from absl.testing import parameterized
@@ -8,7 +9,12 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 from tensorflow.python.platform import tf_logging
 
-from . import accumulating_optimizer, loss_scale_optimizer, mixed_precision
+from . import (
+  accumulating_optimizer,
+  loss_scale,
+  loss_scale_optimizer,
+  mixed_precision,
+)
 from . import mixed_precision_global_state as flags
 from ._src.base import tf_compat
 from ._src.testing import precision_testlib as lib
@@ -135,7 +141,8 @@ class MixedPrecisionTest(tf.test.TestCase, parameterized.TestCase):
       self.assertEqual(session.run(opt.counters.loss_scale), 2**14)
 
   def test_keras_optimizers_and_policy(self):
-    folder = "mixed_precision." + ("experimental." if lib.ON_1_15 else "")
+    is_early = not hasattr(_keras("mixed_precision"), "policy")
+    folder = "mixed_precision." + ("experimental." if is_early else "")
     scaler = _keras(folder + "loss_scale_optimizer").LossScaleOptimizer
     opt = enable(_keras("optimizer_v2.gradient_descent").SGD(), 8)
     self.assertIsInstance(opt, scaler)
@@ -147,6 +154,57 @@ class MixedPrecisionTest(tf.test.TestCase, parameterized.TestCase):
       )._check_if_mixed_precision_graph_rewrite_is_enabled(
         *([] if lib.ON_1_15 else [mock.Mock()])
       )
+
+  def test_a_keras_optimizer_takes_our_policies(self):
+    sgd = _keras("optimizer_v2.gradient_descent").SGD
+    weight = tf.Variable(0.0, use_resource=True)
+    g = tf.placeholder(tf.float32, [])
+    for policy, expected in [
+      (loss_scale.FixedLossScale(8), [8, 8, 8]),
+      (loss_scale.DynamicLossScale(8, 2), [8, 16, 16]),
+    ]:
+      opt = enable(sgd(1.0), policy)
+      train = opt.minimize(lambda: weight * g, [weight])
+      scale = opt.loss_scale() if callable(opt.loss_scale) else opt.loss_scale
+      with tf.Session() as session:
+        session.run(tf.global_variables_initializer())
+        for value in expected:
+          session.run(train, {g: 1})
+          self.assertEqual(session.run(scale), value)
+          if callable(opt.loss_scale):  # From 2.4 on, Keras only copies it.
+            self.assertEqual(session.run(policy()), value)
+        self.assertEqual(session.run(weight), -3)
+
+  def test_a_keras_optimizer_drops_no_limit_in_silence(self):
+    if mixed_precision.__name__.startswith("tensorflow"):
+      self.skipTest("Inside a fork, Keras is given the policy itself.")
+    sgd = _keras("optimizer_v2.gradient_descent").SGD()
+    with self.assertRaisesRegex(ValueError, "loss_scale|loss scale"):
+      enable(sgd, loss_scale.DynamicLossScale(8, max_loss_scale=8))
+
+  @parameterized.named_parameters(("up_to_2_8", False), ("later", True))
+  def test_each_form_of_tensorflows_registry(self, holds_pairs):
+    class Family:
+      pass
+
+    class Scaled:
+      def __init__(self, *args):
+        self.args = args
+
+    entry = (lambda *args: Scaled(*args), Scaled) if holds_pairs else Scaled
+    module = types.SimpleNamespace(
+      _REGISTERED_WRAPPER_OPTIMIZER_CLS={Family: entry}
+    )
+    opt, stock = Family(), tf_compat.stock
+    with mock.patch.object(
+      tf_compat,
+      "stock",
+      lambda name: module if name == "mixed_precision" else stock(name),
+    ):
+      self.assertIsInstance(enable(_sgd()), Scaling)
+      self.assertEqual(enable(opt, 4).args, (opt, 4))
+      with self.assertRaisesRegex(ValueError, "instance of a Scaled"):
+        enable(Scaled())
 
   def test_a_registered_wrapper(self):
     class Family:
