@@ -26,7 +26,8 @@ def pack_sequences(
   `max_length`: the input's fields, `"positions"` (from 0 in each sequence) and
   `"segment_ids"` (from 1 in each row; 0 marks padding). Empty sequences are
   dropped. Sequences are reordered within a buffer of at most 1,024, and the
-  same input always gives the same rows.
+  same input always gives the same rows. An error in the input costs only the
+  element that raised it, if the reader goes on.
 
   >>> data = tf.data.Dataset.from_tensor_slices([3, 4, 2]).map(tf.range)
   >>> data = data.apply(hr.pack_sequences(5, pad_id=-1)).batch(2)
@@ -59,7 +60,11 @@ def pack_sequences(
     pads["positions"] = _zeros([], dtypes.int32)
 
     chunks = dataset.map(_as_written(_cut, max_length, split)).unbatch()
-    buffers = chunks.padded_batch(buffer_size, ({k: [None] for k in types}, []))
+    shapes: Any = ({key: [None] for key in types}, [])
+    # `padded_batch` alone would drop what it holds when a record is bad.
+    buffers = tf_compat.windows(
+      chunks, buffer_size, lambda held: held.padded_batch(buffer_size, shapes)
+    )
     # An empty buffer tells the scan that the input has ended.
     end = {key: _zeros([0, 0], dtype) for key, dtype in types.items()}
     buffers = buffers.concatenate(

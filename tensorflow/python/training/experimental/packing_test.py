@@ -182,6 +182,39 @@ class PackSequencesTest(_GraphTest):
     ):
       _pack([[1], [2] * 37], 8)
 
+  @parameterized.parameters(
+    ("upstream", [100]), ("too_long", [0, 255, 256, 299]), ("misaligned", [280])
+  )
+  def test_a_bad_record_costs_only_itself(self, fault, places):
+    sequences = _numbered(np.random.RandomState(3).randint(1, 9, 300))
+    good = [s for i, s in enumerate(sequences) if i not in places]
+    for place in places:
+      sequences[place] = [-1] * (17 if fault == "too_long" else 2)
+
+    def parse(tokens):
+      is_bad = tf.cast(tokens[0] < 0, tf.int32)
+      if fault == "upstream":
+        with tf.control_dependencies([tf.assert_equal(is_bad, 0)]):
+          tokens = tf.identity(tokens)
+      labels = tokens[is_bad:] if fault == "misaligned" else tokens
+      return {"tokens": tokens, "labels": labels}
+
+    data = _dataset(sequences).map(parse).apply(packing.pack_sequences(16))
+    row = tf.data.make_one_shot_iterator(data).get_next()["tokens"]
+    rows, errors = [], 0
+    with tf.Session() as session, self.assertRaises(tf.errors.OutOfRangeError):
+      for _ in sequences:
+        try:
+          rows.append(session.run(row))
+        except tf.errors.InvalidArgumentError:
+          errors += 1
+    self.assertLen(places, errors)
+    expected = _pack(good, 16)
+    self.assertEqual(sorted(_unpack(expected)), good)
+    self.assertAllEqual(rows, expected["tokens"])
+    skipping = data.apply(tf.data.experimental.ignore_errors())
+    self.assertAllEqual(_read(skipping)["tokens"], rows)
+
   def test_split_makes_chunks_that_are_sequences(self):
     sequences = _numbered([9, 4, 0, 8, 1, 5])
     rows = _pack(sequences, 4, split=True)
@@ -217,7 +250,8 @@ class PackSequencesTest(_GraphTest):
       rows = session.run({key: value.name for key, value in rows.items()})
     self.assertEqual(sorted(_unpack(rows)), sequences)
 
-  def test_iterator_resumes_from_a_checkpoint(self):
+  @parameterized.parameters(1, 2, 3)  # One in each buffer.
+  def test_iterator_resumes_from_a_checkpoint(self, batches):
     sequences = _numbered(np.random.RandomState(2).randint(1, 9, 700))
     data = _dataset(sequences).apply(packing.pack_sequences(32))
     expected = _read(data)["tokens"]
@@ -227,12 +261,15 @@ class PackSequencesTest(_GraphTest):
     saver = tf.train.Saver({"iterator": state})
     with tf.Session() as session:
       session.run(iterator.initializer)
-      session.run(tokens)
+      for _ in range(batches):
+        session.run(tokens)
       path = saver.save(session, os.path.join(self.get_temp_dir(), "iterator"))
     with tf.Session() as session:
       session.run(iterator.initializer)
       saver.restore(session, path)
-      self.assertAllEqual(session.run(tokens), expected[30:60])
+      for start in range(30 * batches, len(expected), 30):
+        self.assertAllEqual(session.run(tokens), expected[start : start + 30])
+      self.assertRaises(tf.errors.OutOfRangeError, session.run, tokens)
 
   @parameterized.parameters(
     ("max_length", 0),
