@@ -49,6 +49,16 @@ def _checked_scale(name: str, value: object) -> float:
   return scale
 
 
+def _coerced(name: str, value: object, kind: type = float) -> Any:
+  """As in stock, whatever `float` or `int` takes; a bool is left to refuse."""
+  try:
+    return value if isinstance(value, bool) else kind(value)
+  except TypeError as error:
+    raise TypeError(f"`{name}` cannot be read as a number: {error}") from None
+  except (ValueError, OverflowError) as error:
+    raise ValueError(f"`{name}` cannot be read as a number: {error}") from None
+
+
 @six.add_metaclass(abc.ABCMeta)
 class LossScale(tf_compat.Trackable):
   """The base of all policies: implement `__call__`, `update`, `get_config`.
@@ -162,10 +172,15 @@ class DynamicLossScale(LossScale):
     hysteresis: int = 1,
   ) -> None:
     super().__init__()
-    if isinstance(increment_period, float) and increment_period % 1 == 0:
-      increment_period = int(increment_period)
-    self._initial = _checked_scale("initial_loss_scale", initial_loss_scale)
-    self._period = arguments.positive_int("increment_period", increment_period)
+    initial_loss_scale = _coerced("initial_loss_scale", initial_loss_scale)
+    increment_period = _coerced("increment_period", increment_period, int)
+    multiplier = _coerced("multiplier", multiplier)
+    self._initial_loss_scale = _checked_scale(
+      "initial_loss_scale", initial_loss_scale
+    )
+    self._increment_period = arguments.positive_int(
+      "increment_period", increment_period
+    )
     self._multiplier = arguments.number_above("multiplier", multiplier)
     self._min = _checked_scale("min_loss_scale", min_loss_scale)
     self._max = max_loss_scale
@@ -174,13 +189,14 @@ class DynamicLossScale(LossScale):
     self._hysteresis = arguments.positive_int("hysteresis", hysteresis)
     if self._multiplier < 1:
       raise ValueError(f"`multiplier` must be at least 1, got {multiplier}.")
-    if not self._min <= self._initial <= (self._max or self._initial):
+    first = self._initial_loss_scale
+    if not self._min <= first <= (self._max or first):
       raise ValueError(
-        f"`initial_loss_scale` ({self._initial}) must lie between "
+        f"`initial_loss_scale` ({first}) must lie between "
         f"`min_loss_scale` ({self._min}) and `max_loss_scale` ({self._max})."
       )
     self._current_loss_scale = self._add_weight(
-      "current_loss_scale", self._initial, dtypes.float32
+      "current_loss_scale", first, dtypes.float32
     )
     self._num_good_steps = self._add_weight("good_steps", 0, dtypes.int64)
     if self._hysteresis > 1:
@@ -188,11 +204,11 @@ class DynamicLossScale(LossScale):
 
   @property
   def initial_loss_scale(self) -> float:
-    return self._initial
+    return self._initial_loss_scale
 
   @property
   def increment_period(self) -> int:
-    return self._period
+    return self._increment_period
 
   @property
   def multiplier(self) -> float:
@@ -211,7 +227,7 @@ class DynamicLossScale(LossScale):
       finite = _finite_on_all_replicas(nest.flatten(grads))
     else:
       finite = tested.finite
-    moved = branching.cond(finite, self._count_good, self._count_overflow)
+    moved: Any = branching.cond(finite, self._count_good, self._count_overflow)
     if context.executing_eagerly():
       return None, finite
     # A tensor, as stock's is, that can also be run as an op is.
@@ -230,7 +246,7 @@ class DynamicLossScale(LossScale):
         _assign(self._num_good_steps, 0),
       )
 
-    due = _count(self._num_good_steps) >= self._period
+    due = _count(self._num_good_steps) >= self._increment_period
     done: List[Effect] = [branching.when(due, rise)]
     if self._hysteresis > 1:
       done.append(_assign(self._num_bad_steps, 0))
@@ -250,8 +266,8 @@ class DynamicLossScale(LossScale):
 
   def get_config(self) -> Dict[str, Any]:
     config = {
-      "initial_loss_scale": self._initial,
-      "increment_period": self._period,
+      "initial_loss_scale": self._initial_loss_scale,
+      "increment_period": self._increment_period,
       "multiplier": self._multiplier,
     }
     # Defaults are left out, so that the stock class can read the result.
@@ -311,6 +327,10 @@ def _count(variable: Variable) -> Tensor:
 
 
 def _finite_on_all_replicas(grads: List[Optional[Gradient]]) -> Tensor:
+  grads = [
+    ops.convert_to_tensor(g) if isinstance(g, (np.ndarray, np.generic)) else g
+    for g in grads
+  ]
   if not tf_compat.distribute.has_strategy():
     return finiteness.all_finite(grads)
   if not tf_compat.distribute.in_cross_replica_context():
