@@ -8,6 +8,7 @@ that is over the cap. A thread would not do: it can wait long for the GIL.
 
 import contextlib
 import ctypes
+import math
 import os
 import re
 import select
@@ -79,8 +80,8 @@ def _watch(process: int, cap_mib: int, advice: str) -> None:
     if peak > cap_mib:
       os.kill(process, signal.SIGKILL)
       sys.exit(
-        f"\nKilled: the process reached {peak:,.0f} MiB, over its cap of "
-        f"{cap_mib:,} MiB. {advice}"
+        f"\nKilled: the process reached {math.ceil(peak):,} MiB, over its cap "
+        f"of {cap_mib:,} MiB. {advice}"
       )
     if is_last:
       return
