@@ -16,7 +16,7 @@ import timing
 import tf_headroom as hr
 
 FLAGS = flags.FLAGS
-PARTS = ["variables", "table", "length", "state", "soak"]
+PARTS = ["variables", "table", "length", "rows", "state", "soak"]
 flags.DEFINE_list("parts", PARTS, "What to measure.")
 flags.DEFINE_bool("quick", False, "Tiny sizes, to check that all of it runs.")
 MIB = 2**20
@@ -164,6 +164,36 @@ def length() -> None:
     )
   header = ["sum", "µs per step at 16", f"at {longest:,}, × that"]
   timing.print_table([*header, "MiB at 16", f"MiB at {longest:,}"], rows)
+
+
+def distinct_rows(count: int, in_loop: bool) -> Callable[[], Any]:
+  """One update of `count` micro-batches, each of 256 ids that are new."""
+  with tf.Graph().as_default():
+    weights = tf.Variable(tf.ones([sized(400) * 256, 64]))
+    ids = tf.placeholder(tf.int32, [None])
+
+    def loss(part: tf.Tensor) -> tf.Tensor:
+      return tf.reduce_mean(tf.tanh(tf.gather(weights, part)))
+
+    if in_loop:
+      train_op = sgd().apply_gradients(hr.microbatch_gradients(loss, ids, 256)[1])
+    else:
+      train_op = hr.AccumulatingOptimizer(sgd(), count).minimize(loss(ids))
+    session = start()
+  parts = np.split(np.arange(count * 256), 1 if in_loop else count)
+  return lambda: [session.run(train_op, {ids: part}) for part in parts]
+
+
+def rows() -> None:
+  """The time of a sparse update of ten times the micro-batches."""
+  short, long, found = sized(40), sized(400), []
+  for name in "AccumulatingOptimizer", "microbatch_gradients":
+    seconds = timing.interleave(
+      {n: distinct_rows(n, name.islower()) for n in (short, long)}, 9
+    )
+    each = f"{np.median(seconds[short]) * 1e3:.1f}"
+    found.append([name, each, timing.ratio(seconds[long], seconds[short])])
+  timing.print_table(["sum", f"ms for {short}", f"for {long}, × that"], found)
 
 
 def state() -> None:

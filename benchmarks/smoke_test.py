@@ -10,7 +10,7 @@ from absl.testing import absltest, parameterized
 class SmokeTest(parameterized.TestCase):
   @parameterized.parameters(
     ("window.py", 1, "| deep |"),
-    ("growth.py", 5, "| 500 |"),
+    ("growth.py", 6, "| 500 |"),
     ("exchange.py", 1, "| 16 | every micro-batch |"),
     ("process.py", 2, "| a hand-written Adam in a", "--parts=update,meter"),
   )

@@ -15,8 +15,13 @@ from tf_headroom import headroom
 PAGE = (
   pathlib.Path(os.path.abspath(__file__)).parents[1] / "docs/architecture.md"
 )
-# The second is loaded so early in a fork that it cannot import the first.
-MAY_KNOW_VERSIONS = {"_src.base.tf_compat", "mixed_precision_global_state"}
+MAY_KNOW_VERSIONS = {
+  "_src.base.tf_callers",
+  "_src.base.tf_compat",
+  "_src.base.tf_restores",
+  # It is loaded so early in a fork that it cannot import those.
+  "mixed_precision_global_state",
+}
 TOP = ""
 
 

@@ -1,7 +1,8 @@
 """An optimizer that gives several micro-batches the update of one batch."""
 
 import functools
-from typing import Callable, Iterable, List, NamedTuple, Optional
+import inspect
+from typing import Callable, Iterable, List, Optional
 
 from tensorflow.python.eager import context
 from tensorflow.python.framework import dtypes, ops
@@ -9,7 +10,7 @@ from tensorflow.python.ops import math_ops
 from tensorflow.python.training import optimizer
 
 from . import loss_scale as loss_scale_lib
-from ._src.base import notes, subclasses, tf_compat
+from ._src.base import notes, tf_compat
 from ._src.base.aliases import (
   Effect,
   Effects,
@@ -28,17 +29,11 @@ from ._src.distribute import all_reduce as all_reduce_lib
 from ._src.distribute import replicas
 from ._src.gradients import pairs as pairs_lib
 from ._src.optimizers import nesting, scaling, wrapper
-from ._src.window import settings, state, uses, window
+from ._src.window import advice, owner, settings, state, uses, window
 from ._src.window import status as status_lib
 
 
-class _Own(NamedTuple):
-  """A note on the pairs that `minimize` made, which nobody can feed."""
-
-  loss: Optional[Tensor]
-
-
-class AccumulatingOptimizer(wrapper.Wrapper):
+class AccumulatingOptimizer(owner.Owner, wrapper.Wrapper):
   """Sums gradients over `steps` runs of the train op, then updates once.
 
   >>> w = tf.Variable(0.0)
@@ -125,6 +120,7 @@ class AccumulatingOptimizer(wrapper.Wrapper):
     return found
 
   @tf_compat.no_autograph
+  @wrapper.takes_weight
   def apply_gradients(
     self,
     grads_and_vars: Iterable[MaybePair],
@@ -132,6 +128,7 @@ class AccumulatingOptimizer(wrapper.Wrapper):
     name: Optional[str] = None,
     *,
     weight: Optional[Number] = None,
+    **keywords: object,
   ) -> Operation:
     """Adds a micro-batch to the window, and updates if the window is full.
 
@@ -140,6 +137,7 @@ class AccumulatingOptimizer(wrapper.Wrapper):
       global_step: A variable that rises by 1 with each applied update.
       name: The name of the returned op.
       weight: How many items the loss is the mean of; a scalar of at least 0.
+      **keywords: For the inner optimizer's `apply_gradients`.
 
     Returns:
       The train op, to be run once per micro-batch.
@@ -148,8 +146,19 @@ class AccumulatingOptimizer(wrapper.Wrapper):
     use = self._uses.current()
     scaled, use.scaled = use.scaled, None
     self._check_can_accumulate(use)
-    own = notes.find(grads_and_vars, _Own)
+    own = notes.find(grads_and_vars, wrapper.Own)
     pairs, scale = pairs_lib.converted(grads_and_vars), None
+    if keywords:  # Eagerly, the update may be many calls away.
+      inspect.signature(self.inner_optimizer.apply_gradients).bind(
+        pairs, **keywords
+      )
+    use.keywords = keywords
+    if self._settings.accumulates:
+      advice.about_gradients(gradient for gradient, _ in pairs)
+      for caller in nesting.callers():
+        advice.about_outer(caller)
+      if global_step is None:
+        advice.about_missing_step()
     if own is not None and scaled is not None and scaled.gave(pairs):
       # Nobody can feed these gradients, so the window may take their scaled
       # form, and unscale in the pass that adds.
@@ -181,7 +190,13 @@ class AccumulatingOptimizer(wrapper.Wrapper):
     return self._uses.built("flush").flush()
 
   def _traits(self) -> wrapper.Traits:
-    return wrapper.Traits(self._uses, self._scale_spec is not None)
+    return wrapper.Traits(
+      windows=self._uses,
+      scales_loss=self._scale_spec is not None,
+      accumulates=self._settings.accumulates,
+      record_drop=self._record_drop,
+      applies_as=AccumulatingOptimizer,
+    )
 
   def _with_loss_scale(self, loss_scale: PolicyLike) -> wrapper.Wrapper:
     if self._scale_spec is not None:
@@ -203,26 +218,21 @@ class AccumulatingOptimizer(wrapper.Wrapper):
     if policy is None:
       pairs = inner(loss)
     else:
-      scaled = scaling.differentiate(inner, loss, policy)
+      foreign = wrapper.foreign_gradients(self.inner_optimizer)
+      scaled = scaling.differentiate(inner, loss, policy, foreign)
       pairs = list(scaled.unscaled)
       use.scaled = None if context.executing_eagerly() else scaled
     use.loss_divisor = tf_compat.estimator_loss_divisor()
     return pairs
 
-  def _as_own(self, pairs: Pairs, loss: Loss) -> Pairs:
-    if not subclasses.inherits(self, AccumulatingOptimizer, "apply_gradients"):
-      return pairs  # The override may keep them, to feed them later.
-    return notes.attach(pairs, _Own(loss if isinstance(loss, Tensor) else None))
-
   def _window(self, use: uses.Use) -> window.Window:
-    if use.train_op is not None:
-      return use.train_op.run.window
-    return window.Window(
-      self._settings,
-      functools.partial(_apply, self.inner_optimizer),
-      use.loss_scale,
-      owner=self,
-    )
+    if use.window is None or not use.window.built:
+      apply = functools.partial(_apply, self.inner_optimizer, use)
+      use.window = window.Window(self._settings, apply, use.loss_scale, self)
+    return use.window
+
+  def _record_drop(self, pairs: Pairs) -> Effect:
+    return self._window(self._uses.current()).record_drop(pairs)
 
   def _policy(self, use: uses.Use) -> Optional[Policy]:
     """This graph's loss scale, made on first use."""
@@ -266,9 +276,12 @@ class AccumulatingOptimizer(wrapper.Wrapper):
 
 
 def _apply(
-  opt: optimizer.Optimizer, pairs: List[Pair], global_step: Optional[Variable]
+  opt: optimizer.Optimizer,
+  use: uses.Use,
+  pairs: List[Pair],
+  global_step: Optional[Variable],
 ) -> Effect:
-  return opt.apply_gradients(pairs, global_step=global_step)
+  return opt.apply_gradients(pairs, global_step=global_step, **use.keywords)
 
 
 def _with_loss_divisor(

@@ -4,7 +4,7 @@ from absl.testing import parameterized
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from . import mixed_precision
+from . import mixed_precision, recompute
 from ._src.testing import training_testlib as lib
 from .accumulating_optimizer import AccumulatingOptimizer
 from .batch_norm import batch_normalization
@@ -291,6 +291,19 @@ class StockTest(lib.TestCase):
     got, _ = run(batch_normalization, path)
     self.assertAllClose(got, want, atol=1e-5)
     self.assertNotAllClose(*got)
+
+  def test_a_layer_that_is_recomputed_whole(self):
+    with lib.graph():
+      opt = AccumulatingOptimizer(lib.SGD(0.1), 1)
+      x = tf.placeholder(tf.float32, [None, 1])
+      with recompute.recompute_scope():
+        y = tf.square(batch_normalization(x, opt, training=True, momentum=0.0))
+      xs = tf.trainable_variables()
+      gradients = recompute.recompute_gradients(tf.reduce_sum(y), xs)
+      train_op = opt.apply_gradients(zip(gradients, xs))
+      with lib.start() as session:
+        session.run(train_op, {x: [[4], [8]]})
+        self.assertAllClose(statistics(session), [[6], [4]])
 
 
 if __name__ == "__main__":

@@ -1,13 +1,22 @@
 """An optimizer that scales the loss, unscales gradients and skips overflows."""
 
-from typing import Callable, Iterable, List, Optional, Sequence, Tuple, Union
+from typing import (
+  Any,
+  Callable,
+  Iterable,
+  List,
+  Optional,
+  Sequence,
+  Tuple,
+  Union,
+)
 
-from tensorflow.python.framework import smart_cond
+from tensorflow.python.framework import ops, smart_cond
 from tensorflow.python.ops import array_ops, math_ops
 from tensorflow.python.training import optimizer
 
 from . import loss_scale as loss_scale_lib
-from ._src.base import per_graph, subclasses, tf_compat
+from ._src.base import notes, per_graph, subclasses, tf_compat
 from ._src.base.aliases import (
   Effect,
   Loss,
@@ -24,14 +33,16 @@ from ._src.gradients import gradient_ops, weighting
 from ._src.gradients import pairs as pairs_lib
 from ._src.graph import branching, collected
 from ._src.optimizers import nesting, scaling, wrapper
-from ._src.window import restoring
+from ._src.window import advice, restoring, state
 from ._src.window import status as status_lib
 
 
 class _Call:
   """One replica's call of `apply_gradients`, and then its result."""
 
-  def __init__(self, pairs: Pairs, apply: Callable[[], Effect]):
+  def __init__(self, pairs: Pairs, apply: Callable[[], Effect], loss: Effect):
+    self.pairs = pairs
+    self.loss = loss
     self.values = [
       None if g is None else gradient_ops.values(g) for g, _ in pairs
     ]
@@ -62,14 +73,29 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
     super().__init__(opt)
     if nesting.scales_loss(opt):
       raise nesting.two_scales_error()
-    policy = loss_scale_lib.get(loss_scale)
-    if policy is None:
+    if loss_scale is None:
       raise ValueError("loss_scale cannot be None")
-    self._loss_scale = policy
-    tf_compat.track(self, self._loss_scale, "loss_scale")
+    self._scale_spec = loss_scale
+    self._scales: per_graph.PerGraph[List[Any]] = per_graph.PerGraph(list)
+    self._new_scale()
     self._status: per_graph.PerGraph[
       List[status_lib.Published[status_lib.ScaleStatus]]
     ] = per_graph.PerGraph(list)
+
+  def _new_scale(self) -> loss_scale_lib.LossScale:
+    policy: Any = loss_scale_lib.get(self._scale_spec)
+    self._scales.current().append(policy)
+    tf_compat.track(self, policy, "loss_scale")
+    return policy
+
+  @property
+  def _loss_scale(self) -> loss_scale_lib.LossScale:
+    """Given as "dynamic", it is made anew in each graph."""
+    found = self._scales.find()
+    if found:
+      return found[0]
+    with state.at_top_level():
+      return self._new_scale()
 
   @property
   def loss_scale(self) -> loss_scale_lib.LossScale:
@@ -88,7 +114,11 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
     return super().variables() + tf_compat.scale_weights(self._loss_scale)
 
   def _traits(self) -> wrapper.Traits:
-    return wrapper.Traits(scales_loss=True, skips_by=self._loss_scale)
+    return wrapper.Traits(
+      scales_loss=True,
+      skips_by=self._loss_scale,
+      applies_as=MixedPrecisionLossScaleOptimizer,
+    )
 
   def _without_loss_scale(self) -> Tuple[optimizer.Optimizer, Optional[Policy]]:
     if type(self) is not MixedPrecisionLossScaleOptimizer:
@@ -96,9 +126,12 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
     return self.inner_optimizer, self._loss_scale
 
   def _differentiate(self, inner: Callable[[Loss], Pairs], loss: Loss) -> Pairs:
-    return list(scaling.differentiate(inner, loss, self._loss_scale).unscaled)
+    foreign = wrapper.foreign_gradients(self.inner_optimizer)
+    found = scaling.differentiate(inner, loss, self._loss_scale, foreign)
+    return list(found.unscaled)
 
   @tf_compat.no_autograph
+  @wrapper.takes_weight
   def apply_gradients(
     self,
     grads_and_vars: Iterable[MaybePair],
@@ -106,6 +139,7 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
     name: Optional[str] = None,
     *,
     weight: Optional[Number] = None,
+    **keywords: object,
   ) -> Effect:
     """Applies unscaled gradients unless the policy says to skip them."""
     replicas.check_replica_context()
@@ -113,15 +147,20 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
     pairs = pairs_lib.converted(grads_and_vars)
     if wrapper.accumulator(self.inner_optimizer) is None:
       pairs = [(gradient_ops.cast(g, v.dtype), v) for g, v in pairs]
+    elif wrapper.accumulates(self):
+      advice.about_gradients(gradient for gradient, _ in pairs)
+    own = notes.find(grads_and_vars, wrapper.Own)
     restoring.allow_absent(tf_compat.scale_weights(self._loss_scale))
 
     def apply(op_name: Optional[str] = None) -> Effect:
+      extra = wrapper.with_weight(keywords, weight)
       return wrapper.Wrapper.apply_gradients(
-        self, pairs, global_step, op_name, weight=weight
+        self, pairs, global_step, op_name, **extra
       )
 
-    call = _Call(_counted(pairs, weight), apply)
+    call = _Call(_counted(pairs, weight), apply, own and own.loss)
     if _never_skips(self._loss_scale):
+      pairs = notes.attach(pairs, own)
       call.op = apply(name)
     else:
       call = replicas.merge(
@@ -145,17 +184,23 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
       with collected.as_if_unwrapped(scope):
         return replicas.group(replicas.for_each(lambda i: calls[i].apply()))
 
-    moved, good = self._loss_scale.update(
-      replicas.for_each(lambda i: calls[i].values)
-    )
+    policy = self._loss_scale
+    record_drop = wrapper.traits(wrapper.accumulator(self)).record_drop
+    before: Any = record_drop and branching.after([c.loss for c in calls], policy())
+    with branching.following([before]):
+      moved, good = policy.update(replicas.for_each(lambda i: calls[i].values))
     known = smart_cond.smart_constant_value(good)
     result = calls[0]
     result.applied = branching.when(
       good if known is None else bool(known), apply, large=True
     )
-    result.op = branching.group(
-      [result.applied, moved], name=name or self.get_name()
-    )
+    done = [result.applied, moved]
+    if record_drop is not None:
+      with branching.following([branching.group(done)]):
+        is_stuck = math_ops.logical_not(result.applied) & (policy() >= before)
+      with ops.name_scope("drop"):
+        done.append(branching.when(is_stuck, lambda: record_drop(result.pairs)))
+    result.op = branching.group(done, name=name or self.get_name())
     collected.add_train_op(result.op)
     return result
 

@@ -6,6 +6,7 @@ import numpy as np
 from tensorflow.python.framework import dtypes, ops, tensor_util
 from tensorflow.python.ops import math_ops
 
+from ._src.base import tf_callers
 from ._src.base.aliases import Tensor, Variable
 
 
@@ -48,4 +49,6 @@ def float32_master_getter(
       f"The initializer of {name} made a {master.dtype.base_dtype.name} "
       "variable, where a float32 master was wanted. Have it return float32."
     )
-  return math_ops.cast(master, requested)
+  half = math_ops.cast(master, requested)
+  tf_callers.pass_for(master, half)
+  return half

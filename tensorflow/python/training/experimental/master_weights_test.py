@@ -5,6 +5,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from . import master_weights
+from ._src.testing import training_testlib as lib
 
 
 def _scope(**kwargs):
@@ -92,6 +93,25 @@ class MasterGetterTest(tf.test.TestCase, parameterized.TestCase):
         self.assertEqual(table.dtype, np.float16)
         self.assertAllEqual(table, np.full([4, 2], 300))
       self.assertEqual(session.run(tf.losses.get_regularization_loss()), 360000)
+
+  def test_a_reused_layers_regularizer_counts_once(self):
+    for partitioner in None, tf.fixed_size_partitioner(2):
+      getter = master_weights.float32_master_getter
+      with tf.Graph().as_default(), tf.variable_scope(
+        "model", custom_getter=getter, partitioner=partitioner
+      ):
+        for reuse in False, True:
+          lib.stock_layers().dense(
+            tf.ones([1, 2], tf.float16),
+            1,
+            use_bias=False,
+            kernel_initializer=tf.constant_initializer(3),
+            kernel_regularizer=lambda k: tf.reduce_sum(k * k),
+            name="dense",
+            reuse=reuse,
+          )
+        with lib.start() as session:
+          self.assertEqual(session.run(tf.losses.get_regularization_loss()), 18)
 
 
 if __name__ == "__main__":

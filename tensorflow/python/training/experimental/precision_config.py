@@ -1,5 +1,6 @@
 """Session configurations that turn a mixed precision graph rewrite on."""
 
+import os
 from typing import Optional, Union
 
 from tensorflow.core.protobuf import config_pb2, rewriter_config_pb2
@@ -22,6 +23,9 @@ _EMULATION = _FIELDS["float16", "CPU"]
 # as the default passes may leave them. A "dependency" pass sorts them, and
 # after a first one has nothing left to remove, which would move them again.
 _SORTING = ["pruning", "function", "constfold", "dependency", "dependency"]
+# No order suits a loop's back edge, so what a loop carries must stay float32.
+# A configuration has no field for that.
+_UNLISTED = "TF_AUTO_MIXED_PRECISION_GRAPH_REWRITE_CLEARLIST_REMOVE"
 _LEAST_COMPUTE_CAPABILITY = (7, 0)
 _CAST_BY_HAND = "cast by hand, with float32_master_getter."
 
@@ -34,8 +38,8 @@ def mixed_precision_config(
 ) -> config_pb2.ConfigProto:
   """Returns a Session configuration that computes in a half type.
 
-  No global state changes. Variables stay float32. For float16, also give the
-  optimizer a loss scale.
+  Other Sessions keep their precision. Variables stay float32. For float16, also
+  give the optimizer a loss scale.
 
   >>> config = hr.mixed_precision_config(tf.ConfigProto(allow_soft_placement=1))
   >>> rewrites = config.graph_options.rewrite_options
@@ -72,6 +76,8 @@ def mixed_precision_config(
   setattr(rewrites, field, _Rewriter.ON)
   if getattr(rewrites, _EMULATION, None) == _Rewriter.ON:
     rewrites.optimizers.extend([*_SORTING, _EMULATION])
+    unlisted = set(os.environ.get(_UNLISTED, "Merge").split(","))
+    os.environ[_UNLISTED] = ",".join(sorted(unlisted | {"Merge"}))
     if rewrites.auto_mixed_precision == _Rewriter.ON:
       rewrites.optimizers.append(_FIELDS["float16", "GPU"])
   rewrites.min_graph_nodes = -1  # Or else small graphs are left as they are.

@@ -4,7 +4,7 @@ from typing import Callable, Optional, Tuple
 
 from tensorflow.python.training import optimizer
 
-from ._src.base.aliases import Loss, Pairs, Policy
+from ._src.base.aliases import Loss, Pairs, Policy, PolicyLike
 from ._src.optimizers import wrapper
 from ._src.recompute import recomputation
 
@@ -41,12 +41,18 @@ class RecomputingOptimizer(wrapper.Wrapper):
 
   def _without_loss_scale(self) -> Tuple[optimizer.Optimizer, Optional[Policy]]:
     inner, scale = wrapper.without_loss_scale(self.inner_optimizer)
-    if scale is None:
-      return self, None
-    around = type(self)(
+    return (self, None) if scale is None else (self._around(inner), scale)
+
+  def _with_loss_scale(
+    self, loss_scale: PolicyLike
+  ) -> Optional[wrapper.Wrapper]:
+    inner = wrapper.with_loss_scale(self.inner_optimizer, loss_scale)
+    return None if inner is None else self._around(inner)
+
+  def _around(self, inner: optimizer.Optimizer) -> wrapper.Wrapper:
+    return type(self)(
       inner, checkpoints=self._checkpoints, memory_budget=self._budget
     )
-    return around, scale
 
   def _differentiate(self, inner: Callable[[Loss], Pairs], loss: Loss) -> Pairs:
     if callable(loss):

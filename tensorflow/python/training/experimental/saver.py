@@ -1,6 +1,7 @@
 """A Saver that opens checkpoints made with other wrappers, or with none."""
 
 import collections
+import functools
 import re
 from typing import Any, Callable, Dict, List, Optional, Sequence, Set, Tuple
 
@@ -10,9 +11,9 @@ from tensorflow.python.training import checkpoint_utils
 from tensorflow.python.training import saver as saver_lib
 from tensorflow.python.training.saving import saveable_object
 
-from ._src.base import tf_compat
+from ._src.base import tf_compat, tf_restores
 from ._src.base.aliases import Session, Tensor, Variable
-from ._src.window import restoring, state
+from ._src.window import restoring
 
 # Under control flow v1, the stock loss-scale optimizer has `cond_1/` in the
 # names of Adam's powers.
@@ -20,11 +21,12 @@ _POWER = re.compile(r"(.*?)(cond(?:_(\d+))?/)?(beta\d_power)(?:_(\d+))?")
 _Saveables = Sequence[saveable_object.SaveableObject]
 
 
-class Saver(saver_lib.Saver):
+class Saver(saver_lib.Saver, restoring.MindsWindows):
   """A `tf.train.Saver`, with its arguments, that can do without wrapper state.
 
   What a checkpoint lacks of the window, the counters and the loss scale starts
-  fresh, and is logged. Any other missing variable is an error.
+  fresh, and is logged. Any other missing variable is an error. A window is
+  restored whole, or else emptied if any of it or of its weights is restored.
 
   >>> import tempfile
   >>> w = tf.Variable(3.0, name="w")
@@ -41,9 +43,9 @@ class Saver(saver_lib.Saver):
   def build(self) -> None:
     if self.saver_def is None:
       self._restored: Dict[Tuple[str, str], Tensor] = {}
-      self._groups = restoring.groups_that_may_be_absent(
-        ops.get_default_graph()
-      )
+      graph = ops.get_default_graph()
+      self._groups = [[v] for v in restoring.may_be_absent(graph)]
+      self._groups += [w.variables for w in restoring.windows(graph) if w.saved]
       tf_compat.wrap_bulk_restore(self, self._restore_apart)
     super().build()
 
@@ -52,7 +54,7 @@ class Saver(saver_lib.Saver):
   ) -> List[Tensor]:
     """Reads what may be absent by separate ops, which feeds can replace."""
     units = {
-      state.checkpoint_key(variable): i
+      restoring.checkpoint_key(variable): i
       for i, group in enumerate(self._groups)
       for variable in group
     }
@@ -66,6 +68,14 @@ class Saver(saver_lib.Saver):
       for spec, tensor in zip(specs, read(batch)):
         tensors[id(spec)] = self._restored[spec.name, spec.slice_spec] = tensor
     return [tensors[id(spec)] for each in saveables for spec in each.specs]
+
+  @functools.wraps(saver_lib.Saver.save)
+  def save(self, sess: Session, *args: object, **kwargs: object) -> Any:
+    path = super().save(sess, *args, **kwargs)
+    if path and hasattr(self, "_restored"):
+      for window in restoring.windows(sess.graph):
+        window.note_agreement(sess, path)
+    return path
 
   def restore(self, sess: Session, save_path: str) -> None:
     """As stock, except for absent wrapper state and renamed Adam powers."""
@@ -89,9 +99,9 @@ class Saver(saver_lib.Saver):
     feeds = {self._restored[place]: value for place, value in feeds.items()}
     super().restore(_FeedingSession(sess, feeds), save_path)
 
-    # A window that is not saved was filled from weights that are now gone.
-    windows = restoring.unsaved_windows(sess.graph)
-    sess.run([v.initializer for window in windows for v in window])
+    names_restored = tf_restores.names_in(self)
+    for window in restoring.windows(sess.graph):
+      window.after_named_restore(sess, save_path, names_restored)
     started = {name for name, _ in fresh}
     if started:
       names = sorted(started, key=lambda name: (name.count("/"), name))
@@ -103,13 +113,7 @@ class Saver(saver_lib.Saver):
       )
     for name in sorted(stored - (wanted - started)):
       if name.endswith("/micro_step") and reader.get_tensor(name).any():
-        logging.warning(
-          "%s holds an open window that does not fit this graph. Its sums and "
-          "its count, %s = %s, are dropped together.",
-          save_path,
-          name,
-          reader.get_tensor(name),
-        )
+        restoring.log_drop(save_path, name, reader.get_tensor(name))
 
 
 class _FeedingSession:
@@ -134,7 +138,7 @@ def _reader(save_path: str) -> Optional[Any]:
 
 def _place(variable: Variable) -> Tuple[str, str]:
   info = tf_compat.slice_info(variable)
-  return state.checkpoint_key(variable), info.spec if info else ""
+  return restoring.checkpoint_key(variable), info.spec if info else ""
 
 
 def _renamed_powers(wanted: Set[str], stored: Set[str]) -> Dict[str, str]:

@@ -13,14 +13,14 @@ from tensorflow.python.training import optimizer as optimizer_lib
 from tensorflow.python.training import saver, session_run_hook, training_util
 from tensorflow.python.util import nest
 
-from ._src.base import arguments, tf_compat
+from ._src.base import arguments, tf_callers, tf_compat
 from ._src.base.aliases import Graph, Operation, Session, Tensor
 from ._src.graph import ancestry, branching
 from ._src.memory import malloc, traces
 from ._src.memory import report as report_lib
 from ._src.optimizers import nesting, wrapper
+from ._src.window import advice, uses
 from ._src.window import status as status_lib
-from ._src.window import uses
 
 # Skips are frequent when this many fall within this many windows.
 _MANY_SKIPS, _RECENT_WINDOWS = 10, 100
@@ -82,6 +82,9 @@ class StatusHook(session_run_hook.SessionRunHook):
     run = self._uses.built("StatusHook").run
     self._outcome, self._steps = run.outcome, run.window.steps
     self._graph = ops.get_default_graph()
+    if wrapper.accumulates(self._stack):
+      advice.about_followers(run.op)
+    tf_callers.end_first(self._finish)
     self._reading = self._with_step(counters)
     try:
       status = self._optimizer.status
@@ -105,6 +108,7 @@ class StatusHook(session_run_hook.SessionRunHook):
 
   def after_create_session(self, session: Session, coord: object) -> None:
     self._last, _ = session.run(self._reading)
+    self._has_ended = False
     self._first_update = self._last.updates
     self._skipped_at: Deque[int] = collections.deque(maxlen=_MANY_SKIPS)
     self._memory: Optional[report_lib.PeakMemory] = None
@@ -163,6 +167,13 @@ class StatusHook(session_run_hook.SessionRunHook):
     self._last = now
 
   def end(self, session: Session) -> None:
+    self._finish(session)
+
+  def _finish(self, session: Session) -> None:
+    """Flushes and saves, before any other hook saves, evaluates or exports."""
+    if self._has_ended:
+      return
+    self._has_ended = True
     self._set_tracing(False)  # The last run may have met the input's end.
     try:
       if self._flush is not None and session.run(self._reading)[0].micro_step:
@@ -226,7 +237,7 @@ class StatusHook(session_run_hook.SessionRunHook):
       writer.flush()
 
   def _save(self, session: Session, step: int) -> None:
-    """Saves once more, since the stock saver hook ends before the flush."""
+    """The stock hook would not save if the global step has stood still."""
     folder: Any = self._folder
     chosen = (_savers(self._graph) or [self._spare_saver])[0]
     earlier = tf_compat.get_checkpoint_state(folder)

@@ -152,6 +152,53 @@ class EstimatorTest(lib.TestCase):
     model.train(scalars(*[1, 3] * replicas))
     self.assertEqual(model.get_variable_value("w"), -7)
 
+  def test_the_flush_comes_before_the_evaluation_and_the_export(self):
+    folder = self.path()
+
+    def model_fn(features, mode, config):
+      w = tf.get_variable("w", initializer=0.0)
+      if mode != tf.estimator.ModeKeys.TRAIN:
+        return tf.estimator.EstimatorSpec(mode, {"w": 1 * w[None]}, 1 * w)
+      opt, loss = window(), tf.reduce_mean(w * features)
+      train_op = opt.minimize(loss, tf.train.get_global_step())
+      hooks = [StatusHook(opt, output_dir=config.model_dir)]
+      return tf.estimator.EstimatorSpec(
+        mode, loss=loss, train_op=train_op, training_hooks=hooks
+      )
+
+    def serving():
+      x = tf.placeholder(tf.float32, [None])
+      return tf.estimator.export.TensorServingInputReceiver(x, x)
+
+    exporter = tf.estimator.LatestExporter("last", serving)
+    evaluated, (exported,) = tf.estimator.train_and_evaluate(
+      estimator(model_fn, folder),
+      tf.estimator.TrainSpec(scalars(1, 3, 10)),
+      tf.estimator.EvalSpec(scalars(0), exporters=exporter, throttle_secs=0),
+    )
+    served = os.path.join(exported.decode(), "variables", "variables")
+    found = [tf.train.load_variable(path, "w") for path in (folder, served)]
+    self.assertEqual([*found, evaluated["loss"]], [-12] * 3)
+
+  def test_canned_estimators(self):
+    column = tf.feature_column.numeric_column("x")
+
+    def input_fn():
+      return tf.data.Dataset.from_tensors(({"x": [[1.0]]}, [[2.0]])).repeat()
+
+    early = MixedPrecisionLossScaleOptimizer(lib.SGD(0.125), "dynamic")
+    model = tf.estimator.LinearRegressor([column], self.path(), optimizer=early)
+    model.train(input_fn, max_steps=1)
+    bias = model.get_variable_value("linear/linear_model/bias_weights")
+    self.assertEqual(bias, [0.5])
+
+    with lib.warnings() as logged:
+      tf.estimator.DNNLinearCombinedRegressor(
+        self.path(), [column], AccumulatingOptimizer(lib.SGD(0.1), 4)
+      ).train(input_fn, max_steps=1)
+    self.assertLen(logged, 1)
+    self.assertIn("it counts micro-batches", logged[0])
+
 
 if __name__ == "__main__":
   tf.test.main()

@@ -8,6 +8,7 @@ import tensorflow.compat.v1 as tf
 
 from .. import recompute
 from .._src.graph import ancestry
+from .._src.recompute import recomputation
 from .._src.testing import recompute_testlib, training_testlib
 from .._src.testing.recompute_testlib import (
   chain,
@@ -16,6 +17,7 @@ from .._src.testing.recompute_testlib import (
   normal,
   weight,
 )
+from ..recomputing_optimizer import RecomputingOptimizer
 
 # TensorFlow reads this when its first session starts.
 os.environ["TF_XLA_FLAGS"] = "--tf_xla_cpu_global_jit"
@@ -30,9 +32,9 @@ def _loss(x):
 
 
 def _recomputed(differentiate, loss):
-  return recompute.with_recomputation(
-    differentiate, loss, checkpoints="auto", memory_budget=None
-  )
+  backward = recomputation.begin(loss)
+  gradients, xs = zip(*differentiate())
+  return list(zip(backward.finish(gradients, xs), xs))
 
 
 def _layers(x, weights):
@@ -77,7 +79,7 @@ class UpdateTest(recompute_testlib.TestCase):
       session.run(steps)
     self.assertAllClose(*session.run(results), atol=1e-5)
 
-  @parameterized.parameters("pairs", "gradients", "function")
+  @parameterized.parameters("pairs", "optimizer", "function")
   def test_a_reference_variable_is_updated_after_its_readers(self, form):
     # The bias's gradient needs no activation, and the weight's needs one that
     # is recomputed from the bias.
@@ -88,8 +90,9 @@ class UpdateTest(recompute_testlib.TestCase):
     if form == "pairs":
       pairs = _recomputed(lambda: zip(tf.gradients(loss, [w, b]), [w, b]), loss)
       gradient = pairs[1][0]
-    elif form == "gradients":
-      gradient = _recomputed(lambda: tf.gradients(loss, [w, b]), loss)[1]
+    elif form == "optimizer":
+      opt = RecomputingOptimizer(tf.train.GradientDescentOptimizer(0.1))
+      gradient = opt.compute_gradients(loss, [w, b])[1][0]
     else:
       gradient = recompute.recompute_gradients(loss, [w, b])[1]
     before = {op.name for op in ancestry.ancestors([gradient.op])}
@@ -155,6 +158,29 @@ class SessionTest(recompute_testlib.TestCase):
     )
     with self.assertRaisesRegex(ValueError, "may not be fed"):
       self.start().run(ours, {h: normal(6, 4)})
+    exported = tf.train.export_meta_graph()
+    with tf.Graph().as_default():
+      tf.train.import_meta_graph(exported, import_scope="in")
+      with self.assertRaisesRegex(ValueError, "may not be fed"):
+        self.start().run("in/" + ours[0].name, {"in/" + h.name: normal(6, 4)})
+      self.assertNotEmpty(tf.train.export_meta_graph().collection_def)
+
+  def test_differentiating_a_gradient_by_a_recomputed_tensor(self):
+    listed = chain(_input(), 2)
+    h = chain(listed, 2)
+    loss, xs = _loss(dense(h)), tf.trainable_variables()
+    plain, ours = (
+      tf.global_norm(gradients)
+      for gradients in (
+        tf.gradients(loss, xs),
+        recompute.recompute_gradients(loss, xs, checkpoints=[listed, loss]),
+      )
+    )
+    with self.assertRaisesRegex(ValueError, "List it in `checkpoints`"):
+      tf.gradients(ours, h)
+    found = [tf.gradients(y, listed) for y in (plain, ours)]
+    first_order = tf.gradients(loss, h)
+    self.assertAllClose(*self.start().run([*found, first_order])[:2])
 
   def test_survives_a_meta_graph(self):
     loss = _loss(chain(_input(), 9, resource=False))

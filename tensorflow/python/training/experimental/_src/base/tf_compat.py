@@ -1,7 +1,7 @@
 """Every difference between TensorFlow versions, and every private name used.
 
-No other module tests a version or touches an underscored TensorFlow name, so
-porting to another TensorFlow means reading this file and running the tests.
+Only this module and the other `tf_` ones beside it test a version or touch an
+underscored TensorFlow name, so a port means reading them and running the tests.
 """
 
 import contextlib
@@ -62,6 +62,10 @@ else:
 Trackable: Any = _find(
   "trackable.base:Trackable", "training.tracking.base:Trackable"
 )
+TrackableReference: Any = _find(
+  "trackable.base:TrackableReference",
+  "training.tracking.base:TrackableReference",
+)
 VariableV1: Any = _find(
   "ops.variable_v1:VariableV1", "ops.variables:VariableV1"
 )
@@ -119,6 +123,16 @@ def control_flow_scope() -> Any:
     return graph
   scope = graph._get_control_flow_context()
   return None if scope is None or scope.IsXLAContext() else scope
+
+
+def in_loop() -> bool:
+  """Whether a new op stands in a `while_loop`, of either version."""
+  graph = ops.get_default_graph()
+  while type(graph).__name__.startswith("CondBranch"):
+    graph = graph.outer_graph
+  scope = graph._get_control_flow_context()
+  in_v1_loop = scope is not None and scope.GetWhileContext() is not None
+  return in_v1_loop or type(graph).__name__.startswith("While")
 
 
 def in_session_graph() -> bool:
@@ -240,8 +254,21 @@ def function_definition(graph: Graph, name: str) -> Any:
   return getattr(function, "cached_definition", None) or function.definition
 
 
+def set_origin(op: Any, original: Operation) -> None:
+  op._original_op = original
+
+
+def origin(op: Any) -> Operation:
+  """The op that `op` is a copy of, or differentiates; else `op` itself."""
+  return op._original_op or op
+
+
 def replace_input(op: Operation, index: int, tensor: Any) -> None:
   op._update_input(index, tensor)
+
+
+def control_outputs(op: Operation) -> List[Operation]:
+  return op._control_outputs
 
 
 def add_control_input(op: Operation, before: Operation) -> None:
@@ -273,6 +300,22 @@ def belongs_to(variable: Variable, graph: Optional[Graph]) -> bool:
   """Whether `variable` was made in `graph`; None stands for eagerly."""
   first = components(variable)[0]
   return (first.graph if first._in_graph_mode else None) is graph
+
+
+def raw_variable(variable: Any) -> Any:
+  """The variable that one of Keras 3 wraps; anything else is unchanged."""
+  inner = (
+    None
+    if isinstance(variable, Variable)
+    else getattr(variable, "_value", None)
+  )
+  return inner if isinstance(inner, Variable) else variable
+
+
+def is_cached(variable: Variable) -> bool:
+  """Whether `variable` has a `caching_device`."""
+  fields = "_caching_device", "_cached_value"
+  return any(getattr(variable, name, None) is not None for name in fields)
 
 
 def has_snapshot(variable: Variable) -> bool:

@@ -27,7 +27,10 @@ def faults(gradients: Sequence[Gradient]) -> Tensor:
   # One pass, as a rule. NaN and Inf survive a sum, so a finite sum clears all.
   # Large finite values may overflow it too, so any other sum is followed by a
   # look at each value.
-  values = [gradient_ops.values(gradient_ops.widen(g)) for g in gradients]
+  values = [
+    gradient_ops.cast(x, gradient_ops.wide_dtype(x.dtype))
+    for x in map(gradient_ops.values, gradients)
+  ]
   places = _groups(values)
   groups = [[values[i] for i in group] for group in places]
   axes = gradient_ops.AllAxes()

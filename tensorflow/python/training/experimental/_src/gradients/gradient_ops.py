@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, Any, Callable, Dict, Optional, TypeVar
 
 import numpy as np
 from tensorflow.python.framework import constant_op, dtypes, ops
-from tensorflow.python.ops import array_ops, math_ops
+from tensorflow.python.ops import array_ops, gen_math_ops, math_ops
 
+from ..base import tf_compat
 from ..base.aliases import DType, Gradient, IndexedSlices, Tensor
 
 if TYPE_CHECKING:
@@ -70,7 +71,17 @@ def cast(gradient: G, dtype: DType) -> G:
 
 
 def widen(gradient: G) -> G:
-  return map_values(lambda x: cast(x, wide_dtype(x.dtype)), gradient)
+  """To float32 or wider, where our arithmetic stays under any graph rewrite."""
+  return map_values(_widened, gradient)
+
+
+def _widened(x: Tensor) -> Tensor:
+  # A rewrite spreads a half type from a product to the elementwise ops after
+  # it, but not across a Cast. A later pass removes one that changes nothing.
+  if tf_compat.is_symbolic(x) and x.dtype.base_dtype == dtypes.float32:
+    is_safe = x.op.type in ("Cast", "ReadVariableOp")
+    return x if is_safe else gen_math_ops.cast(x, dtypes.float32)
+  return cast(x, wide_dtype(x.dtype))
 
 
 def add(a: Gradient, b: Gradient) -> Gradient:

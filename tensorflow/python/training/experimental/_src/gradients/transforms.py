@@ -95,6 +95,5 @@ def _checked(gradient: Gradient, variable: Variable) -> Gradient:
 def _merged_and_wide(gradients: List[Gradient]) -> List[Gradient]:
   has_double = any(g.dtype == dtypes.float64 for g in gradients)
   dtype = dtypes.float64 if has_double else dtypes.float32
-  return [
-    gradient_ops.merge_rows(gradient_ops.cast(g, dtype)) for g in gradients
-  ]
+  wide = [gradient_ops.cast(gradient_ops.widen(g), dtype) for g in gradients]
+  return list(map(gradient_ops.merge_rows, wide))

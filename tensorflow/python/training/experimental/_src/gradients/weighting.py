@@ -1,13 +1,21 @@
 """Weighs a micro-batch's gradients, and takes the mean of their sums."""
 
-from typing import Callable, Dict, Optional, Tuple, TypeVar, cast
+from typing import Callable, Dict, Optional, Sequence, Tuple, TypeVar, cast
 
 import numpy as np
 from tensorflow.python.framework import dtypes, ops, tensor_util
 from tensorflow.python.ops import array_ops, math_ops
 
-from ..base.aliases import DType, Gradient, IndexedSlices, Tensor, TensorLike
-from ..graph import assertions
+from ..base import warn
+from ..base.aliases import (
+  DType,
+  Gradient,
+  IndexedSlices,
+  Tensor,
+  TensorLike,
+  Variable,
+)
+from ..graph import ancestry, assertions
 from . import gradient_ops
 
 G = TypeVar("G", bound=Gradient)
@@ -34,6 +42,17 @@ def checked_weight(given: TensorLike) -> Tensor:
   return assertions.checked_scalar(
     weight, (weight >= 0) & (weight < np.inf), _WEIGHT
   )
+
+
+def warn_if_trained(weight: Optional[Tensor], variables: Sequence[Variable]) -> None:
+  """A weight that is no count of the input is most often a metric."""
+  variable = ancestry.variable_behind(weight, variables)
+  if variable is not None:
+    warn.once(
+      f"The weight of a micro-batch depends on {variable.name}, which is "
+      "trained. It must be the number of items that the loss is the mean of: "
+      "check that it is no metric, such as an accuracy."
+    )
 
 
 class Weighting:

@@ -17,9 +17,10 @@ from tensorflow.python.ops import (
   resource_variable_ops,
 )
 
-from ..base import tf_compat
+from ..base import tf_compat, tf_restores
 from ..base.aliases import Graph, Tensor
 
+_PLAIN = (resource_variable_ops.ResourceVariable, tf_restores.ListedVariable)
 # The graphs of the branches that were built here.
 _branches: Any = weakref.WeakSet()
 # For each graph, how many variables it had, and whether they suited an `If`.
@@ -69,7 +70,7 @@ def _variables_suit(graph: Graph) -> bool:
   count, suit = _verdicts.get(graph, (0, True))
   if count != len(known):  # Not for each `cond`, as each sparse sum builds one.
     suit = (
-      all(type(v) is resource_variable_ops.ResourceVariable for v in known)
+      all(type(v) in _PLAIN for v in known)
       and len({v.device for v in known}) <= 1
       and not any("/job:" in v.device for v in known)
     )

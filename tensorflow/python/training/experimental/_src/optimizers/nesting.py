@@ -1,11 +1,11 @@
 """Who wraps an optimizer, and which stacks of them cannot be right."""
 
-import inspect
 from typing import Iterator
 
 from tensorflow.python.training import optimizer
 
-from ..base import tf_compat
+from ..base import call_stack, tf_compat
+from ..base.aliases import Variable
 from . import wrapper
 
 
@@ -19,13 +19,7 @@ def callers() -> Iterator[optimizer.Optimizer]:
 
   Nothing else tells an optimizer who wraps it.
   """
-  frame = inspect.currentframe()
-  while frame is not None:
-    if frame.f_code.co_varnames[:1] == ("self",):
-      owner = frame.f_locals.get("self")
-      if isinstance(owner, optimizer.Optimizer):
-        yield owner
-    frame = frame.f_back
+  return call_stack.owners(optimizer.Optimizer)
 
 
 def under_scale_optimizer() -> bool:
@@ -67,6 +61,16 @@ def check_beside_window(opt: optimizer.Optimizer) -> None:
     )
 
 
+def _has_moving_scale(opt: optimizer.Optimizer) -> bool:
+  """Whether another library's optimizer keeps a loss scale in a variable."""
+  return any(
+    isinstance(part, Variable)
+    for name, field in vars(opt).items()
+    if "loss_scal" in name
+    for part in (field, *getattr(field, "__dict__", {}).values())
+  )
+
+
 def check_inside_window(opt: optimizer.Optimizer) -> None:
   """Refuses a stack that an `AccumulatingOptimizer` cannot wrap."""
   for layer in wrapper.layers(opt):
@@ -76,11 +80,11 @@ def check_inside_window(opt: optimizer.Optimizer) -> None:
         "`opt` already accumulates. Use one AccumulatingOptimizer, with the "
         "product of the two `steps`."
       )
-    if is_scale_optimizer(layer):
+    if is_scale_optimizer(layer) or _has_moving_scale(layer):
       raise ValueError(
-        "`opt` hides a loss-scale optimizer inside another wrapper or a "
-        "subclass, where it would not follow the window. Remove it, and pass "
-        "`loss_scale=` to AccumulatingOptimizer."
+        f"`opt` hides a loss-scale optimizer, {type(layer).__name__}, where it "
+        "would never see an overflow. Remove it, and pass `loss_scale=` to "
+        "AccumulatingOptimizer."
       )
     if tf_compat.syncs_by_itself(layer):
       raise ValueError(

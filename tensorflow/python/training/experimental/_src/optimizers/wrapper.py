@@ -1,20 +1,25 @@
 """The base of our optimizer wrappers, which passes every call inward."""
 
+import functools
 import inspect
 from typing import (
   Any,
   Callable,
+  Dict,
   Iterable,
   Iterator,
   List,
   NamedTuple,
   Optional,
   Tuple,
+  TypeVar,
+  cast,
 )
 
+from tensorflow.python.eager import context
 from tensorflow.python.training import optimizer
 
-from ..base import tf_compat
+from ..base import notes, subclasses, tf_compat, warn
 from ..base.aliases import (
   Effect,
   Loss,
@@ -29,6 +34,36 @@ from ..base.aliases import (
 )
 from ..graph import fills
 
+F = TypeVar("F", bound=Callable)
+_GRADIENT_DEFAULTS = {
+  "gate_gradients": optimizer.Optimizer.GATE_OP,
+  "aggregation_method": None,
+  "colocate_gradients_with_ops": False,
+  "grad_loss": None,
+}
+
+
+class Own(NamedTuple):
+  """A note on the pairs that `minimize` made, which nobody can feed."""
+
+  loss: Optional[Tensor]
+
+
+def takes_weight(method: F) -> F:
+  """Warns of an explicit `weight=None`, which an unknown dimension gives."""
+
+  @functools.wraps(method)
+  def checked(self: "Wrapper", *args: object, **kwargs: object) -> object:
+    is_none = kwargs.get("weight", 0) is None
+    if is_none and not context.executing_eagerly() and accumulates(self):
+      warn.once(
+        "`weight` is None, so all micro-batches count alike. If it is "
+        "`x.shape[0]`, which is unknown, pass `tf.shape(x)[0]`."
+      )
+    return method(self, *args, **kwargs)
+
+  return cast(F, checked)
+
 
 class Traits(NamedTuple):
   """What one optimizer does by itself, apart from those that it wraps.
@@ -37,11 +72,17 @@ class Traits(NamedTuple):
     windows: If it accumulates, its record of them; otherwise None.
     scales_loss: Whether it has a loss scale.
     skips_by: If it is a loss-scale optimizer, its policy.
+    accumulates: Whether its window may hold more than one micro-batch.
+    record_drop: If it has a window, what counts the pairs that never reach it.
+    applies_as: The class of ours whose `apply_gradients` it has or overrides.
   """
 
   windows: object = None
   scales_loss: bool = False
   skips_by: Optional[Policy] = None
+  accumulates: bool = False
+  record_drop: Optional[Callable[[Pairs], Effect]] = None
+  applies_as: Optional[type] = None
 
 
 class Wrapper(optimizer.Optimizer):
@@ -66,7 +107,7 @@ class Wrapper(optimizer.Optimizer):
     return self._optimizer
 
   def _traits(self) -> Traits:
-    return Traits()
+    return Traits(applies_as=Wrapper)
 
   def _with_loss_scale(self, loss_scale: PolicyLike) -> Optional["Wrapper"]:
     """A wrapper like this one with a scale of its own, if it can have one."""
@@ -85,29 +126,28 @@ class Wrapper(optimizer.Optimizer):
     aggregation_method: Optional[int] = None,
     colocate_gradients_with_ops: bool = False,
     grad_loss: Optional[Tensor] = None,
+    **keywords: object,
   ) -> Pairs:
     """As stock. Gradients come unscaled, and if scaled, in float32 or wider."""
+    compute = self._optimizer.compute_gradients
+    options = _for_signature(
+      compute,
+      var_list=var_list,
+      gate_gradients=gate_gradients,
+      aggregation_method=aggregation_method,
+      colocate_gradients_with_ops=colocate_gradients_with_ops,
+      grad_loss=grad_loss,
+    )
     return self._differentiate(
-      lambda changed_loss: self._optimizer.compute_gradients(
-        changed_loss,
-        var_list=var_list,
-        gate_gradients=gate_gradients,
-        aggregation_method=aggregation_method,
-        colocate_gradients_with_ops=colocate_gradients_with_ops,
-        grad_loss=grad_loss,
-      ),
-      loss,
+      lambda changed_loss: compute(changed_loss, **options, **keywords), loss
     )
 
   def _differentiate(self, inner: Callable[[Loss], Pairs], loss: Loss) -> Pairs:
     """Returns the gradients of `loss`; `inner` maps a loss to gradients."""
     return inner(loss)
 
-  def _as_own(self, pairs: Pairs, loss: Loss) -> Pairs:
-    """What `minimize` hands `apply_gradients`, of the gradients of `loss`."""
-    return pairs
-
   @tf_compat.no_autograph
+  @takes_weight
   def apply_gradients(
     self,
     grads_and_vars: Iterable[MaybePair],
@@ -115,16 +155,18 @@ class Wrapper(optimizer.Optimizer):
     name: Optional[str] = None,
     *,
     weight: Optional[Number] = None,
+    **keywords: object,
   ) -> Effect:
-    """As stock; `weight` goes to an `AccumulatingOptimizer` inside."""
+    """As stock; `weight` and other keywords go to the optimizer inside."""
     check_takes_weight(self._optimizer, weight)
-    extra = {} if weight is None else {"weight": weight}
+    extra = with_weight(keywords, weight)
     with fills.for_new_variables():
       return self._optimizer.apply_gradients(
         grads_and_vars, global_step=global_step, name=name, **extra
       )
 
   @tf_compat.no_autograph
+  @takes_weight
   def minimize(
     self,
     loss: Loss,
@@ -137,8 +179,12 @@ class Wrapper(optimizer.Optimizer):
     grad_loss: Optional[Tensor] = None,
     *,
     weight: Optional[Number] = None,
+    **keywords: object,
   ) -> Effect:
-    """As stock; `weight` is how many items `loss` is the mean of."""
+    """As stock; `weight` is how many items `loss` is the mean of.
+
+    Other keywords go to `apply_gradients`.
+    """
     pairs = self.compute_gradients(
       loss,
       var_list=var_list,
@@ -147,13 +193,16 @@ class Wrapper(optimizer.Optimizer):
       colocate_gradients_with_ops=colocate_gradients_with_ops,
       grad_loss=grad_loss,
     )
-    pairs = self._as_own(pairs, loss)
-    extra = {} if weight is None else {"weight": weight}
+    if _reaches_window_unseen(self):
+      pairs = notes.attach(
+        pairs, Own(loss if isinstance(loss, Tensor) else None)
+      )
+    extra = with_weight(keywords, weight)
     return self.apply_gradients(pairs, global_step, name, **extra)
 
   def get_slot(self, var: Variable, name: str) -> Optional[Variable]:
     """The inner optimizer's slot."""
-    return self._optimizer.get_slot(var, name)
+    return self._optimizer.get_slot(tf_compat.raw_variable(var), name)
 
   def get_slot_names(self) -> List[str]:
     # A Checkpoint asks every optimizer, and refuses a slot that two list. It
@@ -165,6 +214,44 @@ class Wrapper(optimizer.Optimizer):
 
   def variables(self) -> List[Variable]:
     return list(self._optimizer.variables())
+
+
+def _reaches_window_unseen(opt: optimizer.Optimizer) -> bool:
+  """Whether only our code gets the pairs, which an override might feed."""
+  for layer in layers(opt):
+    base = traits(layer).applies_as
+    if base is None or not subclasses.inherits(layer, base, "apply_gradients"):
+      return False
+    if traits(layer).windows is not None:
+      return True
+  return False
+
+
+def foreign_gradients(opt: optimizer.Optimizer) -> Optional[str]:
+  """A class in the stack `opt` with a `compute_gradients` of its own."""
+  for layer in layers(opt):
+    bases = optimizer.Optimizer, Wrapper
+    if not any(
+      subclasses.inherits(layer, c, "compute_gradients") for c in bases
+    ):
+      return type(layer).__name__
+  return None
+
+
+def with_weight(keywords: Dict[str, object], weight: Optional[Number]) -> Any:
+  return keywords if weight is None else dict(keywords, weight=weight)
+
+
+def _for_signature(method: Callable, **options: object) -> Dict[str, object]:
+  """`options`, without those that `method` lacks and are at their defaults."""
+  taken = inspect.signature(method).parameters
+  if any(each.kind is each.VAR_KEYWORD for each in taken.values()):
+    return options
+  return {
+    name: value
+    for name, value in options.items()
+    if name in taken or value is not _GRADIENT_DEFAULTS.get(name)
+  }
 
 
 def check_optimizer(opt: object) -> None:
@@ -209,6 +296,11 @@ def accumulator(opt: object) -> Optional[optimizer.Optimizer]:
   if not isinstance(opt, optimizer.Optimizer):
     return None
   return next((o for o in layers(opt) if traits(o).windows is not None), None)
+
+
+def accumulates(opt: object) -> bool:
+  """Whether the stack `opt` sums several micro-batches."""
+  return traits(accumulator(opt)).accumulates
 
 
 def with_loss_scale(opt: object, loss_scale: PolicyLike) -> Optional[Wrapper]:

@@ -9,6 +9,7 @@ from tensorflow.python.ops import array_ops, control_flow_ops, math_ops
 
 from ..base import tf_compat
 from ..base.aliases import Operation, Tensor
+from . import bypassed
 from . import passes as passes_lib
 from . import plan as plan_lib
 
@@ -179,14 +180,14 @@ class _Copier:
           name=op.name,
           attrs=dict(op.node_def.attr),
         )
+    tf_compat.set_origin(copy, op)
     if behind_gate:
       self._behind_gate.add(copy)
     for old, new in zip(op.outputs, copy.outputs):
       new.set_shape(old.shape)
     for tensor in dropped:
       self._copied[tensor.name] = copy.outputs[tensor.value_index]
-      # The copy would not see a fed value, and the gradients would be wrong.
-      op.graph.prevent_feeding(tensor)
+      bypassed.guard(tensor, copy)
     return copy
 
   def _late(self, tensor: Tensor) -> Tensor:

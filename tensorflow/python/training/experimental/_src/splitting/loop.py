@@ -3,7 +3,6 @@
 from typing import (
   Any,
   Callable,
-  Dict,
   List,
   NamedTuple,
   Optional,
@@ -25,7 +24,6 @@ from tensorflow.python.training import optimizer as optimizer_lib
 from tensorflow.python.util import nest
 
 from ..base.aliases import (
-  Nest,
   Number,
   Pairs,
   Tensor,
@@ -33,29 +31,12 @@ from ..base.aliases import (
   Variable,
   VarList,
 )
-from ..gradients import gradient_ops, weighting
+from ..gradients import gradient_ops, untaken, weighting
 from ..gradients import pairs as pairs_lib
-from ..graph import ancestry, branching, shared_variables
-from . import batches, isolation, running_sums
+from ..graph import branching, shared_variables
+from . import batches, copies, isolation, running_sums
 
 LossFunction = Callable[..., Union[Tensor, Tuple[Tensor, Optional[Number]]]]
-
-_DIFFERS = (
-  "`loss_fn` is built twice, and used other variables, losses or updates the "
-  "second time. Make its variables and lookups beforehand or with "
-  "`tf.get_variable`, collect only each call's own losses and updates, and "
-  "keep no tensor between calls."
-)
-
-
-class _Copy(NamedTuple):
-  """The ops of one call of `loss_fn`."""
-
-  micro_batch: Nest
-  loss: Tensor
-  weight: Tensor
-  pairs: Pairs
-  collected: Dict[str, List[Tensor]]
 
 
 class _Sums(NamedTuple):
@@ -77,13 +58,15 @@ def gradients(
 
   def evaluate(
     index: Union[int, Tensor], changing: Sequence[Variable] = ()
-  ) -> _Copy:
+  ) -> copies.Copy:
     part, size = batch.get(index)
+    begun = control_flow_ops.no_op()
     with isolation.kept_out_of_collections(part) as taken, shared.building():
       with isolation.seeing_earlier_writes(changing, size):
         loss, weight = _loss_and_weight(loss_fn(part), size)
       pairs = _differentiate(loss, var_list, optimizer)
-    return _Copy(part, loss, weight, pairs, taken)
+    copy = copies.Copy(begun, part, loss, weight, pairs, taken)
+    return copies.with_moving_statistics(copy)
 
   # This copy never runs. It makes the variables and shows what must be summed.
   start = control_flow_ops.no_op()
@@ -95,13 +78,15 @@ def gradients(
       "Summarise what `microbatch_gradients` returns, or a variable."
     )
   var_list = [variable for _, variable in first.pairs]
+  weighting.warn_if_trained(first.weight, var_list)
 
   def add(index: Tensor, sums: _Sums) -> _Sums:
     copy = evaluate(index, changing)
-    if _outline(copy) != _outline(first):
-      raise ValueError(_DIFFERS)
+    copies.check_alike(first, copy)
     weigh = weighting.Weighting(copy.weight).weigh
-    terms = [weigh(gradient) for gradient, _ in pairs_lib.present(copy.pairs)]
+    terms = [
+      weigh(untaken.without_filler(g)) for g, _ in pairs_lib.present(copy.pairs)
+    ]
     update_ops = copy.collected.get(ops.GraphKeys.UPDATE_OPS, [])
     return _Sums(
       loss=running_sums.add(sums.loss, weigh(copy.loss)),
@@ -116,7 +101,7 @@ def gradients(
     weight=array_ops.zeros([], dtypes.float64),
   )
   sums = _loop(batch.count, add, zeros)
-  _check_replaces(first, nest.flatten(sums))
+  copies.check_replaced(first, nest.flatten(sums))
   return _means(first, sums)
 
 
@@ -136,7 +121,7 @@ def _loop(
     ) from error
 
 
-def _means(first: _Copy, sums: _Sums) -> Tuple[Tensor, Pairs, Tensor]:
+def _means(first: copies.Copy, sums: _Sums) -> Tuple[Tensor, Pairs, Tensor]:
   """Divides the sums, and gives them the types that `first` has."""
   totals = [
     running_sums.as_gradient(total, variable.shape)
@@ -186,22 +171,3 @@ def _differentiate(
   return pairs_lib.converted(
     zip(gradients_impl.gradients(loss, sources), sources)
   )
-
-
-def _outline(copy: _Copy) -> object:
-  """What must be the same in both calls."""
-  kinds = [(g is None, gradient_ops.is_sparse(g), id(v)) for g, v in copy.pairs]
-  counts = {key: len(items) for key, items in copy.collected.items()}
-  counts.pop(ops.GraphKeys.SUMMARIES, None)
-  return kinds, counts
-
-
-def _check_replaces(first: _Copy, results: List[Tensor]) -> None:
-  """Checks that the loop reads all the first copy's variables, and not it."""
-  needed = ancestry.ancestors(tensor.op for tensor in results)
-  read = ancestry.ancestors([first.loss.op])
-  lost = [
-    op for op in read - needed if op.type in ("VarHandleOp", "VariableV2")
-  ]
-  if lost or any(t.op in needed for t in nest.flatten(first.micro_batch)):
-    raise ValueError(_DIFFERS)

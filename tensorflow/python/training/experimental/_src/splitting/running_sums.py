@@ -1,18 +1,31 @@
 """Sums of gradients that a loop in the graph carries along."""
 
-from typing import Optional, Tuple, Union
+from typing import Any, NamedTuple, Optional, Union
 
 from tensorflow.python.framework import ops
-from tensorflow.python.ops import array_ops
+from tensorflow.python.ops import array_ops, gen_array_ops, math_ops
 from tensorflow.python.util import nest
 
+from ..base import tf_compat
 from ..base.aliases import Gradient, IndexedSlices, Tensor, TensorShape
 from ..gradients import gradient_ops
 from ..graph import fills
 from ..memory import purposes
 
-# A dense sum, or the (rows, ids) of a sparse one.
-Sum = Union[Tensor, Tuple[Tensor, Tensor]]
+
+class Rows(NamedTuple):
+  """A sparse sum: buffers of which the first `used` rows count.
+
+  A full buffer has its duplicates merged and is given as much room again, so a
+  micro-batch costs its own rows on average, and not all that came before.
+  """
+
+  values: Tensor
+  ids: Tensor
+  used: Tensor
+
+
+Sum = Union[Tensor, Rows]
 
 
 def zero(gradient: Gradient, shape: TensorShape) -> Sum:
@@ -23,28 +36,53 @@ def zero(gradient: Gradient, shape: TensorShape) -> Sum:
       return fills.full(shape, dtype)
   # With a constant 0 here, Grappler may fold the sum's size to 0 for good.
   none = array_ops.placeholder_with_default(0, [])
-  return (
+  return Rows(
     array_ops.zeros([none, *shape.as_list()[1:]], dtype),
     array_ops.zeros([none], gradient.indices.dtype),
+    none,
   )
 
 
 def add(total: Sum, term: Gradient) -> Sum:
-  """The new sum, with the static shapes of the old. Rows are merged."""
+  """The new sum, with the static shapes of the old."""
+  result: Sum
   with ops.name_scope(purposes.RUNNING_SUM):
-    added = gradient_ops.merge_rows(gradient_ops.add(as_gradient(total), term))
-  result: Sum = (
-    (added.values, added.indices) if gradient_ops.is_sparse(added) else added
-  )
+    if isinstance(total, Rows):
+      result = _append(total, term)
+    else:
+      result = gradient_ops.add(total, term)
   nest.map_structure(lambda new, old: new.set_shape(old.shape), result, total)
   return result
 
 
-def as_gradient(total: Sum, shape: Optional[TensorShape] = None) -> Gradient:
-  """A tensor, or `IndexedSlices`, which get `shape` as their dense shape."""
-  if not isinstance(total, tuple):
+def _append(total: Rows, term: Any) -> Rows:
+  count = array_ops.size(term.indices)
+
+  def with_room() -> Rows:
+    held = as_gradient(total)
+    distinct = array_ops.size(held.indices)
+    values, ids = (
+      array_ops.pad(x, [[0, distinct + 2 * count]] + [[0, 0]] * (rank - 1))
+      for x, rank in ((held.values, total.values.shape.ndims), (held.indices, 1))
+    )
+    return Rows(values, ids, distinct)
+
+  is_full = total.used + count > array_ops.size(total.ids)
+  values, ids, used = tf_compat.cond(is_full, with_room, lambda: total)
+  places = math_ops.range(used, used + count)
+  # A scatter would copy the buffer, to which the loop still refers.
+  write = gen_array_ops.inplace_update
+  return Rows(
+    write(values, places, term.values),
+    write(ids, places, term.indices),
+    used + count,
+  )
+
+
+def as_gradient(total: Sum, shape: Optional[TensorShape] = None) -> Any:
+  """A tensor, or merged `IndexedSlices`, with `shape` as their dense shape."""
+  if not isinstance(total, Rows):
     return total
-  rows, ids = total
-  if shape is None:
-    return IndexedSlices(rows, ids)
-  return IndexedSlices(rows, ids, ops.convert_to_tensor(shape, ids.dtype))
+  values, ids, used = total
+  dense = None if shape is None else ops.convert_to_tensor(shape, ids.dtype)
+  return gradient_ops.merge_rows(IndexedSlices(values[:used], ids[:used], dense))

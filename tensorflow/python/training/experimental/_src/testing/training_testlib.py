@@ -4,10 +4,13 @@ import contextlib
 import importlib.util
 import os
 import tempfile
+from unittest import mock
 
 from absl.testing import parameterized
 import numpy as np
 import tensorflow.compat.v1 as tf
+
+from ..base import warn
 
 SGD = tf.train.GradientDescentOptimizer
 IS_TF1 = tf.__version__.startswith("1.")
@@ -54,6 +57,15 @@ def graph(resource=True, v2=True):
   with _switched(tf.resource_variables_enabled(), resource, *switches):
     with control_flow(v2), tf.Graph().as_default() as made:
       yield made
+
+
+@contextlib.contextmanager
+def warnings():
+  """Yields a list of the warnings that we give through TensorFlow's logger."""
+  found = []
+  with mock.patch.object(warn, "tf_logging") as logger:
+    logger.warning.side_effect = lambda form, text: found.append(form % text)
+    yield found
 
 
 def start(target="", **config):

@@ -1,10 +1,8 @@
 """The user's part of an update: `transform`, the optimizer, `on_update`."""
 
-from typing import Callable, List, Optional, Sequence
+from typing import Any, Callable, List, Optional, Sequence
 
-from tensorflow.python.ops import (
-  control_flow_ops,
-)
+from tensorflow.python.ops import control_flow_ops
 from tensorflow.python.util import nest
 
 from ..base import tf_compat
@@ -73,10 +71,17 @@ def on_update_op(on_update: Callable[[], Effects]) -> Effect:
       or tf_compat.op_id(op) < tf_compat.op_id(marker)
     )
   ]
-  if not result or older or tf_compat.outer_control_inputs():
+  older += [x for x in tf_compat.outer_control_inputs() if not _is_cache(x)]
+  if not result or older:
     raise ValueError(
       "`on_update` must build its op when it is called, and return it, as in "
       "`lambda: average.apply(variables)`. An op that was built earlier would "
       "run on every micro-batch, and one that is not returned would never run."
     )
   return branching.group(result)
+
+
+def _is_cache(value: object) -> bool:
+  """Whether this is the read that a new variable's `caching_device` holds."""
+  op: Any = getattr(value, "op", value)
+  return op.type == "Identity" and op.inputs[0].op.type == "ReadVariableOp"

@@ -5,12 +5,20 @@ from typing import Callable, List, Optional, Sequence, TypeVar, Union
 from tensorflow.python.framework import dtypes, tensor_shape
 
 from ..base import tf_compat
-from ..base.aliases import Effect, Variable
+from ..base.aliases import Effect, Tensor, Variable
 from ..distribute import replicas
 from ..gradients import gradient_ops, weighting
 from ..gradients.totals import Totals
 from ..graph import fills, ordering
-from . import dynamic_embedding, layout, micro_batch, state, sums
+from . import (
+  dynamic_embedding,
+  layout,
+  micro_batch,
+  restoring,
+  state,
+  sums,
+  unweighted,
+)
 
 T = TypeVar("T")
 _Sum = Union[sums.DenseSum, sums.SparseSum]
@@ -23,6 +31,8 @@ class Buffers:
     self, store: state.State, where: replicas.Replicas, summed: layout.Layout
   ) -> None:
     self._replicas = where
+    # Unweighted replicas add up, so together they count as one.
+    self._unit = (unweighted.UNIT if store.saved else 1) / where.count
     self._gradients: List[_Sum] = [
       _sparse_sum(store, v) if summed.is_sparse(v) else _dense_sum(store, v)
       for v in summed.variables
@@ -49,7 +59,7 @@ class Buffers:
     """The ops that add each local replica's micro-batch."""
 
     def add(i: int) -> List[Effect]:
-      terms = batches[i].terms(self._replicas.count)
+      terms = batches[i].terms(self._unit)
       gradients = zip(self._gradients, terms.values.gradients)
       statistics = zip(self._statistics, terms.values.statistics)
       return [
@@ -59,6 +69,10 @@ class Buffers:
       ]
 
     return self._on_each(add)
+
+  def first_weight(self) -> Tensor:
+    """The first replica's total weight, to which a restore gives all."""
+    return self._weight.read(0)
 
   def read(self) -> List[Totals]:
     """The sums of each local replica."""
@@ -116,7 +130,7 @@ def _sparse_sum(store: state.State, variable: Variable) -> sums.SparseSum:
     return sums.SparseSum(
       store, variable, table.name, [None, table.dim], id_dtype
     )
-  name, part = state.plain_name(variable), tf_compat.slice_info(variable)
+  name, part = restoring.plain_name(variable), tf_compat.slice_info(variable)
   if part:
     # Ids count from the part's start, so they suit this partitioning alone.
     bounds = "_".join(map(str, [*part.var_offset, *part.var_shape]))

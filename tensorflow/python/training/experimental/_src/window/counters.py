@@ -20,6 +20,12 @@ _TOO_MANY_SKIPS = (
   "To go on regardless, pass `max_consecutive_skips=None`. The variables at "
   "fault:"
 )
+_TOO_MANY_DROPS = (
+  "Since the last update, the loss-scale optimizer has dropped as many "
+  "micro-batches as {} windows hold, at its lowest scale. The weights are "
+  "intact. Check the input and the loss. To go on regardless, pass "
+  "`max_consecutive_skips=None`."
+)
 
 
 class Counters:
@@ -58,8 +64,14 @@ class Counters:
       loss_scale=array_ops.identity(self._scale() if self._scale else 1.0),
     )
 
-  def begin_micro_step(self) -> Effect:
-    return _add(self._begun, 1)
+  def begin_micro_step(self, spoils: Optional[Tensor] = None) -> Effect:
+    """If `spoils` holds, the window counts as one that failed halfway."""
+    extra = 0 if spoils is None else math_ops.cast(spoils, dtypes.int64)
+    return _add(self._begun, 1 + extra)
+
+  def is_unfinished(self) -> Tensor:
+    """Whether an earlier run has begun, and failed or is still running."""
+    return math_ops.not_equal(self._begun.read_value(), self.micro_step())
 
   def begin_update(self, weight: Tensor) -> Tensor:
     """Returns `weight`, or NaN if an earlier run failed halfway.
@@ -69,8 +81,7 @@ class Counters:
     """
     if self._begun is None:
       return weight
-    whole = math_ops.equal(self._begun.read_value(), self.micro_step())
-    weight = array_ops.where_v2(whole, weight, np.float64(np.nan))
+    weight = array_ops.where_v2(self.is_unfinished(), np.float64("nan"), weight)
     with branching.following([weight]):
       return branching.after([_add(self._begun, 1)], weight)
 
@@ -110,10 +121,21 @@ class Counters:
     )
 
   def clear(self, sums_cleared: Effects) -> Effect:
-    """The op that empties the window: its count, together with its sums."""
+    """The op that empties the window: its sums, and only then its count."""
     counts = [v for v in (self._begun, self._micro_step) if v is not None]
-    reset = [count.assign(0, read_value=False) for count in counts]
-    return branching.group([reset, sums_cleared])
+    with branching.following([branching.group(sums_cleared)]):
+      return branching.group([x.assign(0, read_value=False) for x in counts])
+
+  def record_drop(self, steps: Union[int, Tensor]) -> Effect:
+    """Counts a micro-batch that never came, and fails the run at the limit."""
+    if self._max_skips is None or tf_compat.in_xla_function():
+      return None
+    with branching.following([_add(self._in_a_row, 1)]):
+      dropped = self._in_a_row.read_value()
+    return tf_compat.assert_op(
+      dropped < self._max_skips * steps,
+      [_TOO_MANY_DROPS.format(self._max_skips)],
+    )
 
   def check_skips(
     self, skipped: Tensor, owners: Sequence[Variable], faults: Tensor

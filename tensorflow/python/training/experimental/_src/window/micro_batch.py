@@ -19,6 +19,7 @@ from ..base.aliases import (
 from ..gradients import gradient_ops, weighting
 from ..gradients import pairs as pairs_lib
 from ..gradients.totals import Totals
+from ..graph import branching
 from . import dynamic_embedding, layer_statistics, layout
 
 
@@ -44,6 +45,7 @@ class MicroBatch:
 
   Attributes:
     statistics: One for each owner.
+    is_weighted: Whether it was given a weight.
   """
 
   def __init__(
@@ -57,9 +59,11 @@ class MicroBatch:
     given = pairs_lib.present(pairs_lib.converted(pairs))
     self._weight = None if weight is None else weighting.checked_weight(weight)
     self._pairs = _one_per_variable(given)
+    weighting.warn_if_trained(self._weight, self.variables())
     self._scale = scale
     self._loss = loss
     self.statistics = list(statistics)
+    self.is_weighted = weight is not None
 
   def variables(self) -> List[Variable]:
     """Those that have a gradient, each once."""
@@ -75,14 +79,16 @@ class MicroBatch:
     self._pairs.sort(key=lambda pair: places[id(pair[1])])
     self.statistics.sort(key=lambda each: places[id(each.owner)])
 
+  def after_loss(self, value: Tensor) -> Tensor:
+    """`value`, once the loss has been computed, if that is known."""
+    return value if self._loss is None else branching.after([self._loss], value)
+
   def inputs(self) -> List[Effect]:
     """Tensors that cannot be computed if this micro-batch's input is bad."""
     found: List[Effect] = [self._weight, *(s.value for s in self.statistics)]
     if self._loss is not None:
-      return [
-        *found,
-        self._loss,
-      ]  # So each gradient is added, and freed, early.
+      # Not the gradients, so that each is added, and freed, early.
+      return [*found, self._loss]
     for gradient, _ in self._pairs:
       found += [
         gradient_ops.values(gradient),
@@ -90,10 +96,10 @@ class MicroBatch:
       ]
     return found
 
-  def terms(self, replica_count: int) -> Terms:
+  def terms(self, unit: float) -> Terms:
+    """`unit` is this replica's weight if it was given none."""
     if self._weight is None:
-      # Unweighted replicas add up, so together they count as one.
-      weight = ops.convert_to_tensor(1 / replica_count, dtypes.float64)
+      weight = ops.convert_to_tensor(unit, dtypes.float64)
       counted = None
     else:
       weight = self._weight

@@ -61,15 +61,26 @@ def checked(
   )
   return Settings(
     steps=_checked_steps(steps),
-    transform=[
-      arguments.function("transform", t) for t in listed if t is not None
-    ],
+    transform=[_checked_transform(t) for t in listed if t is not None],
     reduction=arguments.choice("reduction", reduction, "mean", "sum"),
     all_reduce=arguments.function("all_reduce", all_reduce),
     on_update=arguments.function("on_update", on_update),
     max_consecutive_skips=max_consecutive_skips,
     name=arguments.scope_name(name) or "AccumulatingOptimizer",
   )
+
+
+def _checked_transform(transform: Transform) -> Transform:
+  arguments.function("transform", transform)
+  name = getattr(transform, "__name__", "")
+  if name.startswith("clip_by_") and getattr(
+    transform, "__module__", ""
+  ).endswith((".clip_ops", ".clipping")):
+    raise ValueError(
+      f"`transform` takes (gradient, variable) pairs, and {name} does not. "
+      f"Pass the result of a call such as `hr.{name}(1.0)`."
+    )
+  return transform
 
 
 def _checked_steps(steps: Steps) -> Steps:

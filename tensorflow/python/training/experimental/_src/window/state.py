@@ -4,6 +4,7 @@ The names are a stored format; see docs/checkpoints.md.
 """
 
 import contextlib
+import functools
 import itertools
 from typing import Callable, Iterator, List, Optional, Sequence
 
@@ -11,7 +12,7 @@ from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, resource_variable_ops, variables
 from tensorflow.python.training.saving import saveable_object
 
-from ..base import tf_compat
+from ..base import tf_compat, tf_restores
 from ..base.aliases import DType, Effect, Tensor, TensorShape, Variable
 from ..distribute import replicas
 from ..graph import branching
@@ -19,15 +20,6 @@ from . import restoring
 
 # Not a string, so that a MetaGraph leaves this collection out.
 _PREFIXES = ("tf_headroom", "prefixes")
-
-
-def checkpoint_key(variable: Variable) -> str:
-  info = tf_compat.slice_info(variable)
-  return info.full_name if info else plain_name(variable)
-
-
-def plain_name(variable: Variable) -> str:
-  return variable.name.rpartition(":")[0] or variable.name
 
 
 class State(tf_compat.SlotKeeper):
@@ -38,6 +30,7 @@ class State(tf_compat.SlotKeeper):
     saved: Whether checkpoints hold the open window. Otherwise its variables
       are local: other processes neither share nor overwrite them.
     made: All of them.
+    window: Those that hold the open window.
   """
 
   def __init__(self, name: str, where: replicas.Replicas, saved: bool) -> None:
@@ -45,8 +38,7 @@ class State(tf_compat.SlotKeeper):
     self.saved = saved
     self.made: List[Variable] = []
     self._replicas = where
-    self._window: List[Variable] = []
-    restoring.add_window(self._window, saved)
+    self.window = restoring.OpenWindow(saved)
     graph = tf_compat.outer_graph()
     # Numbered apart from ops, whose names must not change a checkpoint's keys.
     taken = [] if graph is None else graph.get_collection_ref(_PREFIXES)
@@ -59,23 +51,22 @@ class State(tf_compat.SlotKeeper):
 
     def zero() -> Tensor:
       # So `global_variables_initializer` sets up local variables too.
-      local = [] if self.saved else [v.initializer for v in self._window]
-      return branching.after(local, array_ops.zeros([], dtypes.int64))
+      local = [] if self.saved else self.window.variables
+      return branching.after(
+        [v.initializer for v in local], array_ops.zeros([], dtypes.int64)
+      )
 
     variable = self._make(name, zero, device, saved=True)
     tf_compat.track(self, variable, name)
     restoring.allow_absent([variable])
+    self.window.named[name] = variable
     return variable
 
   def scalar(self, name: str, dtype: DType, device: str) -> Variable:
     """A zero that belongs to the open window, once per process."""
-    variable = self._make(
-      name,
-      lambda: array_ops.zeros([], dtype),
-      self._devices(device)[0],
-      self.saved,
-    )
-    self._add_to_window(variable, None, name)
+    zero = functools.partial(array_ops.zeros, [], dtype)
+    variable = self._make(name, zero, self._devices(device)[0], self.saved)
+    self._add_to_window(variable, None, name, zero)
     return variable
 
   def per_replica(
@@ -104,13 +95,14 @@ class State(tf_compat.SlotKeeper):
     devices = self._devices(device)
     if not self.saved:
       copies = [self._make(path, empty, d, False, shape) for d in devices]
-      self._window.extend(copies)
+      for copy in copies:
+        self._add_to_window(copy, owner, name, empty)
       return copies
     if len(devices) == 1:
       variable = self._make(path, empty, devices[0], True, shape)
     else:
       variable = self._make_distributed(path, empty, shape, pool)
-    self._add_to_window(variable, owner, name)
+    self._add_to_window(variable, owner, name, empty)
     return tf_compat.components(variable)
 
   def _devices(self, preferred: str) -> List[str]:
@@ -119,9 +111,13 @@ class State(tf_compat.SlotKeeper):
     return self._replicas.devices
 
   def _add_to_window(
-    self, variable: Variable, owner: Optional[Variable], name: str
+    self,
+    variable: Variable,
+    owner: Optional[Variable],
+    name: str,
+    empty: Callable[[], Tensor],
   ) -> None:
-    self._window.append(variable)
+    self.window.add(variable, owner, name, empty)
     if self.saved:
       if owner is None:
         tf_compat.track(self, variable, name)
@@ -137,15 +133,19 @@ class State(tf_compat.SlotKeeper):
     shape: Optional[TensorShape] = None,
   ) -> Variable:
     keys = ops.GraphKeys
+    by_name = saved and tf_compat.outer_graph() is not None
+    plain = resource_variable_ops.ResourceVariable
     # Made directly, so that no strategy, getter or partitioner takes part.
     with at_top_level(), ops.device(None), ops.device(device):
-      variable = resource_variable_ops.ResourceVariable(
+      variable = (tf_restores.ListedVariable if by_name else plain)(
         initial_value,
         trainable=False,
         collections=[keys.GLOBAL_VARIABLES if saved else keys.LOCAL_VARIABLES],
         name=f"{self.prefix}/{name}",
         shape=shape,
       )
+    if by_name:
+      variable.on_listed = self.window.check_listing
     self.made.append(variable)
     return variable
 
@@ -166,7 +166,7 @@ class State(tf_compat.SlotKeeper):
         synchronization=variables.VariableSynchronization.ON_READ,
         aggregation=variables.VariableAggregation.SUM,
       )
-    key = plain_name(variable)
+    key = restoring.plain_name(variable)
     tf_compat.set_saveable(
       variable, lambda name=key: _Pooled(variable, name, pool, empty)
     )

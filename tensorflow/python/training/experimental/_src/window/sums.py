@@ -20,10 +20,10 @@ from ..base.aliases import (
   TensorShape,
   Variable,
 )
-from ..gradients import gradient_ops
+from ..gradients import gradient_ops, untaken
 from ..gradients import weighting as weighting_lib
 from ..graph import branching, fills
-from . import state
+from . import restoring, state
 
 
 class DenseSum:
@@ -45,7 +45,7 @@ class DenseSum:
       shape,
       lambda: math_ops.add_n([copy.read_value() for copy in self._copies]),
       device,
-      "" if owner is None else state.plain_name(owner),
+      "" if owner is None else restoring.plain_name(owner),
     )
     part = None if owner is None else tf_compat.slice_info(owner)
     if part and store.saved:
@@ -62,12 +62,13 @@ class DenseSum:
     self, replica: int, gradient: Gradient, weighting: weighting_lib.Weighting
   ) -> Effect:
     copy = self._copies[replica]
-    if weighting.weight is not None or weighting.is_plain:
+    gradient = gradient_ops.cast(gradient, copy.dtype)
+    if weighting.is_plain:
+      return copy.assign_add(gradient, read_value=False)
+    if weighting.weight is not None:
       return copy.assign_add(weighting.weigh(gradient), read_value=False)
     return tf_compat.subtract_scaled(
-      copy.handle,
-      weighting.factor(copy.dtype, -1),
-      gradient_ops.widen(gradient),
+      copy.handle, weighting.factor(copy.dtype, -1), gradient
     )
 
   def variable(self, replica: int) -> Variable:
@@ -145,7 +146,7 @@ class SparseSum:
   def add(
     self, replica: int, gradient: Gradient, weighting: weighting_lib.Weighting
   ) -> Effect:
-    term = weighting.weigh(gradient)
+    term = weighting.weigh(untaken.without_filler(gradient))
     ids, rows = self._ids[replica], self._rows[replica]
     count = array_ops.size(term.indices)
     used = self._count(replica)

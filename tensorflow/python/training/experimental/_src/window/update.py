@@ -151,7 +151,8 @@ class Update:
     )
 
   def _after(self, on_update: Callable[[], Effects]) -> Effect:
-    with self._users_scope():
+    cached = filter(tf_compat.is_cached, tf_compat.all_variables())
+    with self._users_scope(), tf_compat.reading_afresh(cached):
       return apply.on_update_op(on_update)
 
   @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """What an accumulating optimizer has built in each graph that it serves."""
 
-from typing import Optional
+from typing import Dict, Optional
 
 from tensorflow.python.framework import ops
 
@@ -51,6 +51,8 @@ class Use:
     loss_scale: This graph's policy, once a loss has been scaled.
     loss_divisor: What Estimator made `compute_gradients` divide the loss by.
     scaled: Both forms of the last result of `compute_gradients`.
+    keywords: What `apply_gradients` last had for the inner optimizer.
+    window: The engine.
     train_op: The last result of `apply_gradients`.
   """
 
@@ -58,6 +60,8 @@ class Use:
     self.loss_scale: Optional[Policy] = None
     self.loss_divisor: Optional[int] = None
     self.scaled: Optional[scaling.ScaledGradients] = None
+    self.keywords: Dict[str, object] = {}
+    self.window: Optional[window.Window] = None
     self.train_op: Optional[TrainOp] = None
 
 

@@ -10,12 +10,13 @@ applies them:
     run = window.add(pairs, weight=count, scale=scaled.factor)
 """
 
-from typing import Iterable, List, Optional, Sequence
+from typing import Callable, Iterable, List, Optional, Sequence, Set
 
 from absl import logging
 from tensorflow.python.framework import constant_op, dtypes, ops
+from tensorflow.python.ops import array_ops, math_ops
 
-from ..base import tf_compat
+from ..base import tf_compat, tf_restores
 from ..base.aliases import (
   Effect,
   MaybePair,
@@ -38,6 +39,7 @@ from . import (
   micro_batch,
   state,
   status,
+  unweighted,
   update,
 )
 from . import global_step as global_step_lib
@@ -87,7 +89,7 @@ class Window:
         which it may ignore, to the op that applies them. Under a strategy it is
         called on each replica, and the strategy sums nothing again.
       loss_scale: The policy, which moves once per window.
-      owner: A trackable object. In a `tf.train.Checkpoint`, the state is its
+      owner: An `owner.Owner`. In a `tf.train.Checkpoint`, the state is its
         child `window`.
     """
     self._settings = settings
@@ -96,6 +98,7 @@ class Window:
     self._owner = owner
     self._global_step: Optional[Variable] = None
     self._shared = shared_variables.SharedVariables()
+    self._kinds: Set[bool] = set()  # Whether micro-batches had a weight.
     self.built = False
     self._layout: layout.Layout
 
@@ -157,7 +160,12 @@ class Window:
       self._state.prefix,
     )
     self.built = True
+    with state.at_top_level():
+      self._state.window.finish()
     if self._owner is not None:
+      stored = tf_restores.waiting_for(self._owner, "window")
+      if stored is not None:
+        self._state.window.before_object_restore(stored, stored)
       tf_compat.track(self._owner, self._state, "window")
 
   @property
@@ -221,6 +229,13 @@ class Window:
 
     return replicas.merge(merged, own)
 
+  def record_drop(self, pairs: Iterable[MaybePair]) -> Effect:
+    """The op for a micro-batch that was withheld, as finite at no scale."""
+    if not self.built:
+      batch = micro_batch.MicroBatch(pairs, None, None, (), None)
+      self.build(batch.variables(), batch.sparse())
+    return self._counters.record_drop(self._settings.steps_in_run())
+
   def flush(self) -> Effect:
     """An op that updates unless the window is empty. Any context will do."""
     self._check_built("flush")
@@ -232,8 +247,7 @@ class Window:
       return self._update_if(self._counters.micro_step() > 0, held)
 
     def build() -> Effect:
-      claim = self._lock.claim_run() if branching.is_unconditional() else None
-      outcome = self._lock.hold(claim, update_unless_empty)
+      outcome = self._hold(self._lock.claim_run(), update_unless_empty)
       return branching.group(outcome, self._state.prefix + "/flush")
 
     return self._replicas.across(build)
@@ -245,7 +259,8 @@ class Window:
       totals = []
       for i, batch in enumerate(batches):
         with self._replicas.on(i):
-          totals.append(batch.terms(self._replicas.count).weighed())
+          own = batch.terms(1 / self._replicas.count).weighed()
+          totals.append(own._replace(weight=batch.after_loss(own.weight)))
       with self._shared.building():
         return self._update.build(totals, self._global_step)
 
@@ -253,24 +268,55 @@ class Window:
     # fails on it, as at its end, leaves the window as it was.
     steps = self._settings.steps_in_run()
     inputs = [batch.inputs() for batch in batches]
-    inputs.append([self._lock.claim_run(), self._meet_workers()])
+    claim = self._lock.claim_run()
+    inputs.append([claim, self._meet_workers()])
     if not isinstance(steps, int):
       inputs.append([steps])
 
+    self._kinds.update(batch.is_weighted for batch in batches)
+    kinds = self._kinds if self._may_be_restored() else set()
+
     def add_and_update() -> Tensor:
-      with branching.following([self._counters.begin_micro_step()]):
+      is_mixed = None
+      if kinds == {True}:
+        so_far = self._counters.micro_step()
+        is_mixed = unweighted.is_marked(held.first_weight(), so_far)
+      with branching.following([self._counters.begin_micro_step(is_mixed)]):
         added = held.add(batches)
       with branching.following([branching.group(added)]):
         count = self._counters.count_micro_step()
-      return self._update_if(count >= steps, held)
+      return self._update_if(count >= steps, held, kinds == {False})
 
-    return self._lock.hold(branching.group(inputs), add_and_update)
+    outcome = self._hold(branching.group(inputs), add_and_update)
+    return self._lock.release_run(claim, outcome)
 
-  def _update_if(self, due: Tensor, held: buffers.Buffers) -> Tensor:
+  def _may_be_restored(self) -> bool:
+    """Eager calls may mix `weight` and none, so only a restore is suspect."""
+    window = self._state.window
+    return window.saved and (
+      tf_compat.in_session_graph() or window.was_restored
+    )
+
+  def _hold(self, ready: Effect, build: Callable[[], Tensor]) -> Tensor:
+    return self._lock.hold(ready, self._counters.is_unfinished, build)
+
+  def _update_if(
+    self, due: Tensor, held: buffers.Buffers, only_unweighted: bool = False
+  ) -> Tensor:
+    def update_now() -> Tensor:
+      each = held.read()
+      if self._state.saved:
+        total = math_ops.add_n([totals.weight for totals in each])
+        count = self._counters.micro_step()
+        total = unweighted.unmarked(total, count, only_unweighted)
+        weights = [total] + [array_ops.zeros_like(total)] * (len(each) - 1)
+        each = [t._replace(weight=w) for t, w in zip(each, weights)]
+      return self._update.build(each, self._global_step)
+
     with self._shared.building():
       return branching.cond(
         due,
-        lambda: self._update.build(held.read(), self._global_step),
+        lambda: self._lock.guard(update_now),
         lambda: constant_op.constant([False, False]),
         large=True,
       )

@@ -1,0 +1,61 @@
+"""Like `tf_compat`, for what only TensorFlow's own running frames can tell."""
+
+from typing import Any, Callable, List
+
+from tensorflow.python.training import monitored_session, session_run_hook
+from tensorflow.python.util import nest
+
+from . import call_stack, tf_compat
+from .aliases import Operation, Session, Tensor
+
+
+class _AtEnd(session_run_hook.SessionRunHook):
+  def __init__(self, function: Callable[[Session], None]) -> None:
+    self._function = function
+
+  def end(self, session: Session) -> None:
+    self._function(session)
+
+
+def end_first(function: Callable[[Session], None]) -> None:
+  """From a hook's `begin`, has the session call this before any hook's `end`.
+
+  A session puts its saver's hook, which evaluates and exports, before a user's.
+  """
+  session = next(call_stack.owners(monitored_session._MonitoredSession), None)
+  if session is not None:
+    session._hooks = [_AtEnd(function), *session._hooks]
+
+
+def in_estimator() -> bool:
+  """Whether an Estimator is calling its `model_fn`."""
+  return call_stack.locals_of("_call_model_fn") is not None
+
+
+def pass_for(variable: Any, stand_in: Tensor) -> None:
+  """From a custom getter, lets a layer know `stand_in` as it knows `variable`.
+
+  A layer of `tf.layers` adds a regularizer for whatever it takes to be new.
+  """
+  layer = call_stack.locals_of("add_weight", having="existing_variables")
+  if layer is not None:
+    known = layer["existing_variables"]
+    is_cut = tf_compat.is_a(variable, "PartitionedVariable")
+    if (next(iter(variable)) if is_cut else variable) in (known or ()):
+      known.add(stand_in)
+
+
+def when_differentiated_by(
+  tensor: Any, function: Callable[[List[Tensor]], None]
+) -> None:
+  """Has `tf.gradients(ys, xs)` call `function(ys)` if `xs` has `tensor`."""
+  consumers = tensor.consumers
+
+  def watched() -> List[Operation]:
+    if call_stack.locals_of("_MarkReachedOps", within=3) is not None:
+      call = call_stack.locals_of("_GradientsHelper") or {}
+      if any(x is tensor for x in nest.flatten(call.get("xs"))):
+        function(nest.flatten(call["ys"]))
+    return consumers()
+
+  tensor.consumers = watched

@@ -1,0 +1,74 @@
+"""Finds what was done to gradients after the backward pass that made them."""
+
+import re
+from typing import Callable, Iterable, List, Optional, Set
+
+from ..base import tf_compat
+from ..base.aliases import Gradient, Operation, Tensor
+from . import gradient_ops
+
+_BACKWARD = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/")
+_CURVED = (
+  "Abs",
+  "ClipByValue",
+  "EuclideanNorm",
+  "L2Loss",
+  "Log",
+  "Maximum",
+  "Minimum",
+  "Pow",
+  "Rsqrt",
+  "Sign",
+  "Sqrt",
+  "Square",
+  "Tanh",
+)
+_SUMS = ("Add", "AddN", "AddV2", "Sub")
+
+
+def is_backward(op: Operation) -> bool:
+  return bool(_BACKWARD.search(op.name))
+
+
+def leading_to(gradients: Iterable[Optional[Gradient]]) -> Set[Operation]:
+  """The ops by which numbers get from a backward pass to `gradients`."""
+  values = [gradient_ops.values(g) for g in gradients if g is not None]
+  pending = [x.op for x in values if tf_compat.is_symbolic(x)]
+  seen: Set[Operation] = set()
+  while pending:
+    op = pending.pop()
+    if op not in seen:
+      seen.add(op)
+      pending += [] if is_backward(op) else [x.op for x in _floats(op.inputs)]
+  sources = [x for op in seen if is_backward(op) for x in op.outputs]
+  return reached(sources, lambda op: op in seen and not is_backward(op))
+
+
+def reached(
+  sources: Iterable[Tensor], passes: Callable[[Operation], bool]
+) -> Set[Operation]:
+  """The ops that the numbers of `sources` flow into, through such ops alone."""
+  found: Set[Operation] = set()
+  pending = _floats(sources)
+  while pending:
+    for op in pending.pop().consumers():
+      if op not in found and passes(op):
+        found.add(op)
+        pending += _floats(op.outputs)
+  return found
+
+
+def is_curved(op: Operation, varying: Callable[[Operation], bool]) -> bool:
+  """Whether `op` is known not to be affine in the inputs that vary."""
+  marks = [varying(x.op) for x in op.inputs]
+  is_product = op.type in ("Mul", "MatMul") and all(marks)
+  return op.type in _CURVED or is_product or ("Div" in op.type and marks[1])
+
+
+def is_offset(op: Operation, varying: Callable[[Operation], bool]) -> bool:
+  """Whether `op` adds something to the inputs that vary."""
+  return op.type in _SUMS and not all(varying(x.op) for x in op.inputs)
+
+
+def _floats(tensors: Iterable[Tensor]) -> List[Tensor]:
+  return [x for x in tensors if x.dtype.is_floating]

@@ -1,0 +1,149 @@
+"""Checks that a function's second call stands for its first, and no more."""
+
+import collections
+from typing import Any, Counter, Dict, List, NamedTuple, Set
+
+from tensorflow.python.framework import ops
+from tensorflow.python.ops import array_ops
+from tensorflow.python.util import nest
+
+from ..base import tf_compat, warn
+from ..base.aliases import Nest, Operation, Pairs, Tensor
+from ..gradients import gradient_ops
+from ..graph import ancestry, writes
+
+_UPDATE_OPS = ops.GraphKeys.UPDATE_OPS
+_VARIABLES = ("VarHandleOp", "VariableV2")
+# A loop, or a variable's first use, adds or spares these.
+_PLUMBING = (
+  "Const",
+  "Enter",
+  "Identity",
+  "ReadVariableOp",
+  "Switch",
+  "Placeholder",
+  *_VARIABLES,
+)
+
+
+class Copy(NamedTuple):
+  """The ops of one call of `loss_fn`, all of which were made after `start`."""
+
+  start: Operation
+  micro_batch: Nest
+  loss: Tensor
+  weight: Tensor
+  pairs: Pairs
+  collected: Dict[str, List[Any]]
+
+
+def with_moving_statistics(copy: Copy) -> Copy:
+  """Counts what moves a Keras layer's statistics among the `UPDATE_OPS`."""
+  listed = copy.collected.get(_UPDATE_OPS, [])
+  roots: List[Any] = [getattr(x, "op", x) for x in (copy.loss, copy.weight, *listed)]
+  running = ancestry.ancestors(roots)
+  more = []
+  for variable in ops.get_collection(ops.GraphKeys.GLOBAL_VARIABLES):
+    first = tf_compat.components(variable)[0]
+    if first.trainable:
+      continue
+    idle = [op for op in writes.since(copy.start, first) if op not in running]
+    if "moving_" in variable.name:
+      # A lowered `If` runs only what its outputs need.
+      exits = [_exit_of(op, copy.start) for op in idle]
+      more += [array_ops.identity(x.outputs[0]) if x.outputs else x for x in exits]
+    elif idle:
+      warn.once(
+        f"`loss_fn` builds an op that writes {variable.name}, and nothing runs "
+        "it. To run it once per micro-batch, add it to `UPDATE_OPS`."
+      )
+  if not more:
+    return copy
+  return copy._replace(collected={**copy.collected, _UPDATE_OPS: listed + more})
+
+
+def _exit_of(op: Operation, outside: Operation) -> Operation:
+  """`op`, or the op by which the `cond` that holds it ends."""
+  pending = [op]
+  for each in pending:
+    if tf_compat.flow_context(each) is tf_compat.flow_context(outside):
+      return each
+    pending += [user for x in each.outputs for user in x.consumers()]
+    pending += tf_compat.control_outputs(each)
+  return outside
+
+
+def check_alike(first: Copy, second: Copy) -> None:
+  for (old, variable), (new, _) in zip(first.pairs, second.pairs):
+    if _kind(old) != _kind(new):
+      raise _differs(
+        f"the gradient of {variable.name} is {_kind(new)}, and was {_kind(old)}"
+      )
+  then, now = _counts(first), _counts(second)
+  # A key may hold a name scope, as that of tf-slim's end points does.
+  if sorted(then.values()) != sorted(now.values()) or (
+    then[_UPDATE_OPS] != now[_UPDATE_OPS]
+  ):
+    raise _differs(f"it added {dict(now)} to collections, and not {dict(then)}")
+  _check_no_leak(first, second)
+
+
+def check_replaced(first: Copy, results: List[Tensor]) -> None:
+  """Checks that the loop reads all the first copy's variables, and not it."""
+  needed = ancestry.ancestors(tensor.op for tensor in results)
+  for op in ancestry.ancestors([first.loss.op]) - needed:
+    if op.type in _VARIABLES:
+      raise _differs(f"it did not use {op.name}")
+  if any(t.op in needed for t in nest.flatten(first.micro_batch)):
+    raise _differs("it used a tensor of the first call's micro-batch")
+
+
+def _check_no_leak(first: Copy, second: Copy) -> None:
+  """The first call's tensor may be used in place of a new one, not beside."""
+  old, new = _behind(first.loss), _behind(second.loss)
+  surplus = _census(new) - _census(old)
+  for op in sorted(old & new, key=tf_compat.op_id):
+    is_of_call = op.graph is first.start.graph and (
+      tf_compat.op_id(op) > tf_compat.op_id(first.start)
+    )
+    if is_of_call and surplus[op.type]:
+      raise _differs(f"it used the first call's {op.name} beside its own")
+
+
+def _behind(loss: Tensor) -> Set[Operation]:
+  """The ops whose floats reach `loss`, from around a function's graph too."""
+  outer = {id(inner): x for x, inner in getattr(loss.graph, "captures", ())}
+  found: Set[Operation] = set()
+  pending = [loss]
+  while pending:
+    x = pending.pop()
+    op = outer.get(id(x), x).op if x.dtype.is_floating else None
+    if op is not None and op not in found:
+      found.add(op)
+      pending += op.inputs
+  return found
+
+
+def _census(each: Set[Operation]) -> Counter[str]:
+  types = (op.type for op in each)
+  return collections.Counter(x for x in types if not x.endswith(_PLUMBING))
+
+
+def _counts(copy: Copy) -> Counter[str]:
+  counts = {key: len(items) for key, items in copy.collected.items()}
+  counts.pop(ops.GraphKeys.SUMMARIES, None)
+  return collections.Counter(counts)
+
+
+def _kind(gradient: object) -> str:
+  if gradient is None:
+    return "None"
+  return "sparse" if gradient_ops.is_sparse(gradient) else "dense"
+
+
+def _differs(how: str) -> ValueError:
+  return ValueError(
+    f"`loss_fn` is built twice, and the second time {how}. Make its variables "
+    "and lookups beforehand or with `tf.get_variable`, collect only each "
+    "call's own losses and updates, and keep no tensor between calls."
+  )
