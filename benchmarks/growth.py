@@ -176,7 +176,9 @@ def distinct_rows(count: int, in_loop: bool) -> Callable[[], Any]:
       return tf.reduce_mean(tf.tanh(tf.gather(weights, part)))
 
     if in_loop:
-      train_op = sgd().apply_gradients(hr.microbatch_gradients(loss, ids, 256)[1])
+      train_op = sgd().apply_gradients(
+        hr.microbatch_gradients(loss, ids, 256)[1]
+      )
     else:
       train_op = hr.AccumulatingOptimizer(sgd(), count).minimize(loss(ids))
     session = start()

@@ -27,6 +27,8 @@ py_library(
     deps = [
         ":accumulating_optimizer",
         ":adaptive_clipping",
+        ":advice",
+        ":afterwork",
         ":aliases",
         ":all_reduce",
         ":ancestry",
@@ -37,8 +39,11 @@ py_library(
         ":batches",
         ":branching",
         ":buffers",
+        ":bypassed",
+        ":call_stack",
         ":clipping",
         ":collected",
+        ":copies",
         ":counters",
         ":dynamic_embedding",
         ":fills",
@@ -66,6 +71,7 @@ py_library(
         ":norms",
         ":notes",
         ":ordering",
+        ":owner",
         ":packing",
         ":pairs",
         ":passes",
@@ -96,12 +102,17 @@ py_library(
         ":status_hook",
         ":subclasses",
         ":sums",
+        ":tf_callers",
         ":tf_compat",
+        ":tf_restores",
         ":totals",
         ":traces",
         ":transforms",
+        ":untaken",
+        ":unweighted",
         ":update",
         ":uses",
+        ":warn",
         ":weighting",
         ":window",
         ":wrapper",
@@ -114,18 +125,19 @@ py_library(
     srcs = ["accumulating_optimizer.py"],
     visibility = ["//visibility:public"],
     deps = [
+        ":advice",
         ":aliases",
         ":all_reduce",
         ":loss_scale",
         ":nesting",
         ":notes",
+        ":owner",
         ":pairs",
         ":replicas",
         ":scaling",
         ":settings",
         ":state",
         ":status",
-        ":subclasses",
         ":tf_compat",
         ":uses",
         ":window",
@@ -177,6 +189,30 @@ py_test(
 )
 
 py_library(
+    name = "advice",
+    srcs = ["_src/window/advice.py"],
+    deps = [
+        ":afterwork",
+        ":aliases",
+        ":tf_callers",
+        ":tf_compat",
+        ":warn",
+        ":writes",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
+    name = "afterwork",
+    srcs = ["_src/gradients/afterwork.py"],
+    deps = [
+        ":aliases",
+        ":gradient_ops",
+        ":tf_compat",
+    ],
+)
+
+py_library(
     name = "aliases",
     srcs = ["_src/base/aliases.py"],
     deps = [
@@ -217,7 +253,10 @@ py_test(
 py_library(
     name = "ancestry",
     srcs = ["_src/graph/ancestry.py"],
-    deps = [":aliases"],
+    deps = [
+        ":aliases",
+        ":tf_compat",
+    ],
 )
 
 py_library(
@@ -290,6 +329,7 @@ py_test(
         ":batch_norm",
         ":loss_scale_optimizer",
         ":mixed_precision",
+        ":recompute",
         ":recomputing_optimizer",
         ":saver",
         ":training_testlib",
@@ -333,13 +373,32 @@ py_library(
         ":micro_batch",
         ":ordering",
         ":replicas",
+        ":restoring",
         ":state",
         ":sums",
         ":tf_compat",
         ":totals",
+        ":unweighted",
         ":weighting",
         "//tensorflow:tensorflow_py",
     ],
+)
+
+py_library(
+    name = "bypassed",
+    srcs = ["_src/recompute/bypassed.py"],
+    deps = [
+        ":aliases",
+        ":ancestry",
+        ":tf_callers",
+        ":tf_compat",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
+    name = "call_stack",
+    srcs = ["_src/base/call_stack.py"],
 )
 
 py_library(
@@ -433,6 +492,20 @@ py_test(
 )
 
 py_library(
+    name = "copies",
+    srcs = ["_src/splitting/copies.py"],
+    deps = [
+        ":aliases",
+        ":ancestry",
+        ":gradient_ops",
+        ":tf_compat",
+        ":warn",
+        ":writes",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
     name = "counters",
     srcs = ["_src/window/counters.py"],
     deps = [
@@ -448,6 +521,22 @@ py_library(
         ":tf_compat",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
+    ],
+)
+
+py_test(
+    name = "drop_in_test",
+    srcs = ["integration/drop_in_test.py"],
+    deps = [
+        ":loss_scale",
+        ":loss_scale_optimizer",
+        ":loss_scaling_gradient_tape",
+        ":mixed_precision",
+        ":tf_compat",
+        ":training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
     ],
 )
 
@@ -574,6 +663,7 @@ py_library(
     deps = [
         ":aliases",
         ":tf_compat",
+        ":tf_restores",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -609,6 +699,7 @@ py_library(
     srcs = ["_src/gradients/gradient_ops.py"],
     deps = [
         ":aliases",
+        ":tf_compat",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
     ],
@@ -722,6 +813,7 @@ py_library(
         ":aliases",
         ":ancestry",
         ":gradient_ops",
+        ":tf_compat",
     ],
 )
 
@@ -752,14 +844,15 @@ py_library(
     srcs = ["_src/splitting/loop.py"],
     deps = [
         ":aliases",
-        ":ancestry",
         ":batches",
         ":branching",
+        ":copies",
         ":gradient_ops",
         ":isolation",
         ":pairs",
         ":running_sums",
         ":shared_variables",
+        ":untaken",
         ":weighting",
         "//tensorflow:tensorflow_py",
         "@absl_py//absl/logging",
@@ -788,17 +881,20 @@ py_library(
     srcs = ["loss_scale_optimizer.py"],
     visibility = ["//visibility:public"],
     deps = [
+        ":advice",
         ":aliases",
         ":branching",
         ":collected",
         ":gradient_ops",
         ":loss_scale",
         ":nesting",
+        ":notes",
         ":pairs",
         ":per_graph",
         ":replicas",
         ":restoring",
         ":scaling",
+        ":state",
         ":status",
         ":subclasses",
         ":tf_compat",
@@ -874,6 +970,7 @@ py_library(
     visibility = ["//visibility:public"],
     deps = [
         ":aliases",
+        ":tf_callers",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
     ],
@@ -884,6 +981,7 @@ py_test(
     srcs = ["master_weights_test.py"],
     deps = [
         ":master_weights",
+        ":training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
@@ -895,6 +993,7 @@ py_library(
     srcs = ["_src/window/micro_batch.py"],
     deps = [
         ":aliases",
+        ":branching",
         ":dynamic_embedding",
         ":gradient_ops",
         ":layer_statistics",
@@ -943,6 +1042,7 @@ py_library(
     visibility = ["//visibility:public"],
     deps = [
         ":aliases",
+        ":loss_scale",
         ":loss_scale_optimizer",
         ":mixed_precision_global_state",
         ":nesting",
@@ -965,6 +1065,7 @@ cuda_py_test(
     deps = [
         ":mixed_precision_global_state",
         "//tensorflow:tensorflow_py",
+        "@absl_py//absl/testing:parameterized",
     ],
 )
 
@@ -973,6 +1074,7 @@ cuda_py_test(
     srcs = ["mixed_precision_test.py"],
     deps = [
         ":accumulating_optimizer",
+        ":loss_scale",
         ":loss_scale_optimizer",
         ":mixed_precision",
         ":mixed_precision_global_state",
@@ -1005,6 +1107,8 @@ py_library(
     name = "nesting",
     srcs = ["_src/optimizers/nesting.py"],
     deps = [
+        ":aliases",
+        ":call_stack",
         ":tf_compat",
         ":wrapper",
         "//tensorflow:tensorflow_py",
@@ -1040,6 +1144,30 @@ py_library(
     ],
 )
 
+py_test(
+    name = "overlap_test",
+    srcs = ["integration/overlap_test.py"],
+    deps = [
+        ":accumulating_optimizer",
+        ":loss_scale_optimizer",
+        ":training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+py_library(
+    name = "owner",
+    srcs = ["_src/window/owner.py"],
+    deps = [
+        ":restoring",
+        ":state",
+        ":tf_compat",
+        ":tf_restores",
+    ],
+)
+
 py_library(
     name = "packing",
     srcs = ["packing.py"],
@@ -1070,6 +1198,7 @@ py_library(
     deps = [
         ":aliases",
         ":gradient_ops",
+        ":tf_compat",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -1265,8 +1394,10 @@ py_test(
     srcs = ["integration/recompute_rewire_test.py"],
     deps = [
         ":ancestry",
+        ":recomputation",
         ":recompute",
         ":recompute_testlib",
+        ":recomputing_optimizer",
         ":training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -1378,12 +1509,29 @@ py_library(
     ],
 )
 
+py_test(
+    name = "restore_test",
+    srcs = ["integration/restore_test.py"],
+    deps = [
+        ":accumulating_optimizer",
+        ":saver",
+        ":training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
 py_library(
     name = "restoring",
     srcs = ["_src/window/restoring.py"],
     deps = [
         ":aliases",
         ":tf_compat",
+        ":tf_restores",
+        ":warn",
+        "//tensorflow:tensorflow_py",
+        "@absl_py//absl/logging",
     ],
 )
 
@@ -1392,6 +1540,7 @@ py_library(
     srcs = ["_src/recompute/rewire.py"],
     deps = [
         ":aliases",
+        ":bypassed",
         ":passes",
         ":plan",
         ":tf_compat",
@@ -1407,6 +1556,7 @@ py_library(
         ":fills",
         ":gradient_ops",
         ":purposes",
+        ":tf_compat",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -1418,8 +1568,8 @@ py_library(
     deps = [
         ":aliases",
         ":restoring",
-        ":state",
         ":tf_compat",
+        ":tf_restores",
         "//tensorflow:tensorflow_py",
         "@absl_py//absl/logging",
     ],
@@ -1443,8 +1593,11 @@ py_library(
     name = "scaling",
     srcs = ["_src/optimizers/scaling.py"],
     deps = [
+        ":afterwork",
         ":aliases",
         ":gradient_ops",
+        ":tf_compat",
+        ":warn",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -1517,6 +1670,24 @@ py_test(
     ],
 )
 
+py_test(
+    name = "stacking_test",
+    srcs = ["integration/stacking_test.py"],
+    deps = [
+        ":accumulating_optimizer",
+        ":clipping",
+        ":loss_scale_optimizer",
+        ":mixed_precision",
+        ":precision_config",
+        ":recomputing_optimizer",
+        ":status_hook",
+        ":training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
 py_library(
     name = "staging",
     srcs = ["_src/window/staging.py"],
@@ -1537,6 +1708,7 @@ py_library(
         ":replicas",
         ":restoring",
         ":tf_compat",
+        ":tf_restores",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -1556,6 +1728,7 @@ py_library(
     srcs = ["status_hook.py"],
     visibility = ["//visibility:public"],
     deps = [
+        ":advice",
         ":aliases",
         ":ancestry",
         ":arguments",
@@ -1564,6 +1737,7 @@ py_library(
         ":nesting",
         ":report",
         ":status",
+        ":tf_callers",
         ":tf_compat",
         ":traces",
         ":uses",
@@ -1613,9 +1787,22 @@ py_library(
         ":branching",
         ":fills",
         ":gradient_ops",
+        ":restoring",
         ":state",
         ":tf_compat",
+        ":untaken",
         ":weighting",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
+    name = "tf_callers",
+    srcs = ["_src/base/tf_callers.py"],
+    deps = [
+        ":aliases",
+        ":call_stack",
+        ":tf_compat",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -1624,6 +1811,17 @@ py_library(
     name = "tf_compat",
     srcs = ["_src/base/tf_compat.py"],
     deps = ["//tensorflow:tensorflow_py"],
+)
+
+py_library(
+    name = "tf_restores",
+    srcs = ["_src/base/tf_restores.py"],
+    deps = [
+        ":aliases",
+        ":call_stack",
+        ":tf_compat",
+        "//tensorflow:tensorflow_py",
+    ],
 )
 
 py_library(
@@ -1656,6 +1854,7 @@ py_library(
     name = "training_testlib",
     srcs = ["_src/testing/training_testlib.py"],
     deps = [
+        ":warn",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
@@ -1671,6 +1870,42 @@ py_library(
         ":norms",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_test(
+    name = "two_calls_test",
+    srcs = ["integration/two_calls_test.py"],
+    deps = [
+        ":accumulating_optimizer",
+        ":batch_norm",
+        ":microbatch",
+        ":precision_config",
+        ":training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+py_library(
+    name = "untaken",
+    srcs = ["_src/gradients/untaken.py"],
+    deps = [
+        ":aliases",
+        ":gradient_ops",
+        ":tf_compat",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
+    name = "unweighted",
+    srcs = ["_src/window/unweighted.py"],
+    deps = [
+        ":aliases",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
     ],
 )
 
@@ -1719,12 +1954,23 @@ py_library(
 )
 
 py_library(
+    name = "warn",
+    srcs = ["_src/base/warn.py"],
+    deps = [
+        ":per_graph",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
     name = "weighting",
     srcs = ["_src/gradients/weighting.py"],
     deps = [
         ":aliases",
+        ":ancestry",
         ":assertions",
         ":gradient_ops",
+        ":warn",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
     ],
@@ -1769,6 +2015,8 @@ py_library(
         ":state",
         ":status",
         ":tf_compat",
+        ":tf_restores",
+        ":unweighted",
         ":update",
         "//tensorflow:tensorflow_py",
         "@absl_py//absl/logging",
@@ -1781,6 +2029,9 @@ py_test(
     deps = [
         ":accumulating_optimizer",
         ":loss_scale",
+        ":loss_scale_optimizer",
+        ":recomputing_optimizer",
+        ":saver",
         ":training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -1794,7 +2045,10 @@ py_library(
     deps = [
         ":aliases",
         ":fills",
+        ":notes",
+        ":subclasses",
         ":tf_compat",
+        ":warn",
         "//tensorflow:tensorflow_py",
     ],
 )

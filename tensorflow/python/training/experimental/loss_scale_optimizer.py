@@ -186,7 +186,9 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
 
     policy = self._loss_scale
     record_drop = wrapper.traits(wrapper.accumulator(self)).record_drop
-    before: Any = record_drop and branching.after([c.loss for c in calls], policy())
+    before: Any = record_drop and branching.after(
+      [c.loss for c in calls], policy()
+    )
     with branching.following([before]):
       moved, good = policy.update(replicas.for_each(lambda i: calls[i].values))
     known = smart_cond.smart_constant_value(good)

@@ -1,6 +1,7 @@
 """What every wrapper must do. A new one joins with a line in `WRAPPERS`."""
 
 import gc
+import itertools
 import os
 import weakref
 
@@ -118,6 +119,38 @@ class ConformanceTest(lib.TestCase):
       else:
         self.assertSameValues(got, WANT)
 
+  @parameterized.parameters(
+    order
+    for scale in ("Scaling", "rewrite")
+    for order in itertools.permutations(["Accumulating", "Recomputing", scale])
+  )
+  def test_every_order_with_an_overflow_in_float16(self, *inside_out):
+    self.addCleanup(mixed_precision.disable_mixed_precision_graph_rewrite)
+    makers = {
+      "Accumulating": lambda o: Accumulating(o, 3),
+      "Recomputing": Recomputing,
+      "Scaling": lambda o: Scaling(o, "dynamic"),
+      "rewrite": mixed_precision.enable_mixed_precision_graph_rewrite,
+    }
+
+    def stack():
+      opt = adam()
+      for name in inside_out:
+        opt = makers[name](opt)
+      return opt
+
+    stream = parts(3)
+    around = inside_out[inside_out.index("Accumulating") :]
+    rest = [] if "Scaling" in around else stream[1:3]
+    stream[3:3] = [*rest, spoiled(stream[0])]
+    config = None
+    if not lib.IS_TF1:
+      rewritten = precision_config.mixed_precision_config(device="CPU")
+      config = {"graph_options": rewritten.graph_options}
+    with lib.graph():
+      got = lib.train(stack, stream, config=config)
+    self.assertSameValues(got, WANT, 1e-3 if config else 1e-5)
+
   @for_each_wrapper
   def test_given_to_the_graph_rewrite(self, wrap, count):
     self.addCleanup(mixed_precision.disable_mixed_precision_graph_rewrite)
@@ -151,7 +184,7 @@ class ConformanceTest(lib.TestCase):
 
   @for_each_name
   def test_earlier_graphs_are_not_kept_alive(self, name, wrap, count):
-    if name in ("dynamic_scale", "scale_outside", "all_inside"):
+    if name == "all_inside":
       self.skipTest("A dynamic scale's variables tie it to one graph.")
     opt, graphs = wrap(lib.SGD(0.1)), []  # Adam keeps every graph's slots.
     for _ in range(3):

@@ -24,7 +24,9 @@ class OverlapTest(lib.TestCase):
       return g
 
     def slowly(pairs):
-      return [(tf.reshape(tf.py_func(wait, [g], g.dtype), []), v) for g, v in pairs]
+      return [
+        (tf.reshape(tf.py_func(wait, [g], g.dtype), []), v) for g, v in pairs
+      ]
 
     with lib.graph(*mode):
       r = lib.Rig(AccumulatingOptimizer(lib.SGD(1.0), 2, transform=slowly))
@@ -47,7 +49,9 @@ class OverlapTest(lib.TestCase):
     for scale in None, "dynamic":
       with lib.graph(*mode):
         opt = AccumulatingOptimizer(lib.SGD(1.0), 3)
-        r = lib.Rig(MixedPrecisionLossScaleOptimizer(opt, scale) if scale else opt)
+        r = lib.Rig(
+          MixedPrecisionLossScaleOptimizer(opt, scale) if scale else opt
+        )
         last = tf.placeholder(tf.bool, [])
         beside = tf.cond(last, opt.flush, tf.no_op)
         with tf.control_dependencies([r.train_op]):
@@ -71,7 +75,9 @@ class OverlapTest(lib.TestCase):
       average = tf.train.ExponentialMovingAverage(0.5)
       r = lib.Rig(
         AccumulatingOptimizer(
-          lib.SGD(1.0), 1, on_update=lambda: average.apply(tf.trainable_variables())
+          lib.SGD(1.0),
+          1,
+          on_update=lambda: average.apply(tf.trainable_variables()),
         )
       )
       with lib.start() as session:
@@ -84,7 +90,9 @@ class OverlapTest(lib.TestCase):
       ids = tf.placeholder(tf.int32, [None])
       loss = tf.cond(
         tf.size(ids) > 0,
-        lambda: tf.reduce_sum(tf.gather(table, ids) * tf.cast(ids < 2, "float")[:, None]),
+        lambda: tf.reduce_sum(
+          tf.gather(table, ids) * tf.cast(ids < 2, "float")[:, None]
+        ),
         lambda: 0.0,
       )
       momentum = tf.train.MomentumOptimizer(1.0, 0.5)

@@ -182,7 +182,9 @@ class ForeignTest(lib.TestCase):
     with lib.graph():
       a, b = tf.Variable(0.0), tf.Variable(0.0)
       opt = wrap(Picky(1.0))
-      train_op = opt.apply_gradients(opt.compute_gradients(a + b, times=3), only=b)
+      train_op = opt.apply_gradients(
+        opt.compute_gradients(a + b, times=3), only=b
+      )
       with lib.start() as session:
         session.run(train_op), session.run(train_op)
         want = -6 if wrap is SCALED["one_step"] else -3
@@ -198,13 +200,17 @@ class ForeignTest(lib.TestCase):
       with lib.start() as session:
         self.assertEqual(r.run(session, 1, np.inf, 2), [-1, -1, -3])
 
-  @parameterized.parameters(tf.clip_by_global_norm, clipping.clip_by_global_norm)
+  @parameterized.parameters(
+    tf.clip_by_global_norm, clipping.clip_by_global_norm
+  )
   def test_a_clip_that_is_no_transform(self, clip):
     with self.assertRaisesRegex(ValueError, r"hr.clip_by_global_norm\(1.0\)"):
       Acc(lib.SGD(1.0), 2, transform=clip)
 
   def test_variables_of_keras_3(self):
-    keras = importlib.util.find_spec("keras") and importlib.import_module("keras")
+    keras = importlib.util.find_spec("keras") and importlib.import_module(
+      "keras"
+    )
     if not hasattr(keras, "Variable"):
       self.skipTest("This TensorFlow comes without Keras 3.")
     for wrap in SCALED["outside"], lambda o: Acc(o, 2):
@@ -257,7 +263,10 @@ class AdviceTest(lib.TestCase):
     super().setUp()
     self.enter(lib.graph())
     self.logged = self.enter(lib.warnings())
-    self.w, self.x = tf.Variable([1.0, 2.0]), tf.placeholder(tf.float32, [None, 2])
+    self.w, self.x = (
+      tf.Variable([1.0, 2.0]),
+      tf.placeholder(tf.float32, [None, 2]),
+    )
     self.y = self.w * self.x
     self.loss = tf.reduce_mean(tf.square(self.y))
 
@@ -267,7 +276,9 @@ class AdviceTest(lib.TestCase):
 
   @parameterized.parameters(
     lambda pairs: [(tf.clip_by_norm(g, 5.0), v) for g, v in pairs],
-    lambda pairs: [(tf.clip_by_global_norm([g], 5.0)[0][0], v) for g, v in pairs],
+    lambda pairs: [
+      (tf.clip_by_global_norm([g], 5.0)[0][0], v) for g, v in pairs
+    ],
     lambda pairs: [(tf.clip_by_value(g, -5.0, 5.0), v) for g, v in pairs],
     clipping.clip_by_global_norm(5.0),
   )

@@ -17,7 +17,9 @@ if lib.IS_TF1:
   import tf_slim as slim
   from tf_slim.nets import resnet_v1
 
-with_slim = unittest.skipUnless(lib.IS_TF1, "tf-slim cannot load its layers from 2.15 on.")
+with_slim = unittest.skipUnless(
+  lib.IS_TF1, "tf-slim cannot load its layers from 2.15 on."
+)
 in_main_modes = parameterized.named_parameters(lib.MAIN_MODES)
 IMAGES = np.random.RandomState(0).randn(4, 8, 8, 3).astype(np.float32)
 
@@ -116,7 +118,9 @@ class TwoCallsTest(lib.TestCase):
         opt = AccumulatingOptimizer(lib.SGD(0.1), 1)
         if ours:
           normalizer = batch_normalization
-          options = dict(optimizer=opt, training=True, name="BatchNorm", momentum=0.5)
+          options = dict(
+            optimizer=opt, training=True, name="BatchNorm", momentum=0.5
+          )
         else:
           normalizer = slim.batch_norm
           options = dict(decay=0.5, scale=True, fused=False)
@@ -137,7 +141,9 @@ class TwoCallsTest(lib.TestCase):
     config = precision_config.mixed_precision_config(device="CPU")
     with lib.graph(*mode):
       batch, model = lib.placeholders(), lib.weights()
-      _, pairs, _ = microbatch_gradients(lambda b: lib.mean_loss(b, model), batch, 4)
+      _, pairs, _ = microbatch_gradients(
+        lambda b: lib.mean_loss(b, model), batch, 4
+      )
       want = tf.gradients(lib.mean_loss(batch, model), model["kernel"])[0]
       feed = {batch: lib.examples(12)}
       with lib.start(graph_options=config.graph_options) as session:

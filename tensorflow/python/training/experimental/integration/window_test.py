@@ -1,4 +1,4 @@
-"""Random programs of runs, flushes and restarts, against a NumPy model."""
+"""Random programs of runs, flushes, timeouts and restores, against a NumPy model."""
 
 from absl.testing import parameterized
 import numpy as np
@@ -6,9 +6,18 @@ import tensorflow.compat.v1 as tf
 
 from .. import loss_scale
 from .._src.testing import training_testlib as lib
-from ..accumulating_optimizer import AccumulatingOptimizer
+from ..accumulating_optimizer import AccumulatingOptimizer as Accumulating
+from ..loss_scale_optimizer import MixedPrecisionLossScaleOptimizer as Scaling
+from ..recomputing_optimizer import RecomputingOptimizer as Recomputing
+from ..saver import Saver
 
 ROWS, RATE, MOMENTUM, PERIOD = 6, 0.1, 0.5, 3
+# Each takes an optimizer, a scale, and the window's other arguments.
+ORDERS = [
+  lambda o, s, **more: Accumulating(o, loss_scale=s, **more),
+  lambda o, s, **more: Accumulating(Recomputing(Scaling(o, s)), **more),
+  lambda o, s, **more: Recomputing(Accumulating(Scaling(o, s), **more)),
+]
 
 
 class Model:
@@ -19,8 +28,12 @@ class Model:
     self.weights = np.zeros((2, ROWS))
     self.velocity = np.zeros((2, ROWS))
     self.updates = self.skips = self.good = 0
-    self.scale = 64.0
+    self.scale, self.limit = 64.0, None
     self.window = []
+    self.is_mixed = False
+
+  def read_scale(self):
+    return min(self.scale, self.limit or np.inf)
 
   def add(self, dense, ids, rows, weight, steps):
     self.window.append((dense, ids, rows, weight))
@@ -30,6 +43,9 @@ class Model:
   def update(self):
     counted = [item for item in self.window if item[3] > 0]
     self.window = []
+    if self.is_mixed:
+      self.is_mixed, self.skips = False, self.skips + 1
+      return
     if not counted:
       return
     total = np.zeros((2, ROWS))
@@ -42,73 +58,120 @@ class Model:
       total /= sum(item[3] for item in counted)
     if not np.isfinite(total).all():
       self.skips, self.good = self.skips + 1, 0
-      self.scale = max(self.scale / 2, 1)
+      self.scale = max(self.read_scale() / 2, 1)
       return
     self.updates, self.good = self.updates + 1, (self.good + 1) % PERIOD
-    self.scale *= 1 if self.good else 2
+    if not self.good:
+      self.scale = min(self.read_scale() * 2, self.limit or np.inf)
     self.velocity[touched] = (MOMENTUM * self.velocity + total)[touched]
     self.weights[touched] -= RATE * self.velocity[touched]
 
 
-class RandomProgramTest(lib.TestCase):
-  @parameterized.parameters(range(8))
-  def test_against_numpy(self, seed):
-    random = np.random.RandomState(seed)
-    weighted, reduction = seed % 4 != 3, "sum" if seed % 3 == 2 else "mean"
-    model = Model(reduction)
-    with lib.graph(*lib.MAIN_MODES[seed % 2][1:]):
-      vector, table = (tf.Variable(tf.zeros([ROWS])) for _ in range(2))
-      feeds = tuple(
+class Program:
+  """A graph that trains as `Model` does, and a Session on it."""
+
+  def __init__(self, mode, order, reduction, weighted, limit):
+    with lib.graph(*mode):
+      self.weights = [tf.Variable(tf.zeros([ROWS])) for _ in range(2)]
+      self.feeds = tuple(
         tf.placeholder(dtype)
         for dtype in (tf.float32, tf.int32, tf.float32, tf.float32, tf.int32)
       )
-      dense, ids, rows, weight, steps = feeds
+      dense, ids, rows, weight, steps = self.feeds
       ids.set_shape([None])
-      opt = AccumulatingOptimizer(
-        tf.train.MomentumOptimizer(RATE, MOMENTUM),
-        steps,
-        loss_scale=loss_scale.DynamicLossScale(64, PERIOD),
-        reduction=reduction,
+      # Unless it is fed, the run waits for an input that never comes.
+      self.input = tf.FIFOQueue(1, tf.float32, []).dequeue()
+      scale = loss_scale.DynamicLossScale(
+        min(64, limit or 64), PERIOD, max_loss_scale=limit
       )
-      loss = tf.reduce_sum(vector * dense)
+      momentum = tf.train.MomentumOptimizer(RATE, MOMENTUM)
+      opt = order(momentum, scale, steps=steps, reduction=reduction)
+      window = opt if isinstance(opt, Accumulating) else opt.inner_optimizer
+      vector, table = self.weights
+      loss = tf.reduce_sum(vector * dense) + self.input
       loss += tf.reduce_sum(tf.gather(table, ids) * rows)
       step = tf.train.get_or_create_global_step()
-      train_op = opt.minimize(loss, step, weight=weight if weighted else None)
-      flush, saver = opt.flush(), tf.train.Saver()
+      extra = {"weight": weight} if weighted else {}
+      self.train_op = opt.minimize(loss, step, **extra)
+      self.flush, self.last = window.flush(), tf.placeholder(tf.bool, [])
+      with tf.control_dependencies([self.train_op]):
+        self.train_and_flush = tf.cond(self.last, window.flush, tf.no_op)
+      self.state = self.weights, window.counters, step
+      self.saver, self.of_weights = tf.train.Saver(), Saver(self.weights)
+      self.session = lib.start()
 
-      session = lib.start()
-      for action in random.choice(3, 150, p=[0.88, 0.08, 0.04]):
-        if action == 0:
-          count = random.randint(0, 5)
-          item = (
-            random.normal(size=ROWS),
-            random.randint(0, ROWS, count),
-            random.normal(size=count),
-            random.choice([0, 0.5, 1, 7]) if weighted else 1,
-            random.randint(1, 7),
-          )
-          if random.rand() < 0.08:
-            item[random.choice([0, 2])][:1] = random.choice([np.inf, np.nan])
-          model.add(*item)
-          session.run(train_op, {feeds: item})
-        elif action == 1:
+
+class RandomProgramTest(lib.TestCase):
+  @parameterized.parameters(range(6))
+  def test_against_numpy(self, seed):
+    random = np.random.RandomState(seed)
+    weighted, reduction = seed % 4 != 3, "sum" if seed % 3 == 2 else "mean"
+    mode, model = lib.MAIN_MODES[seed % 2][1:], Model(reduction)
+    p = Program(mode, ORDERS[seed % 3], reduction, weighted, None)
+
+    def micro_batch():
+      count = random.randint(0, 5)
+      item = (
+        random.normal(size=ROWS),
+        random.randint(0, ROWS, count),
+        random.normal(size=count),
+        random.choice([0, 0.5, 1, 7]) if weighted else 1,
+        random.randint(1, 7),
+      )
+      if random.rand() < 0.08:
+        item[random.choice([0, 2])][:1] = random.choice([np.inf, np.nan])
+      return item
+
+    def save(saver):
+      return saver.save(p.session, self.path(), write_meta_graph=False)
+
+    actions = ["run"] * 125 + ["flush"] * 10 + ["cond"] * 10
+    actions += ["timeout", "restore", "roll back"] * 3 + ["other settings"]
+    earlier = save(p.of_weights), model.weights.copy()
+    for action in random.permutation(actions):
+      item = micro_batch()
+      if action == "run":
+        model.add(*item)
+        p.session.run(p.train_op, {p.feeds: item, p.input: 0})
+      elif action == "flush":
+        model.update()
+        p.session.run(p.flush)
+      elif action == "cond":
+        last = random.rand() < 0.7
+        model.add(*item)
+        if last:
           model.update()
-          session.run(flush)
-        else:
-          path = saver.save(session, self.path(), write_meta_graph=False)
-          session.close()
-          session = tf.Session()
-          saver.restore(session, path)
-        got, counters, global_step = session.run(
-          [[vector, table], opt.counters, step]
-        )
-        self.assertAllClose(got, model.weights, rtol=1e-5, atol=1e-5)
-        self.assertEqual(
-          (*counters, global_step),
-          (len(model.window), model.updates, model.skips, model.scale)
-          + (model.updates,),
-        )
-      session.close()
+        feed = {p.feeds: item, p.input: 0, p.last: last}
+        p.session.run(p.train_and_flush, feed)
+      elif action == "timeout":
+        briefly = tf.RunOptions(timeout_in_ms=20)
+        with self.assertRaises(tf.errors.DeadlineExceededError):
+          p.session.run(p.train_op, {p.feeds: item}, briefly)
+      elif action == "roll back":
+        now = save(p.of_weights), model.weights
+        p.of_weights.restore(p.session, earlier[0])
+        model.weights, model.window, earlier = earlier[1], [], now
+      else:
+        path = save(p.saver)
+        p.session.close()
+        p.session = tf.Session(graph=p.session.graph)
+        if action == "other settings":
+          weighted, model.limit = not weighted, 16
+          model.is_mixed = bool(model.window)
+          p = Program(mode, ORDERS[(seed + 1) % 3], reduction, weighted, 16)
+        p.saver.restore(p.session, path)
+        while model.is_mixed:
+          item = (*micro_batch()[:3], 7 if weighted else 1, 6)
+          model.add(*item)
+          p.session.run(p.train_op, {p.feeds: item, p.input: 0})
+      got, counters, global_step = p.session.run(p.state)
+      self.assertAllClose(got, model.weights, rtol=1e-5, atol=1e-5)
+      self.assertEqual(
+        (*counters, global_step),
+        (len(model.window), model.updates, model.skips, model.read_scale())
+        + (model.updates,),
+      )
+    p.session.close()
     self.assertGreater(model.skips, 0)
     self.assertGreater(model.updates, 10)
 

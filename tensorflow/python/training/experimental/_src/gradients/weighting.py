@@ -44,7 +44,9 @@ def checked_weight(given: TensorLike) -> Tensor:
   )
 
 
-def warn_if_trained(weight: Optional[Tensor], variables: Sequence[Variable]) -> None:
+def warn_if_trained(
+  weight: Optional[Tensor], variables: Sequence[Variable]
+) -> None:
   """A weight that is no count of the input is most often a metric."""
   variable = ancestry.variable_behind(weight, variables)
   if variable is not None:

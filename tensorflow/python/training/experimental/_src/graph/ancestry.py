@@ -3,7 +3,7 @@
 from typing import Iterable, Optional, Sequence, Set
 
 from ..base import tf_compat
-from ..base.aliases import Operation, Tensor, Variable
+from ..base.aliases import Operation, Variable
 
 _OF_SHAPE = (
   "OnesLike",

@@ -40,7 +40,9 @@ class Copy(NamedTuple):
 def with_moving_statistics(copy: Copy) -> Copy:
   """Counts what moves a Keras layer's statistics among the `UPDATE_OPS`."""
   listed = copy.collected.get(_UPDATE_OPS, [])
-  roots: List[Any] = [getattr(x, "op", x) for x in (copy.loss, copy.weight, *listed)]
+  roots: List[Any] = [
+    getattr(x, "op", x) for x in (copy.loss, copy.weight, *listed)
+  ]
   running = ancestry.ancestors(roots)
   more = []
   for variable in ops.get_collection(ops.GraphKeys.GLOBAL_VARIABLES):
@@ -51,7 +53,9 @@ def with_moving_statistics(copy: Copy) -> Copy:
     if "moving_" in variable.name:
       # A lowered `If` runs only what its outputs need.
       exits = [_exit_of(op, copy.start) for op in idle]
-      more += [array_ops.identity(x.outputs[0]) if x.outputs else x for x in exits]
+      more += [
+        array_ops.identity(x.outputs[0]) if x.outputs else x for x in exits
+      ]
     elif idle:
       warn.once(
         f"`loss_fn` builds an op that writes {variable.name}, and nothing runs "

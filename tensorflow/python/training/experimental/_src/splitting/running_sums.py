@@ -63,7 +63,10 @@ def _append(total: Rows, term: Any) -> Rows:
     distinct = array_ops.size(held.indices)
     values, ids = (
       array_ops.pad(x, [[0, distinct + 2 * count]] + [[0, 0]] * (rank - 1))
-      for x, rank in ((held.values, total.values.shape.ndims), (held.indices, 1))
+      for x, rank in (
+        (held.values, total.values.shape.ndims),
+        (held.indices, 1),
+      )
     )
     return Rows(values, ids, distinct)
 
@@ -85,4 +88,6 @@ def as_gradient(total: Sum, shape: Optional[TensorShape] = None) -> Any:
     return total
   values, ids, used = total
   dense = None if shape is None else ops.convert_to_tensor(shape, ids.dtype)
-  return gradient_ops.merge_rows(IndexedSlices(values[:used], ids[:used], dense))
+  return gradient_ops.merge_rows(
+    IndexedSlices(values[:used], ids[:used], dense)
+  )

@@ -26,10 +26,6 @@ class Lock:
   def __init__(self, name: str, where: replicas.Replicas) -> None:
     self._name = name
     self._replicas = where
-    self._claim = (
-      f"{name}: do not fetch flush() and the train op in one run; run the "
-      "flush afterwards, or build it under a control dependency on the train op"
-    )
 
   def hold(self, ready: Effect, is_unfinished: _Build, build: _Build) -> Tensor:
     """Runs the ops of `build()` after `ready`, while no other run does."""
@@ -77,15 +73,20 @@ class Lock:
       return None
     with self._replicas.on(0):
       return gen_state_ops.temporary_variable(
-        [0], dtypes.float32, var_name=self._claim
+        [0],
+        dtypes.float32,
+        var_name=f"{self._name}: do not fetch flush() and the train op in one "
+        "run; run the flush afterwards, or build it under a control dependency "
+        "on the train op",
       )
 
   def release_run(self, claim: Optional[Tensor], result: Tensor) -> Tensor:
     """`result`, once that is known and `claim` is released."""
     if claim is None:
       return result
+    name = claim.op.get_attr("var_name")
     with ops.colocate_with(claim.op), branching.following([result]):
-      released = gen_state_ops.destroy_temporary_variable(claim, self._claim)
+      released = gen_state_ops.destroy_temporary_variable(claim, name)
     return branching.after([released], result)
 
 
