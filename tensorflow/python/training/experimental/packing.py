@@ -14,6 +14,8 @@ from ._src.base.aliases import DType, Tensor, TensorLike
 
 _Fields = Dict[str, Tensor]
 _Pads = Dict[str, np.ndarray]
+# The open row followed by the buffer's sequences, and that row's used cells.
+_State = Tuple[_Fields, Tensor]
 
 
 def pack_sequences(
@@ -60,19 +62,17 @@ def pack_sequences(
     pads["positions"] = _zeros([], dtypes.int32)
 
     chunks = dataset.map(_as_written(_cut, max_length, split)).unbatch()
-    shapes: Any = ({key: [None] for key in types}, [])
-    # `padded_batch` alone would drop what it holds when a record is bad.
-    buffers = tf_compat.windows(
-      chunks, buffer_size, lambda held: held.padded_batch(buffer_size, shapes)
-    )
-    # An empty buffer tells the scan that the input has ended.
+    # The scan does the buffering, since a batch would drop what it holds at a
+    # bad record. These stages name the keys of an iterator's checkpoint.
+    singles = chunks.padded_batch(1, ({key: [None] for key in types}, []))
+    # An empty batch tells the scan that the input has ended.
     end = {key: _zeros([0, 0], dtype) for key, dtype in types.items()}
-    buffers = buffers.concatenate(
+    singles = singles.concatenate(
       dataset_ops.Dataset.from_tensors((end, _zeros([0], dtypes.int32)))
     )
     open_row = {key: np.full([max_length], pad) for key, pad in pads.items()}
-    step = _as_written(_pack_buffer, max_length, pads)
-    return tf_compat.scan(buffers, (open_row, 0), step).unbatch()
+    step = _as_written(_take, max_length, buffer_size, pads)
+    return tf_compat.scan(singles, (open_row, 0), step).unbatch()
 
   return pack
 
@@ -243,43 +243,70 @@ def _place(
   )[1:]
 
 
-def _pack_buffer(
+def _take(
   max_length: int,
+  buffer_size: int,
   pads: _Pads,
-  state: Tuple[_Fields, Tensor],
-  buffer: Tuple[_Fields, Tensor],
-) -> Tuple[Tuple[_Fields, Tensor], _Fields]:
+  state: _State,
+  batch: Tuple[_Fields, Tensor],
+) -> Tuple[_State, _Fields]:
+  """Adds a sequence to the buffer; packs it when full, and at the end."""
+  (held, used), (fields, lengths) = state, batch
+  length = math_ops.reduce_sum(lengths)
+  new = {k: array_ops.reshape(v, [-1])[:length] for k, v in fields.items()}
+  new["positions"] = math_ops.range(length)
+  held = {key: array_ops.concat([held[key], new[key]], 0) for key in held}
+  is_first = math_ops.equal(held["positions"][max_length:], 0)
+  count = math_ops.reduce_sum(math_ops.cast(is_first, dtypes.int32))
+  is_end = math_ops.equal(length, 0)
+
+  def wait() -> Tuple[_State, _Fields]:
+    kinds = {**held, "segment_ids": used}
+    none = {k: _zeros([0, max_length], v.dtype) for k, v in kinds.items()}
+    return (held, used), {
+      k: ops.convert_to_tensor(v, kinds[k].dtype) for k, v in none.items()
+    }
+
+  return tf_compat.cond(
+    is_end | (count >= buffer_size),
+    lambda: _pack_buffer(max_length, pads, (held, used), is_end),
+    wait,
+  )
+
+
+def _pack_buffer(
+  max_length: int, pads: _Pads, state: _State, is_end: Tensor
+) -> Tuple[_State, _Fields]:
   """Returns the row that stays open for the next buffer, and the full rows."""
-  (open_row, used), (fields, lengths) = state, buffer
+  held, used = state
+  positions = held["positions"][max_length:]
+  sequence = (
+    math_ops.cumsum(math_ops.cast(math_ops.equal(positions, 0), dtypes.int32))
+    - 1
+  )
+  lengths = math_ops.segment_sum(array_ops.ones_like(positions), sequence)
   starts, end = _place(lengths, used, max_length)
-  shape = array_ops.shape(fields["tokens"])
-  columns = math_ops.range(shape[1])
-  fields = dict(fields, positions=array_ops.broadcast_to(columns, shape))
 
   # Each cell of the rows reads from [padding, the open row, the buffer].
-  is_token = array_ops.reshape(columns < lengths[:, None], [-1])
-  tokens = math_ops.cast(array_ops.where(is_token)[:, 0], dtypes.int32)
-  cells = array_ops.reshape(starts[:, None] + columns, [-1])
   kept = math_ops.range(used)
+  tokens = max_length + math_ops.range(array_ops.size(positions))
+  cells = array_ops.gather(starts, sequence) + positions
   full = end // max_length
   source = array_ops.scatter_nd(
-    array_ops.concat([kept, array_ops.gather(cells, tokens)], 0)[:, None],
-    array_ops.concat([kept, max_length + tokens], 0) + 1,
+    array_ops.concat([kept, cells], 0)[:, None],
+    array_ops.concat([kept, tokens], 0) + 1,
     [(full + 1) * max_length],
   )
   source = array_ops.reshape(source, [-1, max_length])
-  rows = {}
-  for key, values in fields.items():
-    pool = [pads[key][None], open_row[key], array_ops.reshape(values, [-1])]
-    rows[key] = array_ops.gather(array_ops.concat(pool, 0), source)
-  state = (
-    {key: values[-1] for key, values in rows.items()},
-    math_ops.floormod(end, max_length),
-  )
+  rows = {
+    key: array_ops.gather(array_ops.concat([pads[key][None], x], 0), source)
+    for key, x in held.items()
+  }
+  used = math_ops.floormod(end, max_length)
+  state = {key: values[-1] for key, values in rows.items()}, used
 
   is_real = math_ops.cast(source > 0, dtypes.int32)
   is_first = math_ops.cast(math_ops.equal(rows["positions"], 0), dtypes.int32)
   rows["segment_ids"] = math_ops.cumsum(is_first, axis=1) * is_real
-  is_last = math_ops.equal(shape[0], 0) & (used > 0)
-  ready = full + math_ops.cast(is_last, dtypes.int32)
+  ready = full + math_ops.cast(is_end & (used > 0), dtypes.int32)
   return state, {key: values[:ready] for key, values in rows.items()}

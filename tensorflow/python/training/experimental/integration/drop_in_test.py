@@ -253,7 +253,7 @@ class ErrorTest(lib.TestCase):
         [({}, _variable(0.0))]
       ),
       TypeError,
-      "to (a )?Tensor",
+      "convertible to a Tensor",
     ),
     (lambda m: m.enable("adam"), ValueError, "Optimizer, but got: adam"),
     (

@@ -1,4 +1,4 @@
-"""Random programs of runs, flushes, timeouts and restores, against a NumPy model."""
+"""Random programs of runs, flushes, timeouts and restores, against NumPy."""
 
 from absl.testing import parameterized
 import numpy as np
@@ -80,7 +80,8 @@ class Program:
       dense, ids, rows, weight, steps = self.feeds
       ids.set_shape([None])
       # Unless it is fed, the run waits for an input that never comes.
-      self.input = tf.FIFOQueue(1, tf.float32, []).dequeue()
+      never = tf.FIFOQueue(1, tf.float32).dequeue()
+      self.input = tf.placeholder_with_default(never, [])
       scale = loss_scale.DynamicLossScale(
         min(64, limit or 64), PERIOD, max_loss_scale=limit
       )
@@ -88,7 +89,7 @@ class Program:
       opt = order(momentum, scale, steps=steps, reduction=reduction)
       window = opt if isinstance(opt, Accumulating) else opt.inner_optimizer
       vector, table = self.weights
-      loss = tf.reduce_sum(vector * dense) + self.input
+      loss = tf.reduce_sum(vector * (dense + self.input))
       loss += tf.reduce_sum(tf.gather(table, ids) * rows)
       step = tf.train.get_or_create_global_step()
       extra = {"weight": weight} if weighted else {}
@@ -104,6 +105,7 @@ class Program:
 class RandomProgramTest(lib.TestCase):
   @parameterized.parameters(range(6))
   def test_against_numpy(self, seed):
+    self.enter(tf.Graph().as_default())  # A Saver asks whether it runs eagerly.
     random = np.random.RandomState(seed)
     weighted, reduction = seed % 4 != 3, "sum" if seed % 3 == 2 else "mean"
     mode, model = lib.MAIN_MODES[seed % 2][1:], Model(reduction)
@@ -157,7 +159,9 @@ class RandomProgramTest(lib.TestCase):
         p.session = tf.Session(graph=p.session.graph)
         if action == "other settings":
           weighted, model.limit = not weighted, 16
-          model.is_mixed = bool(model.window)
+          # Weights that average 1 may be mixed with none.
+          total = 0 if weighted else sum(item[3] for item in model.window)
+          model.is_mixed = total != len(model.window)
           p = Program(mode, ORDERS[(seed + 1) % 3], reduction, weighted, 16)
         p.saver.restore(p.session, path)
         while model.is_mixed:

@@ -416,7 +416,7 @@ def is_policy(value: object, ours: type) -> bool:
 
 def scale_weights(loss_scale: Any) -> List[Variable]:
   """The variables of a LossScale, ours or stock."""
-  return list(loss_scale._weights.values())
+  return list(getattr(loss_scale, "_weights", {}).values())
 
 
 def stock_scale_parts(opt: object) -> Optional[Tuple[optimizer.Optimizer, Any]]:
@@ -527,22 +527,6 @@ def compute_capability(gpu: object) -> Optional[Tuple[int, int]]:
   if not hasattr(config, "get_device_details"):
     return None
   return config.get_device_details(gpu).get("compute_capability")
-
-
-def windows(dataset: Any, size: int, reduce: Callable[[Any], Any]) -> Any:
-  """Maps each `size` elements, as a dataset, to a dataset; joins the results.
-
-  Unlike `batch` and `window`, this keeps what it has read when the input fails.
-  """
-  # A function that only returns a captured tensor is not run for each element.
-  key = ops.convert_to_tensor(0, "int64")
-  group = no_autograph()(lambda *_: key)
-  each = no_autograph()(lambda _, window: reduce(window))
-  if hasattr(dataset, "group_by_window"):
-    return dataset.group_by_window(group, each, size)
-  return dataset.apply(
-    _find("data.experimental.ops.grouping:group_by_window")(group, each, size)
-  )
 
 
 def scan(

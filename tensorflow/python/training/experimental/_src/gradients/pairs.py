@@ -25,7 +25,13 @@ def converted(grads_and_vars: Iterable[MaybePair]) -> Pairs:
       )
     if gradient is not None and not gradient_ops.is_sparse(gradient):
       hint = variable.dtype.base_dtype
-      gradient = ops.convert_to_tensor(gradient, dtype_hint=hint)
+      try:
+        gradient = ops.convert_to_tensor(gradient, dtype_hint=hint)
+      except TypeError as error:
+        raise TypeError(
+          "Gradient must be convertible to a Tensor or IndexedSlices, or be "
+          f"None. That of {variable.name} is {gradient!r}."
+        ) from error
     pairs.append((gradient, variable))
   if not pairs:
     raise ValueError("No variables provided. `grads_and_vars` is empty.")

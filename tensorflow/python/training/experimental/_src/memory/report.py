@@ -37,7 +37,6 @@ class PeakMemory(_Fields):
   """
 
   total_bytes: Dict[str, int] = {}  # noqa: RUF012
-  _tables: Tuple[str, ...] = ()
 
   def _replace(self, **fields: Any) -> "PeakMemory":  # type: ignore[misc]
     changed = super()._replace(**fields)
@@ -46,7 +45,10 @@ class PeakMemory(_Fields):
 
   def __str__(self) -> str:
     caveat = ["XLA ran, and its buffers are not counted."] * (not self.complete)
-    return "\n".join([*self._tables, *caveat]) or "The run held nothing."
+    return (
+      "\n".join([*vars(self).get("tables", ()), *caveat])
+      or "The run held nothing."
+    )
 
 
 def of(
@@ -84,7 +86,7 @@ def of(
           sum(buffer.size for buffer in held if buffer.is_new),
         )
       )
-  vars(report).update(total_bytes=totals, _tables=tuple(tables))
+  vars(report).update(total_bytes=totals, tables=tuple(tables))
   return report
 
 

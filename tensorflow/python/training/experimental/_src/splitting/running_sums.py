@@ -45,7 +45,7 @@ def zero(gradient: Gradient, shape: TensorShape) -> Sum:
 
 def add(total: Sum, term: Gradient) -> Sum:
   """The new sum, with the static shapes of the old."""
-  result: Sum
+  result: Any
   with ops.name_scope(purposes.RUNNING_SUM):
     if isinstance(total, Rows):
       result = _append(total, term)
