@@ -47,6 +47,7 @@ py_test(
         ":bert_classifier",
         ":bert_testlib",
         ":recipe_testlib",
+        ":training_loop",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
         "@absl_py//absl/testing:flagsaver",

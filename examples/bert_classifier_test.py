@@ -1,6 +1,7 @@
 """The BERT classifier, on a tiny model with random weights."""
 
 import contextlib
+import functools
 import io
 import os
 import pathlib
@@ -18,6 +19,7 @@ import huggingface_hub
 import numpy as np
 import recipe_testlib
 import tensorflow.compat.v1 as tf
+import training_loop
 
 ROWS = [
   f"{'the ' * (n % 3)}film {n} is {word},{label}"
@@ -109,13 +111,17 @@ class BertClassifierTest(tf.test.TestCase):
 
   def test_uneven_micro_batches_end_on_the_weights_of_stock(self):
     flags = dict(dropout=0.0, updates=4, learning_rate=0.005)
-    self.recipe("stock", stock=True, **flags)
+    config = tf.ConfigProto()  # Grappler would take most of this test's time.
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    train = functools.partial(training_loop.train, config=config)
+    with mock.patch.object(training_loop, "train", train):
+      self.recipe("stock", stock=True, **flags)
+      self.recipe("uneven", **flags)
     expected = recipe_testlib.variables(self.path("stock"))
     moved = (
       expected["pooler.dense.bias"] - self.weights["bert.pooler.dense.bias"]
     )
     self.assertGreater(abs(moved).max(), 0.005)
-    self.recipe("uneven", **flags)
     saved = recipe_testlib.variables(self.path("uneven"))
     for name, value in expected.items():
       # A key's bias has no gradient but rounding error, which Adam magnifies.
