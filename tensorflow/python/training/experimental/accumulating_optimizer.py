@@ -178,7 +178,7 @@ class AccumulatingOptimizer(owner.Owner, wrapper.Wrapper):
     )
     registry.freeze(statistics)
     may_drop = context.executing_eagerly() and nesting.under_scale_optimizer()
-    use.train_op = uses.TrainOp(run, may_drop)
+    use.window, use.train_op = run.window, uses.TrainOp(run, may_drop)
     return run.op
 
   @tf_compat.no_autograph

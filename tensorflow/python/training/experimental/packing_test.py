@@ -271,6 +271,18 @@ class PackSequencesTest(_GraphTest):
         self.assertAllEqual(session.run(tokens), expected[start : start + 30])
       self.assertRaises(tf.errors.OutOfRangeError, session.run, tokens)
 
+  def test_an_iterators_checkpoint_has_the_stages_of_format_1(self):
+    data = _dataset(_numbered([3, 4])).apply(packing.pack_sequences(8))
+    iterator = tf.data.make_initializable_iterator(data)
+    state = tf.data.experimental.make_saveable_from_iterator(iterator)
+    with tf.Session() as session:
+      session.run(iterator.initializer)
+      path = os.path.join(self.get_temp_dir(), "stages")
+      tf.train.Saver({"iterator": state}).save(session, path)
+    with open(path + ".data-00000-of-00001", "rb") as file:
+      stages = b"Unbatch::Scan::Concatenate[0]::PaddedBatch"
+      self.assertIn(stages, file.read())
+
   @parameterized.parameters(
     ("max_length", 0),
     ("max_length", 2.5),
@@ -346,18 +358,6 @@ class AttentionMaskTest(_GraphTest):
         packing.packed_attention_mask(ids)
     with self.assertRaisesRegex(ValueError, "`causal` must be True or False"):
       packing.packed_attention_mask([1], causal=tf.constant(True))
-
-  def test_an_iterators_checkpoint_has_the_stages_of_format_1(self):
-    data = _dataset(_numbered([3, 4])).apply(packing.pack_sequences(8))
-    iterator = tf.data.make_initializable_iterator(data)
-    state = tf.data.experimental.make_saveable_from_iterator(iterator)
-    with tf.Session() as session:
-      session.run(iterator.initializer)
-      path = os.path.join(self.get_temp_dir(), "stages")
-      tf.train.Saver({"iterator": state}).save(session, path)
-    with open(path + ".data-00000-of-00001", "rb") as file:
-      stages = b"Unbatch::Scan::Concatenate[0]::PaddedBatch"
-      self.assertIn(stages, file.read())
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ def measure_peak_memory(
 ) -> PeakMemory:
   """Runs `fetches` once, and reports the most memory held at any moment.
 
-  >>> x = tf.Variable(tf.ones([512, 512]))
+  >>> x = tf.get_variable("x", [512, 512])
   >>> y = tf.exp(x, name="grown")
   >>> with tf.Session() as session:
   ...   session.run(x.initializer)

@@ -51,7 +51,7 @@ class StatusHookTest(lib.TestCase):
     )
     self.assertEqual(tf.train.load_variable(folder, "w"), -14)
     kept = tf.train.get_checkpoint_state(folder).all_model_checkpoint_paths
-    self.assertEqual([path[-1] for path in kept], ["0", "4", "5"])
+    self.assertEqual([path[-1] for path in kept], ["0", "5"])
 
   def test_saves_beside_a_scaffolds_own_saver(self):
     folder = self.path()

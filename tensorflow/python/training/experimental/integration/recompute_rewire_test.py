@@ -163,6 +163,10 @@ class SessionTest(recompute_testlib.TestCase):
       tf.train.import_meta_graph(exported, import_scope="in")
       with self.assertRaisesRegex(ValueError, "may not be fed"):
         self.start().run("in/" + ours[0].name, {"in/" + h.name: normal(6, 4)})
+      self.assertAllEqual(
+        self.start().run("in/" + h.name, {"in/" + h.name: np.ones([6, 4])}),
+        np.ones([6, 4]),
+      )
       self.assertNotEmpty(tf.train.export_meta_graph().collection_def)
 
   def test_differentiating_a_gradient_by_a_recomputed_tensor(self):

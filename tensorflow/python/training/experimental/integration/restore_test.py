@@ -78,14 +78,20 @@ class ByNameTest(lib.TestCase):
         r.run(session, 1)
         whole = tf.train.Saver().save(session, self.path())
         unrelated.restore(session, early)
+        of_state = state.save(session, self.path())
         path = weights.save(session, self.path())
         session.run(r.w.assign(50.0))  # As to evaluate an average.
         weights.restore(session, path)
         self.assertEqual(r.run(session, 3), [-2])
-      for order in (state, weights), (weights, state):
+      one_file = [(state, whole), (weights, whole)]
+      for order in (
+        one_file,
+        one_file[::-1],
+        [(state, of_state), (weights, path)],
+      ):
         with lib.start() as session:
-          for saver in order:
-            saver.restore(session, whole)
+          for saver, its_path in order:
+            saver.restore(session, its_path)
           self.assertEqual(r.run(session, 3), [-2])
 
   @parameterized.product(
@@ -235,10 +241,12 @@ class ByObjectTest(lib.TestCase):
     first = Program(self, way)
     first.run(1, 1, 1)
     path = first.save()
-    second = Program(self, way, weight=32)
-    second.restore(path)
-    self.assertEqual(second.run(3), [0, 0])
-    self.assertEqual(second.run(3, 3, 3, 3), [-3, 0])
+    for before in [], [7]:
+      second = Program(self, way, weight=32)
+      second.run(*before)
+      second.restore(path)
+      self.assertEqual(second.run(3), [0, 0])
+      self.assertEqual(second.run(3, 3, 3), [-3, 0])
 
 
 if __name__ == "__main__":

@@ -141,6 +141,7 @@ class ForeignTest(lib.TestCase):
     changes = [
       (lambda g, w: g + 0.5 * w, 0.25),
       (lambda g, w: tf.clip_by_value(g, -0.125, 0.125), 0.875),
+      (lambda g, w: tf.where(g > 0.125, 0.125, g), 0.875),
       (lambda g, w: 2 * g, 0.5),
     ]
     for change, want in changes:
@@ -152,10 +153,30 @@ class ForeignTest(lib.TestCase):
             session.run(train_op)
           self.assertEqual(session.run(w), want)
 
+  @in_main_modes
+  def test_an_override_with_loops_complex_numbers_and_no_gradient(self, *mode):
+    def decay(g, w):
+      return 0.5 * w if g is None else g + 0.5 * w
+
+    with lib.graph(*mode), tf.name_scope("gradients"):
+      weights = [tf.Variable([1.0]) for _ in range(4)]
+      plain, looped, turned, _ = weights
+      wave = tf.signal.fft(tf.complex(turned, 0.0))
+      parts = plain, tf.map_fn(lambda x: 1 * x, 1 * looped), tf.math.real(wave)
+      loss = 0.25 * tf.reduce_sum(tf.add_n(parts))
+      train_op = Scaling(changing(decay), 1024).minimize(loss)
+      with lib.start() as session:
+        session.run(train_op)
+        self.assertAllClose(session.run(weights), [[0.25]] * 3 + [[0.5]])
+
   def test_an_override_that_adds_to_the_loss_is_refused(self):
     with lib.graph():
       w = tf.Variable(1.0)
-      Scaling(changing(of_loss=lambda x: x / 2), 8).minimize(w * w)
+      for harmless in (
+        lambda x: x / 2,
+        lambda x: (tf.summary.scalar("log", tf.log(x)), x)[1],
+      ):
+        Scaling(changing(of_loss=harmless), 8).minimize(w * w)
       with self.assertRaisesRegex(ValueError, "Changing.* changes the loss"):
         Scaling(changing(of_loss=lambda x: x + w), 8).minimize(w * w)
 
@@ -216,9 +237,13 @@ class ForeignTest(lib.TestCase):
     for wrap in SCALED["outside"], lambda o: Acc(o, 2):
       with context.eager_mode():
         w, opt = keras.Variable(0.0), wrap(lib.SGD(1.0))
-        for g in 1.0, 3.0:
-          opt.apply_gradients([(tf.constant(g), w)])
-        self.assertEqual(w.numpy(), -2)
+        opt.apply_gradients([(tf.constant(1.0), w)])
+        path = tf.train.Checkpoint(w=w, opt=opt).save(self.path())
+        resumed = keras.Variable(9.0), wrap(lib.SGD(1.0))
+        tf.train.Checkpoint(w=resumed[0], opt=resumed[1]).restore(path)
+        for variable, each in (w, opt), resumed:
+          each.apply_gradients([(tf.constant(3.0), variable)])
+          self.assertEqual(variable.numpy(), -2)
 
   @with_contrib
   def test_a_moving_scale_of_contrib_is_refused(self):

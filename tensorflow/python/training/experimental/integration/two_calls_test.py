@@ -11,6 +11,7 @@ from .. import precision_config
 from .._src.testing import training_testlib as lib
 from ..accumulating_optimizer import AccumulatingOptimizer
 from ..batch_norm import batch_normalization
+from ..master_weights import float32_master_getter
 from ..microbatch import microbatch_gradients
 
 if lib.IS_TF1:
@@ -151,6 +152,35 @@ class TwoCallsTest(lib.TestCase):
       with lib.start() as session:
         want = session.run(want, feed)
     self.assertBetween(np.abs(got - want).max(), 1e-6, 1e-2)
+
+  @in_main_modes
+  def test_a_list_of_the_variables_themselves_is_refused(self, *mode):
+    def loss_fn(x):
+      listed.append(w)
+      return tf.reduce_mean(w * x) + tf.reduce_sum(tf.square(tf.stack(listed)))
+
+    with lib.graph(*mode), self.assertRaisesRegex(ValueError, "had 2 inputs"):
+      w, listed = tf.Variable(3.0), []
+      microbatch_gradients(loss_fn, tf.ones([4]), 2)
+
+  @parameterized.parameters((False, False, 7), (True, True, 1))
+  def test_a_float16_layer(self, resource, v2, want):
+    def loss_fn(x):
+      with tf.variable_scope("model", custom_getter=float32_master_getter):
+        y = lib.stock_layers().dense(
+          x,
+          1,
+          use_bias=False,
+          kernel_initializer=tf.constant_initializer(3),
+          kernel_regularizer=None if v2 else lambda k: tf.reduce_sum(k * k),
+        )
+      penalty = tf.cast(tf.losses.get_regularization_loss(), tf.float32)
+      return tf.reduce_mean(tf.cast(y, tf.float32)) + penalty
+
+    with lib.graph(resource, v2):
+      _, pairs, _ = microbatch_gradients(loss_fn, tf.ones([4, 1], "half"), 2)
+      with lib.start() as session:
+        self.assertEqual(session.run(pairs[0][0]), want)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Like `tf_compat`, for what only TensorFlow's own running frames can tell."""
 
-from typing import Any, Callable, List
+from typing import Any, Callable, FrozenSet, List
 
 from tensorflow.python.training import monitored_session, session_run_hook
 from tensorflow.python.util import nest
@@ -38,7 +38,7 @@ def pass_for(variable: Any, stand_in: Tensor) -> None:
   A layer of `tf.layers` adds a regularizer for whatever it takes to be new.
   """
   layer = call_stack.locals_of("add_weight", having="existing_variables")
-  if layer is not None:
+  if layer is not None and layer["regularizer"]:
     known = layer["existing_variables"]
     is_cut = tf_compat.is_a(variable, "PartitionedVariable")
     if (next(iter(variable)) if is_cut else variable) in (known or ()):
@@ -59,3 +59,19 @@ def when_differentiated_by(
     return consumers()
 
   tensor.consumers = watched
+
+
+def guard_feeds(
+  graph: Any, may_feed: Callable[[Tensor, FrozenSet[Operation]], bool]
+) -> None:
+  """Has `Session.run` also ask `may_feed(tensor, the ops that it fetches)`."""
+  is_feedable = graph.is_feedable
+
+  def checked(tensor: Tensor) -> bool:
+    run = call_stack.locals_of("_run", within=2, having="fetches") or {}
+    flat = nest.flatten(run.get("fetches"), expand_composites=True)
+    elements = [graph.as_graph_element(x) for x in flat if x is not None]
+    fetched = frozenset(getattr(x, "op", x) for x in elements)
+    return is_feedable(tensor) and may_feed(tensor, fetched)
+
+  graph.is_feedable = checked

@@ -210,9 +210,13 @@ def keep_functional(if_op: Operation) -> None:
   if_op._clear_attr("_lower_using_switch_merge")
 
 
-def captured(graph: Graph, tensor: Tensor) -> Tensor:
-  """What stands for an outer `tensor` in a branch; elsewhere, `tensor`."""
-  return graph.capture(tensor) if graph.building_function else tensor
+def captured(graph: Any, tensor: Tensor) -> List[Tensor]:
+  """What stands for `tensor` in a branch that uses it; elsewhere, itself."""
+  if not graph.building_function or (
+    is_symbolic(tensor) and tensor.graph is graph
+  ):
+    return [tensor]
+  return [inner for outer, inner in graph.captures if outer is tensor]
 
 
 def outer_control_inputs() -> List[Any]:
@@ -449,7 +453,13 @@ class SlotKeeper(optimizer.Optimizer):
 
   def get_slot(self, var: Variable, name: str) -> Any:
     # TensorFlow 1.15 would return only one replica's copy.
-    return self._slot_dict(name).get(optimizer._var_key(var))
+    return self._slot_dict(name).get(optimizer._var_key(raw_variable(var)))
+
+  def _create_or_restore_slot_variable(
+    self, variable: Variable, **kwargs: object
+  ) -> Any:
+    create = super()._create_or_restore_slot_variable
+    return create(variable=raw_variable(variable), **kwargs)
 
   def _get_or_make_slot(self, *args: object, **kwargs: object) -> None:
     """Makes nothing, so that an early restore waits for `keep`."""

@@ -96,7 +96,7 @@ class Stored:
     known = self._objects()
     return [
       (
-        known[slot.original_variable_node_id],
+        tf_compat.raw_variable(known[slot.original_variable_node_id]),
         slot.slot_name,
         Stored(self._restore, slot.slot_variable_node_id),
       )

@@ -12,7 +12,11 @@ _CURVED = (
   "Abs",
   "ClipByValue",
   "EuclideanNorm",
+  "Greater",
+  "GreaterEqual",
   "L2Loss",
+  "Less",
+  "LessEqual",
   "Log",
   "Maximum",
   "Minimum",
@@ -27,7 +31,9 @@ _SUMS = ("Add", "AddN", "AddV2", "Sub")
 
 
 def is_backward(op: Operation) -> bool:
-  return bool(_BACKWARD.search(op.name))
+  scope = op.graph.get_name_scope()  # The user's may be named `gradients`.
+  own = op.name[len(scope) :] if op.name.startswith(scope + "/") else op.name
+  return bool(_BACKWARD.search(own))
 
 
 def leading_to(gradients: Iterable[Optional[Gradient]]) -> Set[Operation]:
@@ -71,4 +77,9 @@ def is_offset(op: Operation, varying: Callable[[Operation], bool]) -> bool:
 
 
 def _floats(tensors: Iterable[Tensor]) -> List[Tensor]:
-  return [x for x in tensors if x.dtype.is_floating]
+  """With what holds floats: complex numbers, and a loop's lists."""
+  return [
+    x
+    for x in tensors
+    if x.dtype.is_floating or x.dtype.is_complex or x.dtype.name == "variant"
+  ]

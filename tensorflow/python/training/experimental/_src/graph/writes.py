@@ -41,7 +41,7 @@ def _uses_since(
   """Yields each op with the tensor by which it gets the variable."""
   graph = start.graph
   if not is_reference(variable):
-    pending = [tf_compat.captured(graph, variable.handle)]
+    pending = tf_compat.captured(graph, variable.handle)
   elif graph.building_function:
     return  # A function gets only its value.
   else:

@@ -1,21 +1,14 @@
 """Scales a loss, and unscales its gradients by that very factor."""
 
-from typing import Any, Callable, NamedTuple, Optional, Set, Tuple
+from typing import Any, Callable, NamedTuple, Optional, Tuple
 
 from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import math_ops
 
 from ..base import tf_compat, warn
-from ..base.aliases import (
-  Gradient,
-  Loss,
-  MaybePair,
-  Operation,
-  Pairs,
-  Policy,
-  Tensor,
-)
-from ..gradients import afterwork, gradient_ops
+from ..base.aliases import Loss, MaybePair, Pairs, Policy, Tensor
+from ..gradients import gradient_ops
+from . import overrides
 
 
 class ScaledLoss(NamedTuple):
@@ -88,7 +81,6 @@ def differentiate(
       (lambda: scaled(loss())) if callable(loss) else scaled(loss)
     )
   )
-  done: Set[Operation] = set()
   if foreign and (callable(loss) or not tf_compat.is_symbolic(used)):
     warn.once(
       f"{foreign}.compute_gradients is given a scaled loss. If it adds to the "
@@ -96,48 +88,14 @@ def differentiate(
       "the loss, or in `transform`."
     )
   elif foreign:
-    done = _unscale_early(used, pairs, factor, foreign)
-  unscaled = tuple(
-    (g, v) if _made_by(g, done) else (unscale(g, factor), v) for g, v in pairs
-  )
-  return ScaledGradients([] if done else pairs, unscaled, factor)
-
-
-def _made_by(gradient: Optional[Gradient], makers: Set[Operation]) -> bool:
-  if gradient is None or not makers:
-    return False
-  return gradient_ops.values(gradient).op in makers
-
-
-def _unscale_early(
-  loss: Tensor, pairs: Pairs, factor: Tensor, foreign: str
-) -> Set[Operation]:
-  """Has work that does not commute with a scale see unscaled gradients.
-
-  Other work, such as an all-reduce in float16, is better off with scaled ones.
-
-  Returns:
-    The ops whose results are unscaled now.
-  """
-  scaled = afterwork.reached([loss.op.inputs[1]], lambda op: True)
-
-  def breaks(op: Operation) -> bool:
-    tests = afterwork.is_curved, afterwork.is_offset
-    return any(test(op, scaled.__contains__) for test in tests)
-
-  before = afterwork.reached([loss], lambda op: not afterwork.is_backward(op))
-  if any(map(breaks, before)):
-    raise ValueError(
-      f"{foreign}.compute_gradients changes the loss, which is scaled by then. "
-      "Make that change before the loss is given to the optimizer."
+    holds_scale = overrides.mend(
+      used, [g for g, _ in pairs], foreign, lambda x: unscale(x, factor)
     )
-  work = afterwork.leading_to(g for g, _ in pairs)
-  if not any(map(breaks, work & scaled)):
-    return set()
-  for op in sorted(work, key=tf_compat.op_id):
-    for i, x in enumerate(op.inputs):
-      if x.dtype.is_floating and x.op in scaled and afterwork.is_backward(x.op):
-        tf_compat.replace_input(
-          op, i, gradient_ops.cast(unscale(x, factor), x.dtype)
-        )
-  return work
+    if not all(holds_scale):
+      mixed = tuple(
+        (unscale(g, factor) if holds else g, v)
+        for (g, v), holds in zip(pairs, holds_scale)
+      )
+      return ScaledGradients([], mixed, factor)
+  unscaled = tuple((unscale(g, factor), v) for g, v in pairs)
+  return ScaledGradients(pairs, unscaled, factor)

@@ -1,11 +1,12 @@
 """Refuses the uses of a recomputed tensor that its copy would bypass."""
 
-from typing import List, NamedTuple, Optional
+import functools
+from typing import Dict, FrozenSet, List, NamedTuple, Optional
 
 from tensorflow.core.framework import attr_value_pb2
 from tensorflow.python.framework import ops
 
-from ..base import tf_callers, tf_compat
+from ..base import per_graph, tf_callers, tf_compat
 from ..base.aliases import Operation, Tensor
 from ..graph import ancestry
 
@@ -21,6 +22,7 @@ class _Pair(NamedTuple):
 def guard(tensor: Tensor, copy: Operation) -> None:
   """The copy would not see a fed value, nor lead a gradient to `tensor`."""
   pair = _guarded(_Pair(tensor, copy))
+  tensor.graph.prevent_feeding(tensor)
   if not tensor.graph.building_function:
     tensor.graph.add_to_collection(_KEY, pair)
 
@@ -34,7 +36,6 @@ def _guarded(pair: _Pair) -> _Pair:
         "differentiated by it. List it in `checkpoints`."
       )
 
-  pair.tensor.graph.prevent_feeding(pair.tensor)
   tf_callers.when_differentiated_by(pair.tensor, check)
   return pair
 
@@ -58,7 +59,25 @@ def _from_proto(
     pair = _Pair(*map(ops.get_default_graph().as_graph_element, names))
   except KeyError:  # The backward pass was pruned.
     return None
+  _imported.current()[pair.tensor.name] = pair.copy
   return _guarded(pair)
+
+
+def _guard_imported() -> Dict[str, Operation]:
+  """An imported graph may serve a forward pass, where any feed is right."""
+  copies: Dict[str, Operation] = {}
+  needed = functools.lru_cache(8)(ancestry.ancestors)
+
+  def may_feed(tensor: Tensor, fetched: FrozenSet[Operation]) -> bool:
+    return tensor.name not in copies or copies[tensor.name] not in needed(
+      fetched
+    )
+
+  tf_callers.guard_feeds(ops.get_default_graph(), may_feed)
+  return copies
+
+
+_imported = per_graph.PerGraph(_guard_imported)
 
 
 if ops.get_to_proto_function(_KEY) is None:  # A fork may be loaded beside us.

@@ -5,7 +5,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 from tensorflow.python.eager import context
 
-from ..memory import traces
+from ..memory import report
 from ..testing import training_testlib as lib
 from . import recomputation
 
@@ -48,7 +48,7 @@ class TapeTest(lib.TestCase):
     session = self.enter(lib.start())
     self.assert_same(*session.run(both, {x: X}))
     ours, plain = (
-      sum(traces.peaks(lib.trace(session, each, {x: X})).values())
+      sum(report.of(lib.trace(session, each, {x: X}), None).peak_bytes.values())
       for each in both
     )
     self.assertLess(ours, plain / 2)

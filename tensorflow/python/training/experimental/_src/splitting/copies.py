@@ -14,8 +14,10 @@ from ..graph import ancestry, writes
 
 _UPDATE_OPS = ops.GraphKeys.UPDATE_OPS
 _VARIABLES = ("VarHandleOp", "VariableV2")
+_JOINS = ("AddN", "ConcatV2", "Pack")
 # A loop, or a variable's first use, adds or spares these.
 _PLUMBING = (
+  "Cast",
   "Const",
   "Enter",
   "Identity",
@@ -40,8 +42,10 @@ class Copy(NamedTuple):
 def with_moving_statistics(copy: Copy) -> Copy:
   """Counts what moves a Keras layer's statistics among the `UPDATE_OPS`."""
   listed = copy.collected.get(_UPDATE_OPS, [])
+  # What the call put into another collection is the user's to run, or not.
+  kept = [item for items in copy.collected.values() for item in items]
   roots: List[Any] = [
-    getattr(x, "op", x) for x in (copy.loss, copy.weight, *listed)
+    getattr(x, "op", x) for x in (copy.loss, copy.weight, *kept)
   ]
   running = ancestry.ancestors(roots)
   more = []
@@ -105,13 +109,20 @@ def check_replaced(first: Copy, results: List[Tensor]) -> None:
 def _check_no_leak(first: Copy, second: Copy) -> None:
   """The first call's tensor may be used in place of a new one, not beside."""
   old, new = _behind(first.loss), _behind(second.loss)
-  surplus = _census(new) - _census(old)
+  then, now = _census(old), _census(new)
+  if any(kind.endswith(("If", "While")) for kind in then - now):
+    return  # The loop has v1 control flow, whose ops stand in the open.
+  surplus = now - then
   for op in sorted(old & new, key=tf_compat.op_id):
     is_of_call = op.graph is first.start.graph and (
       tf_compat.op_id(op) > tf_compat.op_id(first.start)
     )
     if is_of_call and surplus[op.type]:
       raise _differs(f"it used the first call's {op.name} beside its own")
+  for kind in filter(surplus.get, _JOINS):
+    raise _differs(
+      f"its {kind} ops had {now[kind]} inputs, and not {then[kind]}"
+    )
 
 
 def _behind(loss: Tensor) -> Set[Operation]:
@@ -129,7 +140,9 @@ def _behind(loss: Tensor) -> Set[Operation]:
 
 
 def _census(each: Set[Operation]) -> Counter[str]:
-  types = (op.type for op in each)
+  types = (
+    op.type for op in each for _ in (op.inputs if op.type in _JOINS else [op])
+  )
   return collections.Counter(x for x in types if not x.endswith(_PLUMBING))
 
 

@@ -10,6 +10,7 @@ from tensorflow.python.training import checkpoint_utils
 
 from ..base import tf_compat, tf_restores, warn
 from ..base.aliases import Graph, Session, Tensor, Variable
+from . import unweighted
 
 # Not strings, so that a MetaGraph leaves these collections out.
 _MAY_BE_ABSENT = ("tf_headroom", "may_be_absent")
@@ -30,7 +31,7 @@ class OpenWindow:
     variables: All of them.
     weights: The variables that their sums belong to.
     named: Its scalars and the counts since training began, by short name.
-    was_restored: Whether a `tf.train.Checkpoint` has restored it.
+    kinds: For the micro-batches seen so far, whether they had a `weight`.
   """
 
   def __init__(self, saved: bool) -> None:
@@ -38,7 +39,7 @@ class OpenWindow:
     self.variables: List[Variable] = []
     self.weights: List[Variable] = []
     self.named: Dict[str, Variable] = {}
-    self.was_restored = False
+    self.kinds: Set[bool] = set()
     # For each Session, the last file that had its weights, and the counts then.
     self._agreed: Any = weakref.WeakKeyDictionary()
     self._ready: List[Tensor] = []
@@ -69,8 +70,11 @@ class OpenWindow:
     if has_sums and tf_compat.outer_graph() is not None:
       self._ready = [self.named[name].is_initialized() for name in _COUNTS]
 
-  def note_agreement(self, session: Session, path: str) -> None:
-    """Notes that the sums were taken at the weights that `path` holds."""
+  def note_agreement(self, session: Session, path: Optional[str]) -> None:
+    """Notes that the sums were taken at the weights that `path` holds.
+
+    None stands for weights that another saver has yet to restore.
+    """
     self._agreed[session] = path, self._counts(session)
 
   def after_named_restore(
@@ -78,14 +82,18 @@ class OpenWindow:
   ) -> None:
     """Empties the window if it is a mixture, or its weights have changed."""
     parts = sum(variable.name in restored for variable in self.variables)
+    has_weights = any(weight.name in restored for weight in self.weights)
     if parts == len(self.variables):
-      self.note_agreement(session, path)
+      self.note_agreement(session, path if has_weights else None)
       return
     if self.saved and not parts:
-      if restored.isdisjoint(weight.name for weight in self.weights):
+      if not has_weights:
         return
       counts = self._counts(session)
-      if counts and self._agreed.get(session) == (path, counts):
+      if counts and self._agreed.get(session) in [
+        (path, counts),
+        (None, counts),
+      ]:
         return
       if counts and counts[0]:
         logging.warning(
@@ -107,11 +115,13 @@ class OpenWindow:
     """Has a restore empty the window, unless `stored` holds all of it."""
     children = {} if stored is None else stored.children()
     slots = [] if stored is None else stored.slots()
-    held = {(id(owner), name) for owner, name, _ in slots}
-    self.was_restored = True
-    if self.saved and set(self._parts) <= held | {(None, x) for x in children}:
-      return
+    held: Set[object] = {(id(owner), name) for owner, name, _ in slots}
+    held.update((None, name) for name in children)
     count = children["micro_step"].value() if "micro_step" in children else 0
+    weight = children["weight"].value() if count else 0
+    fits = unweighted.fits(weight, count, self.kinds)
+    if self.saved and fits and held.issuperset(self._parts):
+      return
     if count:
       log_drop("The checkpoint", "micro_step", count)
     for variable in self.variables:

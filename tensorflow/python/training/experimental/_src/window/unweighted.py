@@ -4,6 +4,8 @@ The two must not be mixed, and a checkpoint has no key for it. So without
 `weight` a micro-batch counts as a trace more than 1, unlike any count.
 """
 
+from typing import Set
+
 import numpy as np
 from tensorflow.python.framework import dtypes
 from tensorflow.python.ops import array_ops, math_ops
@@ -11,17 +13,25 @@ from tensorflow.python.ops import array_ops, math_ops
 from ..base.aliases import Tensor
 
 UNIT = 1 + 2.0**-36
+_NEAR_UNIT, _NEAR_COUNT = 2.0**-38, 2.0**-30
 
 
 def is_marked(weight: Tensor, count: Tensor) -> Tensor:
   """Whether `weight` is that of `count` unweighted micro-batches, and not 0."""
   ratio = weight / math_ops.cast(count, dtypes.float64)
-  return math_ops.abs(ratio - UNIT) < 2.0**-38
+  return math_ops.abs(ratio - UNIT) < _NEAR_UNIT
 
 
 def unmarked(weight: Tensor, count: Tensor, required: bool) -> Tensor:
   """The weight to divide by: NaN if `required` to be a count, and it is not."""
   count = math_ops.cast(count, dtypes.float64)
-  is_count = math_ops.abs(weight - count) <= count * 2.0**-30
+  is_count = math_ops.abs(weight - count) <= count * _NEAR_COUNT
   other = np.float64(np.nan) if required else weight
   return array_ops.where_v2(is_count, count, other)
+
+
+def fits(weight: float, count: int, kinds: Set[bool]) -> bool:
+  """The same two tests on the host; `kinds` has True for `weight`."""
+  if kinds == {True}:
+    return abs(weight - count * UNIT) >= count * _NEAR_UNIT
+  return kinds != {False} or abs(weight - count) <= count * _NEAR_COUNT

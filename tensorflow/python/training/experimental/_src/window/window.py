@@ -136,6 +136,7 @@ class Window:
       where.spans_workers or where.uses_servers or settings.all_reduce
     )
     self._state = state.State(settings.name, where, saved)
+    self._state.window.kinds = self._kinds
     self._lock = locking.Lock(self._state.prefix, where)
     self._buffers = self._met_workers = None
     if settings.accumulates:
@@ -219,6 +220,7 @@ class Window:
     own = micro_batch.MicroBatch(pairs, weight, scale, statistics, loss)
 
     def merged(batches: Sequence[micro_batch.MicroBatch]) -> Run:
+      self._kinds.update(batch.is_weighted for batch in batches)
       for batch in batches:
         self.build(
           batch.variables(), batch.sparse(), batch.statistics, global_step
@@ -273,8 +275,9 @@ class Window:
     if not isinstance(steps, int):
       inputs.append([steps])
 
-    self._kinds.update(batch.is_weighted for batch in batches)
-    kinds = self._kinds if self._may_be_restored() else set()
+    # A stock Saver restores a Session's window without telling us.
+    is_exposed = self._state.saved and tf_compat.in_session_graph()
+    kinds = self._kinds if is_exposed else set()
 
     def add_and_update() -> Tensor:
       is_mixed = None
@@ -289,13 +292,6 @@ class Window:
 
     outcome = self._hold(branching.group(inputs), add_and_update)
     return self._lock.release_run(claim, outcome)
-
-  def _may_be_restored(self) -> bool:
-    """Eager calls may mix `weight` and none, so only a restore is suspect."""
-    window = self._state.window
-    return window.saved and (
-      tf_compat.in_session_graph() or window.was_restored
-    )
 
   def _hold(self, ready: Effect, build: Callable[[], Tensor]) -> Tensor:
     return self._lock.hold(ready, self._counters.is_unfinished, build)
