@@ -43,6 +43,7 @@ py_library(
 py_test(
     name = "bert_classifier_test",
     srcs = ["bert_classifier_test.py"],
+    tags = ["whole_program"],
     deps = [
         ":bert_classifier",
         ":bert_testlib",
@@ -146,6 +147,7 @@ py_library(
 py_test(
     name = "image_classifier_test",
     srcs = ["image_classifier_test.py"],
+    tags = ["whole_program"],
     deps = [
         ":image_classifier",
         ":recipe_testlib",
@@ -189,6 +191,7 @@ py_library(
 py_test(
     name = "language_model_test",
     srcs = ["language_model_test.py"],
+    tags = ["whole_program"],
     deps = [
         ":language_model",
         ":recipe_testlib",

@@ -20,6 +20,7 @@ py_test(
     size = "large",
     srcs = ["docs_test.py"],
     data = ["//:manual"],
+    tags = ["whole_program"],
     deps = [
         ":reference",
         "//tensorflow/python/training/experimental:tf_headroom",

@@ -71,6 +71,7 @@ py_library(
         ":norms",
         ":notes",
         ":ordering",
+        ":overrides",
         ":owner",
         ":packing",
         ":pairs",
@@ -390,6 +391,7 @@ py_library(
     deps = [
         ":aliases",
         ":ancestry",
+        ":per_graph",
         ":tf_callers",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
@@ -1158,6 +1160,18 @@ py_test(
 )
 
 py_library(
+    name = "overrides",
+    srcs = ["_src/optimizers/overrides.py"],
+    deps = [
+        ":afterwork",
+        ":aliases",
+        ":ancestry",
+        ":gradient_ops",
+        ":tf_compat",
+    ],
+)
+
+py_library(
     name = "owner",
     srcs = ["_src/window/owner.py"],
     deps = [
@@ -1355,7 +1369,7 @@ py_test(
     srcs = ["_src/recompute/recomputation_test.py"],
     deps = [
         ":recomputation",
-        ":traces",
+        ":report",
         ":training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -1529,6 +1543,7 @@ py_library(
         ":aliases",
         ":tf_compat",
         ":tf_restores",
+        ":unweighted",
         ":warn",
         "//tensorflow:tensorflow_py",
         "@absl_py//absl/logging",
@@ -1593,9 +1608,9 @@ py_library(
     name = "scaling",
     srcs = ["_src/optimizers/scaling.py"],
     deps = [
-        ":afterwork",
         ":aliases",
         ":gradient_ops",
+        ":overrides",
         ":tf_compat",
         ":warn",
         "//tensorflow:tensorflow_py",
@@ -1879,6 +1894,7 @@ py_test(
     deps = [
         ":accumulating_optimizer",
         ":batch_norm",
+        ":master_weights",
         ":microbatch",
         ":precision_config",
         ":training_testlib",
