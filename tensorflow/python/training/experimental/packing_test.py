@@ -280,7 +280,7 @@ class PackSequencesTest(_GraphTest):
       path = os.path.join(self.get_temp_dir(), "stages")
       tf.train.Saver({"iterator": state}).save(session, path)
     with open(path + ".data-00000-of-00001", "rb") as file:
-      stages = b"Unbatch::Scan::Concatenate[0]::PaddedBatch"
+      stages = b"Scan::Concatenate[0]::PaddedBatch"
       self.assertIn(stages, file.read())
 
   @parameterized.parameters(

@@ -31,7 +31,8 @@ _SUMS = ("Add", "AddN", "AddV2", "Sub")
 
 
 def is_backward(op: Operation) -> bool:
-  scope = op.graph.get_name_scope()  # The user's may be named `gradients`.
+  # The user's scope may be named `gradients` too.
+  scope = op.graph.get_name_scope() or ""
   own = op.name[len(scope) :] if op.name.startswith(scope + "/") else op.name
   return bool(_BACKWARD.search(own))
 
