@@ -12,7 +12,7 @@ print(hashlib.sha256(str([n for n in names if "-info" in n]).encode()).hexdigest
 """
 
 def _impl(ctx):
-    venv = ctx.workspace_root.get_child(".venv")
+    venv = ctx.workspace_root.get_child(ctx.os.environ.get("TF_HEADROOM_VENV", ".venv"))
 
     # Notices a .venv that comes, goes or is made anew.
     ctx.watch(venv.get_child("pins.txt"))
@@ -30,6 +30,6 @@ def _impl(ctx):
 
 host_python = repository_rule(
     implementation = _impl,
-    environ = ["PYTHON_BIN_PATH", "PATH"],
+    environ = ["PYTHON_BIN_PATH", "TF_HEADROOM_VENV", "PATH"],
     local = True,
 )

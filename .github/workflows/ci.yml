@@ -18,8 +18,13 @@ jobs:
         command:
           - tools/test --tf newest
           - tools/test --tf 2.15
+          - tools/test --tf 2.11 --config=core
+          - tools/test --tf 2.10 --config=core
+          - tools/test --tf 2.8 --config=core
+          - tools/test --tf 2.3 --config=core
           - tools/test --tf 1.15
           - tools/test --clients
+          - tools/test --placer
           - tools/lint
     steps:
       - uses: actions/checkout@v4

@@ -78,9 +78,11 @@ py_library(
         ":passes",
         ":peak_memory",
         ":per_graph",
+        ":placement",
         ":plan",
         ":precision_config",
         ":purposes",
+        ":readback",
         ":recomputation",
         ":recompute",
         ":recomputing_optimizer",
@@ -228,8 +230,11 @@ py_library(
     deps = [
         ":aliases",
         ":branching",
+        ":fills",
         ":gradient_ops",
+        ":placement",
         ":replicas",
+        ":tf_compat",
         ":totals",
         "//tensorflow:tensorflow_py",
     ],
@@ -286,6 +291,7 @@ py_library(
     deps = [
         ":aliases",
         ":branching",
+        ":placement",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
     ],
@@ -346,6 +352,7 @@ py_library(
     deps = [
         ":aliases",
         ":branching",
+        ":placement",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
     ],
@@ -357,6 +364,7 @@ py_library(
     deps = [
         ":aliases",
         ":functional_if",
+        ":placement",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
     ],
@@ -373,6 +381,7 @@ py_library(
         ":layout",
         ":micro_batch",
         ":ordering",
+        ":readback",
         ":replicas",
         ":restoring",
         ":state",
@@ -382,6 +391,7 @@ py_library(
         ":unweighted",
         ":weighting",
         "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
     ],
 )
 
@@ -516,6 +526,7 @@ py_library(
         ":finiteness",
         ":gradient_ops",
         ":notes",
+        ":placement",
         ":restoring",
         ":settings",
         ":state",
@@ -641,6 +652,7 @@ py_library(
         ":aliases",
         ":branching",
         ":gradient_ops",
+        ":placement",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -664,6 +676,7 @@ py_library(
     srcs = ["_src/graph/functional_if.py"],
     deps = [
         ":aliases",
+        ":placement",
         ":tf_compat",
         ":tf_restores",
         "//tensorflow:tensorflow_py",
@@ -697,10 +710,21 @@ py_library(
 )
 
 py_library(
+    name = "gpu_testlib",
+    srcs = ["_src/testing/gpu_testlib.py"],
+    deps = [
+        ":cluster_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
     name = "gradient_ops",
     srcs = ["_src/gradients/gradient_ops.py"],
     deps = [
         ":aliases",
+        ":placement",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -835,7 +859,7 @@ py_library(
     deps = [
         ":aliases",
         ":branching",
-        ":replicas",
+        ":placement",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
     ],
@@ -1001,6 +1025,7 @@ py_library(
         ":layer_statistics",
         ":layout",
         ":pairs",
+        ":placement",
         ":tf_compat",
         ":totals",
         ":weighting",
@@ -1124,6 +1149,7 @@ py_library(
         ":aliases",
         ":gradient_ops",
         ":ordering",
+        ":placement",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
     ],
@@ -1280,6 +1306,28 @@ py_library(
 )
 
 py_library(
+    name = "placement",
+    srcs = ["_src/graph/placement.py"],
+    deps = [
+        ":aliases",
+        ":tf_compat",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_test(
+    name = "placement_test",
+    srcs = ["integration/placement_test.py"],
+    deps = [
+        ":gpu_testlib",
+        ":headroom",
+        ":training_testlib",
+        "//tensorflow:tensorflow_py",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+py_library(
     name = "plan",
     srcs = ["_src/recompute/plan.py"],
     deps = [
@@ -1342,6 +1390,20 @@ py_library(
         ":residents",
         ":tf_compat",
         ":traces",
+    ],
+)
+
+py_library(
+    name = "readback",
+    srcs = ["_src/window/readback.py"],
+    deps = [
+        ":aliases",
+        ":branching",
+        ":placement",
+        ":settings",
+        ":tf_compat",
+        ":weighting",
+        "//tensorflow:tensorflow_py",
     ],
 )
 
@@ -1479,6 +1541,7 @@ py_library(
         ":aliases",
         ":branching",
         ":gradient_ops",
+        ":placement",
         ":sparse_reduce",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
@@ -1711,6 +1774,7 @@ py_library(
         ":branching",
         ":gradient_ops",
         ":ordering",
+        ":placement",
     ],
 )
 
@@ -1802,6 +1866,7 @@ py_library(
         ":branching",
         ":fills",
         ":gradient_ops",
+        ":placement",
         ":restoring",
         ":state",
         ":tf_compat",
@@ -1986,6 +2051,7 @@ py_library(
         ":ancestry",
         ":assertions",
         ":gradient_ops",
+        ":placement",
         ":warn",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -2019,11 +2085,13 @@ py_library(
         ":collected",
         ":counters",
         ":dynamic_embedding",
+        ":functional_if",
         ":global_step",
         ":layer_statistics",
         ":layout",
         ":locking",
         ":micro_batch",
+        ":readback",
         ":replicas",
         ":scaling",
         ":settings",

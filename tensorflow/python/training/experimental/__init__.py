@@ -1,13 +1,22 @@
 """Large-batch training in little memory, for TensorFlow graph mode."""
 
 import importlib.util
+import sys
 
-# A bare folder named `tensorflow`, as in a checkout, has no origin.
-if getattr(importlib.util.find_spec("tensorflow"), "origin", None) is None:
+# Once TensorFlow 1.14 is imported, `find_spec` raises. And a bare folder named
+# `tensorflow`, as in a checkout, has no version.
+_version = None
+if "tensorflow" in sys.modules or importlib.util.find_spec("tensorflow"):
+  _version = getattr(importlib.import_module("tensorflow"), "__version__", None)
+if _version is None:
   raise ImportError(
     "tf-headroom needs TensorFlow 1.15.5 or later. Install your own build, or "
     'one of the extras: "tf-headroom[tensorflow]", '
     '"tf-headroom[tensorflow-cpu]".'
+  )
+if tuple(map(int, _version.split(".")[:2])) < (1, 15):
+  raise ImportError(
+    f"tf-headroom needs TensorFlow 1.15.5 or later, and this is {_version}."
   )
 
 from .headroom import *  # noqa: F403

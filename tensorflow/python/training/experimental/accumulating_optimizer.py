@@ -50,7 +50,8 @@ class AccumulatingOptimizer(owner.Owner, wrapper.Wrapper):
 
   Args:
     opt: The `tf.compat.v1.train.Optimizer` that makes the updates.
-    steps: Micro-batches per window: an int, or a scalar integer tensor.
+    steps: Micro-batches per window: an int, or a scalar integer tensor. With
+      None, only `flush` ends a window.
     loss_scale: None, a number, "dynamic" or a `LossScale`.
     transform: A function from (gradient, variable) pairs to such pairs, or a
       list of them. It sees the whole window's unscaled, finite gradient.

@@ -123,8 +123,9 @@ def batch_normalization(
 def _moments(x: Tensor, axis: int) -> Tuple[Tensor, Tensor, Tensor]:
   """The mean, the variance, and rows of (count, sum, sum of squares)."""
   axes = [i for i in range(x.shape.ndims) if i != axis % x.shape.ndims]
-  sizes = array_ops.gather(array_ops.shape(x, out_type=dtypes.int64), axes)
-  count = math_ops.reduce_prod(sizes)
+  # In float64, since TensorFlow 1.15 cannot multiply these on a GPU in int64.
+  sizes = math_ops.cast(array_ops.shape(x, out_type=dtypes.int64), "float64")
+  count = math_ops.reduce_prod(array_ops.gather(sizes, axes))
   divisor = math_ops.cast(math_ops.maximum(count, 1), x.dtype.base_dtype)
 
   def average(values: Tensor) -> Tensor:
@@ -139,7 +140,7 @@ def _moments(x: Tensor, axis: int) -> Tuple[Tensor, Tensor, Tensor]:
     math_ops.cast(array_ops.reshape(value, [-1]), dtypes.float64)
     for value in (mean, average(centered), variance)
   )
-  totals = math_ops.cast(count, dtypes.float64) * tf_compat.stack(
+  totals = count * tf_compat.stack(
     [
       array_ops.ones_like(shift),
       shift + residue,

@@ -194,14 +194,21 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
     known = smart_cond.smart_constant_value(good)
     result = calls[0]
     result.applied = branching.when(
-      good if known is None else bool(known), apply, large=True
+      good if known is None else bool(known),
+      apply,
+      large=True,
+      asserts=record_drop is not None,
     )
     done = [result.applied, moved]
     if record_drop is not None:
       with branching.following([branching.group(done)]):
         is_stuck = math_ops.logical_not(result.applied) & (policy() >= before)
       with ops.name_scope("drop"):
-        done.append(branching.when(is_stuck, lambda: record_drop(result.pairs)))
+        done.append(
+          branching.when(
+            is_stuck, lambda: record_drop(result.pairs), asserts=True
+          )
+        )
     result.op = branching.group(done, name=name or self.get_name())
     collected.add_train_op(result.op)
     return result

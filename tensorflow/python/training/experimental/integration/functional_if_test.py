@@ -51,7 +51,7 @@ class FormTest(lib.TestCase):
     train_op = opt.minimize(tf.add_n([w * w for w in weights]))
     session = self.enter(lib.start())
     idle, updating = ran(session, train_op), ran(session, train_op)
-    self.assertEqual(idle.count("If"), 2)  # The lock's, and the update.
+    self.assertEqual(idle.count("If"), 1)
     self.assertEqual(updating.count("ResourceApplyAdam"), len(weights))
     self.assertNotIn("Switch", idle + updating)
 

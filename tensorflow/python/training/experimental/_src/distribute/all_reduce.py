@@ -4,13 +4,14 @@ import contextlib
 from typing import Callable, Iterator, List, Optional, Sequence
 
 from tensorflow.python.eager import context
-from tensorflow.python.framework import constant_op, ops
-from tensorflow.python.ops import math_ops, variable_scope
+from tensorflow.python.framework import constant_op, dtypes, ops
+from tensorflow.python.ops import array_ops, math_ops, variable_scope
 
-from ..base.aliases import Effect, Gradient, Tensor, Variable
+from ..base import tf_compat
+from ..base.aliases import Effect, Gradient, IndexedSlices, Tensor, Variable
 from ..gradients import gradient_ops
 from ..gradients.totals import Totals
-from ..graph import branching
+from ..graph import branching, fills, placement
 from . import replicas
 
 # A user's `all_reduce`.
@@ -70,7 +71,7 @@ class Reducer:
     weight = math_ops.cast(summed.weight, summed.gradients[0].dtype)
     totals = summed._replace(weight=weight).flat()
     with _ops_named_under(name):
-      reduced = self._all_reduce(list(totals))
+      reduced = self._all_reduce(_unfoldable(totals))
     if not isinstance(reduced, (list, tuple)) or len(reduced) != len(totals):
       raise ValueError(
         f"`all_reduce` was given a list of {len(totals)} tensors, and must "
@@ -81,10 +82,12 @@ class Reducer:
 
 @contextlib.contextmanager
 def _ops_named_under(name: str) -> Iterator[None]:
-  """A name scope that the names of variables, which are stored, leave out.
+  """A name scope at the top, which the stored names of variables leave out.
 
-  Horovod pairs reductions by their ops' names, and in each branch of control
-  flow v2 names start anew, so it could add up two optimizers' gradients.
+  Horovod pairs reductions by the names of their ops and inputs. Those must not
+  hold the number of a `cond`, of which one process may have built more. And in
+  each branch of control flow v2 names start anew, so without `name` it could
+  add up two optimizers' gradients.
   """
   if context.executing_eagerly():
     yield
@@ -98,9 +101,35 @@ def _ops_named_under(name: str) -> Iterator[None]:
     with ops.get_default_graph().name_scope(here or None):
       return create(**kwargs)
 
-  with ops.get_default_graph().name_scope(name + "/all_reduce") as scope:
+  graph = ops.get_default_graph()
+  with graph.name_scope(None), graph.name_scope(name + "/all_reduce") as scope:
     with variable_scope.variable_creator_scope_v1(create_outside):
       yield
+
+
+def _unfoldable(totals: Sequence[Gradient]) -> List[Gradient]:
+  """The totals under new names, and not constant; none is copied.
+
+  Horovod's ops are not marked stateful. Grappler runs one whose input is
+  constant while it optimises, which it does anew for each set of fetches.
+  """
+  if context.executing_eagerly() or tf_compat.in_xla_function():
+    return list(totals)
+  with placement.on_host():
+    zero = math_ops.cast(fills.unknown_zero(), dtypes.int32)
+
+  def hidden(x: Tensor) -> Tensor:
+    with placement.beside(x):
+      result = array_ops.reshape(x, array_ops.shape(x) + zero, name="total")
+    result.set_shape(x.shape)
+    return result
+
+  return [
+    IndexedSlices(hidden(g.values), hidden(g.indices), g.dense_shape)
+    if gradient_ops.is_sparse(g)
+    else hidden(g)
+    for g in totals
+  ]
 
 
 def _like(reduced: Gradient, local: Gradient) -> Gradient:

@@ -17,12 +17,19 @@ from typing import (
 from tensorflow.python.distribute import reduce_util
 from tensorflow.python.framework import device as device_lib
 from tensorflow.python.framework import ops
-from tensorflow.python.ops import array_ops, control_flow_ops
+from tensorflow.python.ops import array_ops
 
 from ..base import tf_compat
-from ..base.aliases import DType, Effect, Gradient, IndexedSlices, Operation
+from ..base.aliases import (
+  DType,
+  Effect,
+  Gradient,
+  IndexedSlices,
+  Operation,
+  Tensor,
+)
 from ..gradients import gradient_ops
-from ..graph import branching
+from ..graph import branching, placement
 from . import sparse_reduce
 
 T = TypeVar("T")
@@ -102,7 +109,7 @@ class Replicas:
       self.devices = list(self.strategy.extended.worker_devices)
       self.count = self.strategy.num_replicas_in_sync
     elif tf_compat.outer_graph() is not None:
-      here = control_flow_ops.no_op(name="worker").device
+      here = placement.here()
       hosts = {_host(device) for device in variable_devices}
       self.uses_servers = bool(hosts - {_host(""), _host(here)})
       if self.uses_servers:
@@ -163,10 +170,24 @@ class Replicas:
         gradient_ops.map_values(array_ops.identity, g) for g in held[i]
       ]
     )
+    # To all devices: for just one, a strategy leaves its own all-reduce unused.
     reduced = tf_compat.distribute.get_strategy().extended.batch_reduce_to(
-      _SUM, [(value, self.devices[0]) for value in each]
+      _SUM, [(value, value) for value in each]
     )
-    return list(map(self._first, reduced))
+    return list(map(self._first_of_all, reduced))
+
+  def _first_of_all(self, reduced: object) -> Gradient:
+    """The first device's result. A collective hangs unless all of them run."""
+    strategy = tf_compat.distribute.get_strategy()
+    first, *others = strategy.experimental_local_results(reduced)
+    if not (others and tf_compat.is_symbolic(gradient_ops.values(first))):
+      return first
+    sources = [_source(x) for other in others for x in _tensors(other)]
+    with self.on(0), branching.following(sources):
+      parts = list(map(array_ops.identity, _tensors(first)))
+    if gradient_ops.is_sparse(first):
+      return IndexedSlices(*parts, first.dense_shape)
+    return parts[0]
 
   def apply_once(self, apply: Callable[[], Effect]) -> Operation:
     """Runs an `apply_gradients` whose gradients are summed already.
@@ -205,6 +226,21 @@ class Replicas:
   def _first(self, value: object) -> Gradient:
     strategy = tf_compat.distribute.get_strategy()
     return strategy.experimental_local_results(value)[0]
+
+
+def _tensors(gradient: Gradient) -> List[Tensor]:
+  if gradient_ops.is_sparse(gradient):
+    return [gradient.values, gradient.indices]
+  return [gradient]
+
+
+def _source(tensor: Tensor) -> Tensor:
+  """What `tensor` is a mere copy of, so that the copy need not be made."""
+  op = tensor.op
+  while op.type == "Identity" and op.inputs[0].op.type != "Switch":
+    tensor = op.inputs[0]
+    op = tensor.op
+  return tensor
 
 
 def _host(device: str) -> Any:

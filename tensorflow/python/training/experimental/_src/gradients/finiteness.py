@@ -8,7 +8,7 @@ from tensorflow.python.ops import array_ops, math_ops
 
 from ..base import tf_compat
 from ..base.aliases import Gradient, Tensor
-from ..graph import branching
+from ..graph import branching, placement
 from . import gradient_ops
 
 # Below this many numbers, an op's fixed cost outweighs its work.
@@ -34,20 +34,22 @@ def faults(gradients: Sequence[Gradient]) -> Tensor:
   places = _groups(values)
   groups = [[values[i] for i in group] for group in places]
   axes = gradient_ops.AllAxes()
-  totals = [
-    math_ops.cast(math_ops.reduce_sum(x, axes.of(x)), dtypes.float32)
-    for x in map(math_ops.add_n, groups)
-  ]
+
+  def total(group: List[Tensor]) -> Tensor:
+    with placement.beside(group[0]):
+      x = math_ops.add_n(group)
+      return math_ops.cast(math_ops.reduce_sum(x, axes.of(x)), dtypes.float32)
+
+  totals = list(map(total, groups))
 
   def look_at_each() -> Tensor:
     shared = [i for i, group in enumerate(groups) if len(group) > 1]
     alone = [i for i, group in enumerate(groups) if len(group) == 1]
     finite = [_each_finite(groups[i]) for i in shared]
     if alone:
-      tested = [math_ops.is_finite(groups[i][0]) for i in alone]
       inner = gradient_ops.AllAxes()  # A branch cannot see an outer constant.
       finite.append(
-        tf_compat.stack([math_ops.reduce_all(x, inner.of(x)) for x in tested])
+        tf_compat.stack([_is_finite(groups[i][0], inner) for i in alone])
       )
     order = np.argsort(np.concatenate([places[i] for i in shared + alone]))
     return ~array_ops.gather(array_ops.concat(finite, 0), order)
@@ -79,8 +81,16 @@ def _groups(values: Sequence[Tensor]) -> List[List[int]]:
 
 def _each_finite(group: List[Tensor]) -> Tensor:
   """A bool vector with an entry for each tensor of one shape."""
-  finite = math_ops.is_finite(tf_compat.stack(group))
-  return math_ops.reduce_all(finite, math_ops.range(1, array_ops.rank(finite)))
+  with placement.beside(group[0]):
+    finite = math_ops.is_finite(tf_compat.stack(group))
+    axes = math_ops.range(1, array_ops.rank(finite))
+    return math_ops.reduce_all(finite, axes)
+
+
+def _is_finite(x: Tensor, axes: gradient_ops.AllAxes) -> Tensor:
+  with placement.beside(x):
+    finite = math_ops.is_finite(x)
+    return math_ops.reduce_all(finite, axes.of(finite))
 
 
 def all_finite(gradients: Sequence[Optional[Gradient]]) -> Tensor:
@@ -88,9 +98,8 @@ def all_finite(gradients: Sequence[Optional[Gradient]]) -> Tensor:
   present = [g for g in gradients if g is not None]
   if not present:
     return constant_op.constant(True)
-  return math_ops.reduce_all(
-    [math_ops.reduce_all(math_ops.is_finite(_testable(g))) for g in present]
-  )
+  axes = gradient_ops.AllAxes()
+  return math_ops.reduce_all([_is_finite(_testable(g), axes) for g in present])
 
 
 def _testable(gradient: Gradient) -> Tensor:

@@ -8,6 +8,7 @@ from tensorflow.python.ops import array_ops, gen_math_ops, math_ops
 
 from ..base import tf_compat
 from ..base.aliases import DType, Gradient, IndexedSlices, Tensor
+from ..graph import placement
 
 if TYPE_CHECKING:
   from typing_extensions import TypeIs
@@ -26,14 +27,13 @@ def values(gradient: Gradient) -> Tensor:
 
 
 def map_values(fn: Callable[[Tensor], Tensor], gradient: G) -> G:
-  """Applies `fn` to a gradient's numbers; None stays None."""
-  result: Any = gradient
+  """Applies `fn` to a gradient's numbers, where they are; None stays None."""
+  if gradient is None:
+    return gradient
+  with placement.beside(values(gradient)):
+    result: Any = fn(values(gradient))
   if is_sparse(gradient):
-    result = IndexedSlices(
-      fn(result.values), result.indices, result.dense_shape
-    )
-  elif gradient is not None:
-    result = fn(result)
+    result = IndexedSlices(result, gradient.indices, gradient.dense_shape)
   return result
 
 
@@ -87,21 +87,23 @@ def _widened(x: Tensor) -> Tensor:
 def add(a: Gradient, b: Gradient) -> Gradient:
   """The sum of two gradients, widened, and sparse if both are."""
   a, b = widen(a), widen(b)
-  if is_sparse(a) and is_sparse(b):
-    return IndexedSlices(
-      array_ops.concat([a.values, b.values], 0),
-      array_ops.concat([a.indices, b.indices], 0),
-      a.dense_shape,
-    )
-  return ops.convert_to_tensor(a) + ops.convert_to_tensor(b)
+  with placement.beside(values(a)):
+    if is_sparse(a) and is_sparse(b):
+      return IndexedSlices(
+        array_ops.concat([a.values, b.values], 0),
+        array_ops.concat([a.indices, b.indices], 0),
+        a.dense_shape,
+      )
+    return ops.convert_to_tensor(a) + ops.convert_to_tensor(b)
 
 
 def merge_rows(gradient: Gradient) -> Gradient:
   """Adds up the duplicate rows of a sparse gradient; a dense one is kept."""
   if not is_sparse(gradient):
     return gradient
-  ids, positions = array_ops.unique(gradient.indices)
-  rows = math_ops.unsorted_segment_sum(
-    gradient.values, positions, array_ops.size(ids)
-  )
+  with placement.beside(gradient.values):
+    ids, positions = array_ops.unique(gradient.indices)
+    rows = math_ops.unsorted_segment_sum(
+      gradient.values, positions, array_ops.size(ids)
+    )
   return IndexedSlices(rows, ids, gradient.dense_shape)

@@ -10,7 +10,7 @@ from tensorflow.python.ops import array_ops, math_ops, nn_ops
 
 from ..base import tf_compat
 from ..base.aliases import Number, Tensor
-from ..graph import ordering
+from ..graph import ordering, placement
 from . import gradient_ops
 
 Axes = Optional[Sequence[int]]
@@ -28,20 +28,21 @@ def factors(parts: Sequence[Tensor], axes: Axes) -> Tuple[Tensor, Tensor]:
 
   def peak_of(i: int) -> Tensor:
     over = every_axis.of(parts[i]) if axes is None else axes
-    return math_ops.reduce_max(math_ops.abs(parts[i]), over, axes is not None)
+    with placement.beside(parts[i]):
+      return math_ops.reduce_max(math_ops.abs(parts[i]), over, axes is not None)
 
   # The floor serves parts that are empty or all zero.
   floor = gradient_ops.tiny(parts[0].dtype)
   peak = math_ops.maximum(_largest(ordering.in_groups(parts, peak_of)), floor)
-  if axes is None:
-    halves = ordering.in_groups(
-      parts, lambda i: nn_ops.l2_loss(parts[i] / peak)
-    )
-    return peak, math_ops.sqrt(2 * math_ops.add_n(halves))
-  sums = [
-    math_ops.reduce_sum(math_ops.square(x / peak), axes, True) for x in parts
-  ]
-  return peak, math_ops.sqrt(math_ops.add_n(sums))
+
+  def squares_of(i: int) -> Tensor:
+    with placement.beside(parts[i]):
+      if axes is None:
+        return nn_ops.l2_loss(parts[i] / peak)  # Half of their sum.
+      return math_ops.reduce_sum(math_ops.square(parts[i] / peak), axes, True)
+
+  total = math_ops.add_n(ordering.in_groups(parts, squares_of))
+  return peak, math_ops.sqrt(2 * total if axes is None else total)
 
 
 def limit(parts: Sequence[Tensor], bound: Number, axes: Axes) -> List[Tensor]:
@@ -55,7 +56,9 @@ def limit(parts: Sequence[Tensor], bound: Number, axes: Axes) -> List[Tensor]:
   # Two steps, because bound / (peak * root) can underflow.
   divisor = array_ops.where_v2(too_long, peak, one)
   factor = array_ops.where_v2(too_long, bound / root, one)
-  return [x / divisor * factor for x in parts]
+  return [
+    gradient_ops.map_values(lambda x: x / divisor * factor, p) for p in parts
+  ]
 
 
 def _largest(tensors: Sequence[Tensor]) -> Tensor:

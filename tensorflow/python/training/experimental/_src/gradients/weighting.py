@@ -15,15 +15,16 @@ from ..base.aliases import (
   TensorLike,
   Variable,
 )
-from ..graph import ancestry, assertions
+from ..graph import ancestry, assertions, placement
 from . import gradient_ops
 
 G = TypeVar("G", bound=Gradient)
 _WEIGHT = "`weight` must be a finite scalar of at least 0"
+WEIGHT_RULE = assertions.Rule(lambda x: (x >= 0) & (x < np.inf), _WEIGHT)
 
 
-def checked_weight(given: TensorLike) -> Tensor:
-  """`weight` as a float64 scalar, which fails a run in which it is bad."""
+def as_weight(given: TensorLike) -> Tensor:
+  """`weight` as a float64 scalar, checked as far as it is known now."""
   if not tensor_util.is_tensor(given):
     array = np.asarray(given)
     if array.dtype.kind not in "iuf":
@@ -36,12 +37,18 @@ def checked_weight(given: TensorLike) -> Tensor:
   known = tensor_util.constant_value(weight)
   if known is not None and not 0 <= float(known) < np.inf:
     raise ValueError(f"{_WEIGHT}, got {known}.")
-  weight = math_ops.cast(weight, dtypes.float64)
-  if known is not None:
-    return weight
-  return assertions.checked_scalar(
-    weight, (weight >= 0) & (weight < np.inf), _WEIGHT
-  )
+  return WEIGHT_RULE.as_scalar(math_ops.cast(weight, dtypes.float64))
+
+
+def is_known(weight: Tensor) -> bool:
+  """Whether `as_weight` has seen its value, so that no run need check it."""
+  return tensor_util.constant_value(weight) is not None
+
+
+def checked_weight(given: TensorLike) -> Tensor:
+  """`as_weight`, which also fails a run in which it is bad."""
+  weight = as_weight(given)
+  return weight if is_known(weight) else WEIGHT_RULE.checked(weight)
 
 
 def warn_if_trained(
@@ -61,9 +68,14 @@ class Weighting:
   """How much one micro-batch counts: its `weight` over its loss `scale`."""
 
   def __init__(
-    self, weight: Optional[Tensor] = None, scale: Optional[Tensor] = None
+    self,
+    weight: Optional[Tensor] = None,
+    scale: Optional[Tensor] = None,
+    counted: Optional[Tensor] = None,
   ) -> None:
+    """`counted` is the weight's `is_counted` as int32, if the host has that."""
     self.weight = weight
+    self._counted = counted
     self._scale = scale
     self.is_plain = weight is None and scale is None
     self._factors: Dict[Tuple[DType, int], Tensor] = {}
@@ -96,10 +108,15 @@ class Weighting:
     if self.weight is None:
       return gradient_ops.map_values(lambda x: x * factor, gradient)
     if not gradient_ops.is_sparse(gradient):
-      return math_ops.mul_no_nan(gradient, factor)
-    kept = array_ops.size(gradient.indices)
-    kept *= is_counted(self.weight, dtypes.int32)
-    rows, ids = gradient.values[:kept] * factor, gradient.indices[:kept]
+      return gradient_ops.map_values(
+        lambda x: math_ops.mul_no_nan(x, factor), gradient
+      )
+    counted = self._counted
+    if counted is None:
+      counted = is_counted(self.weight, dtypes.int32)
+    with placement.beside(gradient.values):
+      kept = array_ops.size(gradient.indices) * counted
+      rows, ids = gradient.values[:kept] * factor, gradient.indices[:kept]
     return cast(G, IndexedSlices(rows, ids, gradient.dense_shape))
 
 

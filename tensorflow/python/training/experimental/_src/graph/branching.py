@@ -22,7 +22,7 @@ from tensorflow.python.util import nest
 
 from ..base import tf_compat
 from ..base.aliases import Effect, Effects, Operation, Tensor, TensorLike
-from . import functional_if
+from . import functional_if, placement
 
 T = TypeVar("T")
 
@@ -49,14 +49,16 @@ def cond(
   true_fn: Callable[[], Tensor],
   false_fn: Callable[[], Tensor],
   large: bool = False,
+  asserts: bool = False,
 ) -> Tensor:
   """`tf.cond` for branches that return one tensor and may write variables.
 
-  `large` says that a branch uses a tensor or more for each variable.
+  `large` says that a branch uses a tensor or more for each variable, and
+  `asserts` that it may have ops which only a CPU can run.
   """
   if context.executing_eagerly() or isinstance(predicate, bool):
     return true_fn() if predicate else false_fn()
-  if functional_if.can_stand_here():
+  if not asserts and functional_if.can_stand_here():
     return functional_if.cond(predicate, true_fn, false_fn)
   if ops.get_default_graph().building_function:
     return tf_compat.cond(predicate, true_fn, false_fn)
@@ -64,7 +66,7 @@ def cond(
   def branch(fn: Callable[[], Tensor]) -> Tensor:
     if not large or tf_compat.in_xla_function():
       return fn()
-    with tf_compat.without_switches(control_flow_ops.no_op().device):
+    with tf_compat.without_switches(placement.here()):
       return fn()
 
   with tf_compat.control_flow_v1():
@@ -77,6 +79,7 @@ def when(
   predicate: Union[bool, Tensor],
   make_op: Callable[[], Effect],
   large: bool = False,
+  asserts: bool = False,
 ) -> Tensor:
   """Runs `make_op()` if `predicate` holds; the result tells whether it did."""
   return cond(
@@ -84,6 +87,7 @@ def when(
     lambda: after([make_op()]),
     lambda: constant_op.constant(False),
     large,
+    asserts,
   )
 
 

@@ -22,6 +22,14 @@ from ..base.aliases import DType, Tensor, TensorShape, Variable
 from . import ordering
 
 
+def unknown_zero() -> Tensor:
+  """A float32 0 that Grappler cannot fold."""
+  # With its own seeds, so that it takes none from the program's sequence.
+  scalar = np.zeros(0, np.int32)
+  draw = gen_random_ops.random_uniform(scalar, dtypes.float32, 1, 1)
+  return math_ops.floor(draw)
+
+
 class Filler:
   """Makes such tensors, for ops that all stand in one place."""
 
@@ -34,10 +42,7 @@ class Filler:
     if not (is_kept and ordering.is_large(shape, dtype)):
       return constant_op.constant(value, dtype, shape)
     if self._zero is None:
-      # With its own seeds, so that it takes none from the program's sequence.
-      scalar = np.zeros(0, np.int32)
-      draw = gen_random_ops.random_uniform(scalar, dtypes.float32, 1, 1)
-      self._zero = math_ops.floor(draw)
+      self._zero = unknown_zero()
     zero = math_ops.cast(self._zero, dtype)
     return array_ops.fill(shape.as_list(), zero + value if value else zero)
 

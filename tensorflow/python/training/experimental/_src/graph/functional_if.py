@@ -11,6 +11,7 @@ ops, so the branch would train another copy of the model.
 from typing import Any, Callable
 import weakref
 
+from tensorflow.python.eager import context
 from tensorflow.python.framework import config, ops
 from tensorflow.python.ops import (
   control_flow_util,
@@ -19,6 +20,7 @@ from tensorflow.python.ops import (
 
 from ..base import tf_compat, tf_restores
 from ..base.aliases import Graph, Tensor
+from . import placement
 
 _PLAIN = (resource_variable_ops.ResourceVariable, tf_restores.ListedVariable)
 # The graphs of the branches that were built here.
@@ -32,9 +34,11 @@ def can_stand_here() -> bool:
 
   It runs on one device and cannot write reference variables. TensorFlow has
   been seen to drop one from a lowered `cond`, so it nests only in its own kind.
+  A graph that names no device may yet be run on another machine's GPU, so its
+  branches must hold no strings.
   """
   graph = ops.get_default_graph()
-  if graph.building_function:
+  if context.executing_eagerly() or graph.building_function:
     return graph in _branches
   kinds = {device.device_type for device in config.list_physical_devices()}
   return (
@@ -42,6 +46,7 @@ def can_stand_here() -> bool:
     and tf_compat.resource_variables_enabled()
     and tf_compat.control_flow_scope() is None
     and kinds <= {"CPU", "XLA_CPU"}
+    and not placement.is_accelerator(placement.here())
     and _variables_suit(graph)
   )
 
@@ -65,14 +70,17 @@ def cond(
 
 
 def _variables_suit(graph: Graph) -> bool:
-  """Whether all are plain resource variables on one device of this process."""
+  """Whether all are plain resource variables on one CPU of this process."""
   known = tf_compat.all_variables()
   count, suit = _verdicts.get(graph, (0, True))
   if count != len(known):  # Not for each `cond`, as each sparse sum builds one.
     suit = (
       all(type(v) in _PLAIN for v in known)
       and len({v.device for v in known}) <= 1
-      and not any("/job:" in v.device for v in known)
+      and not any(
+        "/job:" in v.device or placement.is_accelerator(v.device)
+        for v in known[:1]
+      )
     )
     _verdicts[graph] = len(known), suit
   return suit

@@ -8,7 +8,7 @@ from tensorflow.python.util import nest
 
 from ..base import tf_compat
 from ..base.aliases import Nest, Tensor, TensorLike
-from ..graph import branching
+from ..graph import branching, placement
 
 _DISAGREE = "The tensors of `batch` must share their first dimension, got"
 
@@ -33,8 +33,9 @@ class Batch:
     size: Any = known[0]
     if None in known:
       sizes = tf_compat.stack([array_ops.shape(t)[0] for t in self._tensors])
-      agree = math_ops.reduce_all(math_ops.equal(sizes, sizes[0]))
-      check = tf_compat.assert_op(agree, [_DISAGREE, sizes], summarize=20)
+      with placement.on_host():
+        agree = math_ops.reduce_all(math_ops.equal(sizes, sizes[0]))
+        check = tf_compat.assert_op(agree, [_DISAGREE, sizes], summarize=20)
       size = branching.after([check], sizes[0])
     elif size <= micro_size or size % micro_size == 0:
       self._static_size = min(size, micro_size)

@@ -2,7 +2,9 @@
 
 from typing import Callable, List, Optional, Sequence, TypeVar, Union
 
+import numpy as np
 from tensorflow.python.framework import dtypes, tensor_shape
+from tensorflow.python.ops import array_ops
 
 from ..base import tf_compat
 from ..base.aliases import Effect, Tensor, Variable
@@ -14,6 +16,7 @@ from . import (
   dynamic_embedding,
   layout,
   micro_batch,
+  readback,
   restoring,
   state,
   sums,
@@ -53,17 +56,30 @@ class Buffers:
       store, None, "weight", scalar, dtypes.float64, summed.home()
     )
 
+  def rows_used(self) -> List[List[Tensor]]:
+    """For each local replica, how many rows each sparse sum holds."""
+    sparse = [s for s in self._gradients if isinstance(s, sums.SparseSum)]
+    return self._on_each(lambda i: [total.used(i) for total in sparse])
+
   def add(
-    self, batches: Sequence[micro_batch.MicroBatch]
+    self, batches: Sequence[micro_batch.MicroBatch], known: readback.Readback
   ) -> List[List[Effect]]:
     """The ops that add each local replica's micro-batch."""
 
     def add(i: int) -> List[Effect]:
-      terms = batches[i].terms(self._unit)
+      weight, used = batches[i].weight, iter(known.used[i])
+      if weight is not None and known.admitted is not None:
+        weight = array_ops.where_v2(known.admitted, weight, np.float64(0))
+      terms = batches[i].terms(self._unit, weight, known.counted[i])
       gradients = zip(self._gradients, terms.values.gradients)
       statistics = zip(self._statistics, terms.values.statistics)
       return [
-        *(total.add(i, g, terms.of_gradients) for total, g in gradients),
+        *(
+          total.add(i, g, terms.of_gradients, next(used))
+          if isinstance(total, sums.SparseSum)
+          else total.add(i, g, terms.of_gradients)
+          for total, g in gradients
+        ),
         *(total.add(i, s, terms.of_statistics) for total, s in statistics),
         self._weight.add(i, terms.values.weight, weighting.Weighting()),
       ]

@@ -9,7 +9,7 @@ from tensorflow.python.ops import array_ops, math_ops
 from ..base import notes, tf_compat
 from ..base.aliases import Effect, Effects, Gradient, Policy, Tensor, Variable
 from ..gradients import finiteness, gradient_ops
-from ..graph import branching
+from ..graph import branching, placement
 from . import restoring, state, status
 from . import settings as settings_lib
 
@@ -51,6 +51,11 @@ class Counters:
     if loss_scale is not None:
       restoring.allow_absent(tf_compat.scale_weights(loss_scale))
 
+  @property
+  def device(self) -> str:
+    """Where the count of the open window is."""
+    return self._micro_step.device
+
   def micro_step(self) -> Tensor:
     if self._micro_step is None:
       return array_ops.zeros([], dtypes.int64)
@@ -64,10 +69,14 @@ class Counters:
       loss_scale=array_ops.identity(self._scale() if self._scale else 1.0),
     )
 
-  def begin_micro_step(self, spoils: Optional[Tensor] = None) -> Effect:
+  def begin_micro_step(
+    self, admitted: Optional[Tensor], spoils: Optional[Tensor]
+  ) -> Effect:
     """If `spoils` holds, the window counts as one that failed halfway."""
-    extra = 0 if spoils is None else math_ops.cast(spoils, dtypes.int64)
-    return _add(self._begun, 1 + extra)
+    amount = 1 if spoils is None else 1 + math_ops.cast(spoils, dtypes.int64)
+    if admitted is not None:
+      amount *= math_ops.cast(admitted, dtypes.int64)
+    return _add(self._begun, amount)
 
   def is_unfinished(self) -> Tensor:
     """Whether an earlier run has begun, and failed or is still running."""
@@ -85,10 +94,8 @@ class Counters:
     with branching.following([weight]):
       return branching.after([_add(self._begun, 1)], weight)
 
-  def count_micro_step(self) -> Tensor:
-    """Counts a micro-batch, and returns how many the window then holds."""
-    with branching.following([_add(self._micro_step, 1)]):
-      return self.micro_step()
+  def count_micro_step(self) -> Effect:
+    return _add(self._micro_step, 1)
 
   def move_scale(
     self, occupied: Tensor, finite: Tensor, gradients: Sequence[Gradient]
@@ -126,37 +133,39 @@ class Counters:
     with branching.following([branching.group(sums_cleared)]):
       return branching.group([x.assign(0, read_value=False) for x in counts])
 
-  def record_drop(self, steps: Union[int, Tensor]) -> Effect:
+  def record_drop(self, steps: settings_lib.Steps) -> Effect:
     """Counts a micro-batch that never came, and fails the run at the limit."""
     if self._max_skips is None or tf_compat.in_xla_function():
       return None
     with branching.following([_add(self._in_a_row, 1)]):
       dropped = self._in_a_row.read_value()
-    return tf_compat.assert_op(
-      dropped < self._max_skips * steps,
-      [_TOO_MANY_DROPS.format(self._max_skips)],
-    )
+    with placement.on_host():
+      return tf_compat.assert_op(
+        dropped < self._max_skips * (1 if steps is None else steps),
+        [_TOO_MANY_DROPS.format(self._max_skips)],
+      )
 
-  def check_skips(
-    self, skipped: Tensor, owners: Sequence[Variable], faults: Tensor
-  ) -> Effect:
-    """An op that fails the run at the limit, naming `owners` with `faults`."""
+  def is_at_limit(self) -> Tensor:
+    """Whether a skip that has just been counted is one too many."""
+    if self._max_skips is None:
+      return constant_op.constant(False)
+    return self._in_a_row.read_value() >= self._max_skips
+
+  def check_skips(self, alarm: Tensor, owners: Sequence[Variable]) -> Effect:
+    """Fails the run if `alarm[0]` holds. The rest says which `owners` to name."""
     if self._max_skips is None or tf_compat.in_xla_function():
       return None  # XLA drops assertions, and compiles no strings.
-
-    def fail() -> Effect:
+    with placement.on_host():
       names = ops.convert_to_tensor([owner.name for owner in owners])
+      at_fault = array_ops.reshape(array_ops.where_v2(alarm[1:]), [-1])
       return tf_compat.assert_op(
-        math_ops.logical_not(skipped),
+        math_ops.logical_not(alarm[0]),
         [
           _TOO_MANY_SKIPS.format(self._max_skips),
-          array_ops.boolean_mask(names, faults),
+          array_ops.gather(names, at_fault),
         ],
         summarize=20,
       )
-
-    at_limit = self._in_a_row.read_value() >= self._max_skips
-    return branching.when(skipped & at_limit, fail)
 
 
 def _add(variable: Variable, amount: Union[int, Tensor]) -> Effect:

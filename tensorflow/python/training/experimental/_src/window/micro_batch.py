@@ -19,7 +19,7 @@ from ..base.aliases import (
 from ..gradients import gradient_ops, weighting
 from ..gradients import pairs as pairs_lib
 from ..gradients.totals import Totals
-from ..graph import branching
+from ..graph import branching, placement
 from . import dynamic_embedding, layer_statistics, layout
 
 
@@ -45,7 +45,7 @@ class MicroBatch:
 
   Attributes:
     statistics: One for each owner.
-    is_weighted: Whether it was given a weight.
+    weight: The one that it was given, which no run has checked; or None.
   """
 
   def __init__(
@@ -57,13 +57,12 @@ class MicroBatch:
     loss: Optional[Tensor],
   ) -> None:
     given = pairs_lib.present(pairs_lib.converted(pairs))
-    self._weight = None if weight is None else weighting.checked_weight(weight)
+    self.weight = None if weight is None else weighting.as_weight(weight)
     self._pairs = _one_per_variable(given)
-    weighting.warn_if_trained(self._weight, self.variables())
+    weighting.warn_if_trained(self.weight, self.variables())
     self._scale = scale
     self._loss = loss
     self.statistics = list(statistics)
-    self.is_weighted = weight is not None
 
   def variables(self) -> List[Variable]:
     """Those that have a gradient, each once."""
@@ -79,13 +78,9 @@ class MicroBatch:
     self._pairs.sort(key=lambda pair: places[id(pair[1])])
     self.statistics.sort(key=lambda each: places[id(each.owner)])
 
-  def after_loss(self, value: Tensor) -> Tensor:
-    """`value`, once the loss has been computed, if that is known."""
-    return value if self._loss is None else branching.after([self._loss], value)
-
   def inputs(self) -> List[Effect]:
     """Tensors that cannot be computed if this micro-batch's input is bad."""
-    found: List[Effect] = [self._weight, *(s.value for s in self.statistics)]
+    found: List[Effect] = [self.weight, *(s.value for s in self.statistics)]
     if self._loss is not None:
       # Not the gradients, so that each is added, and freed, early.
       return [*found, self._loss]
@@ -96,23 +91,34 @@ class MicroBatch:
       ]
     return found
 
-  def terms(self, unit: float) -> Terms:
-    """`unit` is this replica's weight if it was given none."""
-    if self._weight is None:
-      weight = ops.convert_to_tensor(unit, dtypes.float64)
-      counted = None
-    else:
-      weight = self._weight
-      counted = weighting.is_counted(weight, dtypes.float64)
+  def terms(
+    self,
+    unit: float,
+    weight: Optional[Tensor],
+    counted: Optional[Tensor] = None,
+  ) -> Terms:
+    """Its terms at `weight`, or at `unit` if that is None; see `Weighting`."""
+    is_counted = None
+    if weight is not None:
+      is_counted = weighting.is_counted(weight, dtypes.float64)
     return Terms(
       Totals(
         gradients=[gradient for gradient, _ in self._pairs],
         statistics=[each.value for each in self.statistics],
-        weight=weight,
+        weight=ops.convert_to_tensor(
+          unit if weight is None else weight, dtypes.float64
+        ),
       ),
-      of_gradients=weighting.Weighting(self._weight, self._scale),
-      of_statistics=weighting.Weighting(counted),
+      of_gradients=weighting.Weighting(weight, self._scale, counted),
+      of_statistics=weighting.Weighting(is_counted),
     )
+
+  def alone(self, unit: float) -> Totals:
+    """The totals of a window that holds only this, if its input is good."""
+    weight = self.weight
+    checked = None if weight is None else weighting.checked_weight(weight)
+    totals = self.terms(unit, checked).weighed()
+    return totals._replace(weight=branching.after([self._loss], totals.weight))
 
 
 def _one_per_variable(pairs: List[Pair]) -> List[Pair]:
@@ -123,7 +129,8 @@ def _one_per_variable(pairs: List[Pair]) -> List[Pair]:
     variable = extended.value_container(variable)
     table = dynamic_embedding.table_of(variable)
     if table is None:
-      gradient = _checked_gradient(gradient, variable)
+      with placement.beside(gradient_ops.values(gradient)):
+        gradient = _checked_gradient(gradient, variable)
     else:
       gradient = dynamic_embedding.by_id(gradient, variable)
     key = id(variable if table is None else table)

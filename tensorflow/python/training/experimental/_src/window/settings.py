@@ -10,9 +10,12 @@ from ..base.aliases import Effects, Tensor, Transform
 from ..distribute import all_reduce as all_reduce_lib
 from ..graph import assertions
 
-Steps = Union[int, Tensor]
+Steps = Union[int, Tensor, None]
 Transforms = Union[Transform, Sequence[Optional[Transform]], None]
-_STEPS = " or a scalar integer tensor"
+_STEPS = ", None or a scalar integer tensor"
+STEPS_RULE = assertions.Rule(
+  lambda x: x >= 1, "`steps` must be a scalar of at least 1"
+)
 
 
 class Settings(NamedTuple):
@@ -32,13 +35,11 @@ class Settings(NamedTuple):
     return not (isinstance(self.steps, int) and self.steps == 1)
 
   def steps_in_run(self) -> Steps:
-    """`steps` for one run, which fails if a schedule gives a bad value."""
-    if isinstance(self.steps, int):
+    """`steps` for one run. A tensor must yet be held to `STEPS_RULE`."""
+    if self.steps is None or isinstance(self.steps, int):
       return self.steps
     value = math_ops.cast(ops.convert_to_tensor(self.steps), dtypes.int64)
-    return assertions.checked_scalar(
-      value, value >= 1, "`steps` must be a scalar of at least 1"
-    )
+    return STEPS_RULE.as_scalar(value)
 
 
 def checked(
@@ -84,6 +85,8 @@ def _checked_transform(transform: Transform) -> Transform:
 
 
 def _checked_steps(steps: Steps) -> Steps:
+  if steps is None:
+    return None
   if isinstance(steps, int) or not tensor_util.is_tensor(steps):
     return arguments.positive_int("steps", steps, _STEPS)
   if not steps.dtype.is_integer or not steps.shape.is_compatible_with([]):

@@ -10,7 +10,7 @@ from typing import Callable, Dict, List, Optional, Sequence
 
 from ..base.aliases import Effect, Gradient, Operation, Tensor, Variable
 from ..gradients import gradient_ops
-from ..graph import branching, ordering
+from ..graph import branching, ordering, placement
 
 
 class Staging:
@@ -34,7 +34,8 @@ class Staging:
 
     def build(k: int) -> Tensor:
       result = gradient_ops.values(fn(gradients[indices[k]]))
-      return branching.after([self._store(indices[k], result)], result)
+      with placement.beside(result):
+        return branching.after([self._store(indices[k], result)], result)
 
     stored = ordering.in_groups(list(self._holders.values()), build)
     large = dict(zip(indices, stored))
@@ -43,7 +44,7 @@ class Staging:
   def reread(self, gradients: Sequence[Gradient]) -> List[Gradient]:
     """The result of `mapped`, for a branch. An `If` holds what it is handed."""
     return [
-      self._holders[i].read_value() if i in self._holders else gradient
+      self._read(i) if i in self._holders else gradient
       for i, gradient in enumerate(gradients)
     ]
 
@@ -68,5 +69,10 @@ class Staging:
     ordering.stagger(start, list(self._holders.values()))
     return stored
 
+  def _read(self, index: int) -> Tensor:
+    with placement.beside(self._holders[index]):
+      return self._holders[index].read_value()
+
   def _store(self, index: int, value: Tensor) -> Effect:
-    return self._holders[index].assign(value, read_value=False)
+    with placement.beside(self._holders[index]):
+      return self._holders[index].assign(value, read_value=False)

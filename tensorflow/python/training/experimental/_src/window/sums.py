@@ -1,10 +1,12 @@
 """Weighted sums of gradients, dense and sparse, in float32 or wider."""
 
-from typing import Callable, List, Optional, Sequence
+import contextlib
+from typing import Callable, Iterator, List, Optional, Sequence
 
 from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import (
   array_ops,
+  gen_array_ops,
   math_ops,
   resource_variable_ops,
   variables,
@@ -22,7 +24,7 @@ from ..base.aliases import (
 )
 from ..gradients import gradient_ops, untaken
 from ..gradients import weighting as weighting_lib
-from ..graph import branching, fills
+from ..graph import branching, fills, placement
 from . import restoring, state
 
 
@@ -63,23 +65,26 @@ class DenseSum:
   ) -> Effect:
     copy = self._copies[replica]
     gradient = gradient_ops.cast(gradient, copy.dtype)
-    if weighting.is_plain:
-      return copy.assign_add(gradient, read_value=False)
     if weighting.weight is not None:
-      return copy.assign_add(weighting.weigh(gradient), read_value=False)
-    return tf_compat.subtract_scaled(
-      copy.handle, weighting.factor(copy.dtype, -1), gradient
-    )
+      gradient = weighting.weigh(gradient)
+    with placement.beside(copy):
+      if weighting.is_plain or weighting.weight is not None:
+        return copy.assign_add(gradient, read_value=False)
+      return tf_compat.subtract_scaled(
+        copy.handle, weighting.factor(copy.dtype, -1), gradient
+      )
 
   def variable(self, replica: int) -> Variable:
     return self._copies[replica]
 
   def read(self, replica: int) -> Tensor:
-    return self._copies[replica].read_value()
+    with placement.beside(self._copies[replica]):
+      return self._copies[replica].read_value()
 
   def clear(self, replica: int, filler: fills.Filler) -> Effect:
     copy = self._copies[replica]
-    return copy.assign(filler.full(copy.shape, copy.dtype), read_value=False)
+    with placement.beside(copy):
+      return copy.assign(filler.full(copy.shape, copy.dtype), read_value=False)
 
 
 class SparseSum:
@@ -142,18 +147,31 @@ class SparseSum:
       lambda: pooled("values"),
     )
 
-  @tf_compat.outside_xla()
+  def used(self, replica: int) -> Tensor:
+    """How many rows of the buffer count."""
+    with placement.beside(self._used[replica]):
+      return self._used[replica].read_value()
+
   def add(
-    self, replica: int, gradient: Gradient, weighting: weighting_lib.Weighting
+    self,
+    replica: int,
+    gradient: Gradient,
+    weighting: weighting_lib.Weighting,
+    used: Tensor,
   ) -> Effect:
-    term = weighting.weigh(untaken.without_filler(gradient))
+    """`used` is the value of that method, as int32."""
+    with tf_compat.outside_xla(), placement.beside(gradient.values):
+      term = weighting.weigh(untaken.without_filler(gradient))
+    with self._placed(replica):
+      return self._append(replica, term, used)
+
+  def _append(self, replica: int, term: Gradient, used: Tensor) -> Effect:
     ids, rows = self._ids[replica], self._rows[replica]
     count = array_ops.size(term.indices)
-    used = self._count(replica)
 
     @tf_compat.outside_xla()
     def make_room() -> Tensor:
-      held = gradient_ops.merge_rows(self.read(replica))
+      held = gradient_ops.merge_rows(self._first(replica, used))
       distinct = array_ops.size(held.indices)
       room = distinct + 2 * count
       with branching.following([held.values]):
@@ -167,43 +185,56 @@ class SparseSum:
     start = branching.cond(
       used + count > capacity, make_room, lambda: array_ops.identity(used)
     )
-    places = math_ops.range(start, start + count)
-    write = resource_variable_ops.resource_scatter_update
+    end = start + count
     return branching.group(
       [
-        write(ids.handle, places, term.indices),
-        write(rows.handle, places, term.values),
-        self._used[replica].assign(math_ops.cast(start + count, dtypes.int64)),
+        # TensorFlow 1.15 cannot scatter int64 on a GPU.
+        gen_array_ops.resource_strided_slice_assign(
+          ids.handle, [start], [end], [1], term.indices
+        ),
+        resource_variable_ops.resource_scatter_update(
+          rows.handle, math_ops.range(start, end), term.values
+        ),
+        self._used[replica].assign(
+          math_ops.cast(end, dtypes.int64), read_value=False
+        ),
       ]
     )
 
-  @tf_compat.outside_xla()
   def read(self, replica: int) -> IndexedSlices:
     """The rows so far, with duplicates."""
-    used = self._count(replica)
+    with self._placed(replica):
+      return self._first(replica, self._count(replica))
+
+  def _first(self, replica: int, count: Tensor) -> IndexedSlices:
     dense_shape: Optional[Tensor] = None
     if self._table_shape is not None:
       dense_shape = ops.convert_to_tensor(self._table_shape, dtypes.int64)
     return IndexedSlices(
-      self._rows[replica].read_value()[:used],
-      self._ids[replica].read_value()[:used],
+      self._rows[replica].read_value()[:count],
+      self._ids[replica].read_value()[:count],
       dense_shape,
     )
 
-  @tf_compat.outside_xla()
   def clear(self, replica: int) -> Effect:
-    # With a constant 0 here, Grappler folds the buffers' size to 0 for good.
-    zero = math_ops.minimum(self._count(replica), 0)
-    return branching.group(
-      [
-        self._ids[replica].assign(self._no_ids(zero)),
-        self._rows[replica].assign(self._no_rows(zero)),
-        self._used[replica].assign(math_ops.cast(zero, dtypes.int64)),
-      ]
-    )
+    with self._placed(replica):
+      # With a constant 0 here, Grappler folds the buffers' size to 0 for good.
+      zero = math_ops.minimum(self._count(replica), 0)
+      return branching.group(
+        [
+          self._ids[replica].assign(self._no_ids(zero)),
+          self._rows[replica].assign(self._no_rows(zero)),
+          self._used[replica].assign(math_ops.cast(zero, dtypes.int64)),
+        ]
+      )
+
+  @contextlib.contextmanager
+  def _placed(self, replica: int) -> Iterator[None]:
+    with tf_compat.outside_xla(), placement.beside(self._rows[replica]):
+      yield
 
   def _count(self, replica: int) -> Tensor:
-    return math_ops.cast(self._used[replica].read_value(), dtypes.int32)
+    return math_ops.cast(self.used(replica), dtypes.int32)
 
   def _no_ids(self, count: Tensor) -> Tensor:
     return array_ops.zeros([count], self._id_dtype)

@@ -7,7 +7,7 @@ clear.
 import contextlib
 from typing import Callable, Iterator, List, Optional, Sequence
 
-from tensorflow.python.framework import dtypes
+from tensorflow.python.framework import constant_op, dtypes
 from tensorflow.python.ops import array_ops, math_ops
 
 from ..base import tf_compat
@@ -46,7 +46,7 @@ class Update:
   def build(
     self, each: Sequence[Totals], global_step: Optional[Variable]
   ) -> Tensor:
-    """Updates by each local replica's totals; returns [applied, skipped]."""
+    """Updates by each local replica's totals; returns what `outcome` takes."""
     with self._reducer.replicas.on(0):
       # Sum over replicas, and divide.
       first, *others = each
@@ -87,15 +87,24 @@ class Update:
         # other devices only after the update.
         finished = branching.when(finished, lambda: self._after(on_update))
 
-      # Clear, and only then fail if there were too many skips.
+      # Clear; only then may the run fail for too many skips.
       with branching.following([finished]):
         cleared = self._counters.clear(
           self._buffers.clear() if self._buffers else None
         )
       with branching.following([cleared]):
-        owners = self._layout.owners()
-        checked = self._counters.check_skips(skipped, owners, faults)
-        return branching.after([checked], tf_compat.stack([applied, skipped]))
+        too_many = skipped & self._counters.is_at_limit()
+        flags = tf_compat.stack([applied, skipped, too_many])
+        return array_ops.concat([flags, faults], 0)
+
+  def idle(self) -> Tensor:
+    """In place of `build`, for a run that does not update."""
+    return constant_op.constant(False, shape=[3 + len(self._layout.owners())])
+
+  def outcome(self, built: Tensor) -> Tensor:
+    """[applied, skipped], which fails the run if there were too many skips."""
+    checked = self._counters.check_skips(built[2:], self._layout.owners())
+    return branching.after([checked], built[:2])
 
   def _transform_and_apply(
     self,

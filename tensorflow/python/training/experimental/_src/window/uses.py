@@ -24,7 +24,7 @@ class TrainOp:
     self.run = run
     self.status = status.Published(run.status, may_be_dropped)
     self._graph = tf_compat.outer_graph()
-    self._flush_op: Effect = None
+    self._flush_op = run.flush
 
   def flush(self) -> Effect:
     """The flush. In a Session's graph, an unconditional one is built once."""

@@ -10,7 +10,7 @@ applies them:
     run = window.add(pairs, weight=count, scale=scaled.factor)
 """
 
-from typing import Callable, Iterable, List, Optional, Sequence, Set
+from typing import Iterable, List, Optional, Sequence, Set
 
 from absl import logging
 from tensorflow.python.framework import constant_op, dtypes, ops
@@ -26,7 +26,7 @@ from ..base.aliases import (
   Variable,
 )
 from ..distribute import all_reduce, replicas
-from ..graph import branching, collected, shared_variables
+from ..graph import branching, collected, functional_if, shared_variables
 from ..optimizers import scaling
 from . import (
   apply,
@@ -37,6 +37,7 @@ from . import (
   layout,
   locking,
   micro_batch,
+  readback,
   state,
   status,
   unweighted,
@@ -56,6 +57,7 @@ class Run:
     outcome: The tensor [applied, skipped], which every training run computes.
     status: The outcome, and the counters as the run leaves them.
     counters: In a Session's graph, reads that wait for nothing; else None.
+    flush: A flush that waits for nothing, if one had to be built.
   """
 
   def __init__(self, window: "Window", outcome: Tensor, name: str) -> None:
@@ -65,6 +67,7 @@ class Run:
     collected.add_train_op(self.op)
     with branching.following([outcome]):
       self.status = status.Status(outcome[0], outcome[1], *window.counters())
+    self.flush: Effect = None
     self.counters: Optional[status.Counters] = None
     if tf_compat.outer_graph() is not None:
       with ops.init_scope():
@@ -137,7 +140,6 @@ class Window:
     )
     self._state = state.State(settings.name, where, saved)
     self._state.window.kinds = self._kinds
-    self._lock = locking.Lock(self._state.prefix, where)
     self._buffers = self._met_workers = None
     if settings.accumulates:
       self._buffers = buffers.Buffers(self._state, where, wanted)
@@ -151,6 +153,8 @@ class Window:
     self._counters = counters.Counters(
       self._state, wanted.home(), settings, self._loss_scale
     )
+    if settings.accumulates:
+      self._lock = locking.Lock(self._state.prefix, self._counters.device)
     self._update = update.Update(
       settings,
       self._apply_fn,
@@ -170,8 +174,8 @@ class Window:
       tf_compat.track(self._owner, self._state, "window")
 
   @property
-  def steps(self) -> Number:
-    """How many micro-batches fill the window."""
+  def steps(self) -> settings_lib.Steps:
+    """How many micro-batches fill the window; None if only a flush ends it."""
     return self._settings.steps
 
   def variables(self) -> List[Variable]:
@@ -220,14 +224,18 @@ class Window:
     own = micro_batch.MicroBatch(pairs, weight, scale, statistics, loss)
 
     def merged(batches: Sequence[micro_batch.MicroBatch]) -> Run:
-      self._kinds.update(batch.is_weighted for batch in batches)
+      self._kinds.update(batch.weight is not None for batch in batches)
       for batch in batches:
         self.build(
           batch.variables(), batch.sparse(), batch.statistics, global_step
         )
         batch.sort_as(self._layout)
       outcome = self._add(batches)
-      return Run(self, outcome, name or self._state.prefix + "/train")
+      run = Run(self, outcome, name or self._state.prefix + "/train")
+      if self.steps is None and tf_compat.in_session_graph():
+        flush = self.flush()  # Now, so that the optimizer's slots exist.
+        run.flush = flush if branching.is_unconditional() else None
+      return run
 
     return replicas.merge(merged, own)
 
@@ -249,7 +257,7 @@ class Window:
       return self._update_if(self._counters.micro_step() > 0, held)
 
     def build() -> Effect:
-      outcome = self._hold(self._lock.claim_run(), update_unless_empty)
+      outcome = self._lock.hold(self._lock.claim_run(), update_unless_empty)
       return branching.group(outcome, self._state.prefix + "/flush")
 
     return self._replicas.across(build)
@@ -261,10 +269,10 @@ class Window:
       totals = []
       for i, batch in enumerate(batches):
         with self._replicas.on(i):
-          own = batch.terms(1 / self._replicas.count).weighed()
-          totals.append(own._replace(weight=batch.after_loss(own.weight)))
+          totals.append(batch.alone(1 / self._replicas.count))
       with self._shared.building():
-        return self._update.build(totals, self._global_step)
+        built = self._update.build(totals, self._global_step)
+      return self._update.outcome(built)
 
     # Nothing is added until the input has proved good, so that a run that
     # fails on it, as at its end, leaves the window as it was.
@@ -272,7 +280,7 @@ class Window:
     inputs = [batch.inputs() for batch in batches]
     claim = self._lock.claim_run()
     inputs.append([claim, self._meet_workers()])
-    if not isinstance(steps, int):
+    if isinstance(steps, Tensor):
       inputs.append([steps])
 
     # A stock Saver restores a Session's window without telling us.
@@ -280,25 +288,35 @@ class Window:
     kinds = self._kinds if is_exposed else set()
 
     def add_and_update() -> Tensor:
-      is_mixed = None
+      so_far, is_mixed = self._counters.micro_step(), None
       if kinds == {True}:
-        so_far = self._counters.micro_step()
         is_mixed = unweighted.is_marked(held.first_weight(), so_far)
-      with branching.following([self._counters.begin_micro_step(is_mixed)]):
-        added = held.add(batches)
-      with branching.following([branching.group(added)]):
-        count = self._counters.count_micro_step()
-      return self._update_if(count >= steps, held, kinds == {False})
+      weights = [batch.weight for batch in batches]
+      known = readback.Readback(so_far, steps, weights, held.rows_used())
+      with branching.following([known.steps_checked]):
+        begun = self._counters.begin_micro_step(known.admitted, is_mixed)
+      with branching.following([begun]):
+        added = held.add(batches, known)
+      with branching.following([branching.group([added, known.checked])]):
+        with branching.following([known.due]):
+          counted = self._counters.count_micro_step()
+      with branching.following([counted]):
+        if known.due is None:
+          return constant_op.constant([False, False])
+        due = array_ops.identity(known.due)
+      return self._update_if(due, held, kinds == {False})
 
-    outcome = self._hold(branching.group(inputs), add_and_update)
+    with self._replicas.on(0):
+      outcome = self._lock.hold(branching.group(inputs), add_and_update)
     return self._lock.release_run(claim, outcome)
-
-  def _hold(self, ready: Effect, build: Callable[[], Tensor]) -> Tensor:
-    return self._lock.hold(ready, self._counters.is_unfinished, build)
 
   def _update_if(
     self, due: Tensor, held: buffers.Buffers, only_unweighted: bool = False
   ) -> Tensor:
+    # The check of skips costs an idle run nothing if it stands in the branch.
+    # But its message is a string, which an `If` must not hold.
+    is_if = functional_if.can_stand_here()
+
     def update_now() -> Tensor:
       each = held.read()
       if self._state.saved:
@@ -307,15 +325,15 @@ class Window:
         total = unweighted.unmarked(total, count, only_unweighted)
         weights = [total] + [array_ops.zeros_like(total)] * (len(each) - 1)
         each = [t._replace(weight=w) for t, w in zip(each, weights)]
-      return self._update.build(each, self._global_step)
+      built = self._update.build(each, self._global_step)
+      return built if is_if else self._update.outcome(built)
+
+    def idle() -> Tensor:
+      return self._update.idle() if is_if else constant_op.constant([False] * 2)
 
     with self._shared.building():
-      return branching.cond(
-        due,
-        lambda: self._lock.guard(update_now),
-        lambda: constant_op.constant([False, False]),
-        large=True,
-      )
+      result = branching.cond(due, update_now, idle, large=True)
+    return self._update.outcome(result) if is_if else result
 
   def _meet_workers(self) -> Effect:
     if self._met_workers is None:
