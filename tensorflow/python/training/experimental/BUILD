@@ -538,6 +538,21 @@ py_library(
 )
 
 py_test(
+    name = "devices_test",
+    srcs = ["integration/devices_test.py"],
+    deps = [
+        ":accumulating_optimizer",
+        ":adaptive_clipping",
+        ":clipping",
+        ":loss_scale_optimizer",
+        ":training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+py_test(
     name = "drop_in_test",
     srcs = ["integration/drop_in_test.py"],
     deps = [
@@ -1160,6 +1175,22 @@ py_library(
     srcs = ["_src/base/notes.py"],
 )
 
+py_test(
+    name = "open_ended_test",
+    srcs = ["integration/open_ended_test.py"],
+    deps = [
+        ":accumulating_optimizer",
+        ":ancestry",
+        ":cluster_testlib",
+        ":loss_scale_optimizer",
+        ":status_hook",
+        ":training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
 py_library(
     name = "ordering",
     srcs = ["_src/graph/ordering.py"],
@@ -1729,6 +1760,7 @@ py_library(
     srcs = ["_src/distribute/sparse_reduce.py"],
     deps = [
         ":aliases",
+        ":gradient_ops",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
     ],

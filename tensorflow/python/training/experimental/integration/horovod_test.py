@@ -61,6 +61,40 @@ def two_optimizers_in_one_run():
     return [float(w) for w in session.run(weights)]
 
 
+def one_step_and_another_fetch_on_rank_0():
+  """Grappler optimises once more there, and the totals are constant."""
+  w, table = tf.Variable(0.0), tf.Variable([0.0, 0.0])
+  loss = (1.0 + 2 * hvd.rank()) * (w + tf.reduce_sum(tf.gather(table, [1])))
+  opt = AccumulatingOptimizer(lib.SGD(1.0), 1, all_reduce=all_reduce)
+  train_op = opt.minimize(loss)
+  with lib.start() as session:
+    for i in range(4):
+      session.run([train_op, loss] if hvd.rank() == 0 and i % 2 else train_op)
+    return [float(session.run(w)), session.run(table).tolist()]
+
+
+def one_more_cond_on_rank_0():
+  if hvd.rank() == 0:
+    tf.cond(tf.placeholder(tf.bool, []), lambda: 1.0, lambda: 2.0)
+  r = lib.Rig(AccumulatingOptimizer(lib.SGD(1.0), 2, all_reduce=all_reduce))
+  flush = r.opt.flush()
+  with lib.start() as session:
+    r.run(session, *[1 + 2 * hvd.rank()] * 3)
+    session.run(flush)
+    return float(session.run(r.w))
+
+
+def unlike_ranks(name):
+  tf.disable_eager_execution()
+  hvd.init()
+  found = []
+  for _, *mode in lib.MAIN_MODES:
+    with lib.graph(*mode):
+      found.append(globals()[name]())
+  hvd.shutdown()
+  return found
+
+
 def rank():
   tf.disable_eager_execution()
   hvd.init()
@@ -90,6 +124,17 @@ class HorovodTest(job.TestCase):
       self.assertEqual(counters, job.LAST_COUNTERS)
       self.assertEqual(after_broadcast, [-2])
       self.assertEqual(pair, [-1, -100])
+
+  @parameterized.parameters(
+    ("one_step_and_another_fetch_on_rank_0", [-8, [0, -8]]),
+    ("one_more_cond_on_rank_0", -4),
+  )
+  def test_ranks_that_differ(self, name, want):
+    with horovod_testlib.two_ranks() as environments:
+      ranks = [
+        self.spawn(unlike_ranks, env=env, name=name) for env in environments
+      ]
+      self.assertEqual([each.result() for each in ranks], [[want] * 2] * 2)
 
   def test_distributed_optimizer_is_refused_in_either_order(self):
     with lib.graph():

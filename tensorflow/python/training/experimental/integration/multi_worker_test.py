@@ -63,11 +63,38 @@ def worker(rank, addresses, folder, restore=False):
   return found
 
 
+def two_device_worker(rank, addresses, folder):
+  """The same job, with each micro-batch cut in two. Its table is sparse."""
+  sparse_reduce._CHUNK_VALUES = 12
+  tf.disable_eager_execution()
+  strategy, server, config = job.multi_worker(rank, addresses, devices=2)
+  with strategy.scope():
+    model, step = lib.weights(), tf.train.get_or_create_global_step()
+  opt, batches = job.optimizer(), [lib.placeholders() for _ in range(2)]
+  train_op = lib.on_replicas(
+    strategy,
+    lambda i: opt.minimize(
+      job.loss(batches[i], model), step, weight=tf.size(batches[i][2])
+    ),
+  )
+  flush = opt.flush()
+  with tf.Session(server.target, config=config) as session:
+    session.run(tf.global_variables_initializer())
+    for parts in job.RUNS:  # A worker's first device gets one example.
+      halves = lib.cut(parts[rank], [1, len(parts[rank][2]) - 1])
+      session.run(train_op, dict(zip(batches, halves)))
+    session.run(flush)
+    copies = session.run(strategy.experimental_local_results(model["table"]))
+    found = lib.values(session), session.run(opt.counters)._asdict(), copies
+  job.barrier(folder, "done", rank)
+  return found
+
+
 class MultiWorkerTest(job.TestCase):
-  def run_workers(self, **arguments):
+  def run_workers(self, function=worker, **arguments):
     addresses = job.free_addresses(2)
     workers = [
-      self.spawn(worker, rank=rank, addresses=addresses, **arguments)
+      self.spawn(function, rank=rank, addresses=addresses, **arguments)
       for rank in range(2)
     ]
     return [each.result() for each in workers]
@@ -85,6 +112,14 @@ class MultiWorkerTest(job.TestCase):
     for found in self.run_workers(folder=folder, restore=True):
       self.assertEqual(found["resumed"], dict(job.LAST_COUNTERS, updates=1))
       self.assertSameValues(found["values"], want)
+
+  def test_two_devices_a_worker(self):
+    want = job.whole_batches()
+    results = self.run_workers(two_device_worker, folder=self.folder())
+    for values, counters, copies in results:
+      self.assertSameValues(values, want)
+      self.assertEqual(counters, job.LAST_COUNTERS)
+      self.assertAllEqual(*copies)
 
 
 if __name__ == "__main__":

@@ -9,9 +9,7 @@ from .. import headroom as hr
 from .._src.testing import gpu_testlib as gpu
 from .._src.testing import training_testlib as lib
 
-WIDTH = (
-  128  # A weight is then large enough to be staged, and filled in the run.
-)
+WIDTH = 128  # A weight is then large enough to be filled in the run.
 ADAM = tf.train.AdamOptimizer
 
 

@@ -204,6 +204,16 @@ def without_switches(device: str) -> Iterator[None]:
     vars(branch).pop("_AddOpInternal", None)
 
 
+@contextlib.contextmanager
+def without_control_inputs() -> Iterator[None]:
+  """`tf.control_dependencies(None)`, but it stays in any `cond` or loop."""
+  graph = ops.get_default_graph()
+  scope = graph._get_control_flow_context()
+  with ops.control_dependencies(None):
+    graph._set_control_flow_context(scope)
+    yield
+
+
 def keep_functional(if_op: Operation) -> None:
   """Stops an `If` op from being lowered to Switch and Merge, or compiled."""
   if_op._set_attr("_XlaCompile", attr_value_pb2.AttrValue(b=False))

@@ -165,11 +165,7 @@ class Replicas:
 
   def _reduce(self, held: Sequence[Sequence[Gradient]]) -> List[Gradient]:
     """The strategy's sum of one list per local replica, on the first device."""
-    each = for_each(
-      lambda i: [
-        gradient_ops.map_values(array_ops.identity, g) for g in held[i]
-      ]
-    )
+    each = for_each(lambda i: list(map(_brought_here, held[i])))
     # To all devices: for just one, a strategy leaves its own all-reduce unused.
     reduced = tf_compat.distribute.get_strategy().extended.batch_reduce_to(
       _SUM, [(value, value) for value in each]
@@ -184,10 +180,7 @@ class Replicas:
       return first
     sources = [_source(x) for other in others for x in _tensors(other)]
     with self.on(0), branching.following(sources):
-      parts = list(map(array_ops.identity, _tensors(first)))
-    if gradient_ops.is_sparse(first):
-      return IndexedSlices(*parts, first.dense_shape)
-    return parts[0]
+      return _brought_here(first)
 
   def apply_once(self, apply: Callable[[], Effect]) -> Operation:
     """Runs an `apply_gradients` whose gradients are summed already.
@@ -232,6 +225,13 @@ def _tensors(gradient: Gradient) -> List[Tensor]:
   if gradient_ops.is_sparse(gradient):
     return [gradient.values, gradient.indices]
   return [gradient]
+
+
+def _brought_here(gradient: Gradient) -> Gradient:
+  parts = list(map(array_ops.identity, _tensors(gradient)))
+  if gradient_ops.is_sparse(gradient):
+    return IndexedSlices(parts[0], parts[1], gradient.dense_shape)
+  return parts[0]
 
 
 def _source(tensor: Tensor) -> Tensor:

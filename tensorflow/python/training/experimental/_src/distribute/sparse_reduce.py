@@ -11,6 +11,7 @@ from tensorflow.python.ops import array_ops, math_ops, tensor_array_ops
 
 from ..base import tf_compat
 from ..base.aliases import Gradient, IndexedSlices, Tensor
+from ..gradients import gradient_ops
 
 _CHUNK_VALUES = 2**16
 
@@ -32,10 +33,8 @@ def gather(
 
   def exchange(ids: Tensor, rows: Tensor, length: int) -> Gradient:
     """Pads to `length` with id -1, and gathers."""
-    missing = [0, length - array_ops.size(ids)]
-    ids = array_ops.pad(ids, [missing], constant_values=-1)
-    missing = [0, length - array_ops.shape(rows)[0]]
-    rows = array_ops.pad(rows, [missing] + [[0, 0]] * row_shape.ndims)
+    ids = gradient_ops.padded(ids, length - array_ops.size(ids), -1)
+    rows = gradient_ops.padded(rows, length - array_ops.shape(rows)[0])
     ids.set_shape([length])
     rows.set_shape([length, *row_shape.as_list()])
     return gather_equal(IndexedSlices(rows, ids, own.dense_shape))

@@ -97,6 +97,13 @@ def add(a: Gradient, b: Gradient) -> Gradient:
     return ops.convert_to_tensor(a) + ops.convert_to_tensor(b)
 
 
+def padded(rows: Tensor, count: Tensor, value: int = 0) -> Tensor:
+  """`rows`, then `count` more. On a GPU, TensorFlow 1.15 cannot `pad` int64."""
+  shape = [count, *rows.shape.as_list()[1:]]
+  more = array_ops.fill(shape, constant_op.constant(value, rows.dtype))
+  return array_ops.concat([rows, more], 0)
+
+
 def merge_rows(gradient: Gradient) -> Gradient:
   """Adds up the duplicate rows of a sparse gradient; a dense one is kept."""
   if not is_sparse(gradient):

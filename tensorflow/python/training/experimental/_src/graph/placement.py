@@ -57,5 +57,5 @@ def to_host(scalars: Sequence[Tensor]) -> List[Tensor]:
   if len(wide) < 2:
     return wide
   packed = tf_compat.stack(wide)
-  with on_host():
+  with on_host(), tf_compat.without_control_inputs():
     return gen_array_ops.unpack(packed, len(wide))

@@ -61,12 +61,9 @@ def _append(total: Rows, term: Any) -> Rows:
   def with_room() -> Rows:
     held = as_gradient(total)
     distinct = array_ops.size(held.indices)
+    room = distinct + 2 * count
     values, ids = (
-      array_ops.pad(x, [[0, distinct + 2 * count]] + [[0, 0]] * (rank - 1))
-      for x, rank in (
-        (held.values, total.values.shape.ndims),
-        (held.indices, 1),
-      )
+      gradient_ops.padded(x, room) for x in (held.values, held.indices)
     )
     return Rows(values, ids, distinct)
 

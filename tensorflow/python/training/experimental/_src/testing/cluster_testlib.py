@@ -8,9 +8,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from unittest import mock
 
 import numpy as np
 import tensorflow.compat.v1 as tf
+from tensorflow.python.distribute import collective_all_reduce_strategy
 
 from ... import clipping
 from ...accumulating_optimizer import AccumulatingOptimizer
@@ -73,17 +75,34 @@ def whole_batches(batches=GOOD_BATCHES):
       return lib.values(session)
 
 
-def multi_worker(rank, addresses):
+def multi_worker(rank, addresses, devices=1):
   """A MultiWorkerMirroredStrategy, this worker's server, and its config."""
   cluster = {"worker": addresses}
   task = {"type": "worker", "index": rank}
   os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
-  strategy = tf.distribute.experimental.MultiWorkerMirroredStrategy()
-  config = strategy.update_config_proto(tf.ConfigProto())
+  with contextlib.nullcontext() if devices == 1 else _with_cpus(devices):
+    strategy = tf.distribute.experimental.MultiWorkerMirroredStrategy()
+  config = tf.ConfigProto(
+    device_count={"CPU": devices}, inter_op_parallelism_threads=8
+  )
+  config = strategy.update_config_proto(config)
   return (
     strategy,
     tf.train.Server(cluster, "worker", rank, config=config),
     config,
+  )
+
+
+def _with_cpus(count):
+  """The strategy takes all of a worker's GPUs, but only one of its CPUs."""
+  extended = collective_all_reduce_strategy.CollectiveAllReduceExtended
+  return mock.patch.object(
+    extended,
+    "_initialize_local_devices",
+    lambda self, resolver, worker: (
+      tuple(f"{worker}/device:CPU:{i}" for i in range(count)),
+      "CPU",
+    ),
   )
 
 

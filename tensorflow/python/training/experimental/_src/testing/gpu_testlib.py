@@ -95,7 +95,7 @@ _cluster = functools.lru_cache(None)(_Cluster)
 
 
 def lay_out(fetches, config=None):
-  """The default graph's `Layout`, with no soft placement; raises as a run would."""
+  """The default graph's `Layout`, with no soft placement."""
   graph_def = tf.get_default_graph().as_graph_def()
   for node in graph_def.node:
     spec = tf.DeviceSpec.from_string(node.device)
@@ -181,7 +181,11 @@ class Layout:
 
 def _is_on_host(node, side, index):
   """Whether a GPU kernel keeps this input or output in the host's memory."""
-  for arg in getattr(tf.Graph()._get_op_def(node.op), side):
+  graph = tf.Graph()
+  op_def = (getattr(graph, "op_def_for_type", None) or graph._get_op_def)(
+    node.op
+  )
+  for arg in getattr(op_def, side):
     if arg.number_attr:
       index -= node.attr[arg.number_attr].i
     elif arg.type_list_attr:

@@ -152,7 +152,7 @@ class Counters:
     return self._in_a_row.read_value() >= self._max_skips
 
   def check_skips(self, alarm: Tensor, owners: Sequence[Variable]) -> Effect:
-    """Fails the run if `alarm[0]` holds. The rest says which `owners` to name."""
+    """Fails the run if `alarm[0]` holds; the rest marks `owners` to name."""
     if self._max_skips is None or tf_compat.in_xla_function():
       return None  # XLA drops assertions, and compiles no strings.
     with placement.on_host():

@@ -48,7 +48,8 @@ class Readback:
     wanted += [steps] if isinstance(steps, Tensor) else []
     copies = dict(zip(map(id, wanted), placement.to_host(wanted)))
 
-    with placement.on_host():
+    # A control edge from the device would be one more copy, of nothing.
+    with placement.on_host(), tf_compat.without_control_inputs():
       self.steps_checked: Effect = None
       if isinstance(steps, Tensor):
         steps = settings.STEPS_RULE.checked(copies[id(steps)])

@@ -176,8 +176,8 @@ class SparseSum:
       room = distinct + 2 * count
       with branching.following([held.values]):
         grown = [
-          ids.assign(array_ops.concat([held.indices, self._no_ids(room)], 0)),
-          rows.assign(array_ops.concat([held.values, self._no_rows(room)], 0)),
+          ids.assign(gradient_ops.padded(held.indices, room)),
+          rows.assign(gradient_ops.padded(held.values, room)),
         ]
       return branching.after(grown, distinct)
 
