@@ -5,8 +5,11 @@ The floor is the work that no accumulator avoids, as separate ops with no
 Adam update.
 
 The floor's backward pass is that of `tf.gradients`, which gates nothing, and so
-is Keras's. The others are given the same one, except where a name says "gated":
-there it is the optimizers' default, `gate_gradients=GATE_OP`.
+is Keras's. The others have the optimizers' default, `gate_gradients=GATE_OP`,
+except where a name says "ungated".
+
+"If" is the path of resource variables on one CPU, with control flow v2. "Switch"
+is that of all else, GPUs included. "flush" is `steps=None`, which has no `cond`.
 """
 
 import functools
@@ -60,7 +63,7 @@ def floor(loss: Any, weights: List[Any], gate: int = UNGATED) -> List[Any]:
 
 
 def ours(
-  loss: Any, weights: List[Any], gate: int = UNGATED, weight: Any = None
+  loss: Any, weights: List[Any], gate: int = GATED, weight: Any = None
 ) -> List[Any]:
   opt = hr.AccumulatingOptimizer(adam(), STEPS, loss_scale="dynamic")
   return [opt.minimize(loss, gate_gradients=gate, weight=weight)] * STEPS
@@ -70,7 +73,12 @@ def ours_weighted(loss: Any, weights: List[Any]) -> List[Any]:
   return ours(loss, weights, weight=tf.placeholder_with_default(BATCH, []))
 
 
-def usual(loss: Any, weights: List[Any], gate: int = UNGATED) -> List[Any]:
+def ours_flushed(loss: Any, weights: List[Any]) -> List[Any]:
+  opt = hr.AccumulatingOptimizer(adam(), None, loss_scale="dynamic")
+  return [opt.minimize(loss)] * STEPS + [opt.flush()]
+
+
+def usual(loss: Any, weights: List[Any], gate: int = GATED) -> List[Any]:
   """Stock loss scaling, and sums that a `cond` applies and clears."""
   opt = stock.MixedPrecisionLossScaleOptimizer(adam(), "dynamic")
   sums = [tf.Variable(tf.zeros(w.shape), trainable=False) for w in weights]
@@ -90,8 +98,9 @@ def usual(loss: Any, weights: List[Any], gate: int = UNGATED) -> List[Any]:
 
 
 def in_session(
-  build: Any, initial: List[np.ndarray], batch: np.ndarray
+  build: Any, v2: bool, initial: List[np.ndarray], batch: np.ndarray
 ) -> Window:
+  (tf.enable_control_flow_v2 if v2 else tf.disable_control_flow_v2)()
   with tf.Graph().as_default():
     x = tf.placeholder(tf.float32, batch.shape)
     # From placeholders, so that the graph does not hold the weights.
@@ -106,6 +115,7 @@ def in_session(
 def keras_3(initial: List[np.ndarray], batch: np.ndarray) -> Window:
   import keras
 
+  tf.enable_control_flow_v2()
   weights = [keras.Variable(w) for w in initial]
   opt = keras.optimizers.LossScaleOptimizer(
     keras.optimizers.Adam(1e-5, gradient_accumulation_steps=STEPS)
@@ -129,18 +139,20 @@ def contenders(shape: Tuple[int, int]) -> Dict[str, Window]:
   initial = first_weights(*shape)
   batch = np.float32(np.random.RandomState(1).normal(size=(BATCH, shape[1])))
   builds = {
-    "floor": floor,
-    "floor again": floor,
-    "ours": ours,
-    "ours with weight": ours_weighted,
-    "stock and usual": usual,
-    "gated floor": functools.partial(floor, gate=GATED),
-    "gated ours": functools.partial(ours, gate=GATED),
-    "gated stock and usual": functools.partial(usual, gate=GATED),
+    "floor": (floor, True),
+    "floor again": (floor, True),
+    "gated floor": (functools.partial(floor, gate=GATED), True),
+    "flush: ours": (ours_flushed, False),
   }
+  for path, v2 in ("If", True), ("Switch", False):
+    for name, build in ("ours", ours), ("stock and usual", usual):
+      builds[f"{path}: {name}"] = build, v2
+      ungated = functools.partial(build, gate=UNGATED)
+      builds[f"{path}: ungated {name}"] = ungated, v2
+    builds[f"{path}: ours with weight"] = ours_weighted, v2
   found = {
-    name: in_session(build, initial, batch)
-    for name, build in builds.items()
+    name: in_session(*how, initial, batch)
+    for name, how in builds.items()
     if name in ["floor", *(FLAGS.only or builds)]
   }
   has_keras_3 = getattr(tf.keras.optimizers, "LossScaleOptimizer", None)
@@ -160,7 +172,6 @@ def measure(
 def main(_: List[str]) -> None:
   tf.logging.set_verbosity(tf.logging.ERROR)
   tf.enable_resource_variables()
-  tf.enable_control_flow_v2()
   columns = []
   for shape in MODELS.values():
     seconds = (

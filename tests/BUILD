@@ -1,4 +1,4 @@
-load("//tensorflow:tensorflow.bzl", "py_library", "py_test")
+load("//tensorflow:tensorflow.bzl", "cuda_py_test", "py_library", "py_test")
 
 package(default_visibility = ["//tensorflow:internal"])
 
@@ -6,6 +6,7 @@ py_test(
     name = "api_test",
     srcs = ["api_test.py"],
     data = ["api.txt"],
+    tags = ["core"],
     deps = [
         "//tensorflow:tensorflow_py",
         "//tensorflow/python/training/experimental:tf_headroom",
@@ -29,7 +30,7 @@ py_test(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "golden_test",
     srcs = ["golden_test.py"],
     data = glob(["golden/**"]),

@@ -16,6 +16,7 @@ PAGE = (
   pathlib.Path(os.path.abspath(__file__)).parents[1] / "docs/architecture.md"
 )
 MAY_KNOW_VERSIONS = {
+  "__init__",  # It refuses those that `tf_compat` could not be imported on.
   "_src.base.tf_callers",
   "_src.base.tf_compat",
   "_src.base.tf_restores",

@@ -85,6 +85,17 @@ class WheelTest(absltest.TestCase):
       bare.stderr, r"ImportError.*\[tensorflow\].*\[tensorflow-cpu\]"
     )
 
+  def test_too_old_a_tensorflow_whichever_is_imported_first(self):
+    # Like 1.14, this one leaves a module with no spec in its place.
+    (self.folder / "tensorflow.py").write_text(
+      "__version__, __spec__ = '1.14.0', None"
+    )
+    (self.folder / "tf_headroom").symlink_to(self.source / LIBRARY)
+    for names in "tf_headroom", "tensorflow, tf_headroom":
+      run = self.call(sys.executable, "-c", f"import {names}", succeeds=False)
+      self.assertEqual(run.stderr.count("Traceback"), 1)
+      self.assertEndsWith(run.stderr, "1.15.5 or later, and this is 1.14.0.\n")
+
   def test_from_a_git_url(self):
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
     for command in ["init"], ["add", "."], ["commit", "-m", "Test"]:

@@ -77,6 +77,8 @@ def _rewrite(
     text = before.get(name) or starlark.call(macro, {"name": name})
     text = starlark.with_attribute(text, "srcs", [module.path])
     if package == _LIBRARY:
+      # Each of its tests builds ops, and so gets a twin for a GPU.
+      text = re.sub(r"^py_test\(", "cuda_py_test(", text, flags=re.M)
       text = _with_visibility(text, module, target)
     deps = _deps(module, package, folders)
     after[name] = starlark.with_attribute(text, "deps", deps)

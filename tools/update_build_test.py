@@ -120,8 +120,8 @@ class UpdateBuildTest(unittest.TestCase):
     self.assertEqual(
       self._each("visibility"), {"front": ["//visibility:public"]}
     )
-    self.assertEqual(self._build().targets["whole_test"].macro, "py_test")
-    self.assertEqual(set(self._build().loads), {"py_library", "py_test"})
+    self.assertEqual(self._build().targets["whole_test"].macro, "cuda_py_test")
+    self.assertEqual(set(self._build().loads), {"cuda_py_test", "py_library"})
 
   def test_scripts_depend_on_the_library_and_each_other(self):
     files = {
@@ -171,7 +171,7 @@ class UpdateBuildTest(unittest.TestCase):
     self._write({"_src/low/inner.py": ""})
     self.assertRegex(self._run(), "remove .*:whole_test, with its data, shard")
     self.assertNotIn("whole_test", self._build().targets)
-    self.assertNotIn("cuda_py_test", self._build().text)
+    self.assertNotIn("shard_count", self._build().text)
     self.assertNotIn("Why it is slow", self._build().text)
     inner = self._build().targets["inner"]
     self.assertEqual(set(inner.attributes), {"name", "srcs"})

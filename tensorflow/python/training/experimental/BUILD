@@ -1,4 +1,4 @@
-load("//tensorflow:tensorflow.bzl", "cuda_py_test", "py_library", "py_test")
+load("//tensorflow:tensorflow.bzl", "cuda_py_test", "py_library")
 
 package(
     default_visibility = ["//tensorflow:internal"],
@@ -149,7 +149,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "accumulating_optimizer_test",
     srcs = ["accumulating_optimizer_test.py"],
     deps = [
@@ -172,6 +172,7 @@ py_library(
         ":arguments",
         ":gradient_ops",
         ":norms",
+        ":placement",
         ":tf_compat",
         ":transforms",
         "//tensorflow:tensorflow_py",
@@ -179,7 +180,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "adaptive_clipping_test",
     srcs = ["adaptive_clipping_test.py"],
     deps = [
@@ -240,7 +241,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "all_reduce_test",
     srcs = ["_src/distribute/all_reduce_test.py"],
     deps = [
@@ -297,7 +298,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "base_test",
     srcs = ["_src/base/base_test.py"],
     deps = [
@@ -328,7 +329,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "batch_norm_test",
     srcs = ["batch_norm_test.py"],
     deps = [
@@ -426,7 +427,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "clipping_test",
     srcs = ["clipping_test.py"],
     deps = [
@@ -447,7 +448,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "clipping_window_test",
     srcs = ["integration/clipping_window_test.py"],
     deps = [
@@ -483,11 +484,12 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "conformance_test",
     size = "large",
     srcs = ["integration/conformance_test.py"],
     shard_count = 2,
+    tags = ["core"],
     deps = [
         ":accumulating_optimizer",
         ":loss_scale_optimizer",
@@ -537,7 +539,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "devices_test",
     srcs = ["integration/devices_test.py"],
     deps = [
@@ -552,7 +554,7 @@ py_test(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "drop_in_test",
     srcs = ["integration/drop_in_test.py"],
     deps = [
@@ -579,7 +581,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "dynamic_embedding_test",
     srcs = ["integration/dynamic_embedding_test.py"],
     tags = ["clients"],
@@ -594,7 +596,7 @@ py_test(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "eager_test",
     srcs = ["integration/eager_test.py"],
     deps = [
@@ -605,7 +607,7 @@ py_test(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "engine_test",
     srcs = ["_src/window/engine_test.py"],
     deps = [
@@ -618,7 +620,7 @@ py_test(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "estimator_test",
     size = "large",
     srcs = ["integration/estimator_test.py"],
@@ -635,7 +637,7 @@ py_test(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "exactness_test",
     size = "large",
     srcs = ["integration/exactness_test.py"],
@@ -674,7 +676,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "finiteness_test",
     srcs = ["_src/gradients/finiteness_test.py"],
     deps = [
@@ -698,7 +700,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "functional_if_test",
     srcs = ["integration/functional_if_test.py"],
     deps = [
@@ -746,7 +748,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "graph_test",
     srcs = ["_src/graph/graph_test.py"],
     deps = [
@@ -787,7 +789,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "horovod_test",
     srcs = ["integration/horovod_test.py"],
     tags = ["clients"],
@@ -797,6 +799,7 @@ py_test(
         ":horovod_testlib",
         ":training_testlib",
         "//tensorflow:tensorflow_py",
+        "@absl_py//absl/testing:parameterized",
     ],
 )
 
@@ -817,7 +820,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "kill_test",
     srcs = ["integration/kill_test.py"],
     deps = [
@@ -831,7 +834,7 @@ py_test(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "large_variables_test",
     srcs = ["integration/large_variables_test.py"],
     deps = [
@@ -945,7 +948,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "loss_scale_optimizer_test",
     srcs = ["loss_scale_optimizer_test.py"],
     deps = [
@@ -959,7 +962,7 @@ py_test(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "loss_scale_test",
     srcs = ["loss_scale_test.py"],
     deps = [
@@ -1017,7 +1020,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "master_weights_test",
     srcs = ["master_weights_test.py"],
     deps = [
@@ -1063,7 +1066,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "microbatch_test",
     srcs = ["microbatch_test.py"],
     deps = [
@@ -1128,7 +1131,7 @@ cuda_py_test(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "multi_worker_test",
     srcs = ["integration/multi_worker_test.py"],
     deps = [
@@ -1137,6 +1140,7 @@ py_test(
         ":sparse_reduce",
         ":training_testlib",
         "//tensorflow:tensorflow_py",
+        "@absl_py//absl/testing:parameterized",
     ],
 )
 
@@ -1175,7 +1179,7 @@ py_library(
     srcs = ["_src/base/notes.py"],
 )
 
-py_test(
+cuda_py_test(
     name = "open_ended_test",
     srcs = ["integration/open_ended_test.py"],
     deps = [
@@ -1203,7 +1207,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "overlap_test",
     srcs = ["integration/overlap_test.py"],
     deps = [
@@ -1252,7 +1256,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "packing_test",
     srcs = ["packing_test.py"],
     deps = [
@@ -1274,7 +1278,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "parameter_server_test",
     srcs = ["integration/parameter_server_test.py"],
     deps = [
@@ -1312,7 +1316,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "peak_memory_test",
     srcs = ["peak_memory_test.py"],
     deps = [
@@ -1346,9 +1350,10 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "placement_test",
     srcs = ["integration/placement_test.py"],
+    tags = ["placer"],
     deps = [
         ":gpu_testlib",
         ":headroom",
@@ -1367,7 +1372,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "plan_test",
     srcs = ["_src/recompute/plan_test.py"],
     deps = [
@@ -1457,7 +1462,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "recomputation_test",
     srcs = ["_src/recompute/recomputation_test.py"],
     deps = [
@@ -1484,7 +1489,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "recompute_plan_test",
     srcs = ["integration/recompute_plan_test.py"],
     deps = [
@@ -1496,7 +1501,7 @@ py_test(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "recompute_rewire_test",
     srcs = ["integration/recompute_rewire_test.py"],
     deps = [
@@ -1512,7 +1517,7 @@ py_test(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "recompute_test",
     srcs = ["recompute_test.py"],
     deps = [
@@ -1550,7 +1555,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "refusal_test",
     srcs = ["integration/refusal_test.py"],
     deps = [
@@ -1617,7 +1622,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "restore_test",
     srcs = ["integration/restore_test.py"],
     deps = [
@@ -1684,7 +1689,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "saver_test",
     srcs = ["saver_test.py"],
     deps = [
@@ -1766,7 +1771,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "splitting_test",
     srcs = ["_src/splitting/splitting_test.py"],
     deps = [
@@ -1780,7 +1785,7 @@ py_test(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "stacking_test",
     srcs = ["integration/stacking_test.py"],
     deps = [
@@ -1858,7 +1863,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "status_hook_test",
     srcs = ["status_hook_test.py"],
     deps = [
@@ -1872,7 +1877,7 @@ py_test(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "step_count_test",
     srcs = ["integration/step_count_test.py"],
     deps = [
@@ -1951,7 +1956,7 @@ py_library(
     deps = ["//tensorflow:tensorflow_py"],
 )
 
-py_test(
+cuda_py_test(
     name = "traces_test",
     srcs = ["_src/memory/traces_test.py"],
     deps = [
@@ -1985,7 +1990,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "two_calls_test",
     srcs = ["integration/two_calls_test.py"],
     deps = [
@@ -2090,7 +2095,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "weighting_test",
     srcs = ["_src/gradients/weighting_test.py"],
     deps = [
@@ -2139,7 +2144,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "window_test",
     srcs = ["integration/window_test.py"],
     deps = [
@@ -2169,7 +2174,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "wrapper_test",
     srcs = ["_src/optimizers/wrapper_test.py"],
     deps = [

@@ -13,13 +13,14 @@ from typing import (
 )
 
 import numpy as np
-from tensorflow.python.framework import dtypes, ops
+from tensorflow.python.framework import dtypes
 from tensorflow.python.ops import array_ops, math_ops
 from tensorflow.python.ops import variables as variables_lib
 
 from ._src.base import arguments, tf_compat
 from ._src.base.aliases import Gradient, Tensor, Transform, Variable
 from ._src.gradients import gradient_ops, norms, transforms
+from ._src.graph import placement
 
 Gradients = List[Gradient]
 _Axes = Union[int, Sequence[int], None]
@@ -88,26 +89,32 @@ def adaptive_clip(
     _require_whole_units(shards, spanned)
 
     def limit(parts: Gradients, weights: List[Tensor]) -> Gradients:
-      wide = [math_ops.cast(w, parts[0].dtype) for w in weights]
+      wide = [gradient_ops.cast(w, parts[0].dtype) for w in weights]
       peak, root = norms.factors(wide, spanned)
       bound = math_ops.maximum(clip_factor * peak * root, clip_factor * eps)
       return transforms.limit_norm(parts, bound, spanned)
 
     if 0 in spanned or not any(map(gradient_ops.is_sparse, gradients)):
-      return limit(gradients, [ops.convert_to_tensor(v) for v in shards])
+      return limit(gradients, list(map(_read, shards)))
     # Each unit lies within a row, so only the touched rows are read.
     if len(shards) == 1:
-      return limit(
-        gradients, [array_ops.gather(shards[0], gradients[0].indices)]
-      )
+      return limit(gradients, [_read(shards[0], gradients[0].indices)])
     ids, rows, positions = _aligned_rows(gradients)
-    limited = limit(rows, [array_ops.gather(v, ids) for v in shards])
+    limited = limit(rows, [_read(v, ids) for v in shards])
     return [
       transforms.with_values(g, array_ops.gather(x, p))
       for g, x, p in zip(gradients, limited, positions)
     ]
 
   return transforms.grouped("adaptive_clip", group_of, clip)
+
+
+def _read(variable: Variable, ids: Optional[Tensor] = None) -> Tensor:
+  """A variable's value, or these rows of it, on its own device."""
+  with placement.beside(variable):
+    if ids is None:  # A bare read names no device, which later ops go by.
+      return array_ops.identity(variable)
+    return array_ops.gather(variable, ids)
 
 
 def _aligned_rows(

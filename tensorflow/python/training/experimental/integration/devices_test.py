@@ -55,6 +55,7 @@ def train(make, device, weighted):
     return lib.values(session, tf.trainable_variables()), sent
 
 
+@lib.cpu_only("It counts what passes between two CPUs.")
 class DevicesTest(lib.TestCase):
   @parameterized.named_parameters(
     (f"{name}_{label}", make, weighted, mode)

@@ -41,6 +41,7 @@ def two_weights(**options):
   return [a, b], a * a * b
 
 
+@lib.cpu_only("A machine with a GPU builds no `If`.")
 class FormTest(lib.TestCase):
   def test_no_run_switches(self):
     self.enter(lib.graph())

@@ -2,6 +2,7 @@
 
 import time
 
+from absl.testing import parameterized
 import horovod.tensorflow as hvd
 import tensorflow.compat.v1 as tf
 

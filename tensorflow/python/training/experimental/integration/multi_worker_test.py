@@ -4,6 +4,7 @@ import os
 import time
 import unittest
 
+from absl.testing import parameterized
 import tensorflow.compat.v1 as tf
 
 from .._src.distribute import sparse_reduce
@@ -63,13 +64,14 @@ def worker(rank, addresses, folder, restore=False):
   return found
 
 
-def two_device_worker(rank, addresses, folder):
-  """The same job, with each micro-batch cut in two. Its table is sparse."""
+def two_device_worker(rank, addresses, folder, sparse):
+  """The same job, with each micro-batch cut in two."""
   sparse_reduce._CHUNK_VALUES = 12
   tf.disable_eager_execution()
   strategy, server, config = job.multi_worker(rank, addresses, devices=2)
   with strategy.scope():
-    model, step = lib.weights(), tf.train.get_or_create_global_step()
+    model = lib.weights(sparse=sparse)
+    step = tf.train.get_or_create_global_step()
   opt, batches = job.optimizer(), [lib.placeholders() for _ in range(2)]
   train_op = lib.on_replicas(
     strategy,
@@ -113,9 +115,13 @@ class MultiWorkerTest(job.TestCase):
       self.assertEqual(found["resumed"], dict(job.LAST_COUNTERS, updates=1))
       self.assertSameValues(found["values"], want)
 
-  def test_two_devices_a_worker(self):
-    want = job.whole_batches()
-    results = self.run_workers(two_device_worker, folder=self.folder())
+  @parameterized.parameters(False, True)
+  @lib.cpu_only("Logical CPUs stand in for the devices of each worker.")
+  def test_two_devices_a_worker(self, sparse):
+    want = job.whole_batches(sparse=sparse)
+    results = self.run_workers(
+      two_device_worker, folder=self.folder(), sparse=sparse
+    )
     for values, counters, copies in results:
       self.assertSameValues(values, want)
       self.assertEqual(counters, job.LAST_COUNTERS)

@@ -178,7 +178,7 @@ class Replicas:
     first, *others = strategy.experimental_local_results(reduced)
     if not (others and tf_compat.is_symbolic(gradient_ops.values(first))):
       return first
-    sources = [_source(x) for other in others for x in _tensors(other)]
+    sources = [_source(x) for part in (first, *others) for x in _tensors(part)]
     with self.on(0), branching.following(sources):
       return _brought_here(first)
 

@@ -13,6 +13,7 @@ from unittest import mock
 import numpy as np
 import tensorflow.compat.v1 as tf
 from tensorflow.python.distribute import collective_all_reduce_strategy
+from tensorflow.python.eager import context
 
 from ... import clipping
 from ...accumulating_optimizer import AccumulatingOptimizer
@@ -57,11 +58,11 @@ def optimizer(steps=2, **options):
   )
 
 
-def whole_batches(batches=GOOD_BATCHES):
+def whole_batches(batches=GOOD_BATCHES, sparse=True):
   """What one process gets from whole batches, with stock TensorFlow alone."""
   with lib.graph():
     batch, opt = lib.placeholders(), inner()
-    pairs = opt.compute_gradients(loss(batch, lib.weights()))
+    pairs = opt.compute_gradients(loss(batch, lib.weights(sparse=sparse)))
     gradients = [g for g, _ in pairs]
     # Densified, since the stock norm does not merge duplicate rows.
     norm = tf.linalg.global_norm(list(map(tf.convert_to_tensor, gradients)))
@@ -93,17 +94,27 @@ def multi_worker(rank, addresses, devices=1):
   )
 
 
+@contextlib.contextmanager
 def _with_cpus(count):
   """The strategy takes all of a worker's GPUs, but only one of its CPUs."""
   extended = collective_all_reduce_strategy.CollectiveAllReduceExtended
-  return mock.patch.object(
-    extended,
-    "_initialize_local_devices",
-    lambda self, resolver, worker: (
-      tuple(f"{worker}/device:CPU:{i}" for i in range(count)),
-      "CPU",
-    ),
-  )
+  if lib.IS_TF1:
+    mirrored = extended.__base__
+    use = mirrored._initialize_local
+
+    def use_cpus(self, gpus):
+      use(self, tuple(name.replace("GPU", "CPU") for name in gpus))
+
+    with mock.patch.object(context, "num_gpus", lambda: count):
+      with mock.patch.object(mirrored, "_initialize_local", use_cpus):
+        yield
+    return
+
+  def cpus(self, resolver, worker):
+    return tuple(f"{worker}/device:CPU:{i}" for i in range(count)), "CPU"
+
+  with mock.patch.object(extended, "_initialize_local_devices", cpus):
+    yield
 
 
 def free_addresses(count):

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import os
 import tempfile
+import unittest
 from unittest import mock
 
 from absl.testing import parameterized
@@ -33,6 +34,11 @@ def use_two_cpus():
   config.set_virtual_device_configuration(
     cpu, [config.VirtualDeviceConfiguration()] * 2
   )
+
+
+def cpu_only(reason):
+  """Skips a test, or a class of them, in the twin that runs on a GPU."""
+  return unittest.skipIf(os.environ.get("TF_HEADROOM_REQUIRE_GPU"), reason)
 
 
 @contextlib.contextmanager
