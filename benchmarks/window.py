@@ -8,8 +8,8 @@ The floor's backward pass is that of `tf.gradients`, which gates nothing, and so
 is Keras's. The others have the optimizers' default, `gate_gradients=GATE_OP`,
 except where a name says "ungated".
 
-"If" is the path of resource variables on one CPU, with control flow v2. "Switch"
-is that of all else, GPUs included. "flush" is `steps=None`, which has no `cond`.
+"If" is the path of resource variables on one CPU, with control flow v2.
+"Switch" is that of all else, GPUs included. "flush" is `steps=None`.
 """
 
 import functools

@@ -5,7 +5,12 @@ from typing import Callable, Iterator, List, Optional, Sequence
 
 from tensorflow.python.eager import context
 from tensorflow.python.framework import constant_op, dtypes, ops
-from tensorflow.python.ops import array_ops, math_ops, variable_scope
+from tensorflow.python.ops import (
+  array_ops,
+  gen_array_ops,
+  math_ops,
+  variable_scope,
+)
 
 from ..base import tf_compat
 from ..base.aliases import Effect, Gradient, IndexedSlices, Tensor, Variable
@@ -108,18 +113,24 @@ def _ops_named_under(name: str) -> Iterator[None]:
 
 
 def _unfoldable(totals: Sequence[Gradient]) -> List[Gradient]:
-  """The totals under new names, and not constant; none is copied.
+  """The totals under new names, neither constant nor alike; none is copied.
 
   Horovod's ops are not marked stateful. Grappler runs one whose input is
-  constant while it optimises, which it does anew for each set of fetches.
+  constant while it optimises, which it does anew for each set of fetches. And
+  it merges two whose inputs are equal, as they may be in one process alone.
   """
   if context.executing_eagerly() or tf_compat.in_xla_function():
     return list(totals)
   with placement.on_host():
-    zero = math_ops.cast(fills.unknown_zero(), dtypes.int32)
+    count = 2 * len(totals)
+    unknown = math_ops.cast(fills.unknown_zero(), dtypes.int32)
+    zeros = iter(gen_array_ops.unpack(array_ops.fill([count], unknown), count))
 
   def hidden(x: Tensor) -> Tensor:
+    zero = next(zeros)
     with placement.beside(x):
+      if x.shape.ndims == 0:  # Grappler knows the value of an empty shape.
+        return math_ops.add(x, math_ops.cast(zero, x.dtype), name="total")
       result = array_ops.reshape(x, array_ops.shape(x) + zero, name="total")
     result.set_shape(x.shape)
     return result

@@ -126,6 +126,11 @@ class Layout:
   def __init__(self, graph_def):
     self.nodes = {node.name: node for node in graph_def.node}
     self.functions = graph_def.library.function
+    inside = [node for each in self.functions for node in each.node_def]
+    for node in [*self.nodes.values(), *inside]:  # Defaults are not sent.
+      for attr in _op_def(node.op).attr:
+        if attr.name not in node.attr and attr.HasField("default_value"):
+          node.attr[attr.name].CopyFrom(attr.default_value)
 
   def of_type(self, *types):
     return [node for node in self.nodes.values() if node.op in types]
@@ -155,6 +160,8 @@ class Layout:
           continue
         if port is None:
           is_copy = "CPU" in node.device
+        elif node.op in ("_Send", "_HostSend"):  # Between a GPU's two memories.
+          is_copy = node.op == "_Send"
         else:
           is_copy = not _is_on_host(source, "output_arg", port) and (
             "CPU" in node.device or _is_on_host(node, "input_arg", index)
@@ -179,13 +186,15 @@ class Layout:
     return any(map(self._is_dead, node.input))
 
 
+@functools.lru_cache(None)
+def _op_def(op_type):
+  graph = tf.Graph()
+  return (getattr(graph, "op_def_for_type", None) or graph._get_op_def)(op_type)
+
+
 def _is_on_host(node, side, index):
   """Whether a GPU kernel keeps this input or output in the host's memory."""
-  graph = tf.Graph()
-  op_def = (getattr(graph, "op_def_for_type", None) or graph._get_op_def)(
-    node.op
-  )
-  for arg in getattr(op_def, side):
+  for arg in getattr(_op_def(node.op), side):
     if arg.number_attr:
       index -= node.attr[arg.number_attr].i
     elif arg.type_list_attr:

@@ -24,7 +24,8 @@ class Readback:
     admitted: On the device, whether all weights are good; None if they are.
     steps_checked: What fails the run if `steps` is bad.
     checked: What fails the run if anything is.
-    due: Whether this run fills the window; None if only a flush ends it.
+    due: 1 if this run fills the window, and else 0; None if only a flush does.
+      A GPU keeps int32 in the host's memory. A bool would be copied there.
     counted: For each replica, 0 if its weight is 0, and else 1; or None.
     used: For each replica and sparse sum, the rows that it holds.
   """
@@ -56,7 +57,10 @@ class Readback:
         self.steps_checked = steps
       checks = [weighting.WEIGHT_RULE.checked(copies[id(w)]) for w in unknown]
       self.checked = branching.group([checks, self.steps_checked])
-      self.due = None if steps is None else copies[id(micro_step)] >= steps - 1
+      self.due: Optional[Tensor] = None
+      if steps is not None:
+        is_due = copies[id(micro_step)] >= steps - 1
+        self.due = math_ops.cast(is_due, dtypes.int32)
       self.counted: List[Optional[Tensor]] = [
         None
         if weight is None

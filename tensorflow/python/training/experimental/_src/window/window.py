@@ -303,7 +303,7 @@ class Window:
       with branching.following([counted]):
         if known.due is None:
           return constant_op.constant([False, False])
-        due = array_ops.identity(known.due)
+        due = known.due > 0
       return self._update_if(due, held, kinds == {False})
 
     with self._replicas.on(0):
