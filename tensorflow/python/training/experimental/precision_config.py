@@ -71,8 +71,8 @@ def mixed_precision_config(
     rewrites.ClearField("optimizers")  # From an earlier call.
   _require_default_passes(result.graph_options)
   for (_, its_device), other in _FIELDS.items():
-    if its_device == device:  # A device takes one half type.
-      rewrites.ClearField(other)
+    if its_device == device and hasattr(rewrites, other):
+      rewrites.ClearField(other)  # A device takes one half type.
   setattr(rewrites, field, _Rewriter.ON)
   if getattr(rewrites, _EMULATION, None) == _Rewriter.ON:
     rewrites.optimizers.extend([*_SORTING, _EMULATION])

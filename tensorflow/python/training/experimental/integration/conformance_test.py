@@ -1,6 +1,7 @@
 """What every wrapper must do. A new one joins with a line in `WRAPPERS`."""
 
 import gc
+import inspect
 import itertools
 import os
 import weakref
@@ -40,6 +41,9 @@ WRAPPERS = {
 DROPS_THE_MICRO_BATCH = {"scale_outside"}
 APPLIES_IT = {"fixed_scale", "recomputing"}
 DYNAMIC = {"one_step", "dynamic_scale", "scale_outside", "all_inside"}
+EMULATES_FLOAT16 = hasattr(
+  tf.GraphOptions().rewrite_options, "auto_mixed_precision_cpu"
+)
 BATCHES = [lib.examples(12, seed) for seed in range(3)]
 for_each_wrapper = parameterized.named_parameters(
   (name, *entry) for name, entry in WRAPPERS.items()
@@ -144,7 +148,7 @@ class ConformanceTest(lib.TestCase):
     rest = [] if "Scaling" in around else stream[1:3]
     stream[3:3] = [*rest, spoiled(stream[0])]
     config = None
-    if not lib.IS_TF1:
+    if EMULATES_FLOAT16:
       rewritten = precision_config.mixed_precision_config(device="CPU")
       config = {"graph_options": rewritten.graph_options}
     with lib.graph():
@@ -167,8 +171,8 @@ class ConformanceTest(lib.TestCase):
 
   @for_each_wrapper
   def test_under_the_float16_rewrite(self, wrap, count):
-    if lib.IS_TF1:
-      self.skipTest("TensorFlow 1.15 has no float16 rewrite for the CPU.")
+    if not EMULATES_FLOAT16:
+      self.skipTest("This TensorFlow has no float16 rewrite for the CPU.")
     config = precision_config.mixed_precision_config(device="CPU")
     with lib.graph():
       got = lib.train(
@@ -305,8 +309,11 @@ class ConformanceTest(lib.TestCase):
     if lib.IS_TF1:
       self.skipTest("TensorFlow 1.15 has no jit_compile.")
 
+    known = inspect.signature(tf.function).parameters
+    flag = "jit_compile" if "jit_compile" in known else "experimental_compile"
+
     def compiled(fn):
-      return tf.function(fn, autograph=False, jit_compile=True)
+      return tf.function(fn, autograph=False, **{flag: True})
 
     self.train_eagerly(wrap, count, compiled, sparse=False)
 
