@@ -11,8 +11,8 @@ from source_testlib import MODULES, TREES, nodes
 PAGE = pathlib.Path(os.path.abspath(__file__)).parents[1] / "docs/errors.md"
 # Beside the exceptions' classes, these calls carry a message to the user.
 SPEAKERS = re.compile(
-  r"\w*Error|warn\w*|once|assert_op|checked_scalar|prevent_gradient"
-  r"|temporary_variable"
+  r"\w*Error|warn\w*|once|assert_op|prevent_gradient"
+  r"|temporary_variable|Rule"
 )
 VALUE = "\0"  # Stands for what is filled in.
 

@@ -65,13 +65,16 @@ def two_optimizers_in_one_run():
 def one_step_and_another_fetch_on_rank_0():
   """Grappler optimises once more there, and the totals are constant."""
   w, table = tf.Variable(0.0), tf.Variable([0.0, 0.0])
-  loss = (1.0 + 2 * hvd.rank()) * (w + tf.reduce_sum(tf.gather(table, [1])))
+  others = [tf.Variable(tf.zeros(shape)) for shape in ([1], [1, 1], [2, 3])]
+  terms = [w, tf.gather(table, [1]), *others]
+  loss = (1.0 + 2 * hvd.rank()) * sum(map(tf.reduce_sum, terms))
   opt = AccumulatingOptimizer(lib.SGD(1.0), 1, all_reduce=all_reduce)
   train_op = opt.minimize(loss)
   with lib.start() as session:
     for i in range(4):
       session.run([train_op, loss] if hvd.rank() == 0 and i % 2 else train_op)
-    return [float(session.run(w)), session.run(table).tolist()]
+    means = [float(x.mean()) for x in session.run([w, *others])]
+    return [means, session.run(table).tolist()]
 
 
 def one_more_cond_on_rank_0():
@@ -127,7 +130,7 @@ class HorovodTest(job.TestCase):
       self.assertEqual(pair, [-1, -100])
 
   @parameterized.parameters(
-    ("one_step_and_another_fetch_on_rank_0", [-8, [0, -8]]),
+    ("one_step_and_another_fetch_on_rank_0", [[-8] * 4, [0, -8]]),
     ("one_more_cond_on_rank_0", -4),
   )
   def test_ranks_that_differ(self, name, want):

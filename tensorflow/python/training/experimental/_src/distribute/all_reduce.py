@@ -113,7 +113,7 @@ def _ops_named_under(name: str) -> Iterator[None]:
 
 
 def _unfoldable(totals: Sequence[Gradient]) -> List[Gradient]:
-  """The totals under new names, neither constant nor alike; none is copied.
+  """The totals renamed, neither constant nor alike; no matrix is copied.
 
   Horovod's ops are not marked stateful. Grappler runs one whose input is
   constant while it optimises, which it does anew for each set of fetches. And
@@ -129,7 +129,7 @@ def _unfoldable(totals: Sequence[Gradient]) -> List[Gradient]:
   def hidden(x: Tensor) -> Tensor:
     zero = next(zeros)
     with placement.beside(x):
-      if x.shape.ndims == 0:  # Grappler knows the value of an empty shape.
+      if x.shape.ndims in (0, 1):  # Grappler would see that a reshape is idle.
         return math_ops.add(x, math_ops.cast(zero, x.dtype), name="total")
       result = array_ops.reshape(x, array_ops.shape(x) + zero, name="total")
     result.set_shape(x.shape)

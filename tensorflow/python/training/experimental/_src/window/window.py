@@ -314,8 +314,9 @@ class Window:
     self, due: Tensor, held: buffers.Buffers, only_unweighted: bool = False
   ) -> Tensor:
     # The check of skips costs an idle run nothing if it stands in the branch.
-    # But its message is a string, which an `If` must not hold.
-    is_if = functional_if.can_stand_here()
+    # But its message is a string, which an `If` must not hold. And Grappler
+    # puts an `If`'s number into the names by which Horovod pairs its ops.
+    is_if = functional_if.can_stand_here() and not self._settings.all_reduce
 
     def update_now() -> Tensor:
       each = held.read()
@@ -332,7 +333,9 @@ class Window:
       return self._update.idle() if is_if else constant_op.constant([False] * 2)
 
     with self._shared.building():
-      result = branching.cond(due, update_now, idle, large=True)
+      result = branching.cond(
+        due, update_now, idle, large=True, inline=not is_if
+      )
     return self._update.outcome(result) if is_if else result
 
   def _meet_workers(self) -> Effect:
