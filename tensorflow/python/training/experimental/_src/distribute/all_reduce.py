@@ -4,7 +4,7 @@ import contextlib
 from typing import Callable, Iterator, List, Optional, Sequence
 
 from tensorflow.python.eager import context
-from tensorflow.python.framework import constant_op, dtypes, ops
+from tensorflow.python.framework import constant_op, ops
 from tensorflow.python.ops import (
   array_ops,
   gen_array_ops,
@@ -61,10 +61,11 @@ class Reducer:
 
     return branching.when(math_ops.logical_not(met.read_value()), meet)
 
-  def sum(self, each: Sequence[Totals], name: str) -> Totals:
+  def sum(self, each: Sequence[Totals], name: str, are_stored: bool) -> Totals:
     """Adds up the local replicas' totals, and those of all other processes.
 
-    `name` is one that no other window of this graph has.
+    `name` is one that no other window of this graph has. `are_stored` tells
+    that the totals come from variables.
     """
     held = [own.flat() for own in each]
     if self.replicas.count > 1 or self._all_reduce:
@@ -76,7 +77,7 @@ class Reducer:
     weight = math_ops.cast(summed.weight, summed.gradients[0].dtype)
     totals = summed._replace(weight=weight).flat()
     with _ops_named_under(name):
-      reduced = self._all_reduce(_unfoldable(totals))
+      reduced = self._all_reduce(_prepared(totals, are_stored))
     if not isinstance(reduced, (list, tuple)) or len(reduced) != len(totals):
       raise ValueError(
         f"`all_reduce` was given a list of {len(totals)} tensors, and must "
@@ -112,28 +113,27 @@ def _ops_named_under(name: str) -> Iterator[None]:
       yield
 
 
-def _unfoldable(totals: Sequence[Gradient]) -> List[Gradient]:
-  """The totals renamed, neither constant nor alike; no matrix is copied.
+def _prepared(totals: Sequence[Gradient], are_stored: bool) -> List[Gradient]:
+  """The totals under new names, neither constant nor alike.
 
   Horovod's ops are not marked stateful. Grappler runs one whose input is
   constant while it optimises, which it does anew for each set of fetches. And
   it merges two whose inputs are equal, as they may be in one process alone.
+  Totals that are read from variables are neither, and must not be copied.
   """
   if context.executing_eagerly() or tf_compat.in_xla_function():
     return list(totals)
-  with placement.on_host():
-    count = 2 * len(totals)
-    unknown = math_ops.cast(fills.unknown_zero(), dtypes.int32)
-    zeros = iter(gen_array_ops.unpack(array_ops.fill([count], unknown), count))
+  count = 2 * len(totals)
+  if not are_stored:
+    with placement.on_host():
+      unknown = array_ops.fill([count], fills.unknown_zero())
+      zeros = gen_array_ops.unpack(unknown, count)
 
   def hidden(x: Tensor) -> Tensor:
-    zero = next(zeros)
     with placement.beside(x):
-      if x.shape.ndims in (0, 1):  # Grappler would see that a reshape is idle.
-        return math_ops.add(x, math_ops.cast(zero, x.dtype), name="total")
-      result = array_ops.reshape(x, array_ops.shape(x) + zero, name="total")
-    result.set_shape(x.shape)
-    return result
+      if are_stored:
+        return array_ops.identity(x, name="total")
+      return math_ops.add(x, math_ops.cast(zeros.pop(), x.dtype), name="total")
 
   return [
     IndexedSlices(hidden(g.values), hidden(g.indices), g.dense_shape)

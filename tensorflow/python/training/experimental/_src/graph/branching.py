@@ -5,6 +5,7 @@ from typing import (
   Callable,
   ContextManager,
   Iterable,
+  List,
   Optional,
   Tuple,
   TypeVar,
@@ -29,13 +30,18 @@ T = TypeVar("T")
 
 def group(inputs: Effects, name: Optional[str] = None) -> Operation:
   """`tf.group` of a nest that may hold None, as eager ops return."""
-  present = [x for x in nest.flatten(inputs) if x is not None]
-  return control_flow_ops.group(present, name=name)
+  return control_flow_ops.group(_ops(nest.flatten(inputs)), name=name)
 
 
 def following(inputs: Iterable[Effect]) -> ContextManager[None]:
   """`tf.control_dependencies` on inputs that may be None."""
-  return ops.control_dependencies([x for x in inputs if x is not None])
+  return ops.control_dependencies(_ops(inputs))
+
+
+def _ops(inputs: Iterable[Effect]) -> List[Effect]:
+  # In TensorFlow 2.3 a branch can wait for an op outside it, but no tensor.
+  present = (x for x in inputs if x is not None)
+  return [x.op if tf_compat.is_symbolic(x) else x for x in present]
 
 
 def after(inputs: Iterable[Effect], value: TensorLike = True) -> Tensor:

@@ -51,7 +51,9 @@ class Update:
       # Sum over replicas, and divide.
       first, *others = each
       first = first._replace(weight=self._counters.begin_update(first.weight))
-      totals = self._reducer.sum([first, *others], self._name)
+      totals = self._reducer.sum(
+        [first, *others], self._name, self._buffers is not None
+      )
       gradients = list(map(gradient_ops.merge_rows, totals.gradients))
       if self._settings.reduction == "mean":
         mean = weighting.dividing_by(totals.weight)
