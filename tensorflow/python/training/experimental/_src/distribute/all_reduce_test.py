@@ -39,7 +39,9 @@ class ReducerTest(lib.TestCase):
   def test_two_replicas(self):
     with lib.graph(), lib.mirrored().scope():
       reducer = all_reduce.Reducer(replicas.Replicas([""]), None, False)
-      got = self.evaluate_totals(reducer.sum([totals(1), totals(3)], "a"))
+      got = self.evaluate_totals(
+        reducer.sum([totals(1), totals(3)], "a", False)
+      )
     self.assertEqual(got, [[4, -8], [20, 101, 0, 101, *[0] * 5], [20], [4]])
 
   def test_a_users_function_gets_merged_rows_and_the_weight_last(self):
@@ -51,7 +53,7 @@ class ReducerTest(lib.TestCase):
 
     with lib.graph():
       reducer = all_reduce.Reducer(replicas.Replicas([""]), twice, False)
-      got = self.evaluate_totals(reducer.sum([totals(1)], "a"))
+      got = self.evaluate_totals(reducer.sum([totals(1)], "a", False))
       with lib.start() as session:
         self.assertAllEqual(session.run(seen[1].indices), [1, 0])
     self.assertEqual(got, [[2, -4], [20, 202, *[0] * 7], [10], [2]])
