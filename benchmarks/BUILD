@@ -1,4 +1,4 @@
-load("//tensorflow:tensorflow.bzl", "py_library", "py_test")
+load("//tensorflow:tensorflow.bzl", "cuda_py_test", "py_library")
 
 package(default_visibility = ["//tensorflow:internal"])
 
@@ -55,7 +55,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "memory_test",
     srcs = ["memory_test.py"],
     data = [":memory"],
@@ -76,7 +76,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "packing_test",
     srcs = ["packing_test.py"],
     data = [":packing"],
@@ -106,7 +106,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "smoke_test",
     srcs = ["smoke_test.py"],
     data = [

@@ -1,4 +1,4 @@
-load("//tensorflow:tensorflow.bzl", "py_library", "py_test")
+load("//tensorflow:tensorflow.bzl", "cuda_py_test", "py_library", "py_test")
 
 package(default_visibility = ["//tensorflow:internal"])
 
@@ -12,7 +12,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "bert_accumulation_test",
     srcs = ["bert_accumulation_test.py"],
     deps = [
@@ -40,7 +40,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "bert_classifier_test",
     srcs = ["bert_classifier_test.py"],
     tags = ["whole_program"],
@@ -64,7 +64,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "bert_model_test",
     srcs = ["bert_model_test.py"],
     deps = [
@@ -96,7 +96,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "demo_test",
     srcs = ["demo_test.py"],
     deps = [
@@ -121,7 +121,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "float16_autoencoder_test",
     srcs = ["float16_autoencoder_test.py"],
     deps = [
@@ -144,7 +144,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "image_classifier_test",
     srcs = ["image_classifier_test.py"],
     tags = ["whole_program"],
@@ -188,7 +188,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "language_model_test",
     srcs = ["language_model_test.py"],
     tags = ["whole_program"],
@@ -274,7 +274,7 @@ py_library(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "transformer_test",
     srcs = ["transformer_test.py"],
     deps = [

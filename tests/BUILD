@@ -2,7 +2,7 @@ load("//tensorflow:tensorflow.bzl", "cuda_py_test", "py_library", "py_test")
 
 package(default_visibility = ["//tensorflow:internal"])
 
-py_test(
+cuda_py_test(
     name = "api_test",
     srcs = ["api_test.py"],
     data = ["api.txt"],
@@ -16,7 +16,7 @@ py_test(
     ],
 )
 
-py_test(
+cuda_py_test(
     name = "docs_test",
     size = "large",
     srcs = ["docs_test.py"],

@@ -198,6 +198,7 @@ py_library(
     deps = [
         ":afterwork",
         ":aliases",
+        ":ancestry",
         ":tf_callers",
         ":tf_compat",
         ":warn",
@@ -1851,6 +1852,7 @@ py_library(
         ":branching",
         ":malloc",
         ":nesting",
+        ":placement",
         ":report",
         ":status",
         ":tf_callers",

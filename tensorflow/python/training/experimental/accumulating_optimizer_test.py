@@ -296,6 +296,16 @@ class WindowTest(lib.TestCase):
     self.assertNotEqual(*names)
     self.assertEqual(kept[0].op.name, prefix + "residue")
 
+  @parameterized.parameters((1, "cond_3"), (4, "cond_1"))
+  def test_a_later_cond_keeps_its_stored_name(self, steps, want):
+    def make():
+      return tf.identity(tf.Variable(lambda: 0.0, name="mine"))
+
+    with lib.graph(False, True):
+      r = lib.Rig(AccumulatingOptimizer(lib.SGD(1.0), steps))
+      tf.cond(r.g > 0, make, lambda: 0.0)
+      self.assertEqual(tf.global_variables()[-1].op.name, want + "/mine")
+
   def test_minimize_gives_a_subclass_its_unscaled_gradients(self):
     class Capped(AccumulatingOptimizer):
       def apply_gradients(self, pairs, *args, **kwargs):

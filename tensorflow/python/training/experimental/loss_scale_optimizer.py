@@ -197,7 +197,7 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
       good if known is None else bool(known),
       apply,
       large=True,
-      inline=record_drop is not None,
+      asserts=record_drop is not None,
     )
     done = [result.applied, moved]
     if record_drop is not None:
@@ -206,7 +206,7 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
       with ops.name_scope("drop"):
         done.append(
           branching.when(
-            is_stuck, lambda: record_drop(result.pairs), inline=True
+            is_stuck, lambda: record_drop(result.pairs), asserts=True
           )
         )
     result.op = branching.group(done, name=name or self.get_name())

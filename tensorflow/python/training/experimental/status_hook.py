@@ -8,6 +8,7 @@ from absl import logging
 from tensorflow.core.framework import summary_pb2
 from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.framework import ops
+from tensorflow.python.ops import math_ops
 from tensorflow.python.summary.writer import writer_cache
 from tensorflow.python.training import optimizer as optimizer_lib
 from tensorflow.python.training import saver, session_run_hook, training_util
@@ -15,7 +16,7 @@ from tensorflow.python.util import nest
 
 from ._src.base import arguments, tf_callers, tf_compat
 from ._src.base.aliases import Graph, Operation, Session, Tensor
-from ._src.graph import ancestry, branching
+from ._src.graph import ancestry, branching, placement
 from ._src.memory import malloc, traces
 from ._src.memory import report as report_lib
 from ._src.optimizers import nesting, wrapper
@@ -81,9 +82,12 @@ class StatusHook(session_run_hook.SessionRunHook):
         counters = counters._replace(loss_scale=scale())
     run = self._uses.built("StatusHook").run
     self._outcome, self._steps = run.outcome, run.window.steps
+    self._flushes = run.window.flushes
     self._graph = ops.get_default_graph()
     if wrapper.accumulates(self._stack):
       advice.about_followers(run.op)
+    if self._steps is None:
+      advice.about_flushes(run.outcome.op, self._flushes)
     tf_callers.end_first(self._finish)
     self._reading = self._with_step(counters)
     try:
@@ -93,7 +97,7 @@ class StatusHook(session_run_hook.SessionRunHook):
       self._training = self._with_step(status)
     except ValueError:  # Inside another wrapper's cond. These may lag by a run.
       self._training = self._reading
-    self._trains: Dict[FrozenSet[Operation], bool] = {}
+    self._work: Dict[FrozenSet[Operation], Tuple[bool, bool]] = {}
     self._flush = self._optimizer.flush() if self._flush_at_end else None
     self._spare_saver = None
     if self._folder and not _savers(self._graph):
@@ -102,9 +106,16 @@ class StatusHook(session_run_hook.SessionRunHook):
   def _with_step(self, report: _Report) -> Tuple[_Report, Tensor]:
     step = training_util.get_global_step()
     if step is None:
-      return report, report.updates
-    with branching.following([report.updates]):
-      return report, tf_compat.components(step)[0].read_value()
+      step = report.updates
+    else:
+      with branching.following([report.updates]):
+        step = tf_compat.components(step)[0].read_value()
+    numbers = [*report, step]
+    copies = placement.to_host(numbers)
+    with placement.on_host():
+      types = [x.dtype.base_dtype for x in numbers]
+      *fields, step = map(math_ops.cast, copies, types)
+    return report._make(fields), step
 
   def after_create_session(self, session: Session, coord: object) -> None:
     self._last, _ = session.run(self._reading)
@@ -114,12 +125,17 @@ class StatusHook(session_run_hook.SessionRunHook):
     self._memory: Optional[report_lib.PeakMemory] = None
 
   def before_run(self, run_context: session_run_hook.SessionRunContext) -> Any:
-    if not self._does_train(run_context.original_args.fetches):
-      return None  # Fetching `status` would train.
-    self._feeds = run_context.original_args.feed_dict
+    trains, flushes = self._trains_and_flushes(
+      run_context.original_args.fetches
+    )
+    if trains:
+      self._feeds = run_context.original_args.feed_dict
+    elif not (flushes and self._steps is None):
+      return None
     self._set_tracing(self._log_peak_memory and self._is_worth_a_trace())
     options = traces.options() if self._is_tracing else None
-    return session_run_hook.SessionRunArgs(self._training, options=options)
+    fetches = self._training if trains else None  # Fetching `status` trains.
+    return session_run_hook.SessionRunArgs(fetches, options=options)
 
   def _is_worth_a_trace(self) -> bool:
     """The first window is left out: it tunes kernels, and copies slots."""
@@ -138,28 +154,29 @@ class StatusHook(session_run_hook.SessionRunHook):
       malloc.keep_large_blocks()
     self._is_tracing = tracing
 
-  def _does_train(self, fetches: object) -> bool:
+  def _trains_and_flushes(self, fetches: object) -> Tuple[bool, bool]:
     if self._training is self._reading:
-      return True
+      return True, False
     flat = nest.flatten(fetches, expand_composites=True)
     elements = [self._graph.as_graph_element(x) for x in flat if x is not None]
     roots = frozenset(getattr(element, "op", element) for element in elements)
-    if roots not in self._trains:
+    if roots not in self._work:
       needed = ancestry.ancestors(roots)
-      self._trains[roots] = self._outcome.op in needed
-    return self._trains[roots]
+      flushes = any(op in needed for op in self._flushes)
+      self._work[roots] = self._outcome.op in needed, flushes
+    return self._work[roots]
 
   def after_run(
     self,
     run_context: session_run_hook.SessionRunContext,
     run_values: session_run_hook.SessionRunValues,
   ) -> None:
-    if run_values.results is None:
-      return
-    now, step = run_values.results
     if self._is_tracing:
       self._set_tracing(False)
       self._note_memory(run_values.run_metadata)
+    if run_values.results is None:
+      return
+    now, step = run_values.results
     if now.skipped_updates > self._last.skipped_updates:
       self._note_skip(now)
     if now.updates // self._period > self._last.updates // self._period:

@@ -122,6 +122,25 @@ class StatusHookTest(lib.TestCase):
     self.assertRegex(logs.output[0], r"total_memory_mib.* = 4\.0")
     self.assertIn("at the peak on", logs.output[0])
 
+  def test_peak_memory_of_a_window_that_a_flush_ends(self):
+    folder = self.path()
+    with lib.graph():
+      opt = AccumulatingOptimizer(
+        lib.SGD(1.0),
+        None,
+        on_update=lambda: tf.assert_less(tf.random.normal([2**20]), 99.0),
+      )
+      r = lib.Rig(opt)
+      hook = StatusHook(
+        opt, every_n_updates=3, output_dir=folder, log_peak_memory=True
+      )
+      with tf.train.MonitoredSession(hooks=[hook]) as session:
+        for _ in range(3):
+          r.run(session, 1, 2)
+          session.run(opt.flush())
+    (peaks,) = [v for tag, v in summaries(folder).items() if "peak" in tag]
+    self.assertBetween(peaks[3], 4, 10)
+
   def test_peak_memory_under_xla_warns_once(self):
     with lib.graph(), self.assertLogs("absl", "WARNING") as logs:
       w, x = tf.Variable(1.0), tf.placeholder(tf.float32, [8])

@@ -199,6 +199,26 @@ class EstimatorTest(lib.TestCase):
     self.assertLen(logged, 1)
     self.assertIn("it counts micro-batches", logged[0])
 
+  @parameterized.parameters((True, -7, 0), (False, -3.5, 1))
+  def test_a_window_that_only_a_flush_ends(self, chained, want, warnings):
+    def model_fn(features, mode):
+      loss = tf.reduce_mean(tf.get_variable("w", initializer=0.0) * features)
+      opt = window(None)
+      train_op = opt.minimize(loss, tf.train.get_global_step())
+      if chained:
+        with tf.control_dependencies([train_op]):
+          train_op = tf.cond(opt.status.micro_step >= 2, opt.flush, tf.no_op)
+      hooks = [StatusHook(opt, output_dir=folder)]
+      return tf.estimator.EstimatorSpec(
+        mode, loss=loss, train_op=train_op, training_hooks=hooks
+      )
+
+    folder = self.path()
+    with lib.warnings() as logged:
+      model = estimator(model_fn, folder).train(scalars(1, 3, 4, 6))
+    self.assertEqual(model.get_variable_value("w"), want)
+    self.assertLen([x for x in logged if "never reaches" in x], warnings)
+
 
 if __name__ == "__main__":
   tf.test.main()

@@ -113,6 +113,31 @@ class OpenEndedTest(lib.TestCase):
         self.assertEqual(r.run(session, 1, np.inf, 5), [0, 0, 0])
     self.assertEqual(tf.train.load_variable(folder, "w"), -3)
 
+  @parameterized.product(
+    mode=[(False, True), (True, True)],
+    around=[
+      lambda fn, g: tf.xla.experimental.compile(fn, [g]),
+      lambda fn, g: tf.function(fn, autograph=False)(g),
+      lambda fn, g: tf.cond(g > 0, lambda: fn(g), lambda: g),
+    ],
+  )
+  def test_inside_a_block_it_makes_the_slots_and_no_update(self, mode, around):
+    with lib.graph(*mode):
+      w, g = tf.Variable(0.0), tf.placeholder(tf.float32, [])
+      opt = AccumulatingOptimizer(tf.train.MomentumOptimizer(1.0, 0.5), None)
+
+      def train(x):
+        with tf.control_dependencies([opt.apply_gradients([(x, w)])]):
+          return tf.identity(x)
+
+      train_op = around(train, g)
+      with lib.start() as session:
+        for gradient in 1, 2, 6:
+          session.run(train_op, {g: gradient})
+          self.assertEqual(session.run(w), 0)
+        session.run(opt.flush())
+        self.assertEqual(session.run(w), -3)
+
   def test_a_checkpoint_serves_a_fixed_window_too(self):
     path = self.path()
     with lib.graph():

@@ -1,6 +1,8 @@
 """Every public feature, pinned to a GPU, before TensorFlow's own placer."""
 
 import collections
+import os
+from unittest import mock
 
 from absl.testing import parameterized
 import tensorflow.compat.v1 as tf
@@ -11,6 +13,10 @@ from .._src.testing import training_testlib as lib
 
 WIDTH = 128  # A weight is then large enough to be filled in the run.
 ADAM = tf.train.AdamOptimizer
+FORCE_REWRITE = {
+  "TF_AUTO_MIXED_PRECISION_GRAPH_REWRITE_IGNORE_PERFORMANCE": "true",
+  "TF_AUTO_MIXED_PRECISION_GRAPH_REWRITE_SIMULATE_GPU": "true",
+}
 
 
 def sgd():
@@ -203,6 +209,7 @@ class PlacementTest(lib.TestCase):
     inside = [node for each in layout.functions for node in each.node_def]
     self.assertEmpty({n.op for n in inside if not gpu.kernel_for(n)})
 
+  @mock.patch.dict(os.environ, FORCE_REWRITE)
   def test_the_rewrite_leaves_the_sums_in_float32(self):
     with lib.graph(), tf.device("/GPU:0"):
       self.addCleanup(hr.disable_mixed_precision_graph_rewrite)
@@ -211,6 +218,7 @@ class PlacementTest(lib.TestCase):
       )
       layout = self.assertPlaced(train(opt, True), hr.mixed_precision_config())
     half = [n.op for n in layout.nodes.values() if n.attr["T"].type == tf.half]
+    self.assertIn("MatMul", half)
     self.assertNoCommonElements(half, ["MulNoNan", "RealDiv", "IsFinite"])
 
   @parameterized.product(weighted=[False, True], tables=[0, 1])
@@ -246,6 +254,7 @@ class PlacementTest(lib.TestCase):
     (4, True, 2, 1),
     (scheduled, True, 1, 1),
     (None, False, 0, 0),
+    (None, True, 0, 1),
     (None, True, 1, 1),
   )
   def test_copies_to_the_host_in_a_run_that_does_not_update(
@@ -256,6 +265,18 @@ class PlacementTest(lib.TestCase):
       opt = hr.AccumulatingOptimizer(sgd(), steps, loss_scale="dynamic")
       layout = gpu.lay_out(train(opt, weighted, tables=tables))
     self.assertLen(layout.copies_to_host(), count)
+
+  def test_the_hook_fetches_from_the_host_what_came_in_one_copy(self):
+    with lib.graph(), tf.device("/GPU:0"):
+      opt = hr.AccumulatingOptimizer(sgd(), None, loss_scale="dynamic")
+      train_op = train(opt)
+      hook = hr.StatusHook(opt)
+      hook.begin()
+      asked = tf.train.SessionRunContext(
+        tf.train.SessionRunArgs(train_op), None
+      )
+      layout = gpu.lay_out([train_op, hook.before_run(asked).fetches])
+    self.assertLen(layout.copies_to_host(), 1)
 
   def test_replicas_share_that_one_copy(self):
     with lib.graph():

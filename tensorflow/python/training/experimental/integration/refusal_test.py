@@ -39,9 +39,9 @@ class RefusalTest(lib.TestCase):
   def refuses(self, pattern):
     return self.assertRaisesRegex(ValueError, pattern)
 
-  @parameterized.parameters([(x,) for x in (0, -1, 2.5, True, "4", None)])
+  @parameterized.parameters([(x,) for x in (0, -1, 2.5, True, "4")])
   def test_steps(self, steps):
-    with self.refuses("`steps` must be an integer of at least 1 or a scalar"):
+    with self.refuses("`steps` must be an integer of at least 1, None or a"):
       accumulator(steps)
 
   def test_steps_as_a_tensor(self):

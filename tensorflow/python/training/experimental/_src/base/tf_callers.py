@@ -32,6 +32,11 @@ def in_estimator() -> bool:
   return call_stack.locals_of("_call_model_fn") is not None
 
 
+def estimator_is_training() -> bool:
+  """Whether an Estimator's own loop is about to run the train op, or does."""
+  return call_stack.locals_of("_train_with_estimator_spec") is not None
+
+
 def pass_for(variable: Any, stand_in: Tensor) -> None:
   """From a custom getter, lets a layer know `stand_in` as it knows `variable`.
 

@@ -55,17 +55,16 @@ def cond(
   true_fn: Callable[[], Tensor],
   false_fn: Callable[[], Tensor],
   large: bool = False,
-  inline: bool = False,
+  asserts: bool = False,
 ) -> Tensor:
   """`tf.cond` for branches that return one tensor and may write variables.
 
-  `large` says that a branch uses a tensor or more for each variable. `inline`
-  keeps its ops out of an `If`, which would rename them and run all on one
-  device.
+  `large` says that a branch uses a tensor or more for each variable, and
+  `asserts` that it may have ops which only a CPU can run.
   """
   if context.executing_eagerly() or isinstance(predicate, bool):
     return true_fn() if predicate else false_fn()
-  if not inline and functional_if.can_stand_here():
+  if not asserts and functional_if.can_stand_here():
     return functional_if.cond(predicate, true_fn, false_fn)
   if ops.get_default_graph().building_function:
     return tf_compat.cond(predicate, true_fn, false_fn)
@@ -86,7 +85,7 @@ def when(
   predicate: Union[bool, Tensor],
   make_op: Callable[[], Effect],
   large: bool = False,
-  inline: bool = False,
+  asserts: bool = False,
 ) -> Tensor:
   """Runs `make_op()` if `predicate` holds; the result tells whether it did."""
   return cond(
@@ -94,8 +93,18 @@ def when(
     lambda: after([make_op()]),
     lambda: constant_op.constant(False),
     large,
-    inline,
+    asserts,
   )
+
+
+def skip_number() -> None:
+  """Uses up the number that a `cond` would get.
+
+  A v1 `cond`'s number is in the stored names of the variables made in it, so a
+  train op must use up as many as it did when a checkpoint was written.
+  """
+  if not context.executing_eagerly():
+    ops.get_default_graph().unique_name("cond")
 
 
 def loop(

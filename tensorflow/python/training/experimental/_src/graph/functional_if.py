@@ -8,7 +8,7 @@ would be faster, but an import sets a `tf.container` only on the graph's own
 ops, so the branch would train another copy of the model.
 """
 
-from typing import Any, Callable
+from typing import Any, Callable, Optional
 import weakref
 
 from tensorflow.python.eager import context
@@ -55,6 +55,7 @@ def cond(
   predicate: Tensor,
   true_fn: Callable[[], Tensor],
   false_fn: Callable[[], Tensor],
+  name: Optional[str] = None,
 ) -> Tensor:
   """`tf.cond` for branches that return one tensor, where `can_stand_here`."""
 
@@ -63,7 +64,7 @@ def cond(
     return fn()
 
   result = tf_compat.cond(
-    predicate, lambda: branch(true_fn), lambda: branch(false_fn)
+    predicate, lambda: branch(true_fn), lambda: branch(false_fn), name=name
   )
   tf_compat.keep_functional(result.op.inputs[0].op)
   return result

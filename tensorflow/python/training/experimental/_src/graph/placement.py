@@ -54,8 +54,8 @@ def on_host() -> ContextManager[None]:
 def to_host(scalars: Sequence[Tensor]) -> List[Tensor]:
   """The numbers as float64, in one copy: each copy makes a GPU's host wait."""
   wide = [math_ops.cast(x, dtypes.float64) for x in scalars]
-  if len(wide) < 2:
-    return wide
+  if len(wide) < 2:  # It must still wait for what an op built here waits for.
+    return list(map(gen_array_ops.identity, wide))
   packed = tf_compat.stack(wide)
   with on_host(), tf_compat.without_control_inputs():
     return gen_array_ops.unpack(packed, len(wide))

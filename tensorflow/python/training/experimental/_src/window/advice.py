@@ -8,7 +8,7 @@ from tensorflow.python.training import moving_averages, training_util
 from ..base import tf_callers, tf_compat, warn
 from ..base.aliases import Gradient, Operation, Variable
 from ..gradients import afterwork
-from ..graph import writes
+from ..graph import ancestry, writes
 
 
 def about_gradients(gradients: Iterable[Optional[Gradient]]) -> None:
@@ -60,6 +60,18 @@ def about_followers(train_op: Operation) -> None:
   step = training_util.get_global_step()
   if hasattr(step, "assign") and always_written([step]):
     _warn_of_step()
+
+
+def about_flushes(train_op: Operation, flushes: Sequence[Operation]) -> None:
+  """For a finished graph, whose window only a flush ends."""
+  in_branch = any(op.graph is not train_op.graph for op in flushes)
+  is_chained = in_branch or train_op in ancestry.ancestors(flushes)
+  if tf_callers.estimator_is_training() and not is_chained:
+    warn.once(
+      "With `steps=None`, Estimator makes no update until its input ends, and "
+      "never reaches `max_steps`. Under a control dependency on the train op, "
+      "build `tf.cond(due, opt.flush, tf.no_op)`, and give Estimator that."
+    )
 
 
 def _warn_of_average() -> None:

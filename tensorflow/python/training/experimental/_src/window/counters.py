@@ -22,9 +22,9 @@ _TOO_MANY_SKIPS = (
 )
 _TOO_MANY_DROPS = (
   "Since the last update, the loss-scale optimizer has dropped as many "
-  "micro-batches as {} windows hold, at its lowest scale. The weights are "
-  "intact. Check the input and the loss. To go on regardless, pass "
-  "`max_consecutive_skips=None`."
+  "micro-batches as {} windows hold (one each, with `steps=None`), at its "
+  "lowest scale. The weights are intact. Check the input and the loss. To go "
+  "on regardless, pass `max_consecutive_skips=None`."
 )
 
 

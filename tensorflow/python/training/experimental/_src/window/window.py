@@ -21,6 +21,7 @@ from ..base.aliases import (
   Effect,
   MaybePair,
   Number,
+  Operation,
   Policy,
   Tensor,
   Variable,
@@ -75,7 +76,12 @@ class Run:
 
 
 class Window:
-  """The window of one set of variables, in one graph or eagerly."""
+  """The window of one set of variables, in one graph or eagerly.
+
+  Attributes:
+    built: Whether its state has been made.
+    flushes: The flushes that have been built for a Session.
+  """
 
   def __init__(
     self,
@@ -103,6 +109,7 @@ class Window:
     self._shared = shared_variables.SharedVariables()
     self._kinds: Set[bool] = set()  # Whether micro-batches had a weight.
     self.built = False
+    self.flushes: List[Operation] = []
     self._layout: layout.Layout
 
   def build(
@@ -232,9 +239,8 @@ class Window:
         batch.sort_as(self._layout)
       outcome = self._add(batches)
       run = Run(self, outcome, name or self._state.prefix + "/train")
-      if self.steps is None and tf_compat.in_session_graph():
-        flush = self.flush()  # Now, so that the optimizer's slots exist.
-        run.flush = flush if branching.is_unconditional() else None
+      if self.steps is None and tf_compat.outer_graph() is not None:
+        run.flush = self._make_slots()
       return run
 
     return replicas.merge(merged, own)
@@ -258,9 +264,23 @@ class Window:
 
     def build() -> Effect:
       outcome = self._lock.hold(self._lock.claim_run(), update_unless_empty)
-      return branching.group(outcome, self._state.prefix + "/flush")
+      op = branching.group(outcome, self._state.prefix + "/flush")
+      if tf_compat.in_session_graph():
+        self.flushes.append(op)
+      return op
 
     return self._replicas.across(build)
+
+  def _make_slots(self) -> Effect:
+    """Builds an update now, before any saver; returns it if it can be run."""
+    is_pruned = tf_compat.in_session_graph() and not tf_compat.in_xla_function()
+    if is_pruned and branching.is_unconditional():
+      return self.flush()
+    # XLA and `tf.function` run an op though nothing asks for it.
+    known = len(self.flushes)
+    branching.when(constant_op.constant(False), self.flush)
+    del self.flushes[known:]
+    return None
 
   def _add(self, batches: Sequence[micro_batch.MicroBatch]) -> Tensor:
     """Adds a micro-batch per local replica; returns [applied, skipped]."""
@@ -272,6 +292,8 @@ class Window:
           totals.append(batch.alone(1 / self._replicas.count))
       with self._shared.building():
         built = self._update.build(totals, self._global_step)
+      if self._settings.max_consecutive_skips is not None:
+        branching.skip_number()
       return self._update.outcome(built)
 
     # Nothing is added until the input has proved good, so that a run that
@@ -314,9 +336,8 @@ class Window:
     self, due: Tensor, held: buffers.Buffers, only_unweighted: bool = False
   ) -> Tensor:
     # The check of skips costs an idle run nothing if it stands in the branch.
-    # But its message is a string, which an `If` must not hold. And Grappler
-    # puts an `If`'s number into the names by which Horovod pairs its ops.
-    is_if = functional_if.can_stand_here() and not self._settings.all_reduce
+    # But its message is a string, which an `If` must not hold.
+    is_if = functional_if.can_stand_here()
 
     def update_now() -> Tensor:
       each = held.read()
@@ -333,10 +354,12 @@ class Window:
       return self._update.idle() if is_if else constant_op.constant([False] * 2)
 
     with self._shared.building():
-      result = branching.cond(
-        due, update_now, idle, large=True, inline=not is_if
-      )
-    return self._update.outcome(result) if is_if else result
+      if not is_if:
+        return branching.cond(due, update_now, idle, large=True)
+      # Grappler puts this name into those by which Horovod pairs its ops.
+      name = self._state.prefix + "/update"
+      built = functional_if.cond(due, update_now, idle, name)
+    return self._update.outcome(built)
 
   def _meet_workers(self) -> Effect:
     if self._met_workers is None:
