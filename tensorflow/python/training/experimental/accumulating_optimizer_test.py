@@ -301,7 +301,7 @@ class WindowTest(lib.TestCase):
     def make():
       return tf.identity(tf.Variable(lambda: 0.0, name="mine"))
 
-    with lib.graph(False, True):
+    with lib.graph(False, False):
       r = lib.Rig(AccumulatingOptimizer(lib.SGD(1.0), steps))
       tf.cond(r.g > 0, make, lambda: 0.0)
       self.assertEqual(tf.global_variables()[-1].op.name, want + "/mine")

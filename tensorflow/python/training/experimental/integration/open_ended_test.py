@@ -114,7 +114,7 @@ class OpenEndedTest(lib.TestCase):
     self.assertEqual(tf.train.load_variable(folder, "w"), -3)
 
   @parameterized.product(
-    mode=[(False, True), (True, True)],
+    mode=[(True, False), (True, True)],
     around=[
       lambda fn, g: tf.xla.experimental.compile(fn, [g]),
       lambda fn, g: tf.function(fn, autograph=False)(g),
