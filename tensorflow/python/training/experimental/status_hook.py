@@ -115,7 +115,7 @@ class StatusHook(session_run_hook.SessionRunHook):
     with placement.on_host():
       types = [x.dtype.base_dtype for x in numbers]
       *fields, step = map(math_ops.cast, copies, types)
-    return report._make(fields), step
+    return type(report)(*fields), step
 
   def after_create_session(self, session: Session, coord: object) -> None:
     self._last, _ = session.run(self._reading)
