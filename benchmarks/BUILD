@@ -59,7 +59,6 @@ cuda_py_test(
     name = "memory_test",
     srcs = ["memory_test.py"],
     data = [":memory"],
-    tags = ["whole_program"],
     deps = ["//tensorflow:tensorflow_py"],
 )
 
@@ -80,7 +79,6 @@ cuda_py_test(
     name = "packing_test",
     srcs = ["packing_test.py"],
     data = [":packing"],
-    tags = ["whole_program"],
     deps = ["@absl_py//absl/testing:absltest"],
 )
 
@@ -115,7 +113,6 @@ cuda_py_test(
         ":process",
         ":window",
     ],
-    tags = ["whole_program"],
     deps = [
         "@absl_py//absl/testing:absltest",
         "@absl_py//absl/testing:parameterized",

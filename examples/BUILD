@@ -43,7 +43,6 @@ py_library(
 cuda_py_test(
     name = "bert_classifier_test",
     srcs = ["bert_classifier_test.py"],
-    tags = ["whole_program"],
     deps = [
         ":bert_classifier",
         ":bert_testlib",
@@ -147,7 +146,6 @@ py_library(
 cuda_py_test(
     name = "image_classifier_test",
     srcs = ["image_classifier_test.py"],
-    tags = ["whole_program"],
     deps = [
         ":image_classifier",
         ":recipe_testlib",
@@ -191,7 +189,6 @@ py_library(
 cuda_py_test(
     name = "language_model_test",
     srcs = ["language_model_test.py"],
-    tags = ["whole_program"],
     deps = [
         ":language_model",
         ":recipe_testlib",

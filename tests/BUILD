@@ -21,7 +21,6 @@ cuda_py_test(
     size = "large",
     srcs = ["docs_test.py"],
     data = ["//:manual"],
-    tags = ["whole_program"],
     deps = [
         ":reference",
         "//tensorflow/python/training/experimental:tf_headroom",
@@ -34,6 +33,7 @@ cuda_py_test(
     name = "golden_test",
     srcs = ["golden_test.py"],
     data = glob(["golden/**"]),
+    tags = ["between"],
     deps = [
         "//tensorflow:tensorflow_py",
         "//tensorflow/python/training/experimental:tf_headroom",

@@ -152,6 +152,7 @@ py_library(
 cuda_py_test(
     name = "accumulating_optimizer_test",
     srcs = ["accumulating_optimizer_test.py"],
+    tags = ["between"],
     deps = [
         ":accumulating_optimizer",
         ":loss_scale",
@@ -333,6 +334,7 @@ py_library(
 cuda_py_test(
     name = "batch_norm_test",
     srcs = ["batch_norm_test.py"],
+    tags = ["between"],
     deps = [
         ":accumulating_optimizer",
         ":batch_norm",
@@ -558,6 +560,7 @@ cuda_py_test(
 cuda_py_test(
     name = "drop_in_test",
     srcs = ["integration/drop_in_test.py"],
+    tags = ["between"],
     deps = [
         ":loss_scale",
         ":loss_scale_optimizer",
@@ -625,6 +628,7 @@ cuda_py_test(
     name = "estimator_test",
     size = "large",
     srcs = ["integration/estimator_test.py"],
+    tags = ["between"],
     deps = [
         ":accumulating_optimizer",
         ":cluster_testlib",
@@ -966,6 +970,7 @@ cuda_py_test(
 cuda_py_test(
     name = "loss_scale_test",
     srcs = ["loss_scale_test.py"],
+    tags = ["between"],
     deps = [
         ":loss_scale",
         ":training_testlib",
@@ -1070,6 +1075,7 @@ py_library(
 cuda_py_test(
     name = "microbatch_test",
     srcs = ["microbatch_test.py"],
+    tags = ["between"],
     deps = [
         ":accumulating_optimizer",
         ":loss_scale_optimizer",
@@ -1118,6 +1124,7 @@ cuda_py_test(
 cuda_py_test(
     name = "mixed_precision_test",
     srcs = ["mixed_precision_test.py"],
+    tags = ["between"],
     deps = [
         ":accumulating_optimizer",
         ":loss_scale",
@@ -1400,6 +1407,7 @@ py_library(
 cuda_py_test(
     name = "precision_config_test",
     srcs = ["precision_config_test.py"],
+    tags = ["between"],
     deps = [
         ":loss_scale_optimizer",
         ":mixed_precision_global_state",
@@ -1789,6 +1797,7 @@ cuda_py_test(
 cuda_py_test(
     name = "stacking_test",
     srcs = ["integration/stacking_test.py"],
+    tags = ["between"],
     deps = [
         ":accumulating_optimizer",
         ":clipping",

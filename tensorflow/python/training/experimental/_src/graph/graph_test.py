@@ -72,7 +72,7 @@ class GraphTest(lib.TestCase):
   def test_a_checked_scalar(self, *mode):
     self.enter(lib.graph(*mode))
     x = tf.placeholder(tf.int32)
-    checked = assertions.checked_scalar(x, x > 0, "x must be positive")
+    checked = assertions.Rule(lambda v: v > 0, "x must be positive").checked(x)
     session = self.enter(lib.start())
     self.assertEqual(session.run(checked, {x: 3}), 3)
     for bad in 0, [3]:
