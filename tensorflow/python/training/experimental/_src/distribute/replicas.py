@@ -168,7 +168,7 @@ class Replicas:
     each = for_each(lambda i: list(map(_brought_here, held[i])))
     # To all devices: for just one, a strategy leaves its own all-reduce unused.
     reduced = tf_compat.distribute.get_strategy().extended.batch_reduce_to(
-      _SUM, [(value, value) for value in each]
+      _SUM, [(value, gradient_ops.values(value)) for value in each]
     )
     return list(map(self._first_of_all, reduced))
 
