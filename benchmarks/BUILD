@@ -59,6 +59,7 @@ cuda_py_test(
     name = "memory_test",
     srcs = ["memory_test.py"],
     data = [":memory"],
+    tags = ["benchmark"],
     deps = ["//tensorflow:tensorflow_py"],
 )
 
@@ -79,6 +80,7 @@ cuda_py_test(
     name = "packing_test",
     srcs = ["packing_test.py"],
     data = [":packing"],
+    tags = ["benchmark"],
     deps = ["@absl_py//absl/testing:absltest"],
 )
 
@@ -113,6 +115,7 @@ cuda_py_test(
         ":process",
         ":window",
     ],
+    tags = ["benchmark"],
     deps = [
         "@absl_py//absl/testing:absltest",
         "@absl_py//absl/testing:parameterized",

@@ -152,7 +152,6 @@ py_library(
 cuda_py_test(
     name = "accumulating_optimizer_test",
     srcs = ["accumulating_optimizer_test.py"],
-    tags = ["between"],
     deps = [
         ":accumulating_optimizer",
         ":loss_scale",
@@ -1361,6 +1360,7 @@ py_library(
 cuda_py_test(
     name = "placement_test",
     srcs = ["integration/placement_test.py"],
+    shard_count = 2,
     tags = ["placer"],
     deps = [
         ":gpu_testlib",
