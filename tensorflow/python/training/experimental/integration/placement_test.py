@@ -217,7 +217,7 @@ class PlacementTest(lib.TestCase):
         hr.AccumulatingOptimizer(sgd(), 4)
       )
       layout = self.assertPlaced(train(opt, True), hr.mixed_precision_config())
-    if tf.__version__.startswith("1."):
+    if lib.IS_TF1:
       self.skipTest("1.15 cannot be made to rewrite for a GPU that is absent.")
     half = [n.op for n in layout.nodes.values() if n.attr["T"].type == tf.half]
     self.assertIn("MatMul", half)

@@ -64,9 +64,10 @@ def about_followers(train_op: Operation) -> None:
 
 def about_flushes(train_op: Operation, flushes: Sequence[Operation]) -> None:
   """For a finished graph, whose window only a flush ends."""
+  if not tf_callers.estimator_is_training():
+    return
   in_branch = any(op.graph is not train_op.graph for op in flushes)
-  is_chained = in_branch or train_op in ancestry.ancestors(flushes)
-  if tf_callers.estimator_is_training() and not is_chained:
+  if not in_branch and train_op not in ancestry.ancestors(flushes):
     warn.once(
       "With `steps=None`, Estimator makes no update until its input ends, and "
       "never reaches `max_steps`. Under a control dependency on the train op, "
