@@ -26,6 +26,7 @@ py_library(
     visibility = ["//visibility:public"],
     deps = [
         ":accumulating_optimizer",
+        ":accumulator",
         ":adaptive_clipping",
         ":advice",
         ":afterwork",
@@ -45,6 +46,7 @@ py_library(
         ":collected",
         ":copies",
         ":counters",
+        ":dependence",
         ":dynamic_embedding",
         ":fills",
         ":finiteness",
@@ -52,7 +54,11 @@ py_library(
         ":global_step",
         ":gradient_ops",
         ":headroom",
+        ":hooks",
         ":isolation",
+        ":joined_sums",
+        ":keras_api",
+        ":keras_optimizer",
         ":layer_statistics",
         ":layout",
         ":locking",
@@ -66,6 +72,7 @@ py_library(
         ":microbatch",
         ":mixed_precision",
         ":mixed_precision_global_state",
+        ":moving_statistics",
         ":name_tree",
         ":nesting",
         ":norms",
@@ -76,6 +83,7 @@ py_library(
         ":packing",
         ":pairs",
         ":passes",
+        ":patches",
         ":peak_memory",
         ":per_graph",
         ":placement",
@@ -86,10 +94,12 @@ py_library(
         ":recomputation",
         ":recompute",
         ":recomputing_optimizer",
+        ":rehearsal",
         ":replicas",
         ":report",
         ":residents",
         ":restoring",
+        ":reweighing",
         ":rewire",
         ":running_sums",
         ":saver",
@@ -98,16 +108,20 @@ py_library(
         ":settings",
         ":shared_variables",
         ":sizes",
+        ":snapshots",
         ":sparse_reduce",
+        ":split_step",
         ":staging",
         ":state",
         ":status",
         ":status_hook",
+        ":steps",
         ":subclasses",
         ":sums",
         ":tf_callers",
         ":tf_compat",
         ":tf_restores",
+        ":tf_tracing",
         ":totals",
         ":traces",
         ":transforms",
@@ -160,6 +174,40 @@ cuda_py_test(
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+py_library(
+    name = "accumulator",
+    srcs = ["_src/keras_support/accumulator.py"],
+    deps = [
+        ":aliases",
+        ":gradient_ops",
+        ":hooks",
+        ":owner",
+        ":pairs",
+        ":replicas",
+        ":settings",
+        ":snapshots",
+        ":status",
+        ":tf_compat",
+        ":window",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+cuda_py_test(
+    name = "accumulator_test",
+    srcs = ["_src/keras_support/accumulator_test.py"],
+    deps = [
+        ":clipping",
+        ":keras_api",
+        ":keras_testlib",
+        ":loss_scale",
+        ":training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
     ],
 )
 
@@ -541,6 +589,18 @@ py_library(
     ],
 )
 
+py_library(
+    name = "dependence",
+    srcs = ["_src/splitting/dependence.py"],
+    deps = [
+        ":aliases",
+        ":ancestry",
+        ":tf_compat",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
 cuda_py_test(
     name = "devices_test",
     srcs = ["integration/devices_test.py"],
@@ -777,6 +837,7 @@ py_library(
         ":adaptive_clipping",
         ":batch_norm",
         ":clipping",
+        ":keras_api",
         ":loss_scale",
         ":loss_scale_optimizer",
         ":loss_scaling_gradient_tape",
@@ -790,6 +851,18 @@ py_library(
         ":recomputing_optimizer",
         ":saver",
         ":status_hook",
+    ],
+)
+
+py_library(
+    name = "hooks",
+    srcs = ["_src/keras_support/hooks.py"],
+    deps = [
+        ":aliases",
+        ":patches",
+        ":tf_compat",
+        ":tf_tracing",
+        "//tensorflow:tensorflow_py",
     ],
 )
 
@@ -821,6 +894,60 @@ py_library(
         ":tf_compat",
         ":writes",
         "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
+    name = "joined_sums",
+    srcs = ["_src/splitting/joined_sums.py"],
+    deps = [
+        ":aliases",
+        ":gradient_ops",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
+    name = "keras_api",
+    srcs = ["keras_api.py"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":arguments",
+        ":hooks",
+        ":keras_optimizer",
+        ":recomputation",
+        ":split_step",
+        ":steps",
+    ],
+)
+
+py_library(
+    name = "keras_optimizer",
+    srcs = ["keras_optimizer.py"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":accumulator",
+        ":aliases",
+        ":hooks",
+        ":loss_scale",
+        ":settings",
+        ":status",
+        ":tf_compat",
+        ":tf_tracing",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
+    name = "keras_testlib",
+    srcs = ["_src/testing/keras_testlib.py"],
+    deps = [
+        ":training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
     ],
 )
 
@@ -1138,6 +1265,18 @@ cuda_py_test(
     ],
 )
 
+py_library(
+    name = "moving_statistics",
+    srcs = ["_src/keras_support/moving_statistics.py"],
+    deps = [
+        ":aliases",
+        ":hooks",
+        ":replicas",
+        ":tf_compat",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
 cuda_py_test(
     name = "multi_worker_test",
     srcs = ["integration/multi_worker_test.py"],
@@ -1308,6 +1447,12 @@ py_library(
         ":writes",
         "//tensorflow:tensorflow_py",
     ],
+)
+
+py_library(
+    name = "patches",
+    srcs = ["_src/keras_support/patches.py"],
+    deps = [":tf_tracing"],
 )
 
 py_library(
@@ -1580,6 +1725,35 @@ cuda_py_test(
 )
 
 py_library(
+    name = "rehearsal",
+    srcs = ["_src/keras_support/rehearsal.py"],
+    deps = [
+        ":aliases",
+        ":ancestry",
+        ":dependence",
+        ":hooks",
+        ":moving_statistics",
+        ":patches",
+        ":reweighing",
+        ":tf_compat",
+        ":tf_tracing",
+        ":writes",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+cuda_py_test(
+    name = "rehearsal_test",
+    srcs = ["_src/keras_support/rehearsal_test.py"],
+    deps = [
+        ":keras_api",
+        ":keras_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
     name = "replicas",
     srcs = ["_src/distribute/replicas.py"],
     deps = [
@@ -1655,6 +1829,17 @@ py_library(
         ":warn",
         "//tensorflow:tensorflow_py",
         "@absl_py//absl/logging",
+    ],
+)
+
+py_library(
+    name = "reweighing",
+    srcs = ["_src/splitting/reweighing.py"],
+    deps = [
+        ":aliases",
+        ":dependence",
+        ":tf_tracing",
+        "//tensorflow:tensorflow_py",
     ],
 )
 
@@ -1770,6 +1955,21 @@ py_library(
 )
 
 py_library(
+    name = "snapshots",
+    srcs = ["_src/window/snapshots.py"],
+    deps = [
+        ":aliases",
+        ":buffers",
+        ":gradient_ops",
+        ":restoring",
+        ":state",
+        ":tf_compat",
+        ":unweighted",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
     name = "sparse_reduce",
     srcs = ["_src/distribute/sparse_reduce.py"],
     deps = [
@@ -1777,6 +1977,36 @@ py_library(
         ":gradient_ops",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
+    name = "split_step",
+    srcs = ["_src/keras_support/split_step.py"],
+    deps = [
+        ":aliases",
+        ":batches",
+        ":branching",
+        ":hooks",
+        ":joined_sums",
+        ":moving_statistics",
+        ":patches",
+        ":rehearsal",
+        ":reweighing",
+        ":tf_tracing",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+cuda_py_test(
+    name = "split_step_test",
+    srcs = ["_src/keras_support/split_step_test.py"],
+    deps = [
+        ":keras_api",
+        ":keras_testlib",
+        ":training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
     ],
 )
 
@@ -1902,6 +2132,34 @@ cuda_py_test(
 )
 
 py_library(
+    name = "steps",
+    srcs = ["_src/keras_support/steps.py"],
+    deps = [
+        ":aliases",
+        ":hooks",
+        ":patches",
+        ":recomputation",
+        ":split_step",
+        ":tf_compat",
+        ":tf_tracing",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+cuda_py_test(
+    name = "steps_test",
+    srcs = ["_src/keras_support/steps_test.py"],
+    deps = [
+        ":hooks",
+        ":keras_api",
+        ":keras_testlib",
+        ":training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
     name = "subclasses",
     srcs = ["_src/base/subclasses.py"],
 )
@@ -1948,6 +2206,15 @@ py_library(
         ":aliases",
         ":call_stack",
         ":tf_compat",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
+    name = "tf_tracing",
+    srcs = ["_src/base/tf_tracing.py"],
+    deps = [
+        ":aliases",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -2144,6 +2411,7 @@ py_library(
         ":scaling",
         ":settings",
         ":shared_variables",
+        ":snapshots",
         ":state",
         ":status",
         ":tf_compat",

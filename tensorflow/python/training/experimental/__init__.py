@@ -21,3 +21,8 @@ if tuple(map(int, _version.split(".")[:2])) < (1, 15):
 
 from .headroom import *  # noqa: F403
 from .headroom import __all__ as __all__
+from .headroom import keras as _keras
+
+# For `from tf_headroom.keras import ...`. A file of that name would hide Keras
+# from the tests beside it.
+sys.modules[__name__ + ".keras"] = _keras

@@ -1,5 +1,6 @@
 """Every public name. A fork, which gets no `__init__.py`, imports this."""
 
+from . import keras_api as keras
 from . import loss_scale
 from .accumulating_optimizer import AccumulatingOptimizer
 from .adaptive_clipping import adaptive_clip
@@ -47,5 +48,6 @@ __all__ = [
   "packed_attention_mask",
   "recompute_gradients",
   "recompute_scope",
+  "keras",
   "loss_scale",
 ]

@@ -305,6 +305,14 @@ def components(variable: Variable) -> List[Variable]:
   return list(getattr(variable, "_values", [variable]))
 
 
+def container_of(variable: Variable) -> Variable:
+  """The distributed variable that this is a part of, or else itself."""
+  container = getattr(variable, "_distributed_container", None) or getattr(
+    variable.handle, "_distributed_container", None
+  )
+  return variable if container is None else container()
+
+
 def device_of(variable: Variable) -> str:
   """The device of a variable, or of its first local copy."""
   return components(variable)[0].device
@@ -431,6 +439,11 @@ def is_policy(value: object, ours: type) -> bool:
 def scale_weights(loss_scale: Any) -> List[Variable]:
   """The variables of a LossScale, ours or stock."""
   return list(getattr(loss_scale, "_weights", {}).values())
+
+
+def scale_names(loss_scale: Any) -> Dict[str, Variable]:
+  """`scale_weights` by name, for a policy that serves only one graph."""
+  return {key[0]: v for key, v in getattr(loss_scale, "_weights", {}).items()}
 
 
 def stock_scale_parts(opt: object) -> Optional[Tuple[optimizer.Optimizer, Any]]:

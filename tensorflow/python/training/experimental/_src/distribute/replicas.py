@@ -67,6 +67,11 @@ def group(result: object) -> Operation:
   return branching.group(strategy.experimental_local_results(result))
 
 
+def in_sync() -> int:
+  """The number of replicas of the current strategy, in all processes."""
+  return tf_compat.distribute.get_strategy().num_replicas_in_sync
+
+
 def check_replica_context() -> None:
   if tf_compat.distribute.in_cross_replica_context():
     raise ValueError(
@@ -208,7 +213,15 @@ class Replicas:
         refuse()
       return [self._first(value) for value, _ in pairs]
 
-    shadows = {"batch_reduce_to": summed, "reduce_to": refuse}
+    def summed_here(reduce_op: object, value: T, options: object = None) -> T:
+      return value if reduce_op == _SUM else refuse()  # type: ignore[func-returns-value,return-value]
+
+    shadows = {
+      "batch_reduce_to": summed,
+      "reduce_to": refuse,
+      # What Keras calls where replicas reduce with no `merge_call`.
+      "_replica_ctx_all_reduce": summed_here,
+    }
     vars(self.strategy.extended).update(shadows)
     try:
       return group(for_each(lambda _: apply()))

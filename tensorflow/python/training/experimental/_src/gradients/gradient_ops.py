@@ -104,6 +104,25 @@ def padded(rows: Tensor, count: Tensor, value: int = 0) -> Tensor:
   return array_ops.concat([rows, more], 0)
 
 
+def as_rows(gradient: Gradient) -> IndexedSlices:
+  """A gradient as `IndexedSlices`, with int64 indices."""
+  if is_sparse(gradient):
+    ids = math_ops.cast(gradient.indices, dtypes.int64)
+    return IndexedSlices(gradient.values, ids, gradient.dense_shape)
+  shape = array_ops.shape(gradient, out_type=dtypes.int64)
+  return IndexedSlices(gradient, math_ops.range(shape[0]), shape)
+
+
+def was_float16(gradient: Gradient) -> bool:
+  """Whether a graph shows that a gradient was widened from float16."""
+  x = values(gradient)
+  if not tf_compat.is_symbolic(x):
+    return False
+  if x.op.type in ("AddN", "Identity"):
+    return any(map(was_float16, x.op.inputs))
+  return x.op.type == "Cast" and x.op.inputs[0].dtype == dtypes.float16
+
+
 def merge_rows(gradient: Gradient) -> Gradient:
   """Adds up the duplicate rows of a sparse gradient; a dense one is kept."""
   if not is_sparse(gradient):

@@ -5,7 +5,8 @@ from typing import Iterable, Optional, Sequence, Set
 from ..base import tf_compat
 from ..base.aliases import Operation, Variable
 
-_OF_SHAPE = (
+# These read only the shape of their input.
+OF_SHAPE = (
   "OnesLike",
   "Rank",
   "Shape",
@@ -51,7 +52,7 @@ def variable_behind(
     found = sources.get(id(captures.get(id(x), x)))
     if found is not None:
       return found
-    if x.op not in seen and x.op.type not in _OF_SHAPE:
+    if x.op not in seen and x.op.type not in OF_SHAPE:
       seen.add(x.op)
       pending += x.op.inputs
   return None

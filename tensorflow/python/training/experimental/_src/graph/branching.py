@@ -124,13 +124,14 @@ def loop(
   with contextlib.ExitStack() as scopes:
     if not all(map(resource_variable_ops.is_resource_variable, known)):
       scopes.enter_context(tf_compat.control_flow_v1())
-    return tf_compat.while_loop(
+    result = tf_compat.while_loop(
       lambda i, _: i < count,
       iterate,
       (0, values),
       shape_invariants=(tensor_shape.TensorShape([]), shapes),
       parallel_iterations=1,
-    )[1]
+    )
+  return result[1] if nest.flatten(values) else values
 
 
 def name_scope() -> str:

@@ -258,7 +258,8 @@ def check_optimizer(opt: object) -> None:
   if not isinstance(opt, optimizer.Optimizer):
     raise ValueError(
       f'"opt" must be an instance of Optimizer, but got: {type(opt)}. Pass a '
-      "tf.compat.v1.train optimizer; Keras optimizers are not supported."
+      "tf.compat.v1.train optimizer. For a Keras optimizer, use "
+      "`hr.keras.AccumulatingOptimizer`."
     )
 
 

@@ -18,6 +18,7 @@ class Batch:
 
   Attributes:
     count: The number of micro-batches.
+    size: The number of examples; an int if it is known.
   """
 
   def __init__(self, batch: Nest, micro_size: int) -> None:
@@ -39,13 +40,13 @@ class Batch:
       size = branching.after([check], sizes[0])
     elif size <= micro_size or size % micro_size == 0:
       self._static_size = min(size, micro_size)
-    self._size = size
+    self.size = size
     self.count = (size + micro_size - 1) // micro_size
 
   def get(self, index: Union[int, Tensor]) -> Tuple[Nest, Tensor]:
     """A micro-batch, and the number of examples in it."""
     start = ops.convert_to_tensor(index) * self._micro_size
-    end = math_ops.minimum(start + self._micro_size, self._size)
+    end = math_ops.minimum(start + self._micro_size, self.size)
     parts = []
     for tensor in self._tensors:
       # Of unknown size until told, even where `index` is a constant.
@@ -54,6 +55,16 @@ class Batch:
         part.set_shape([self._static_size, *tensor.shape.as_list()[1:]])
       parts.append(part)
     return nest.pack_sequence_as(self._structure, parts), end - start
+
+  def cut(self, start: Union[int, Tensor], size: Union[int, Tensor]) -> Nest:
+    """`size` examples. XLA can compile it if `size` follows from shapes."""
+    parts = []
+    for tensor in self._tensors:
+      rest = tensor.shape.as_list()[1:]
+      zeros, all_ = [0] * len(rest), [-1] * len(rest)
+      parts.append(array_ops.slice(tensor, [start, *zeros], [size, *all_]))
+      parts[-1].set_shape([size if isinstance(size, int) else None, *rest])
+    return nest.pack_sequence_as(self._structure, parts)
 
 
 def _checked(value: TensorLike) -> Tensor:

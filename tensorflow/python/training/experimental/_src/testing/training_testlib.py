@@ -108,7 +108,7 @@ class TestCase(tf.test.TestCase, parameterized.TestCase):
     self.assertEqual(sorted(got), sorted(want))
     for name in want:
       np.testing.assert_allclose(
-        got[name], want[name], tolerance, tolerance, False, name
+        got[name], want[name], tolerance, tolerance, False, str(name)
       )
 
 

@@ -3,11 +3,11 @@
 from typing import Callable, List, Optional, Sequence, TypeVar, Union
 
 import numpy as np
-from tensorflow.python.framework import dtypes, tensor_shape
+from tensorflow.python.framework import dtypes, ops, tensor_shape
 from tensorflow.python.ops import array_ops
 
 from ..base import tf_compat
-from ..base.aliases import Effect, Tensor, Variable
+from ..base.aliases import Effect, Gradient, Tensor, Variable
 from ..distribute import replicas
 from ..gradients import gradient_ops, weighting
 from ..gradients.totals import Totals
@@ -85,6 +85,16 @@ class Buffers:
       ]
 
     return self._on_each(add)
+
+  def fill(self, gradients: Sequence[Gradient], weight: Tensor) -> None:
+    """Eagerly gives the first replica's empty sums these values."""
+    as_is = weighting.Weighting()
+    for total, gradient in zip(self._gradients, gradients):
+      if isinstance(total, sums.DenseSum):
+        total.add(0, ops.convert_to_tensor(gradient), as_is)
+      else:
+        total.add(0, gradient_ops.as_rows(gradient), as_is, np.int32(0))
+    self._weight.add(0, weight, as_is)
 
   def first_weight(self) -> Tensor:
     """The first replica's total weight, to which a restore gives all."""

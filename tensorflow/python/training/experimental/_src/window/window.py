@@ -39,6 +39,7 @@ from . import (
   locking,
   micro_batch,
   readback,
+  snapshots,
   state,
   status,
   unweighted,
@@ -193,6 +194,17 @@ class Window:
     """New reads of the counters."""
     self._check_built("counters")
     return self._counters.read()
+
+  def snapshot(self) -> snapshots.Snapshot:
+    """What it holds. Call it eagerly."""
+    return snapshots.take(self._state, self._buffers)
+
+  def restore(self, snapshot: snapshots.Snapshot) -> None:
+    """Takes a snapshot whose sums are in the order that `build` was given."""
+    with ops.init_scope():
+      self._replicas.across(
+        lambda: snapshots.put(snapshot, self._state, self._buffers)
+      )
 
   def scale_loss(self, loss: Tensor) -> scaling.ScaledLoss:
     """The loss to differentiate, and the factor to give `add` as `scale`."""

@@ -1,0 +1,1 @@
+"""Keras: the step of `fit`, and the optimizer."""

@@ -1,0 +1,124 @@
+"""Each installed Keras, and plain `fit` as the oracle of ours."""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import unittest
+from unittest import mock
+
+from absl.testing import parameterized
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.platform import tf_logging
+
+from . import training_testlib
+
+_RELEASE = tuple(map(int, tf.__version__.split(".")[:2]))
+_NAMES = [n for n in ("keras", "tf_keras") if importlib.util.find_spec(n)]
+PACKAGES = (
+  [importlib.import_module(name) for name in _NAMES]
+  if _RELEASE >= (2, 15)
+  else []
+)
+
+
+def each_keras(test):
+  """Runs `test(self, keras)` with each Keras that `hr.keras` supports."""
+  if not PACKAGES:
+    return unittest.skip("hr.keras needs Keras 2.15 or later.")(test)
+  return parameterized.named_parameters(
+    (keras.__name__, keras) for keras in PACKAGES
+  )(test)
+
+
+def each_keras_and(cases):
+  """Runs `test(self, keras, case)` for each Keras and each function `case`."""
+  if not PACKAGES:
+    return unittest.skip("hr.keras needs Keras 2.15 or later.")
+  return parameterized.named_parameters(
+    (f"{case.__name__}_{keras.__name__}", keras, case)
+    for keras in PACKAGES
+    for case in cases
+  )
+
+
+def is_3(keras):
+  return keras.__version__.startswith("3")
+
+
+@functools.lru_cache(maxsize=None)
+def strategy():
+  """One for the whole process, since Keras keeps state for each."""
+  has_gpu = tf.config.list_physical_devices("GPU")
+  cpus = training_testlib.CPUS
+  return tf.distribute.MirroredStrategy(
+    ["/gpu:0", cpus[0]] if has_gpu else cpus
+  )
+
+
+@contextlib.contextmanager
+def policy(keras, name):
+  keras.mixed_precision.set_global_policy(name)
+  try:
+    yield
+  finally:
+    keras.mixed_precision.set_global_policy("float32")
+
+
+@contextlib.contextmanager
+def warnings():
+  """Yields a list of what is logged as a warning through TensorFlow."""
+  found = []
+
+  def keep(form, *arguments):
+    found.append(form % arguments)
+
+  with mock.patch.object(tf_logging, "warning", keep):
+    yield found
+
+
+def normal(*shape, seed=0):
+  return np.random.RandomState(seed).normal(size=shape).astype(np.float32)
+
+
+def dense(keras, *middle, width=2, cls=None):
+  """A functional model of 3 inputs, with the layers `middle` in the middle."""
+  x = inputs = keras.Input([3])
+  for layer in keras.layers.Dense(4, activation="tanh"), *middle:
+    x = layer(x)
+  return (cls or keras.Model)(inputs, keras.layers.Dense(width)(x))
+
+
+class TestCase(training_testlib.TestCase):
+  def fit(self, keras, make, enable, x=None, y=None, **options):
+    """Trains `enable(make())`; returns the model and its history.
+
+    By default there are two batches of 7 and one of 3.
+    """
+    keras.backend.clear_session()
+    keras.utils.set_random_seed(1)
+    model = enable(make())
+    if x is None:
+      x, y = normal(17, 3), normal(17, 2, seed=1)
+    if not isinstance(x, tf.data.Dataset):
+      options.setdefault("batch_size", 7)
+    history = model.fit(x, y, epochs=2, shuffle=False, verbose=0, **options)
+    return model, history.history
+
+  def assertFitsAlike(self, keras, make, enable, *data, tolerance=1e-5, **more):
+    """The weights and the history are those of plain `fit`."""
+    want, their_history = self.fit(keras, make, lambda m: m, *data, **more)
+    got, history = self.fit(keras, make, enable, *data, **more)
+    self.assertSameValues(history, their_history, tolerance)
+    self.assertSameWeights(got, want, tolerance)
+    losses = history.get("loss") or history["tracked"]
+    self.assertTrue(np.isfinite(losses).all())
+    self.assertNotEqual(*losses)
+    return got, want
+
+  def assertSameWeights(self, got, want, tolerance=1e-5):
+    self.assertSameValues(
+      *(dict(enumerate(model.get_weights())) for model in (got, want)),
+      tolerance,
+    )

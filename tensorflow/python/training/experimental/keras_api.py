@@ -1,0 +1,93 @@
+"""`hr.keras`: for Keras 3 on TensorFlow, `tf_keras` and Keras 2.15.
+
+Importing it imports no Keras.
+"""
+
+from typing import Optional, TypeVar
+
+from ._src.base import arguments
+from ._src.keras_support import hooks, split_step, steps
+from ._src.recompute import recomputation
+from .keras_optimizer import AccumulatingOptimizer
+
+__all__ = [
+  "AccumulatingOptimizer",
+  "disable",
+  "enable_microbatching",
+  "enable_recomputation",
+]
+
+_Model = TypeVar("_Model", bound=hooks.Model)
+
+
+def enable_microbatching(
+  model: _Model, micro_batch_size: int, *, batch_norm: str = "refuse"
+) -> _Model:
+  """Makes `fit` work through each batch in micro-batches, to the same weights.
+
+  `evaluate`, validation and the `_on_batch` methods are split too.
+
+  >>> dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+  >>> model = hr.keras.enable_microbatching(keras.Sequential([dense]), 2)
+  >>> model.compile(keras.optimizers.SGD(0.5), "mse")
+  >>> x, y = np.ones([3, 1]), np.array([1.0, 2.0, 6.0])
+  >>> history = model.fit(x, y, batch_size=3, verbose=0)
+  >>> print(model.get_weights()[0].round(5))
+  [[3.]]
+
+  Args:
+    model: A Keras model, compiled or not. It is changed in place.
+    micro_batch_size: How many examples a replica works on at a time.
+    batch_norm: "refuse" raises an error for batch norm in training mode.
+      "per_micro_batch" lets it normalise each micro-batch by itself, and moves
+      its statistics once per batch, by those of all micro-batches.
+
+  Returns:
+    `model`.
+  """
+  hooks.keras_of(model, "model", "model")
+  options = split_step.Options(
+    arguments.positive_int("micro_batch_size", micro_batch_size),
+    arguments.choice("batch_norm", batch_norm, "refuse", "per_micro_batch"),
+  )
+  steps.enable(model, splitting=options)
+  return model
+
+
+def enable_recomputation(
+  model: _Model, *, memory_budget: Optional[int] = None
+) -> _Model:
+  """Makes `fit` recompute activations in the backward pass, to the same weights.
+
+  It is exact with dropout and batch norm, and composes with micro-batching.
+
+  >>> layers = [keras.layers.Dense(4, activation="tanh") for _ in range(9)]
+  >>> model = hr.keras.enable_recomputation(keras.Sequential(layers))
+  >>> model.compile("sgd", "mse")
+  >>> print(float(model.train_on_batch(np.zeros([2, 4]), np.ones([2, 4]))))
+  1.0
+
+  Args:
+    model: A Keras model, compiled or not. It is changed in place.
+    memory_budget: The bytes that activations may take; no more is recomputed
+      than that needs. None saves the most.
+
+  Returns:
+    `model`.
+  """
+  hooks.keras_of(model, "model", "model")
+  recomputation.check_options("auto", memory_budget)
+  steps.enable(model, recomputes=True, memory_budget=memory_budget)
+  return model
+
+
+def disable(model: _Model) -> _Model:
+  """Undoes `enable_microbatching` and `enable_recomputation`; returns `model`.
+
+  >>> model = hr.keras.enable_recomputation(keras.Sequential())
+  >>> hr.keras.disable(model).train_step.__name__
+  'train_step'
+  """
+  hooks.keras_of(model, "model", "model")
+  steps.disable(model)
+  return model
