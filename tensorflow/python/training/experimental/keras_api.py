@@ -57,9 +57,9 @@ def enable_microbatching(
 def enable_recomputation(
   model: _Model, *, memory_budget: Optional[int] = None
 ) -> _Model:
-  """Makes `fit` recompute activations in the backward pass, to the same weights.
+  """Makes `fit` recompute activations in the backward pass; it stays exact.
 
-  It is exact with dropout and batch norm, and composes with micro-batching.
+  That holds with dropout and batch norm too. It composes with micro-batching.
 
   >>> layers = [keras.layers.Dense(4, activation="tanh") for _ in range(9)]
   >>> model = hr.keras.enable_recomputation(keras.Sequential(layers))

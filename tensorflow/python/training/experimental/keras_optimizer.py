@@ -76,7 +76,7 @@ class AccumulatingOptimizer:
 
   def __new__(cls, opt: Any = None, *args: object, **kwargs: object) -> Any:
     if not hasattr(cls, "_keras"):
-      cls = _joined(cls, hooks.keras_of(opt, "opt", "optimizer"))
+      cls = _joined(cls, hooks.keras_of(opt, "opt", "optimizer"))  # type: ignore[arg-type]
     return object.__new__(cls)
 
   def __init__(
@@ -306,8 +306,8 @@ def _check_bare(opt: hooks.Optimizer) -> None:
 def _two_scales_error() -> ValueError:
   return ValueError(
     "An AccumulatingOptimizer keeps one loss scale per window, and cannot work "
-    "with a second. Remove the `LossScaleOptimizer` or `loss_scale_factor`, and "
-    "pass `loss_scale=`."
+    "with a second. Remove the `LossScaleOptimizer` or `loss_scale_factor`, "
+    "and pass `loss_scale=`."
   )
 
 

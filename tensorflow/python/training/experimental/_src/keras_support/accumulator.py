@@ -16,7 +16,6 @@ from ..base.aliases import (
   Effect,
   Gradient,
   IndexedSlices,
-  MaybePair,
   Number,
   Pair,
   Policy,
@@ -181,7 +180,7 @@ class Accumulator(owner.Owner):
       )
     return self._places[id(variable)]
 
-  def _as_summed(self, pair: Pair) -> MaybePair:
+  def _as_summed(self, pair: Pair) -> Pair:
     """XLA cannot resize a sparse sum, so there the sums are dense."""
     gradient, variable = pair
     wanted = self._is_sparse.get(self._place(variable))

@@ -1,4 +1,4 @@
-"""`hr.keras.AccumulatingOptimizer`, against known values and bare optimizers."""
+"""`hr.keras.AccumulatingOptimizer`, against known values and bare ones."""
 
 import os
 import subprocess
@@ -164,7 +164,7 @@ class KnownValuesTest(lib.TestCase):
     run(*arguments)
     run(tf.constant([5.0, 7.0]), tf.constant([4.0, 0.0]))
     self.assertAllClose(w.numpy(), -(1 + 9 + 20) / 8)
-    # Outside the branch that updates, no op takes from both replicas' gradients.
+    # Outside the branch that updates, no op takes both replicas' gradients.
     graph = run.get_concrete_function(*arguments).graph
     types = [op.type for op in graph.get_operations()]
     self.assertIn("If", types)

@@ -45,7 +45,9 @@ class Model(Protocol):
   def __getattr__(self, name: str) -> Any: ...
 
 
-Layer = Metric = Optimizer = Model
+Layer = Model
+Metric = Model
+Optimizer = Model
 
 
 class Moments(NamedTuple):
@@ -130,7 +132,7 @@ def calling_package() -> ModuleType:
 
 
 def keras_of(instance: object, name: str, kind: str) -> ModuleType:
-  """The Keras of the argument `name`, whose `kind` is "model" or "optimizer"."""
+  """The Keras of the argument `name`, a `kind` of "model" or "optimizer"."""
   keras = package_of(instance)
   is_model = tf_compat.is_a(instance, "Model")
   if keras is None or not (
@@ -201,6 +203,12 @@ def metrics_of(model: Model) -> List[Metric]:
   for layer in model._flatten_layers():
     found += layer._metrics
   return list({id(metric): metric for metric in found}.values())
+
+
+def metric_variables(model: Model) -> List[Variable]:
+  """Without what Keras 2 wraps them in under a mixed policy."""
+  found = (raw(v) for metric in metrics_of(model) for v in metric.variables)
+  return [getattr(v, "_variable", v) for v in found]
 
 
 def is_random_state(variable_name: str) -> bool:

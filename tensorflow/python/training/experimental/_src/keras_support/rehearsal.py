@@ -22,7 +22,7 @@ from tensorflow.python.platform import tf_logging
 from tensorflow.python.util import nest
 
 from ..base import tf_compat, tf_tracing
-from ..base.aliases import Gradient, Number, Tensor, TensorShape
+from ..base.aliases import Gradient, Number, Operation, Tensor, TensorShape
 from ..graph import ancestry, writes
 from ..splitting import dependence, reweighing
 from . import hooks, moving_statistics, patches
@@ -139,7 +139,7 @@ class Rehearsal:
     try:
       if is_pooled and self._on.varies(values):
         of_values = self._reader.read(values)
-      if self._on.varies(weight):
+      if tf_compat.is_symbolic(weight) and self._on.varies(weight):
         of_weight = self._reader.read_whole(weight)
     except reweighing.MixedExamples:
       self._unaveraged.append(values.op.name)
@@ -219,9 +219,11 @@ class Rehearsal:
     for name, value in named.items():
       if not any(map(self._on.varies, nest.flatten(value))):
         continue
-      is_tensor = named is logs and tf_compat.is_symbolic(value)
       if not (
-        is_tensor and value.dtype.is_floating and value.shape.is_fully_defined()
+        named is logs
+        and tf_compat.is_symbolic(value)
+        and value.dtype.is_floating
+        and value.shape.is_fully_defined()
       ):
         raise _unsplittable(
           f"returns a log, `{name}`, that cannot be averaged and is no metric's"
@@ -246,16 +248,12 @@ class Rehearsal:
 
   def _check_writes(self) -> None:
     """A micro-batch may change only metrics and random state."""
-    tallies = {
-      id(hooks.raw(variable))
-      for metric in hooks.metrics_of(self._model)
-      for variable in metric.variables
-    }
+    tallies = set(map(id, hooks.metric_variables(self._model)))
     for variable in self._graph.variables:
       whole = tf_compat.container_of(variable)
       if id(whole) in tallies or hooks.is_random_state(variable.name):
         continue
-      if writes.since(self._start, variable):
+      if not all(map(_initializes, writes.since(self._start, variable))):
         raise _unsplittable(
           f"writes the variable `{whole.name}`, which would happen once for "
           "each micro-batch. If a metric or an optimizer owns it, make that an "
@@ -276,6 +274,12 @@ class Rehearsal:
         "not affect one another.",
         added[0].op.name,
       )
+
+
+def _initializes(op: Operation) -> bool:
+  """Whether `op` is the `cond` that gives a new variable its first value."""
+  tests = ancestry.ancestors([op.inputs[0].op]) if op.type == "If" else ()
+  return any(test.type == "VarIsInitializedOp" for test in tests)
 
 
 def _stand_in(source: object) -> Gradient:

@@ -174,7 +174,10 @@ class _Split:
     )
     moving_statistics.move(last.moments, sums.statistics)
     self._logs = sums.logs
-    return list(map(joined_sums.end, sums.gradients, gradients))
+    return [
+      joined_sums.end(total, first, self._others)
+      for total, first in zip(sums.gradients, gradients)
+    ]
 
 
 class _MicroBatch:

@@ -251,7 +251,7 @@ def xla_with_masks_and_sparse_gradients(keras):
     return compiled(model, keras, entropy(keras), jit_compile=True)
 
   x, y = tokens()
-  return make, dict(x=x, y=y)
+  return make, dict(x=x[:16], y=y[:16])  # The last batch is no micro-batch.
 
 
 def steps_per_execution(keras):

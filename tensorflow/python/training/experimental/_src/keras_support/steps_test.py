@@ -153,7 +153,7 @@ class BatchNormTest(lib.TestCase):
 class Float16Test(lib.TestCase):
   @lib.each_keras
   def test_the_same_skips_and_the_same_scale(self, keras):
-    """At 2^15, only the sum of 8 examples' gradients overflows; then one does."""
+    """At 2^15, only the sum of 8 gradients overflows; later, a single one."""
 
     def trail(enable):
       with lib.policy(keras, "mixed_float16"):

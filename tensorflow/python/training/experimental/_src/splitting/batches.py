@@ -1,6 +1,6 @@
 """Cuts a batch into micro-batches."""
 
-from typing import Any, Tuple, Union
+from typing import Any, List, Tuple, Union
 
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import array_ops, math_ops
@@ -31,6 +31,7 @@ class Batch:
       raise ValueError(f"{_DISAGREE} {known}.")
     self._micro_size = micro_size
     self._static_size = None
+    self._is_compiled = tf_compat.in_xla_function()
     size: Any = known[0]
     if None in known:
       sizes = tf_compat.stack([array_ops.shape(t)[0] for t in self._tensors])
@@ -56,15 +57,20 @@ class Batch:
       parts.append(part)
     return nest.pack_sequence_as(self._structure, parts), end - start
 
-  def cut(self, start: Union[int, Tensor], size: Union[int, Tensor]) -> Nest:
-    """`size` examples. XLA can compile it if `size` follows from shapes."""
+  def cut(
+    self, start: Union[int, Tensor], size: Union[int, Tensor]
+  ) -> List[Tensor]:
+    """`size` examples of each tensor. For XLA, it must follow from shapes."""
     parts = []
     for tensor in self._tensors:
       rest = tensor.shape.as_list()[1:]
       zeros, all_ = [0] * len(rest), [-1] * len(rest)
+      if self._is_compiled:  # XLA checks a slice even in a loop of no turns.
+        short = math_ops.maximum(size - array_ops.shape(tensor)[0], 0)
+        tensor = array_ops.pad(tensor, [[0, short], *[[0, 0]] * len(rest)])
       parts.append(array_ops.slice(tensor, [start, *zeros], [size, *all_]))
       parts[-1].set_shape([size if isinstance(size, int) else None, *rest])
-    return nest.pack_sequence_as(self._structure, parts)
+    return parts
 
 
 def _checked(value: TensorLike) -> Tensor:

@@ -8,7 +8,7 @@ And XLA can compile these, since no size depends on a value.
 from typing import NamedTuple, Union
 
 import numpy as np
-from tensorflow.python.framework import dtypes
+from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, list_ops, math_ops
 
 from ..base.aliases import Gradient, IndexedSlices, Tensor, TensorShape
@@ -29,9 +29,10 @@ def begin(first: Gradient, more: Union[int, Tensor]) -> Sum:
   """A sum that holds `first`, and has room for `more` gradients like it."""
   if not gradient_ops.is_sparse(first):
     return gradient_ops.cast(first, gradient_ops.wide_dtype(first.dtype))
+  room = math_ops.maximum(more, 1)  # XLA compiles `add` even if it never runs.
   return Lists(
     *(
-      list_ops.tensor_list_reserve(_rows(x), more, x.dtype)
+      list_ops.tensor_list_reserve(_rows(x), room, x.dtype)
       for x in (first.values, first.indices)
     )
   )
@@ -39,25 +40,27 @@ def begin(first: Gradient, more: Union[int, Tensor]) -> Sum:
 
 def add(total: Sum, term: Gradient, index: Tensor) -> Sum:
   """The sum with the gradient number `index` of those `more`."""
-  if isinstance(total, Lists) and gradient_ops.is_sparse(term):
+  if isinstance(total, Lists):
+    rows = gradient_ops.as_rows(term)
     put = list_ops.tensor_list_set_item
     return Lists(
-      put(total.values, index, term.values), put(total.ids, index, term.indices)
+      put(total.values, index, rows.values), put(total.ids, index, rows.indices)
     )
-  result = total + gradient_ops.cast(term, total.dtype)  # type: ignore[union-attr]
-  result.set_shape(total.shape)  # type: ignore[union-attr]
+  result = total + math_ops.cast(ops.convert_to_tensor(term), total.dtype)
+  result.set_shape(total.shape)
   return result
 
 
-def end(total: Sum, first: Gradient) -> Gradient:
+def end(total: Sum, first: Gradient, more: Union[int, Tensor]) -> Gradient:
   """The gradient of the whole batch."""
+
+  def joined(held: Tensor, x: Tensor) -> Tensor:
+    rows = list_ops.tensor_list_concat(held, x.dtype, _rows(x))
+    used = array_ops.shape(rows)[0] * math_ops.minimum(more, 1)
+    return array_ops.concat([rows[:used], x], 0)
+
   if gradient_ops.is_sparse(first):
-    values, ids = (
-      array_ops.concat(
-        [list_ops.tensor_list_concat(held, x.dtype, _rows(x)), x], 0
-      )
-      for held, x in zip(total, (first.values, first.indices))
-    )
+    values, ids = map(joined, total, (first.values, first.indices))
     return IndexedSlices(values, ids, first.dense_shape)
   result = math_ops.cast(total, first.dtype)
   if not gradient_ops.was_float16(first):

@@ -85,7 +85,7 @@ def normal(*shape, seed=0):
 def dense(keras, *middle, width=2, cls=None):
   """A functional model of 3 inputs, with the layers `middle` in the middle."""
   x = inputs = keras.Input([3])
-  for layer in keras.layers.Dense(4, activation="tanh"), *middle:
+  for layer in [keras.layers.Dense(4, activation="tanh"), *middle]:
     x = layer(x)
   return (cls or keras.Model)(inputs, keras.layers.Dense(width)(x))
 

@@ -93,7 +93,8 @@ class Buffers:
       if isinstance(total, sums.DenseSum):
         total.add(0, ops.convert_to_tensor(gradient), as_is)
       else:
-        total.add(0, gradient_ops.as_rows(gradient), as_is, np.int32(0))
+        first = ops.convert_to_tensor(0)
+        total.add(0, gradient_ops.as_rows(gradient), as_is, first)
     self._weight.add(0, weight, as_is)
 
   def first_weight(self) -> Tensor:
