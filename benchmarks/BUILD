@@ -33,6 +33,29 @@ py_library(
 )
 
 py_library(
+    name = "keras_fit",
+    srcs = ["keras_fit.py"],
+    deps = [
+        ":keras_jobs",
+        ":timing",
+        "//third_party/py/numpy",
+        "@absl_py//absl:app",
+        "@absl_py//absl/flags",
+    ],
+)
+
+py_library(
+    name = "keras_jobs",
+    srcs = ["keras_jobs.py"],
+    deps = [
+        ":process_jobs",
+        "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
     name = "memory",
     srcs = ["memory.py"],
     deps = [

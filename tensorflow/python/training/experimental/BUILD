@@ -903,6 +903,7 @@ py_library(
     deps = [
         ":aliases",
         ":gradient_ops",
+        ":tf_compat",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
     ],

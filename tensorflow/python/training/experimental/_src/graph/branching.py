@@ -112,7 +112,8 @@ def loop(
 ) -> T:
   """Runs `values = body(i, values)` `count` times, strictly one by one.
 
-  `values` is a nest of tensors, which keep their static shapes.
+  `values` is a nest of tensors, which keep their static shapes. Nothing of a
+  turn that uses `i` starts before all of them are there.
   """
   shapes = nest.map_structure(lambda value: value.shape, values)
 
@@ -127,7 +128,7 @@ def loop(
     result = tf_compat.while_loop(
       lambda i, _: i < count,
       iterate,
-      (0, values),
+      (after(nest.flatten(values), 0), values),
       shape_invariants=(tensor_shape.TensorShape([]), shapes),
       parallel_iterations=1,
     )

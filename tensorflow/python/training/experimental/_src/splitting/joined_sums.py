@@ -5,12 +5,13 @@ merged: Keras clips, and Keras 3's Adam squares, each duplicate row by itself.
 And XLA can compile these, since no size depends on a value.
 """
 
-from typing import NamedTuple, Union
+from typing import NamedTuple, Union, cast
 
 import numpy as np
 from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, list_ops, math_ops
 
+from ..base import tf_compat
 from ..base.aliases import Gradient, IndexedSlices, Tensor, TensorShape
 from ..gradients import gradient_ops
 
@@ -29,7 +30,8 @@ def begin(first: Gradient, more: Union[int, Tensor]) -> Sum:
   """A sum that holds `first`, and has room for `more` gradients like it."""
   if not gradient_ops.is_sparse(first):
     return gradient_ops.cast(first, gradient_ops.wide_dtype(first.dtype))
-  room = math_ops.maximum(more, 1)  # XLA compiles `add` even if it never runs.
+  # XLA compiles `add` even if it never runs. `end` drops the spare item.
+  room = math_ops.maximum(more, int(tf_compat.in_xla_function()))
   return Lists(
     *(
       list_ops.tensor_list_reserve(_rows(x), room, x.dtype)
@@ -41,7 +43,7 @@ def begin(first: Gradient, more: Union[int, Tensor]) -> Sum:
 def add(total: Sum, term: Gradient, index: Tensor) -> Sum:
   """The sum with the gradient number `index` of those `more`."""
   if isinstance(total, Lists):
-    rows = gradient_ops.as_rows(term)
+    rows = cast(IndexedSlices, term)
     put = list_ops.tensor_list_set_item
     return Lists(
       put(total.values, index, rows.values), put(total.ids, index, rows.indices)
