@@ -155,6 +155,29 @@ cuda_py_test(
 )
 
 py_library(
+    name = "keras_classifier",
+    srcs = ["keras_classifier.py"],
+    deps = [
+        ":memory_cap",
+        ":mnist",
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "//third_party/py/numpy",
+        "@absl_py//absl:app",
+        "@absl_py//absl/flags",
+    ],
+)
+
+py_test(
+    name = "keras_classifier_test",
+    srcs = ["keras_classifier_test.py"],
+    deps = [
+        ":keras_classifier",
+        ":recipe_testlib",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
     name = "labelled_text",
     srcs = ["labelled_text.py"],
     deps = [

@@ -23,6 +23,7 @@ cuda_py_test(
     data = ["//:manual"],
     deps = [
         ":reference",
+        "//tensorflow:tensorflow_py",
         "//tensorflow/python/training/experimental:tf_headroom",
         "@absl_py//absl/testing:absltest",
         "@absl_py//absl/testing:parameterized",

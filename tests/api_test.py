@@ -25,6 +25,7 @@ MODULES = [
 ]
 NAMES = {name: getattr(hr, name) for name in hr.__all__ if name not in MODULES}
 NAMES["loss_scale.get"] = hr.loss_scale.get
+KERAS = NAMES.pop("keras").__all__
 
 
 def is_ours(value):
@@ -48,6 +49,7 @@ def describe(name, value):
 
 def surface():
   found = {name: getattr(hr, name) for name in NAMES if "." not in name}
+  found.update((f"keras.{name}", getattr(hr.keras, name)) for name in KERAS)
   for module in MODULES:
     for name, value in vars(
       importlib.import_module("tf_headroom." + module)
@@ -66,17 +68,26 @@ class ApiTest(parameterized.TestCase):
   def test_our_saver_has_the_stock_signature(self):
     self.assertIs(hr.Saver.__init__, tf.train.Saver.__init__)
 
-  @parameterized.parameters(sorted(NAMES))
-  def test_docstring_example(self, name):
-    scope = {"tf": tf, "hr": hr, "np": np}
+  def assertExampleRuns(self, name, value, **scope):
     test = doctest.DocTestParser().get_doctest(
-      NAMES[name].__doc__, scope, name, name, 0
+      value.__doc__, dict(scope, hr=hr, np=np), name, name, 0
     )
     self.assertNotEmpty(test.examples)
     report = []
-    with tf.Graph().as_default():
-      failed, _ = doctest.DocTestRunner().run(test, out=report.append)
+    failed, _ = doctest.DocTestRunner().run(test, out=report.append)
     self.assertEqual(failed, 0, "".join(report))
+
+  @parameterized.parameters(sorted(NAMES))
+  def test_docstring_example(self, name):
+    with tf.Graph().as_default():
+      self.assertExampleRuns(name, NAMES[name], tf=tf)
+
+  @parameterized.parameters(KERAS)
+  def test_keras_docstring_example(self, name):
+    if tuple(map(int, tf.__version__.split(".")[:2])) < (2, 15):
+      self.skipTest("hr.keras needs Keras 2.15 or later.")
+    keras = importlib.import_module("keras")
+    self.assertExampleRuns(name, getattr(hr.keras, name), tf=tf, keras=keras)
 
 
 if __name__ == "__main__":

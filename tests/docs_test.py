@@ -8,6 +8,7 @@ import sys
 
 from absl.testing import absltest, parameterized
 import reference
+import tensorflow as tf
 
 import tf_headroom as hr
 
@@ -15,18 +16,30 @@ ROOT = pathlib.Path(os.path.abspath(__file__)).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def code_of(page):
+def code_of(page, of_keras=False):
+  """The page's blocks that use `hr.keras`, which runs eagerly, or the rest."""
   blocks = re.findall(
     r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M
   )
-  return "\n".join(blocks)
+  return "\n".join(x for x in blocks if ("hr.keras" in x) == of_keras)
 
 
 class DocsTest(parameterized.TestCase):
   @parameterized.named_parameters((p.stem, p) for p in PAGES if code_of(p))
   def test_examples_run(self, page):
+    self.assertRuns(code_of(page))
+
+  @parameterized.named_parameters(
+    (p.stem, p) for p in PAGES if code_of(p, of_keras=True)
+  )
+  def test_keras_examples_run(self, page):
+    if tuple(map(int, tf.__version__.split(".")[:2])) < (2, 15):
+      self.skipTest("hr.keras needs Keras 2.15 or later.")
+    self.assertRuns(code_of(page, of_keras=True))
+
+  def assertRuns(self, code):
     result = subprocess.run(
-      [sys.executable, "-c", code_of(page)],
+      [sys.executable, "-c", code],
       cwd=self.create_tempdir().full_path,
       capture_output=True,
       text=True,

@@ -17,7 +17,8 @@ _HEAD = """# Reference
 `accumulating_optimizer`, `loss_scale`, `loss_scale_optimizer`,
 `loss_scaling_gradient_tape`, `mixed_precision` and
 `mixed_precision_global_state`, and nothing else. In the examples, `tf` is
-`tensorflow.compat.v1` in graph mode, and `np` is NumPy.
+`tensorflow.compat.v1` in graph mode, and `np` is NumPy. Those of `hr.keras`
+run eagerly.
 """
 _SECTION = re.compile(r"(Args|Returns|Raises|Yields):\n")
 
@@ -59,6 +60,8 @@ def _members(owner: type) -> Iterator[str]:
 def page() -> str:
   public = {name: getattr(hr, name) for name in hr.__all__}
   public["loss_scale.get"] = public.pop("loss_scale").get
+  keras = public.pop("keras")
+  public.update((f"keras.{x}", getattr(keras, x)) for x in keras.__all__)
   blocks = [_HEAD, "| Name | Meaning |\n|---|---|"]
   for name, value in public.items():
     anchor = name.lower().replace(".", "")

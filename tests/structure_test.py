@@ -20,6 +20,8 @@ MAY_KNOW_VERSIONS = {
   "_src.base.tf_callers",
   "_src.base.tf_compat",
   "_src.base.tf_restores",
+  "_src.base.tf_tracing",
+  "_src.keras_support.hooks",
   # It is loaded so early in a fork that it cannot import those.
   "mixed_precision_global_state",
 }

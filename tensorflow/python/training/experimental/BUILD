@@ -941,6 +941,19 @@ py_library(
     ],
 )
 
+cuda_py_test(
+    name = "keras_test",
+    srcs = ["integration/keras_test.py"],
+    deps = [
+        ":cluster_testlib",
+        ":headroom",
+        ":keras_testlib",
+        ":training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
 py_library(
     name = "keras_testlib",
     srcs = ["_src/testing/keras_testlib.py"],

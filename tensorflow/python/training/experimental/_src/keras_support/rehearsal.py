@@ -124,7 +124,7 @@ class Rehearsal:
       try:
         rewrite = self._reader.read(loss)
         self._reader.note_replaced(loss)
-      except reweighing.MixedExamples as error:
+      except reweighing.MixingError as error:
         # If it is trained on, reading the gradient's target raises it again.
         if is_total:
           self._mixed = error
@@ -141,7 +141,7 @@ class Rehearsal:
         of_values = self._reader.read(values)
       if tf_compat.is_symbolic(weight) and self._on.varies(weight):
         of_weight = self._reader.read_whole(weight)
-    except reweighing.MixedExamples:
+    except reweighing.MixingError:
       self._unaveraged.append(values.op.name)
     if is_pooled and self._follows_gradient(values):
       self._unaveraged.append(values.op.name)
@@ -231,7 +231,7 @@ class Rehearsal:
       self.log_shapes[name] = value.shape
       try:
         self.logs[name] = self._reader.read(value)
-      except reweighing.MixedExamples:
+      except reweighing.MixingError:
         self._unaveraged.append(name)
         self.logs[name] = None
     if self._unaveraged and self._mixed is None:

@@ -76,18 +76,19 @@ class Count(NamedTuple):
 Rewrite = Optional[Callable[[Tensor, Whole], Tensor]]
 
 
-class MixedExamples(ValueError):
+class MixingError(ValueError):
   """The loss of a batch does not follow from those of its parts."""
 
   ag_pass_through = True  # Or AutoGraph would raise a `StagingError` instead.
 
-  def __init__(self, op: Operation) -> None:
-    super().__init__(
-      f"The loss mixes examples, at the op `{op.name}` ({op.type}), so "
-      "micro-batches would train other weights than the whole batch. Make it a "
-      "mean or a sum of per-example losses, or keep the batch whole and save "
-      "memory by recomputation."
-    )
+
+def _mixed(op: Operation) -> MixingError:
+  return MixingError(
+    f"The loss mixes examples, at the op `{op.name}` ({op.type}), so "
+    "micro-batches would train other weights than the whole batch. Make it a "
+    "mean or a sum of per-example losses, or keep the batch whole and save "
+    "memory by recomputation."
+  )
 
 
 def apply(rewrite: Rewrite, tensor: Tensor, whole: Whole) -> Tensor:
@@ -112,7 +113,7 @@ class Reader:
     """To a value whose mean over micro-batches is the batch's `loss`.
 
     Raises:
-      MixedExamples: If there is none.
+      MixingError: If there is none.
     """
     return self._or_no_counts(self._as_mean, loss)
 
@@ -132,7 +133,7 @@ class Reader:
   def count(self, tensor: Tensor, is_mean: bool = False) -> int:
     """Asks for a count, and returns its index."""
     if self._on.of(tensor) & (On.WEIGHTS | On.CHANCE | On.RANDOM_SELECTION):
-      raise MixedExamples(tensor.op)
+      raise _mixed(tensor.op)
     self.counts.append(Count(tensor, is_mean))
     return len(self.counts) - 1
 
@@ -142,7 +143,7 @@ class Reader:
     known = len(self.counts)
     try:
       return read(x)
-    except MixedExamples:
+    except MixingError:
       del self.counts[known:]
       raise
 
@@ -159,13 +160,13 @@ class Reader:
         return _per_share(1)
       return self._mean_of_selection(op) if on & On.SELECTION else None
     if not x.shape.is_fully_defined():
-      raise MixedExamples(op)
+      raise _mixed(op)
     if not on & (On.VALUES | On.WEIGHTS):
       return self._as_whole(x)
     if op.type in _LINEAR:
       return _rebuilt(op, [self._as_mean(each) for each in op.inputs])
     if op.type not in ("Mul", *_QUOTIENTS):
-      raise MixedExamples(op)
+      raise _mixed(op)
     ranks = [
       (self._on.varies(t), *(bool(self._on.of(t) & f) for f in _LEADING))
       for t in op.inputs
@@ -192,7 +193,7 @@ class Reader:
       return _counted(self.count(x, is_mean=True))
     is_known = x.shape.is_fully_defined() and x.name not in self._rewritten
     if not is_known or op.type in _OPAQUE or len(op.outputs) > 1:
-      raise MixedExamples(op)
+      raise _mixed(op)
     return _rebuilt(op, [self._as_whole(each) for each in op.inputs])
 
   def _degree(self, x: Tensor) -> Optional[int]:
@@ -234,7 +235,7 @@ class Reader:
   def _check_apart(self, values: Tensor) -> None:
     op = self._on.meeting(values)
     if op is not None:
-      raise MixedExamples(op)
+      raise _mixed(op)
 
 
 # Of two factors, the one with the first of these stays the micro-batch's own.
