@@ -135,6 +135,7 @@ cuda_py_test(
     data = [
         ":exchange",
         ":growth",
+        ":keras_fit",
         ":process",
         ":window",
     ],

@@ -1,5 +1,6 @@
-"""Runs the benchmarks of the window and the process at tiny sizes."""
+"""Runs the benchmarks of the window, the process and Keras at tiny sizes."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -12,9 +13,12 @@ class SmokeTest(parameterized.TestCase):
     ("window.py", 1, "| deep |"),
     ("growth.py", 6, "| 500 |"),
     ("exchange.py", 1, "| 16 | every micro-batch |"),
+    ("keras_fit.py", 1, "| dense | recompute |", "--works=dense"),
     ("process.py", 2, "| a hand-written Adam in a", "--parts=update,meter"),
   )
   def test_prints_its_tables(self, script, tables, row, *flags):
+    if script == "keras_fit.py" and not importlib.util.find_spec("tf_keras"):
+      self.skipTest("It runs where the newest TensorFlow's Keras are.")
     path = os.path.join(os.path.dirname(os.path.abspath(__file__)), script)
     output = subprocess.check_output(
       [sys.executable, path, "--quick", *flags], text=True

@@ -160,6 +160,7 @@ py_library(
     deps = [
         ":memory_cap",
         ":mnist",
+        "//tensorflow:tensorflow_py",
         "//tensorflow/python/training/experimental:tf_headroom",
         "//third_party/py/numpy",
         "@absl_py//absl:app",

@@ -18,6 +18,7 @@ import keras
 import memory_cap
 import mnist
 import numpy as np
+import tensorflow as tf
 
 import tf_headroom as hr
 
@@ -63,6 +64,11 @@ def make_model(recompute):
 
 def compare(images, labels):
   """Prints how far ours ends from plain `fit`, and how far that has come."""
+  # This rewrite orders each graph's sums in its own way, and a deep net with
+  # batch norm amplifies the last bit a hundredfold and more at each update.
+  tf.config.optimizer.set_experimental_options(
+    {"arithmetic_optimization": False}
+  )
   count, found = SMALL_BATCH * COMPARED_UPDATES, []
   for recompute in False, True:
     model = make_model(recompute)
@@ -71,6 +77,9 @@ def compare(images, labels):
       images[:count], labels[:count], SMALL_BATCH, shuffle=False, verbose=0
     )
     found.append(model.get_weights())
+  tf.config.optimizer.set_experimental_options(
+    {"arithmetic_optimization": True}
+  )
   print(
     f"In {COMPARED_UPDATES} updates at batch {SMALL_BATCH}, the weights and "
     f"statistics move by up to {distance(found[0], start):.3g}, and differ "

@@ -199,7 +199,10 @@ py_library(
 
 cuda_py_test(
     name = "accumulator_test",
+    size = "large",
     srcs = ["_src/keras_support/accumulator_test.py"],
+    data = glob(["_src/keras_support/testdata/*"]),
+    tags = ["between"],
     deps = [
         ":clipping",
         ":keras_api",
@@ -944,6 +947,7 @@ py_library(
 cuda_py_test(
     name = "keras_test",
     srcs = ["integration/keras_test.py"],
+    tags = ["between"],
     deps = [
         ":cluster_testlib",
         ":headroom",
@@ -1759,6 +1763,7 @@ py_library(
 cuda_py_test(
     name = "rehearsal_test",
     srcs = ["_src/keras_support/rehearsal_test.py"],
+    tags = ["between"],
     deps = [
         ":keras_api",
         ":keras_testlib",
@@ -2014,7 +2019,9 @@ py_library(
 
 cuda_py_test(
     name = "split_step_test",
+    size = "large",
     srcs = ["_src/keras_support/split_step_test.py"],
+    tags = ["between"],
     deps = [
         ":keras_api",
         ":keras_testlib",
@@ -2163,6 +2170,7 @@ py_library(
 cuda_py_test(
     name = "steps_test",
     srcs = ["_src/keras_support/steps_test.py"],
+    tags = ["between"],
     deps = [
         ":hooks",
         ":keras_api",
