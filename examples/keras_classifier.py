@@ -26,9 +26,9 @@ FLAGS = flags.FLAGS
 flags.DEFINE_integer("batch_size", 500, "Images per update.", 1)
 flags.DEFINE_integer("epochs", 10, "Passes over the images.", 1)
 flags.DEFINE_integer("images", 4000, "How many to train on.", 1, 4000)
-flags.DEFINE_integer("side", 96, "The digits are enlarged to this size.", 32)
+flags.DEFINE_integer("side", 64, "The digits are enlarged to this size.", 32)
 flags.DEFINE_integer(
-  "memory_cap", 3500, "In MiB, for the process; 0 is none.", 0
+  "memory_cap", 2600, "In MiB, for the process; 0 is none.", 0
 )
 flags.DEFINE_bool("recompute", True, "Without it, this is plain `fit`.")
 

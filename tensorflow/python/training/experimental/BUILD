@@ -42,12 +42,14 @@ py_library(
         ":buffers",
         ":bypassed",
         ":call_stack",
+        ":calls",
         ":clipping",
         ":collected",
         ":copies",
         ":counters",
         ":dependence",
         ":dynamic_embedding",
+        ":encoders",
         ":fills",
         ":finiteness",
         ":functional_if",
@@ -77,6 +79,7 @@ py_library(
         ":nesting",
         ":norms",
         ":notes",
+        ":one_pass",
         ":ordering",
         ":overrides",
         ":owner",
@@ -85,11 +88,14 @@ py_library(
         ":passes",
         ":patches",
         ":peak_memory",
+        ":per_example",
         ":per_graph",
         ":placement",
         ":plan",
         ":precision_config",
+        ":progress",
         ":purposes",
+        ":randomness",
         ":readback",
         ":recomputation",
         ":recompute",
@@ -100,6 +106,7 @@ py_library(
         ":residents",
         ":restoring",
         ":reweighing",
+        ":rewind",
         ":rewire",
         ":running_sums",
         ":saver",
@@ -125,9 +132,11 @@ py_library(
         ":totals",
         ":traces",
         ":transforms",
+        ":two_passes",
         ":untaken",
         ":unweighted",
         ":update",
+        ":usage",
         ":uses",
         ":warn",
         ":weighting",
@@ -405,6 +414,8 @@ py_library(
     srcs = ["_src/splitting/batches.py"],
     deps = [
         ":aliases",
+        ":arguments",
+        ":assertions",
         ":branching",
         ":placement",
         ":tf_compat",
@@ -465,6 +476,23 @@ py_library(
 py_library(
     name = "call_stack",
     srcs = ["_src/base/call_stack.py"],
+)
+
+py_library(
+    name = "calls",
+    srcs = ["_src/splitting/calls.py"],
+    deps = [
+        ":aliases",
+        ":batches",
+        ":copies",
+        ":isolation",
+        ":shared_variables",
+        ":tf_compat",
+        ":tf_tracing",
+        ":usage",
+        "//tensorflow:tensorflow_py",
+        "@absl_py//absl/logging",
+    ],
 )
 
 py_library(
@@ -670,6 +698,24 @@ cuda_py_test(
         ":training_testlib",
         "//tensorflow:tensorflow_py",
         "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+py_library(
+    name = "encoders",
+    srcs = ["_src/splitting/encoders.py"],
+    deps = [
+        ":aliases",
+        ":batches",
+        ":copies",
+        ":dependence",
+        ":per_example",
+        ":placement",
+        ":randomness",
+        ":tf_compat",
+        ":usage",
+        ":warn",
+        "//tensorflow:tensorflow_py",
     ],
 )
 
@@ -1037,18 +1083,9 @@ py_library(
     srcs = ["_src/splitting/loop.py"],
     deps = [
         ":aliases",
-        ":batches",
         ":branching",
-        ":copies",
-        ":gradient_ops",
-        ":isolation",
-        ":pairs",
         ":running_sums",
-        ":shared_variables",
-        ":untaken",
-        ":weighting",
         "//tensorflow:tensorflow_py",
-        "@absl_py//absl/logging",
     ],
 )
 
@@ -1207,10 +1244,11 @@ py_library(
     visibility = ["//visibility:public"],
     deps = [
         ":aliases",
-        ":arguments",
         ":batches",
-        ":loop",
+        ":one_pass",
         ":tf_compat",
+        ":tf_tracing",
+        ":two_passes",
         ":wrapper",
         "//tensorflow:tensorflow_py",
     ],
@@ -1341,6 +1379,25 @@ py_library(
 py_library(
     name = "notes",
     srcs = ["_src/base/notes.py"],
+)
+
+py_library(
+    name = "one_pass",
+    srcs = ["_src/splitting/one_pass.py"],
+    deps = [
+        ":aliases",
+        ":batches",
+        ":branching",
+        ":calls",
+        ":copies",
+        ":gradient_ops",
+        ":loop",
+        ":pairs",
+        ":per_example",
+        ":untaken",
+        ":weighting",
+        "//tensorflow:tensorflow_py",
+    ],
 )
 
 cuda_py_test(
@@ -1501,6 +1558,18 @@ cuda_py_test(
 )
 
 py_library(
+    name = "per_example",
+    srcs = ["_src/splitting/per_example.py"],
+    deps = [
+        ":aliases",
+        ":batches",
+        ":placement",
+        ":tf_compat",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
     name = "per_graph",
     srcs = ["_src/base/per_graph.py"],
     deps = [
@@ -1591,6 +1660,18 @@ py_library(
 )
 
 py_library(
+    name = "progress",
+    srcs = ["_src/window/progress.py"],
+    deps = [
+        ":aliases",
+        ":replicas",
+        ":tf_compat",
+        ":window",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
     name = "purposes",
     srcs = ["_src/memory/purposes.py"],
     deps = [
@@ -1598,6 +1679,18 @@ py_library(
         ":residents",
         ":tf_compat",
         ":traces",
+    ],
+)
+
+py_library(
+    name = "randomness",
+    srcs = ["_src/splitting/randomness.py"],
+    deps = [
+        ":aliases",
+        ":placement",
+        ":tf_compat",
+        ":tf_tracing",
+        "//tensorflow:tensorflow_py",
     ],
 )
 
@@ -1863,6 +1956,17 @@ py_library(
 )
 
 py_library(
+    name = "rewind",
+    srcs = ["_src/splitting/rewind.py"],
+    deps = [
+        ":aliases",
+        ":tf_tracing",
+        ":writes",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
     name = "rewire",
     srcs = ["_src/recompute/rewire.py"],
     deps = [
@@ -2037,7 +2141,7 @@ cuda_py_test(
     deps = [
         ":batches",
         ":isolation",
-        ":loop",
+        ":one_pass",
         ":training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -2113,6 +2217,7 @@ py_library(
         ":malloc",
         ":nesting",
         ":placement",
+        ":progress",
         ":report",
         ":status",
         ":tf_callers",
@@ -2307,6 +2412,30 @@ cuda_py_test(
 )
 
 py_library(
+    name = "two_passes",
+    srcs = ["_src/splitting/two_passes.py"],
+    deps = [
+        ":aliases",
+        ":batches",
+        ":branching",
+        ":calls",
+        ":encoders",
+        ":gradient_ops",
+        ":loop",
+        ":nesting",
+        ":pairs",
+        ":per_example",
+        ":randomness",
+        ":rewind",
+        ":scaling",
+        ":tf_compat",
+        ":untaken",
+        ":usage",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
     name = "untaken",
     srcs = ["_src/gradients/untaken.py"],
     deps = [
@@ -2346,10 +2475,24 @@ py_library(
         ":ordering",
         ":settings",
         ":staging",
+        ":status",
         ":tf_compat",
         ":totals",
         ":transforms",
         ":weighting",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
+    name = "usage",
+    srcs = ["_src/graph/usage.py"],
+    deps = [
+        ":aliases",
+        ":ancestry",
+        ":tf_compat",
+        ":tf_tracing",
+        ":writes",
         "//tensorflow:tensorflow_py",
     ],
 )

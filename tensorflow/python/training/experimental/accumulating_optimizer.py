@@ -197,6 +197,7 @@ class AccumulatingOptimizer(owner.Owner, wrapper.Wrapper):
       accumulates=self._settings.accumulates,
       record_drop=self._record_drop,
       applies_as=AccumulatingOptimizer,
+      policy=lambda: self._policy(self._uses.current()),
     )
 
   def _with_loss_scale(self, loss_scale: PolicyLike) -> wrapper.Wrapper:

@@ -10,7 +10,7 @@ from .loss_scale import DynamicLossScale, FixedLossScale, LossScale
 from .loss_scale_optimizer import MixedPrecisionLossScaleOptimizer
 from .loss_scaling_gradient_tape import LossScaleGradientTape
 from .master_weights import float32_master_getter
-from .microbatch import microbatch_gradients
+from .microbatch import microbatch_gradients, two_pass_gradients
 from .mixed_precision import (
   disable_mixed_precision_graph_rewrite,
   enable_mixed_precision_graph_rewrite,
@@ -48,6 +48,7 @@ __all__ = [
   "packed_attention_mask",
   "recompute_gradients",
   "recompute_scope",
+  "two_pass_gradients",
   "keras",
   "loss_scale",
 ]

@@ -1,24 +1,26 @@
 """A whole batch's gradients in one run, from one micro-batch at a time."""
 
-from typing import Optional, Tuple
+from typing import Any, Callable, Optional, Tuple, Union
 
+from tensorflow.python.eager import context
 from tensorflow.python.training import optimizer as optimizer_lib
 
-from ._src.base import arguments, tf_compat
+from ._src.base import tf_compat, tf_tracing
 from ._src.base.aliases import Nest, Pairs, Tensor, VarList
 from ._src.optimizers import wrapper
-from ._src.splitting import batches, loop
+from ._src.splitting import batches, one_pass, two_passes
 
 
 @tf_compat.no_autograph
 def microbatch_gradients(
-  loss_fn: loop.LossFunction,
+  loss_fn: Callable[..., object],
   batch: Nest,
-  micro_batch_size: int,
+  micro_batch_size: Union[int, Tensor],
   var_list: VarList = None,
   *,
   optimizer: Optional[optimizer_lib.Optimizer] = None,
-) -> Tuple[Tensor, Pairs, Tensor]:
+  has_aux: bool = False,
+) -> Tuple[Any, ...]:
   """Differentiates a batch in micro-batches, in a loop inside the graph.
 
   >>> w = tf.Variable(1.0)
@@ -35,23 +37,102 @@ def microbatch_gradients(
       built, and may make variables. The `UPDATE_OPS` that it adds run once per
       micro-batch, and leave that collection. Its summaries are dropped.
     batch: A nest of tensors that share their first dimension.
-    micro_batch_size: The most examples in a micro-batch.
-    var_list: What to differentiate by; by default, all trainable variables.
+    micro_batch_size: The most examples in a micro-batch: an int, or a scalar
+      integer tensor.
+    var_list: What to differentiate by. By default, all trainable variables; in
+      a `tf.function`, those that are read.
     optimizer: If given, its `compute_gradients` differentiates each of them.
+    has_aux: Whether `loss_fn` returns a pair: what it otherwise would, and a
+      nest of tensors, `aux`.
 
   Returns:
     The whole batch's mean loss, (gradient, variable) pairs and total weight.
+    With `has_aux` also its `aux`: scalars as weighted means, and per-example
+    tensors joined.
   """
-  if not tf_compat.in_session_graph():
-    raise ValueError(
-      "microbatch_gradients builds a loop for a Session. Eagerly or in a "
-      "tf.function, loop over an AccumulatingOptimizer instead."
-    )
-  if not callable(loss_fn):
-    raise ValueError(f"`loss_fn` must be a function, got {loss_fn!r}.")
-  if optimizer is not None:
-    wrapper.check_optimizer(optimizer)
-  size = arguments.positive_int("micro_batch_size", micro_batch_size)
-  return loop.gradients(
-    loss_fn, batches.Batch(batch, size), var_list, optimizer
+  _check("microbatch_gradients", optimizer, loss_fn=loss_fn)
+  result, pairs = one_pass.gradients(
+    tf_tracing.as_the_caller_would(loss_fn),
+    batches.Batch(batch, batches.checked_size(micro_batch_size)),
+    var_list,
+    optimizer,
+    has_aux,
   )
+  return (result.loss, pairs, result.weight, *[result.aux] * bool(has_aux))
+
+
+@tf_compat.no_autograph
+def two_pass_gradients(
+  encode_fn: Callable[..., Nest],
+  loss_fn: Callable[..., Tensor],
+  batch: Nest,
+  micro_batch_size: Union[int, Tensor],
+  var_list: VarList = None,
+  *,
+  optimizer: Optional[optimizer_lib.Optimizer] = None,
+) -> Tuple[Tensor, Pairs]:
+  """Differentiates, in micro-batches, a loss that couples a batch's examples.
+
+  >>> w = tf.Variable(1.0)
+  >>> loss, pairs = hr.two_pass_gradients(
+  ...     lambda x: w * x, tf.math.reduce_variance,
+  ...     tf.constant([1.0, 1.0, -1.0, -1.0]), 2)
+  >>> with tf.Session() as session:
+  ...   session.run(tf.global_variables_initializer())
+  ...   print(*session.run([loss, pairs[0][0]]))
+  1.0 2.0
+
+  Args:
+    encode_fn: Maps a micro-batch to a nest of tensors with a row for each
+      example. It is called three times while the graph is built, and may make
+      variables. It runs twice on each micro-batch, with the same random
+      numbers; what it writes to variables counts once.
+    loss_fn: Maps that nest for the whole batch to the scalar loss. It gets
+      float16 and bfloat16 outputs as float32.
+    batch: A nest of tensors that share their first dimension.
+    micro_batch_size: The most examples in a micro-batch: an int, or a scalar
+      integer tensor.
+    var_list: What to differentiate by. By default, all trainable variables; in
+      a `tf.function`, those that are read.
+    optimizer: If given, its loss scale and its recomputation are used.
+
+  Returns:
+    The whole batch's loss, and its (gradient, variable) pairs.
+  """
+  _check("two_pass_gradients", optimizer, encode_fn=encode_fn, loss_fn=loss_fn)
+  if tf_compat.in_xla_function():
+    raise ValueError(
+      "Under XLA nothing can check that the two passes agree. Compile without "
+      "`jit_compile`, or recompute the whole batch instead."
+    )
+  foreign = optimizer and wrapper.foreign_gradients(optimizer)
+  if foreign:
+    raise ValueError(
+      f"{foreign}.compute_gradients does work of its own, which cannot be "
+      "spread over two passes. Leave `optimizer` out, or pass the one inside "
+      "it, and do that work on the returned gradients."
+    )
+  passes = two_passes.TwoPasses(
+    tf_tracing.as_the_caller_would(encode_fn, inline=True),
+    batches.Batch(batch, batches.checked_size(micro_batch_size)),
+    optimizer,
+  )
+  return passes.gradients(tf_tracing.as_the_caller_would(loss_fn), var_list)
+
+
+def _check(name: str, optimizer: object, **functions: object) -> None:
+  if context.executing_eagerly():
+    raise ValueError(
+      f"{name} builds a loop for a Session or a tf.function, and cannot run "
+      "eagerly. Decorate the step with `tf.function`."
+    )
+  for argument, function in functions.items():
+    if not callable(function):
+      raise ValueError(f"`{argument}` must be a function, got {function!r}.")
+  if optimizer is not None and not isinstance(
+    optimizer, optimizer_lib.Optimizer
+  ):
+    raise ValueError(
+      f"`optimizer` must be a tf.compat.v1.train optimizer, got {optimizer!r}. "
+      "With one of Keras, leave it out, and scale the loss in `loss_fn`."
+    )

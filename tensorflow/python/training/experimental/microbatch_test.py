@@ -233,7 +233,9 @@ class MicrobatchTest(lib.TestCase):
       _, batch = tf.while_loop(
         lambda i, _: i < 2, lambda i, h: (i + 1, h * w), (0, tf.ones([4]))
       )
-      with self.assertRaisesRegex(ValueError, "outside `loss_fn`. Build it in"):
+      with self.assertRaisesRegex(
+        ValueError, "outside `loss_fn`.* Build it in"
+      ):
         microbatch_gradients(tf.reduce_mean, batch, 2)
 
   def test_bad_input(self):

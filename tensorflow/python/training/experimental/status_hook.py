@@ -2,7 +2,18 @@
 
 import collections
 import os
-from typing import Any, Deque, Dict, FrozenSet, Optional, Tuple, Union
+from typing import (
+  Any,
+  Deque,
+  Dict,
+  FrozenSet,
+  List,
+  NamedTuple,
+  Optional,
+  Sequence,
+  Tuple,
+  Union,
+)
 
 from absl import logging
 from tensorflow.core.framework import summary_pb2
@@ -20,7 +31,7 @@ from ._src.graph import ancestry, branching, placement
 from ._src.memory import malloc, traces
 from ._src.memory import report as report_lib
 from ._src.optimizers import nesting, wrapper
-from ._src.window import advice, uses
+from ._src.window import advice, progress, uses
 from ._src.window import status as status_lib
 
 # Skips are frequent when this many fall within this many windows.
@@ -28,8 +39,22 @@ _MANY_SKIPS, _RECENT_WINDOWS = 10, 100
 _Report = Union[status_lib.Counters, status_lib.Status]
 
 
+class _Reading(NamedTuple):
+  """What is fetched in one copy to the host.
+
+  Attributes:
+    report: The counters, and with a training run whether it has updated.
+    step: The global step, or else the number of updates.
+    more: With a training run, the window's weight and norm, then its `terms`.
+  """
+
+  report: _Report
+  step: Any
+  more: List[Any]
+
+
 class StatusHook(session_run_hook.SessionRunHook):
-  """Logs updates, skips and the loss scale, and flushes at the end.
+  """Logs each update's loss, norm and throughput, and flushes at the end.
 
   >>> w = tf.Variable(3.0)
   >>> sgd = tf.train.GradientDescentOptimizer(0.25)
@@ -41,13 +66,16 @@ class StatusHook(session_run_hook.SessionRunHook):
 
   Args:
     optimizer: An `AccumulatingOptimizer`, or a wrapper around one.
-    every_n_updates: How often to report.
+    every_n_updates: How often to report. The loss and the norm are those of the
+      last update, and the throughput is that since the last report.
     output_dir: Where summaries and the last checkpoint go. Give it on the
       chief alone.
     flush_at_end: Whether to flush the last window. If False, the last
       checkpoint keeps it open for the next start.
     log_peak_memory: Whether to report peak memory too, from a trace of the run
       that makes the second update, and of the one before each report.
+    loss: A micro-batch's loss; by default, what `minimize` was given. Under a
+      strategy, make the hook on each replica, or pass a per-replica value.
   """
 
   def __init__(
@@ -58,6 +86,7 @@ class StatusHook(session_run_hook.SessionRunHook):
     output_dir: Optional[str] = None,
     flush_at_end: bool = True,
     log_peak_memory: bool = False,
+    loss: Optional[Tensor] = None,
   ) -> None:
     found = uses.of(optimizer)
     if found is None:
@@ -72,6 +101,7 @@ class StatusHook(session_run_hook.SessionRunHook):
     self._folder = None if output_dir is None else os.fspath(output_dir)
     self._flush_at_end = flush_at_end
     self._log_peak_memory = log_peak_memory
+    self._losses = None if loss is None else progress.of_each_replica(loss)
     self._warned_of_xla = self._is_tracing = False
 
   def begin(self) -> None:
@@ -83,27 +113,33 @@ class StatusHook(session_run_hook.SessionRunHook):
     run = self._uses.built("StatusHook").run
     self._outcome, self._steps = run.outcome, run.window.steps
     self._flushes = run.window.flushes
+    self._takes_mean = run.window.takes_mean
     self._graph = ops.get_default_graph()
     if wrapper.accumulates(self._stack):
       advice.about_followers(run.op)
     if self._steps is None:
-      advice.about_flushes(run.outcome.op, self._flushes)
+      advice.about_flushes(run.outcome.op, list(self._flushes))
     tf_callers.end_first(self._finish)
     self._reading = self._with_step(counters)
     try:
       status = self._optimizer.status
-      if nesting.is_scale_optimizer(self._stack):
-        status = status._replace(loss_scale=counters.loss_scale)
-      self._training = self._with_step(status)
     except ValueError:  # Inside another wrapper's cond. These may lag by a run.
       self._training = self._reading
-    self._work: Dict[FrozenSet[Operation], Tuple[bool, bool]] = {}
+    else:
+      terms = progress.terms(run, self._losses, self._uses.loss_divisor())
+      more = [status.weight, status.gradient_norm, *terms]
+      if nesting.is_scale_optimizer(self._stack):
+        status = status._replace(loss_scale=counters.loss_scale)
+      self._training = self._with_step(status, more)
+    self._work: Dict[FrozenSet[Operation], Tuple[bool, List[Operation]]] = {}
     self._flush = self._optimizer.flush() if self._flush_at_end else None
     self._spare_saver = None
     if self._folder and not _savers(self._graph):
       self._spare_saver = saver.Saver(sharded=True, max_to_keep=None)
 
-  def _with_step(self, report: _Report) -> Tuple[_Report, Tensor]:
+  def _with_step(
+    self, report: _Report, more: Sequence[Tensor] = ()
+  ) -> _Reading:
     step = training_util.get_global_step()
     if step is None:
       step = report.updates
@@ -111,14 +147,15 @@ class StatusHook(session_run_hook.SessionRunHook):
       with branching.following([report.updates]):
         step = tf_compat.components(step)[0].read_value()
     numbers = [*report, step]
-    copies = placement.to_host(numbers)
+    copies = placement.to_host([*numbers, *more])
     with placement.on_host():
       types = [x.dtype.base_dtype for x in numbers]
       *fields, step = map(math_ops.cast, copies, types)
-    return type(report)(*fields), step
+    return _Reading(type(report)(*fields), step, copies[len(numbers) :])
 
   def after_create_session(self, session: Session, coord: object) -> None:
-    self._last, _ = session.run(self._reading)
+    self._last = session.run(self._reading).report
+    self._progress = progress.Progress(self._takes_mean)
     self._has_ended = False
     self._first_update = self._last.updates
     self._skipped_at: Deque[int] = collections.deque(maxlen=_MANY_SKIPS)
@@ -130,12 +167,30 @@ class StatusHook(session_run_hook.SessionRunHook):
     )
     if trains:
       self._feeds = run_context.original_args.feed_dict
-    elif not (flushes and self._steps is None):
+    elif not flushes:
       return None
-    self._set_tracing(self._log_peak_memory and self._is_worth_a_trace())
+    self._progress.start_clock()
+    is_usual = trains or self._steps is None
+    self._set_tracing(
+      self._log_peak_memory and is_usual and self._is_worth_a_trace()
+    )
     options = traces.options() if self._is_tracing else None
-    fetches = self._training if trains else None  # Fetching `status` trains.
+    fetches: Dict[str, object] = {}
+    if trains:  # Fetching `status` trains.
+      fetches["training"] = self._training
+    if flushes:
+      fetches["flushes"] = self._outcomes(flushes)
     return session_run_hook.SessionRunArgs(fetches, options=options)
+
+  def _outcomes(self, flushes: Sequence[Operation]) -> List[Tensor]:
+    """Those of the flushes that stand in no `cond`, and so can be fetched."""
+    return [
+      self._flushes[op]
+      for op in flushes
+      if op in self._flushes
+      and op.graph is self._graph
+      and tf_compat.flow_context(op) is None
+    ]
 
   def _is_worth_a_trace(self) -> bool:
     """The first window is left out: it tunes kernels, and copies slots."""
@@ -154,15 +209,22 @@ class StatusHook(session_run_hook.SessionRunHook):
       malloc.keep_large_blocks()
     self._is_tracing = tracing
 
-  def _trains_and_flushes(self, fetches: object) -> Tuple[bool, bool]:
+  def _trains_and_flushes(
+    self, fetches: object
+  ) -> Tuple[bool, List[Operation]]:
     if self._training is self._reading:
-      return True, False
+      return True, []
     flat = nest.flatten(fetches, expand_composites=True)
     elements = [self._graph.as_graph_element(x) for x in flat if x is not None]
     roots = frozenset(getattr(element, "op", element) for element in elements)
     if roots not in self._work:
       needed = ancestry.ancestors(roots)
-      flushes = any(op in needed for op in self._flushes)
+      # A flush in a functional `cond` is no op of this graph.
+      flushes = [
+        op
+        for op in self._flushes
+        if op in needed or op.graph is not self._graph
+      ]
       self._work[roots] = self._outcome.op in needed, flushes
     return self._work[roots]
 
@@ -174,14 +236,31 @@ class StatusHook(session_run_hook.SessionRunHook):
     if self._is_tracing:
       self._set_tracing(False)
       self._note_memory(run_values.run_metadata)
-    if run_values.results is None:
+    results = run_values.results
+    if not results:
       return
-    now, step = run_values.results
+    if "training" in results:
+      now, step, more = results["training"]
+      if more:
+        self._progress.add(*more[2:])
+        if now.applied or now.skipped:
+          self._progress.close(now.applied, *more[:2])
+    if "flushes" in results:
+      now, step, _ = run_context.session.run(self._reading)
+      self._note_flushes(results["flushes"], now)
     if now.skipped_updates > self._last.skipped_updates:
       self._note_skip(now)
     if now.updates // self._period > self._last.updates // self._period:
       self._report(now, step)
     self._last = now
+
+  def _note_flushes(self, outcomes: Sequence[Any], now: _Report) -> None:
+    for applied, skipped, weight, norm in outcomes:
+      if applied or skipped:
+        self._progress.close(applied, weight, norm)
+    if self._progress.weight and not now.micro_step:  # By one in a `cond`.
+      applied = now.updates > self._last.updates
+      self._progress.close(applied, self._progress.weight, None)
 
   def end(self, session: Session) -> None:
     self._finish(session)
@@ -195,9 +274,11 @@ class StatusHook(session_run_hook.SessionRunHook):
     try:
       if self._flush is not None and session.run(self._reading)[0].micro_step:
         # The update may read a placeholder, such as a fed learning rate.
-        session.run(self._flush, getattr(self, "_feeds", None))
+        fetches = self._flush, self._outcomes([self._flush])
+        _, outcomes = session.run(fetches, getattr(self, "_feeds", None))
+        self._note_flushes(outcomes, session.run(self._reading).report)
     finally:  # If the flush fails, the checkpoint holds the open window.
-      now, step = session.run(self._reading)
+      now, step, _ = session.run(self._reading)
       self._report(now, step)
       if self._folder:
         self._save(session, step)
@@ -233,6 +314,7 @@ class StatusHook(session_run_hook.SessionRunHook):
       "updates": now.updates,
       "skipped_updates": now.skipped_updates,
       "loss_scale": now.loss_scale,
+      **self._progress.take(),
     }
     memory, self._memory = self._memory, None
     if memory is not None:

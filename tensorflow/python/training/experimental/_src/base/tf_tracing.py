@@ -1,14 +1,30 @@
 """TensorFlow's private means to trace a function and to take it apart."""
 
-from typing import Any, Callable, Dict, List, Sequence, TypeVar
+import contextlib
+from typing import (
+  Any,
+  Callable,
+  Dict,
+  Iterator,
+  List,
+  Optional,
+  Sequence,
+  TypeVar,
+)
 
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager import backprop, def_function, wrap_function
-from tensorflow.python.framework import func_graph, op_def_library
+from tensorflow.python.framework import (
+  func_graph,
+  op_callbacks,
+  op_def_library,
+  ops,
+)
+from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.util import nest
 
-from .aliases import Graph, Operation, Tensor
+from .aliases import DType, Graph, Operation, Tensor, Variable
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -28,6 +44,22 @@ def inlined(fn: Callable[..., Any]) -> Callable[..., Any]:
     return autograph.convert(recursive=True)(fn.python_function)
   status = ag_ctx.control_status_ctx()
   return autograph.tf_convert(fn, status, convert_by_default=False)
+
+
+def as_the_caller_would(fn: Callable[..., Any], inline: bool = False) -> Any:
+  """`fn`, converted if AutoGraph was on before our `no_autograph` entry point.
+
+  With `inline`, a `tf.function` is traced into the graph that calls it.
+  """
+  if inline and isinstance(fn, def_function.Function):
+    return inlined(fn)
+  status = ag_ctx._control_ctx()[-2]
+  return autograph.tf_convert(fn, status, convert_by_default=False)
+
+
+def scratch_graph() -> Graph:
+  """A graph that sees the default one's tensors, and never runs."""
+  return func_graph.FuncGraph("rehearsal")
 
 
 def trace(fn: Callable[..., object], specs: Sequence[object]) -> Graph:
@@ -72,3 +104,85 @@ def with_inputs(op: Operation, inputs: Sequence[Tensor]) -> Tensor:
 
 def is_recording(tape: Any) -> bool:
   return tape._recording
+
+
+@contextlib.contextmanager
+def replacing_outputs(
+  replace: Callable[[Operation], Optional[List[Tensor]]],
+) -> Iterator[None]:
+  """In the block, this thread gets `replace(op)` for an op's own outputs."""
+
+  def callback(
+    kind: str,
+    inputs: object,
+    attrs: object,
+    outputs: Sequence[Tensor],
+    op_name: object = None,
+    graph: object = None,
+  ) -> Optional[List[Tensor]]:
+    return replace(outputs[0].op) if graph is not None and outputs else None
+
+  with contextlib.ExitStack() as undo:
+    if hasattr(op_callbacks, "add_op_callback"):
+      op_callbacks.add_op_callback(callback)
+      undo.callback(op_callbacks.remove_op_callback, callback)
+    else:
+      undo.enter_context(op_callbacks.op_callback(callback))
+    yield
+
+
+class LoopCounters:
+  """Counts the turns of the loops that are built from here on."""
+
+  def __init__(self) -> None:
+    self._graph = ops.get_default_graph()
+    self._scope = self._graph._get_control_flow_context()
+    self._known: Dict[object, Tensor] = {}
+
+  def is_home(self) -> bool:
+    """Whether a new op stands in no `cond`, loop or function begun since."""
+    graph = ops.get_default_graph()
+    return graph is self._graph and (
+      graph._get_control_flow_context() is self._scope
+    )
+
+  def around(self) -> Optional[List[Tensor]]:
+    """Those around a new op; None if it is in a function or an initializer."""
+    graph, found = ops.get_default_graph(), []
+    while graph is not self._graph:
+      kind = type(graph).__name__
+      if kind.startswith(("WhileBody", "WhileCond")):
+        # A functional loop's first argument is its counter.
+        found.append(graph.get_operations()[0].outputs[0])
+      elif not kind.startswith("CondBranch"):
+        return None
+      graph = graph.outer_graph
+    scope = graph._get_control_flow_context()
+    while scope is not self._scope:
+      if scope is None:
+        return None
+      if scope.IsWhileContext():
+        if scope.pivot is None:  # Its condition is being built.
+          return None
+        found.append(self._of_v1_loop(scope))
+      scope = scope.outer_context
+    return found
+
+  def _of_v1_loop(self, loop: Any) -> Tensor:
+    if loop not in self._known:
+      with ops.control_dependencies(None):  # It puts the context back too.
+        self._graph._set_control_flow_context(loop.outer_context)
+        _, next_turn = loop.AddForwardLoopCounter(None)
+      self._known[loop] = next_turn.op.inputs[0]
+    return self._known[loop]
+
+
+def variables_read(graph: Any) -> List[Variable]:
+  """Those that a function's graph, or one in it, has read; in no order."""
+  return list(getattr(graph, "_watched_variables", ()))
+
+
+def dtype_held(handle: Tensor) -> DType:
+  """The type of the variable that has this handle."""
+  data = resource_variable_ops.get_eager_safe_handle_data(handle)
+  return DType(data.shape_and_type[0].dtype)

@@ -1,10 +1,10 @@
-"""Exact tests for NaN and Inf."""
+"""Exact tests for NaN and Inf, and the norm that such a test gives away."""
 
 from typing import Dict, List, NamedTuple, Optional, Sequence
 
 import numpy as np
 from tensorflow.python.framework import constant_op, dtypes
-from tensorflow.python.ops import array_ops, math_ops
+from tensorflow.python.ops import array_ops, math_ops, nn_ops
 
 from ..base import tf_compat
 from ..base.aliases import Gradient, Tensor
@@ -22,25 +22,43 @@ class Tested(NamedTuple):
   finite: Tensor
 
 
-def faults(gradients: Sequence[Gradient]) -> Tensor:
-  """A bool vector that tells, for each gradient, whether it is not finite."""
-  # One pass, as a rule. NaN and Inf survive a sum, so a finite sum clears all.
-  # Large finite values may overflow it too, so any other sum is followed by a
-  # look at each value.
+class Findings(NamedTuple):
+  """What one pass over some gradients shows.
+
+  Attributes:
+    faults: A bool vector that tells, for each, whether it is not finite.
+    norm: Their global norm, in float64. A float32 one beyond 1e19 is Inf.
+  """
+
+  faults: Tensor
+  norm: Tensor
+
+
+def examine(
+  gradients: Sequence[Gradient], others: Sequence[Tensor] = ()
+) -> Findings:
+  """`others` are tested after `gradients`, but are no part of the norm."""
+  # One pass, as a rule. NaN and Inf survive a sum of squares, so a finite sum
+  # clears all. Large finite values may overflow it too, so any other sum is
+  # followed by a look at each value.
+  count = len(gradients)
   values = [
     gradient_ops.cast(x, gradient_ops.wide_dtype(x.dtype))
-    for x in map(gradient_ops.values, gradients)
+    for x in map(gradient_ops.values, [*gradients, *others])
   ]
-  places = _groups(values)
+  of_gradients = _groups(values[:count])
+  places = of_gradients + [
+    [count + i for i in g] for g in _groups(values[count:])
+  ]
   groups = [[values[i] for i in group] for group in places]
-  axes = gradient_ops.AllAxes()
 
-  def total(group: List[Tensor]) -> Tensor:
+  def half_of_squares(group: List[Tensor]) -> Tensor:
     with placement.beside(group[0]):
-      x = math_ops.add_n(group)
-      return math_ops.cast(math_ops.reduce_sum(x, axes.of(x)), dtypes.float32)
+      x = tf_compat.stack(group) if group[1:] else group[0]
+      return math_ops.cast(nn_ops.l2_loss(x), dtypes.float64)
 
-  totals = list(map(total, groups))
+  halves = list(map(half_of_squares, groups))
+  half = math_ops.add_n(halves[: len(of_gradients)])
 
   def look_at_each() -> Tensor:
     shared = [i for i, group in enumerate(groups) if len(group) > 1]
@@ -54,12 +72,13 @@ def faults(gradients: Sequence[Gradient]) -> Tensor:
     order = np.argsort(np.concatenate([places[i] for i in shared + alone]))
     return ~array_ops.gather(array_ops.concat(finite, 0), order)
 
-  return branching.cond(
-    math_ops.is_finite(math_ops.add_n(totals)),
-    lambda: array_ops.zeros([len(gradients)], dtypes.bool),
+  faults = branching.cond(
+    math_ops.is_finite(math_ops.add_n([half, *halves[len(of_gradients) :]])),
+    lambda: array_ops.zeros([len(values)], dtypes.bool),
     look_at_each,
     large=True,
   )
+  return Findings(faults, math_ops.sqrt(2 * half))
 
 
 def _groups(values: Sequence[Tensor]) -> List[List[int]]:

@@ -1,4 +1,4 @@
-"""`finiteness.faults` against NumPy."""
+"""`finiteness.examine` against NumPy."""
 
 from absl.testing import parameterized
 import numpy as np
@@ -20,7 +20,9 @@ class FaultsTest(lib.TestCase):
     with lib.graph(*mode):
       feeds = [tf.placeholder(dtype, shape) for shape, dtype in kinds]
       rows = tf.placeholder(tf.float32, [None, 3])
-      found = finiteness.faults([*feeds, tf.IndexedSlices(rows, [0, 0])])
+      found = finiteness.examine(
+        [*feeds, tf.IndexedSlices(rows, [0, 0])]
+      ).faults
       with lib.start() as session:
         for trial in range(40):
           arrays = [

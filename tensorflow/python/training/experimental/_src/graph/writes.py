@@ -1,5 +1,6 @@
 """Finds the ops by which a user's function may write a variable."""
 
+import re
 from typing import Iterator, List, Tuple
 
 from tensorflow.core.framework import node_def_pb2
@@ -9,6 +10,7 @@ from ..base import tf_compat
 from ..base.aliases import DType, Graph, Operation, Tensor, Variable
 
 _CARRIERS = ("Switch", "Enter", "Identity")
+_OF_VARIABLES = "Assign|Resource|Rng|Stateful"
 _READS = (
   "ReadVariableOp",
   "ResourceGather",
@@ -35,6 +37,16 @@ def users_since(start: Operation, variable: Variable) -> List[Operation]:
   return [op for op, _ in _uses_since(start, variable)]
 
 
+def is_carrier(op: Operation) -> bool:
+  """Whether `op` only hands its first input on, as into a `cond` or a loop."""
+  return op.type.replace("Ref", "") in _CARRIERS
+
+
+def writes_variable(op: Operation, tensor: Tensor) -> bool:
+  """Whether `op` writes its input `tensor`, and that is no table or the like."""
+  return not is_carrier(op) and _may_write(op, tensor, _OF_VARIABLES)
+
+
 def _uses_since(
   start: Operation, variable: Variable
 ) -> Iterator[Tuple[Operation, Tensor]]:
@@ -49,27 +61,30 @@ def _uses_since(
   while pending:
     tensor = pending.pop()
     for op in tensor.consumers():
-      if op.type.replace("Ref", "") in _CARRIERS:
+      if is_carrier(op):
         pending += op.outputs
       elif tf_compat.op_id(op) > tf_compat.op_id(start):
         if op is not getattr(variable, "initializer", None):
           yield op, tensor
 
 
-def _may_write(op: Operation, tensor: Tensor) -> bool:
+def _may_write(op: Operation, tensor: Tensor, types: str = "") -> bool:
   if is_reference(tensor):
     takes_one = any(argument.is_ref for argument in op.op_def.input_arg)
     return takes_one and op.type not in _READS
   if tensor.dtype != dtypes.resource:
     return False  # A reference variable's value.
   inputs = [each is tensor for each in op.inputs]
-  return _writes_handle(op.graph, op.node_def, inputs)
+  return _writes_handle(op.graph, op.node_def, inputs, types)
 
 
 def _writes_handle(
-  graph: Graph, node: node_def_pb2.NodeDef, inputs: List[bool]
+  graph: Graph, node: node_def_pb2.NodeDef, inputs: List[bool], types: str
 ) -> bool:
-  """Whether a `NodeDef`, or what it calls, writes the inputs marked True."""
+  """Whether a `NodeDef`, or what it calls, writes the inputs marked True.
+
+  Only ops whose type starts with the pattern `types` count.
+  """
   if not any(inputs) or node.op in _READS + _CARRIERS:
     return False
   called = [f.name for a in node.attr.values() for f in (a.func, *a.list.func)]
@@ -80,6 +95,6 @@ def _writes_handle(
     handles = {argument.name for argument, marked in arguments if marked}
     for inner in function.node_def:
       marks = [x in handles for x in inner.input if not x.startswith("^")]
-      if _writes_handle(graph, inner, marks):
+      if _writes_handle(graph, inner, marks, types):
         return True
-  return not any(called)
+  return not any(called) and bool(re.match(types, node.op))

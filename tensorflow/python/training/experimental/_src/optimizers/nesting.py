@@ -1,11 +1,11 @@
 """Who wraps an optimizer, and which stacks of them cannot be right."""
 
-from typing import Iterator
+from typing import Iterator, Optional
 
 from tensorflow.python.training import optimizer
 
 from ..base import call_stack, tf_compat
-from ..base.aliases import Variable
+from ..base.aliases import Policy, Variable
 from . import wrapper
 
 
@@ -30,6 +30,14 @@ def under_scale_optimizer() -> bool:
 def scales_loss(opt: optimizer.Optimizer) -> bool:
   """Whether any optimizer in the stack `opt` has a loss scale."""
   return any(wrapper.traits(layer).scales_loss for layer in wrapper.layers(opt))
+
+
+def loss_scale_of(opt: Optional[optimizer.Optimizer]) -> Optional[Policy]:
+  """The loss scale of the stack `opt`, in this graph."""
+  for traits in map(wrapper.traits, [] if opt is None else wrapper.layers(opt)):
+    if traits.scales_loss:
+      return traits.policy() if traits.policy else traits.skips_by
+  return None
 
 
 def two_scales_error() -> ValueError:

@@ -75,6 +75,7 @@ class Traits(NamedTuple):
     accumulates: Whether its window may hold more than one micro-batch.
     record_drop: If it has a window, what counts the pairs that never reach it.
     applies_as: The class of ours whose `apply_gradients` it has or overrides.
+    policy: If it has a window, what gives this graph's loss scale, if any.
   """
 
   windows: object = None
@@ -83,6 +84,7 @@ class Traits(NamedTuple):
   accumulates: bool = False
   record_drop: Optional[Callable[[Pairs], Effect]] = None
   applies_as: Optional[type] = None
+  policy: Optional[Callable[[], Optional[Policy]]] = None
 
 
 class Wrapper(optimizer.Optimizer):

@@ -2,15 +2,27 @@
 
 from typing import Any, List, Tuple, Union
 
-from tensorflow.python.framework import ops
+from tensorflow.python.framework import dtypes, ops, tensor_util
 from tensorflow.python.ops import array_ops, math_ops
 from tensorflow.python.util import nest
 
-from ..base import tf_compat
+from ..base import arguments, tf_compat
 from ..base.aliases import Nest, Tensor, TensorLike
-from ..graph import branching, placement
+from ..graph import assertions, branching, placement
 
 _DISAGREE = "The tensors of `batch` must share their first dimension, got"
+_SIZE = "`micro_batch_size` must be an integer scalar of at least 1"
+_SIZE_RULE = assertions.Rule(lambda size: size >= 1, _SIZE)
+
+
+def checked_size(size: Union[int, Tensor]) -> Union[int, Tensor]:
+  """A user's `micro_batch_size`, as an int or an int32 tensor."""
+  if not tensor_util.is_tensor(size):
+    return arguments.positive_int("micro_batch_size", size, ", or a tensor")
+  tensor = ops.convert_to_tensor(size)
+  if not (tensor.dtype.is_integer and tensor.shape.is_compatible_with([])):
+    raise ValueError(f"{_SIZE}, got {size!r}.")
+  return _SIZE_RULE.checked(math_ops.cast(tensor, dtypes.int32))
 
 
 class Batch:
@@ -19,9 +31,10 @@ class Batch:
   Attributes:
     count: The number of micro-batches.
     size: The number of examples; an int if it is known.
+    static_size: That of each micro-batch, if it is one known number.
   """
 
-  def __init__(self, batch: Nest, micro_size: int) -> None:
+  def __init__(self, batch: Nest, micro_size: Union[int, Tensor]) -> None:
     self._structure = batch
     self._tensors = [_checked(tensor) for tensor in nest.flatten(batch)]
     if not self._tensors:
@@ -30,7 +43,7 @@ class Batch:
     if len(set(known) - {None}) > 1:
       raise ValueError(f"{_DISAGREE} {known}.")
     self._micro_size = micro_size
-    self._static_size = None
+    self.static_size = None
     self._is_compiled = tf_compat.in_xla_function()
     size: Any = known[0]
     if None in known:
@@ -39,21 +52,27 @@ class Batch:
         agree = math_ops.reduce_all(math_ops.equal(sizes, sizes[0]))
         check = tf_compat.assert_op(agree, [_DISAGREE, sizes], summarize=20)
       size = branching.after([check], sizes[0])
-    elif size <= micro_size or size % micro_size == 0:
-      self._static_size = min(size, micro_size)
+    elif isinstance(micro_size, int) and (
+      size <= micro_size or size % micro_size == 0
+    ):
+      self.static_size = min(size, micro_size)
     self.size = size
     self.count = (size + micro_size - 1) // micro_size
 
+  def bounds(self, index: Union[int, Tensor]) -> Tuple[Tensor, Tensor]:
+    """Where a micro-batch starts and ends."""
+    start = ops.convert_to_tensor(index) * self._micro_size
+    return start, math_ops.minimum(start + self._micro_size, self.size)
+
   def get(self, index: Union[int, Tensor]) -> Tuple[Nest, Tensor]:
     """A micro-batch, and the number of examples in it."""
-    start = ops.convert_to_tensor(index) * self._micro_size
-    end = math_ops.minimum(start + self._micro_size, self.size)
+    start, end = self.bounds(index)
     parts = []
     for tensor in self._tensors:
       # Of unknown size until told, even where `index` is a constant.
       part = tensor[start : array_ops.placeholder_with_default(end, [])]
       if tensor.shape:
-        part.set_shape([self._static_size, *tensor.shape.as_list()[1:]])
+        part.set_shape([self.static_size, *tensor.shape.as_list()[1:]])
       parts.append(part)
     return nest.pack_sequence_as(self._structure, parts), end - start
 

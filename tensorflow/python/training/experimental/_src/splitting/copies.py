@@ -8,7 +8,7 @@ from tensorflow.python.ops import array_ops
 from tensorflow.python.util import nest
 
 from ..base import tf_compat, warn
-from ..base.aliases import Nest, Operation, Pairs, Tensor
+from ..base.aliases import Effect, Nest, Operation, Pairs, Tensor
 from ..gradients import gradient_ops
 from ..graph import ancestry, writes
 
@@ -29,24 +29,36 @@ _PLUMBING = (
 
 
 class Copy(NamedTuple):
-  """The ops of one call of `loss_fn`, all of which were made after `start`."""
+  """One call of a user's function.
 
+  Attributes:
+    name: The argument that the function was given as.
+    start: All the call's ops were made after this one.
+    micro_batch: What it was given.
+    result: A nest of tensors.
+    pairs: The gradients, if they were built.
+    collected: What it added to collections, and was taken back.
+  """
+
+  name: str
   start: Operation
   micro_batch: Nest
-  loss: Tensor
-  weight: Tensor
+  result: Any
   pairs: Pairs
   collected: Dict[str, List[Any]]
+
+  def outputs(self) -> List[Tensor]:
+    return nest.flatten(self.result)
+
+  def updates(self) -> List[Effect]:
+    return self.collected.get(_UPDATE_OPS, [])
 
 
 def with_moving_statistics(copy: Copy) -> Copy:
   """Counts what moves a Keras layer's statistics among the `UPDATE_OPS`."""
-  listed = copy.collected.get(_UPDATE_OPS, [])
   # What the call put into another collection is the user's to run, or not.
   kept = [item for items in copy.collected.values() for item in items]
-  roots: List[Any] = [
-    getattr(x, "op", x) for x in (copy.loss, copy.weight, *kept)
-  ]
+  roots: List[Any] = [getattr(x, "op", x) for x in (*copy.outputs(), *kept)]
   running = ancestry.ancestors(roots)
   more = []
   for variable in ops.get_collection(ops.GraphKeys.GLOBAL_VARIABLES):
@@ -62,12 +74,14 @@ def with_moving_statistics(copy: Copy) -> Copy:
       ]
     elif idle:
       warn.once(
-        f"`loss_fn` builds an op that writes {variable.name}, and nothing runs "
-        "it. To run it once per micro-batch, add it to `UPDATE_OPS`."
+        f"`{copy.name}` builds an op that writes {variable.name}, and nothing "
+        "runs it. To run it once per micro-batch, add it to `UPDATE_OPS`."
       )
   if not more:
     return copy
-  return copy._replace(collected={**copy.collected, _UPDATE_OPS: listed + more})
+  return copy._replace(
+    collected={**copy.collected, _UPDATE_OPS: copy.updates() + more}
+  )
 
 
 def _exit_of(op: Operation, outside: Operation) -> Operation:
@@ -85,30 +99,37 @@ def check_alike(first: Copy, second: Copy) -> None:
   for (old, variable), (new, _) in zip(first.pairs, second.pairs):
     if _kind(old) != _kind(new):
       raise _differs(
-        f"the gradient of {variable.name} is {_kind(new)}, and was {_kind(old)}"
+        first,
+        f"the gradient of {variable.name} is {_kind(new)}, and was {_kind(old)}",
       )
   then, now = _counts(first), _counts(second)
   # A key may hold a name scope, as that of tf-slim's end points does.
   if sorted(then.values()) != sorted(now.values()) or (
     then[_UPDATE_OPS] != now[_UPDATE_OPS]
   ):
-    raise _differs(f"it added {dict(now)} to collections, and not {dict(then)}")
-  _check_no_leak(first, second)
+    raise _differs(
+      first, f"it added {dict(now)} to collections, and not {dict(then)}"
+    )
+  then_made, now_made = (
+    [x.dtype.name for x in each.outputs()] for each in (first, second)
+  )
+  if then_made != now_made:
+    raise _differs(first, f"it returned {now_made}, and not {then_made}")
 
 
 def check_replaced(first: Copy, results: List[Tensor]) -> None:
   """Checks that the loop reads all the first copy's variables, and not it."""
   needed = ancestry.ancestors(tensor.op for tensor in results)
-  for op in ancestry.ancestors([first.loss.op]) - needed:
+  for op in ancestry.ancestors(x.op for x in first.outputs()) - needed:
     if op.type in _VARIABLES:
-      raise _differs(f"it did not use {op.name}")
+      raise _differs(first, f"it did not use {op.name}")
   if any(t.op in needed for t in nest.flatten(first.micro_batch)):
-    raise _differs("it used a tensor of the first call's micro-batch")
+    raise _differs(first, "it used a tensor of the first call's micro-batch")
 
 
-def _check_no_leak(first: Copy, second: Copy) -> None:
+def check_no_leak(first: Copy, second: Copy) -> None:
   """The first call's tensor may be used in place of a new one, not beside."""
-  old, new = _behind(first.loss), _behind(second.loss)
+  old, new = _behind(first.outputs()), _behind(second.outputs())
   then, now = _census(old), _census(new)
   if any(kind.endswith(("If", "While")) for kind in then - now):
     return  # The loop has v1 control flow, whose ops stand in the open.
@@ -118,18 +139,21 @@ def _check_no_leak(first: Copy, second: Copy) -> None:
       tf_compat.op_id(op) > tf_compat.op_id(first.start)
     )
     if is_of_call and surplus[op.type]:
-      raise _differs(f"it used the first call's {op.name} beside its own")
+      raise _differs(
+        first, f"it used the first call's {op.name} beside its own"
+      )
   for kind in filter(surplus.get, _JOINS):
     raise _differs(
-      f"its {kind} ops had {now[kind]} inputs, and not {then[kind]}"
+      first, f"its {kind} ops had {now[kind]} inputs, and not {then[kind]}"
     )
 
 
-def _behind(loss: Tensor) -> Set[Operation]:
-  """The ops whose floats reach `loss`, from around a function's graph too."""
-  outer = {id(inner): x for x, inner in getattr(loss.graph, "captures", ())}
+def _behind(outputs: List[Tensor]) -> Set[Operation]:
+  """The ops whose floats reach `outputs`, from around a function's graph too."""
+  captures = getattr(outputs[0].graph, "captures", ())
+  outer = {id(inner): x for x, inner in captures}
   found: Set[Operation] = set()
-  pending = [loss]
+  pending = list(outputs)
   while pending:
     x = pending.pop()
     op = outer.get(id(x), x).op if x.dtype.is_floating else None
@@ -158,9 +182,10 @@ def _kind(gradient: object) -> str:
   return "sparse" if gradient_ops.is_sparse(gradient) else "dense"
 
 
-def _differs(how: str) -> ValueError:
+def _differs(copy: Copy, how: str) -> ValueError:
   return ValueError(
-    f"`loss_fn` is built twice, and the second time {how}. Make its variables "
-    "and lookups beforehand or with `tf.get_variable`, collect only each "
-    "call's own losses and updates, and keep no tensor between calls."
+    f"`{copy.name}` is built twice or more, and the second time {how}. Make "
+    "its variables and lookups beforehand or with `tf.get_variable`, collect "
+    "only each call's own losses and updates, and keep no tensor between "
+    "calls."
   )

@@ -1,7 +1,7 @@
 """What each tensor of a step depends on, and where examples meet.
 
-The step must have been traced with a batch size of None. A tensor whose static
-shape is known then has no batch axis.
+It is best traced with a batch size of None. A tensor whose static shape is known
+then has no batch axis. With a known size, a first axis of that size stands in.
 """
 
 import enum
@@ -54,8 +54,11 @@ class On(enum.Flag):
 class Dependence:
   """Follows a graph as it grows."""
 
-  def __init__(self, graph: Graph, batch: Iterable[Tensor]) -> None:
+  def __init__(
+    self, graph: Graph, batch: Iterable[Tensor], size: Optional[int] = None
+  ) -> None:
     self._graph = graph
+    self._size = size
     self._of: Dict[str, On] = {t.name: On.BATCH for t in batch}
     self._seen = 0
     self._shortcuts: Dict[str, List[Tensor]] = {}
@@ -96,23 +99,33 @@ class Dependence:
     op = x.op
     if op.type in _FUSED_NORMS:
       # Layer norm uses this op too, on [1, rows, width, 1].
-      return op.get_attr("is_training") and _dims(op.inputs[0])[:1] == [None]
+      dims = self._dims(op.inputs[0])
+      is_layer_norm = self._size == 1 and dims[-1:] == [1]
+      return (
+        op.get_attr("is_training") and dims[:1] == [None] and not is_layer_norm
+      )
     if not x.dtype.is_floating:  # As the longest length, which cuDNN is told.
       return False
-    if _runs_along_batch(op):
+    if op.inputs and _runs_along_batch(op, self._dims(op.inputs[0])):
       return True
-    shapes = [_dims(t) for t in op.inputs if self.of(t) & On.VALUES]
-    if op.type in _REDUCING + _PRODUCTS and x.shape.is_fully_defined():
+    shapes = [self._dims(t) for t in op.inputs if self.of(t) & On.VALUES]
+    has_batch = not x.shape.is_fully_defined() or None in self._dims(x)
+    if op.type in _REDUCING + _PRODUCTS and not has_batch:
       return any(None in shape for shape in shapes)
     if op.type in _PRODUCTS:  # Each example with each other.
-      return [*map(len, shapes)] == [2, 2] and _dims(x) == [None, None]
+      return [*map(len, shapes)] == [2, 2] and self._dims(x) == [None, None]
     heads = [shape[:2] for shape in shapes]
     return [1, None] in heads and any(h in heads for h in ([None, 1], [None]))
+
+  def _dims(self, tensor: Tensor) -> List[Optional[int]]:
+    """The static shape, with None for the batch axis."""
+    dims = tensor.shape.as_list() if tensor.shape else []
+    return [None, *dims[1:]] if dims[:1] == [self._size] else dims
 
   def _follow(self, op: Operation) -> None:
     found = On.NOTHING
     for x in op.inputs:
-      found |= self._of[x.name]
+      found |= self._of.get(x.name, On.NOTHING)  # A v1 loop has edges back.
     if op.type in ancestry.OF_SHAPE:
       found &= On.SIZE | On.SELECTION | On.RANDOM_SELECTION
     elif op.type in _SELECTING and found & On.VALUES:
@@ -133,7 +146,7 @@ class Dependence:
       self._of.setdefault(x.name, found & ~On.WEIGHTS if is_cut else found)
 
 
-def _runs_along_batch(op: Operation) -> bool:
+def _runs_along_batch(op: Operation, dims: List[Optional[int]]) -> bool:
   """Whether `op` works along the only axis whose size is unknown."""
   if op.type in _ALONG_INPUT:
     axes = tensor_util.constant_value(op.inputs[_ALONG_INPUT[op.type]])
@@ -143,9 +156,4 @@ def _runs_along_batch(op: Operation) -> bool:
     axes = _ALONG.get(op.type)
   if axes is None:
     return False
-  dims = _dims(op.inputs[0])
   return dims.count(None) == 1 and any(dims[a] is None for a in np.ravel(axes))
-
-
-def _dims(tensor: Tensor) -> List[Optional[int]]:
-  return tensor.shape.as_list() if tensor.shape else []

@@ -5,7 +5,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from ..testing import training_testlib as lib
-from . import batches, isolation, loop
+from . import batches, isolation, one_pass
 
 
 class SplittingTest(lib.TestCase):
@@ -26,7 +26,7 @@ class SplittingTest(lib.TestCase):
     self.enter(lib.graph(*mode))
     ids, x = np.int32([2, 0, 2, 2, 0]), np.float32([1, 2, 4, 8, 16])
     w, table, unused = (tf.Variable(v) for v in (3.0, [1.0, 1.0, 5.0], 0.0))
-    loss, pairs, weight = loop.gradients(
+    (loss, weight, _), pairs = one_pass.gradients(
       lambda part: tf.reduce_mean(w * tf.gather(table, part[0]) * part[1]),
       batches.Batch((ids, x), 2),
       [w, unused, table],

@@ -152,10 +152,11 @@ class Counters:
     return self._in_a_row.read_value() >= self._max_skips
 
   def check_skips(self, alarm: Tensor, owners: Sequence[Variable]) -> Effect:
-    """Fails the run if `alarm[0]` holds; the rest marks `owners` to name."""
+    """Fails the run if `alarm[0]` is 1; the rest marks `owners` to name."""
     if self._max_skips is None or tf_compat.in_xla_function():
       return None  # XLA drops assertions, and compiles no strings.
     with placement.on_host():
+      alarm = alarm > 0
       names = ops.convert_to_tensor([owner.name for owner in owners])
       at_fault = array_ops.reshape(array_ops.where_v2(alarm[1:]), [-1])
       return tf_compat.assert_op(

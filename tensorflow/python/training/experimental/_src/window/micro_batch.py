@@ -44,6 +44,7 @@ class MicroBatch:
   """What one replica adds to the window in one run; see `Window.add`.
 
   Attributes:
+    loss: What its gradients are known to be of; or None.
     statistics: One for each owner.
     weight: The one that it was given, which no run has checked; or None.
   """
@@ -61,7 +62,7 @@ class MicroBatch:
     self._pairs = _one_per_variable(given)
     weighting.warn_if_trained(self.weight, self.variables())
     self._scale = scale
-    self._loss = loss
+    self.loss = loss
     self.statistics = list(statistics)
 
   def variables(self) -> List[Variable]:
@@ -81,9 +82,9 @@ class MicroBatch:
   def inputs(self) -> List[Effect]:
     """Tensors that cannot be computed if this micro-batch's input is bad."""
     found: List[Effect] = [self.weight, *(s.value for s in self.statistics)]
-    if self._loss is not None:
+    if self.loss is not None:
       # Not the gradients, so that each is added, and freed, early.
-      return [*found, self._loss]
+      return [*found, self.loss]
     for gradient, _ in self._pairs:
       found += [
         gradient_ops.values(gradient),
@@ -118,7 +119,7 @@ class MicroBatch:
     weight = self.weight
     checked = None if weight is None else weighting.checked_weight(weight)
     totals = self.terms(unit, checked).weighed()
-    return totals._replace(weight=branching.after([self._loss], totals.weight))
+    return totals._replace(weight=branching.after([self.loss], totals.weight))
 
 
 def _one_per_variable(pairs: List[Pair]) -> List[Pair]:

@@ -6,10 +6,10 @@ A field holds a tensor, and once it has been fetched, a NumPy value.
 from typing import Any, Generic, NamedTuple, Optional, TypeVar
 
 from tensorflow.python.eager import context
-from tensorflow.python.framework import ops
+from tensorflow.python.framework import constant_op, dtypes, ops
 
 from ..base import tf_compat
-from ..base.aliases import Graph
+from ..base.aliases import Graph, Tensor
 
 
 class Counters(NamedTuple):
@@ -19,13 +19,55 @@ class Counters(NamedTuple):
   loss_scale: Any
 
 
-class Status(NamedTuple):
+class Outcome(NamedTuple):
+  """What became of the window that a run has closed; else all are 0.
+
+  It leaves the update's `cond` as one float64 vector, in this order.
+  """
+
+  applied: Any
+  skipped: Any
+  weight: Any
+  gradient_norm: Any
+
+
+OUTCOME_SIZE = 4
+
+
+def no_update(padding: int = 0) -> Tensor:
+  """The vector of a run that closes no window."""
+  return constant_op.constant(0, dtypes.float64, [OUTCOME_SIZE + padding])
+
+
+class _Fields(NamedTuple):
   applied: Any
   skipped: Any
   micro_step: Any
   updates: Any
   skipped_updates: Any
   loss_scale: Any
+
+
+class Status(_Fields):
+  """A tuple of six, as programs unpack it, with two attributes beside them."""
+
+  weight: Any
+  gradient_norm: Any
+
+  @classmethod
+  def of(cls, outcome: Tensor, counters: Counters) -> "Status":
+    applied, skipped, *more = (outcome[i] for i in range(OUTCOME_SIZE))
+    status = cls(applied > 0, skipped > 0, *counters)
+    status.weight, status.gradient_norm = more
+    return status
+
+  def __getattr__(self, name: str) -> Any:
+    if name in ("weight", "gradient_norm"):
+      raise AttributeError(
+        f"`{name}` is not among the six fields that come with a fetched or "
+        f"returned `status`. Fetch or return `opt.status.{name}` itself."
+      )
+    raise AttributeError(name)
 
 
 class ScaleStatus(NamedTuple):

@@ -7,7 +7,7 @@ clear.
 import contextlib
 from typing import Callable, Iterator, List, Optional, Sequence
 
-from tensorflow.python.framework import constant_op, dtypes
+from tensorflow.python.framework import dtypes
 from tensorflow.python.ops import array_ops, math_ops
 
 from ..base import tf_compat
@@ -16,7 +16,15 @@ from ..distribute import all_reduce
 from ..gradients import finiteness, gradient_ops, transforms, weighting
 from ..gradients.totals import Totals
 from ..graph import branching, collected, fills, ordering
-from . import apply, buffers, counters, dynamic_embedding, layout, staging
+from . import (
+  apply,
+  buffers,
+  counters,
+  dynamic_embedding,
+  layout,
+  staging,
+  status,
+)
 from . import settings as settings_lib
 
 
@@ -64,7 +72,7 @@ class Update:
 
       # Test for finiteness, which moves the scale; then transform and apply.
       occupied = math_ops.not_equal(totals.weight, 0)
-      overflows = finiteness.faults([*gradients, *totals.statistics])
+      overflows, norm = finiteness.examine(gradients, totals.statistics)
       good = self._counters.move_scale(
         occupied & math_ops.is_finite(totals.weight),
         _none(overflows[: len(gradients)]),
@@ -96,17 +104,27 @@ class Update:
         )
       with branching.following([cleared]):
         too_many = skipped & self._counters.is_at_limit()
-        flags = tf_compat.stack([applied, skipped, too_many])
-        return array_ops.concat([flags, faults], 0)
+        norm = array_ops.where_v2(occupied, norm, array_ops.zeros_like(norm))
+        fields = [
+          *status.Outcome(applied, skipped, totals.weight, norm),
+          too_many,
+        ]
+        head = tf_compat.stack(
+          [math_ops.cast(x, dtypes.float64) for x in fields]
+        )
+        return array_ops.concat(
+          [head, math_ops.cast(faults, dtypes.float64)], 0
+        )
 
   def idle(self) -> Tensor:
     """In place of `build`, for a run that does not update."""
-    return constant_op.constant(False, shape=[3 + len(self._layout.owners())])
+    return status.no_update(1 + len(self._layout.owners()))
 
   def outcome(self, built: Tensor) -> Tensor:
-    """[applied, skipped], which fails the run if there were too many skips."""
-    checked = self._counters.check_skips(built[2:], self._layout.owners())
-    return branching.after([checked], built[:2])
+    """An `Outcome` as a vector, which fails the run after too many skips."""
+    size = status.OUTCOME_SIZE
+    checked = self._counters.check_skips(built[size:], self._layout.owners())
+    return branching.after([checked], built[:size])
 
   def _transform_and_apply(
     self,
@@ -150,7 +168,7 @@ class Update:
       return branching.after(
         [apply_all(), *replaced], array_ops.zeros([size], dtypes.bool)
       )
-    found = finiteness.faults([gradient for gradient, _ in changed])
+    found = finiteness.examine([gradient for gradient, _ in changed]).faults
     faults = math_ops.unsorted_segment_sum(
       math_ops.cast(found, dtypes.int32),
       [places[id(variable)] for _, variable in changed],

@@ -76,6 +76,10 @@ class Uses(per_graph.PerGraph[Use]):
     super().__init__(Use)
     self.statistics = per_graph.PerGraph(layer_statistics.Registry)
 
+  def loss_divisor(self) -> int:
+    """What Estimator has made `compute_gradients` divide the loss by."""
+    return self.current().loss_divisor or tf_compat.estimator_loss_divisor()
+
   def built(self, what: str) -> TrainOp:
     """The train op that `what` needs."""
     use = self.find()

@@ -10,7 +10,7 @@ applies them:
     run = window.add(pairs, weight=count, scale=scaled.factor)
 """
 
-from typing import Iterable, List, Optional, Sequence, Set
+from typing import Dict, Iterable, List, Optional, Sequence, Set
 
 from absl import logging
 from tensorflow.python.framework import constant_op, dtypes, ops
@@ -56,19 +56,29 @@ class Run:
     window: The window that took the micro-batches. If each replica has one of
       its own, as under Estimator, that is the first replica's.
     op: The train op.
-    outcome: The tensor [applied, skipped], which every training run computes.
+    outcome: A `status.Outcome` as a vector, which every training run computes.
+    losses: That of each local replica, or None where it is not known.
+    weights: That of each local replica, or None where it was not given.
     status: The outcome, and the counters as the run leaves them.
     counters: In a Session's graph, reads that wait for nothing; else None.
     flush: A flush that waits for nothing, if one had to be built.
   """
 
-  def __init__(self, window: "Window", outcome: Tensor, name: str) -> None:
+  def __init__(
+    self,
+    window: "Window",
+    outcome: Tensor,
+    batches: Sequence[micro_batch.MicroBatch],
+    name: str,
+  ) -> None:
+    self.losses = [batch.loss for batch in batches]
+    self.weights = [batch.weight for batch in batches]
     self.window = window
     self.outcome = outcome
     self.op = branching.group(outcome, name)
     collected.add_train_op(self.op)
     with branching.following([outcome]):
-      self.status = status.Status(outcome[0], outcome[1], *window.counters())
+      self.status = status.Status.of(outcome, window.counters())
     self.flush: Effect = None
     self.counters: Optional[status.Counters] = None
     if tf_compat.outer_graph() is not None:
@@ -81,7 +91,7 @@ class Window:
 
   Attributes:
     built: Whether its state has been made.
-    flushes: The flushes that have been built for a Session.
+    flushes: The flushes that have been built for a Session, with their outcomes.
   """
 
   def __init__(
@@ -110,7 +120,7 @@ class Window:
     self._shared = shared_variables.SharedVariables()
     self._kinds: Set[bool] = set()  # Whether micro-batches had a weight.
     self.built = False
-    self.flushes: List[Operation] = []
+    self.flushes: Dict[Operation, Tensor] = {}
     self._layout: layout.Layout
 
   def build(
@@ -186,6 +196,15 @@ class Window:
     """How many micro-batches fill the window; None if only a flush ends it."""
     return self._settings.steps
 
+  @property
+  def takes_mean(self) -> bool:
+    return self._settings.reduction == "mean"
+
+  @property
+  def replica_count(self) -> int:
+    """In all processes of its strategy."""
+    return self._replicas.count
+
   def variables(self) -> List[Variable]:
     """The window's own variables, without the loss scale's."""
     return list(self._state.made) if self.built else []
@@ -250,7 +269,7 @@ class Window:
         )
         batch.sort_as(self._layout)
       outcome = self._add(batches)
-      run = Run(self, outcome, name or self._state.prefix + "/train")
+      run = Run(self, outcome, batches, name or self._state.prefix + "/train")
       if self.steps is None and tf_compat.outer_graph() is not None:
         run.flush = self._make_slots()
       return run
@@ -278,7 +297,7 @@ class Window:
       outcome = self._lock.hold(self._lock.claim_run(), update_unless_empty)
       op = branching.group(outcome, self._state.prefix + "/flush")
       if tf_compat.in_session_graph():
-        self.flushes.append(op)
+        self.flushes[op] = outcome
       return op
 
     return self._replicas.across(build)
@@ -289,13 +308,13 @@ class Window:
     if is_pruned and branching.is_unconditional():
       return self.flush()
     # XLA and `tf.function` run an op though nothing asks for it.
-    known = len(self.flushes)
+    known = dict(self.flushes)
     branching.when(constant_op.constant(False), self.flush)
-    del self.flushes[known:]
+    self.flushes = known
     return None
 
   def _add(self, batches: Sequence[micro_batch.MicroBatch]) -> Tensor:
-    """Adds a micro-batch per local replica; returns [applied, skipped]."""
+    """Adds a micro-batch per local replica; returns the outcome."""
     held = self._buffers
     if held is None:
       totals = []
@@ -336,7 +355,7 @@ class Window:
           counted = self._counters.count_micro_step()
       with branching.following([counted]):
         if known.due is None:
-          return constant_op.constant([False, False])
+          return status.no_update()
         due = known.due > 0
       return self._update_if(due, held, kinds == {False})
 
@@ -363,7 +382,7 @@ class Window:
       return built if is_if else self._update.outcome(built)
 
     def idle() -> Tensor:
-      return self._update.idle() if is_if else constant_op.constant([False] * 2)
+      return self._update.idle() if is_if else status.no_update()
 
     with self._shared.building():
       if not is_if:
