@@ -31,7 +31,7 @@ FLAGS = flags.FLAGS
 flags.DEFINE_bool("quick", False, "Tiny models, as a smoke test.")
 flags.DEFINE_integer("rounds", 5, "Timed steps of each method.")
 flags.DEFINE_list(
-  "parts", "models,micro_batches", "Or depth,planning,xla,budgets."
+  "parts", "models,micro_batches,two_passes", "Or depth,planning,xla,budgets."
 )
 flags.DEFINE_string("plot", None, "A PNG file for the part `budgets`.")
 
@@ -83,7 +83,11 @@ class Step:
       self.feed = {x: batch}
       if parts:
         size = len(batch) // parts
-        pairs = hr.microbatch_gradients(loss, x, size, optimizer=opt)[1]
+        split, functions = hr.microbatch_gradients, [loss]
+        if model.encode:
+          split = hr.two_pass_gradients
+          functions = [model.encode, models.in_batch_softmax]
+        pairs = split(*functions, x, size, optimizer=opt)[1]
         self.op = opt.apply_gradients(pairs)
       else:
         value = loss(x)
@@ -146,6 +150,15 @@ def part_micro_batches():
     }
     rows += compare(model._replace(title=f"batch of {batch:,}"), steps)[0]
   timing.print_table(HEADER, rows)
+
+
+def part_two_passes():
+  model = sized(models.retrieval)
+  steps = {
+    PLAIN: Step(model),
+    "two_pass_gradients, 16 micro-batches": Step(model, parts=16),
+  }
+  timing.print_table(HEADER, compare(model, steps)[0])
 
 
 def part_depth():
@@ -272,6 +285,7 @@ def plot(title, points):
 PARTS = {
   "models": part_models,
   "micro_batches": part_micro_batches,
+  "two_passes": part_two_passes,
   "depth": part_depth,
   "planning": part_planning,
   "xla": part_xla,

@@ -4,7 +4,7 @@ Each is a `Model`: `batch()` makes its input, and `loss(batch, block)` its mean
 loss, with every block built through `block(function, input)`.
 """
 
-from typing import Callable, NamedTuple
+from typing import Callable, NamedTuple, Optional
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -14,6 +14,8 @@ class Model(NamedTuple):
   title: str
   batch: Callable
   loss: Callable
+  # If the loss couples examples: the part of it that maps each by itself.
+  encode: Optional[Callable] = None
 
 
 def _weight(name, *shape):
@@ -55,6 +57,29 @@ def dense(depth=48, batch=2048, width=256, rate=0.1):
 
   title = f"{depth} dense residual blocks" + (", dropout" if rate else "")
   return Model(title, _normal(batch, width), _stacked(layer, depth))
+
+
+def in_batch_softmax(vectors):
+  queries, keys = tf.split(vectors, 2, axis=1)
+  scores = tf.matmul(queries, keys, transpose_b=True)
+  return -tf.reduce_mean(tf.linalg.diag_part(tf.nn.log_softmax(scores)))
+
+
+def retrieval(depth=12, batch=512, length=64, width=128):
+  def encode(tokens):
+    x = tf.reshape(tokens, [-1, width])
+    for index in range(depth):
+      with tf.variable_scope(f"block_{index}"):
+        hidden = tf.nn.dropout(tf.nn.relu(_dense("in", x, width)), rate=0.1)
+        x += _dense("out", hidden, width) / depth
+    return tf.reduce_mean(tf.reshape(x, [-1, length, width]), 1)
+
+  return Model(
+    f"in-batch softmax on {depth} dense residual blocks, dropout",
+    _normal(batch, length, width),
+    lambda tokens, _: in_batch_softmax(encode(tokens)),
+    encode,
+  )
 
 
 def _layer_norm(name, x):

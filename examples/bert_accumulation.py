@@ -51,9 +51,8 @@ def create_optimizer(
   return optimizer.minimize(loss, step, weight=weight), optimizer
 
 
-def masked_language_model():
-  """Returns two placeholders, the mean loss, and how many tokens it is over."""
-  config = modeling.BertConfig(
+def tiny_config():
+  return modeling.BertConfig(
     VOCABULARY,
     hidden_size=16,
     num_hidden_layers=1,
@@ -63,14 +62,44 @@ def masked_language_model():
     hidden_dropout_prob=0.0,  # Two runs would draw different dropout masks.
     attention_probs_dropout_prob=0.0,
   )
+
+
+def masked_language_model():
+  """Returns two placeholders, the mean loss, and how many tokens it is over."""
   ids = tf.placeholder(tf.int32, [None, LENGTH])
   is_masked = tf.placeholder(tf.bool, [None, LENGTH])
   inputs = tf.where(is_masked, tf.fill(tf.shape(ids), MASK), ids)
-  model = modeling.BertModel(config, is_training=True, input_ids=inputs)
+  model = modeling.BertModel(tiny_config(), is_training=True, input_ids=inputs)
   logits = tf.layers.dense(model.get_sequence_output(), VOCABULARY)
   weights = tf.cast(is_masked, tf.float32)
   loss = tf.losses.sparse_softmax_cross_entropy(ids, logits, weights)
   return (ids, is_masked), loss, tf.reduce_sum(weights)
+
+
+def pretraining_terms(batch):
+  """For each example: its masked tokens' losses, their count, and its own loss."""
+  ids, is_masked, is_next = batch
+  inputs = tf.where(is_masked, tf.fill(tf.shape(ids), MASK), ids)
+  model = modeling.BertModel(tiny_config(), is_training=True, input_ids=inputs)
+  weights = tf.cast(is_masked, tf.float32)
+  of_tokens = tf.nn.sparse_softmax_cross_entropy_with_logits(
+    labels=ids, logits=tf.layers.dense(model.get_sequence_output(), VOCABULARY)
+  )
+  of_pairs = tf.nn.sparse_softmax_cross_entropy_with_logits(
+    labels=is_next, logits=tf.layers.dense(model.get_pooled_output(), 2)
+  )
+  return (
+    tf.reduce_sum(of_tokens * weights, 1),
+    tf.reduce_sum(weights, 1),
+    of_pairs,
+  )
+
+
+def pretraining_loss(terms):
+  """Two means, each with a divisor of its own, for `hr.two_pass_gradients`."""
+  of_tokens, counts, of_pairs = terms
+  by_token = tf.reduce_sum(of_tokens) / (tf.reduce_sum(counts) + 1e-5)
+  return by_token + tf.reduce_mean(of_pairs)
 
 
 def examples(count):

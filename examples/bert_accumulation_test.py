@@ -8,6 +8,8 @@ import bert_accumulation as example
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+import tf_headroom as hr
+
 SCHEDULE = 1e-3, 8, 2  # The rate, all updates, and those of the warm-up.
 
 
@@ -78,6 +80,39 @@ class BertTest(tf.test.TestCase):
       self.assertAllClose(actual[name], value, 0, tolerance, msg=name)
     table = "bert/embeddings/word_embeddings:0"
     self.assertGreater(np.abs(expected[table] - start[table]).max(), 1e-3)
+
+  def test_the_check_finds_the_weight(self):
+    with tf.Graph().as_default(), tf.Session() as session:
+      inputs, loss, masked = example.masked_language_model()
+      pairs = example.adam_weight_decay(*SCHEDULE).compute_gradients(loss)
+      session.run(tf.global_variables_initializer())
+      without, weighted = (
+        hr.check_accumulation(
+          session, loss, pairs, {inputs: example.examples(8)}, weight=weight
+        )
+        for weight in (None, masked)
+      )
+    self.assertEqual([without.exact, weighted.exact], [False, True])
+    self.assertRegex(str(without), "Pass `weight=.*num_present")
+
+  def test_two_passes_give_the_gradients_of_both_pretraining_losses(self):
+    batch = (*example.examples(20), np.arange(20) % 2)
+    with tf.Graph().as_default(), tf.Session() as session:
+      with tf.variable_scope("model"):
+        _, pairs = hr.two_pass_gradients(
+          example.pretraining_terms, example.pretraining_loss, batch, 8
+        )
+      with tf.variable_scope("model", reuse=True):
+        terms = example.pretraining_terms(list(map(tf.constant, batch)))
+      want = tf.gradients(
+        example.pretraining_loss(terms), [v for _, v in pairs]
+      )
+      dense = [
+        list(map(tf.convert_to_tensor, x)) for x in (next(zip(*pairs)), want)
+      ]
+      session.run(tf.global_variables_initializer())
+      for got, wanted in zip(*session.run(dense)):
+        self.assertAllClose(got, wanted, 1e-4, 1e-6)
 
   def test_example_runs(self):
     with contextlib.redirect_stdout(io.StringIO()) as output:

@@ -622,5 +622,39 @@ class SubclassTest(lib.TestCase):
     self.assertEqual(r.run(self.enter(lib.start()), 2, 500, 3), [-2, -2, -5])
 
 
+class StatusTest(lib.TestCase):
+  @parameterized.product(mode=[m[1:] for m in lib.MAIN_MODES], steps=[1, 2])
+  def test_the_weight_and_the_norm_of_the_window_that_closes(self, mode, steps):
+    with lib.graph(*mode):
+      batch, model = lib.placeholders(), lib.weights()
+      loss = lib.mean_loss(batch, model)
+      whole = map(
+        tf.convert_to_tensor, tf.gradients(loss, tf.trainable_variables())
+      )
+      norm = tf.linalg.global_norm(list(whole))
+      opt = AccumulatingOptimizer(
+        lib.SGD(1.0), steps, loss_scale=512, transform=lambda p: p[:1]
+      )
+      opt.minimize(loss, weight=tf.size(batch[2]))
+      fetches = opt.status.weight, opt.status.gradient_norm
+      with lib.start() as session:
+        want = session.run(norm, {batch: lib.examples(9)})
+        parts = lib.cut(lib.examples(9), [2, 7] if steps == 2 else [9])
+        got = [session.run(fetches, {batch: part}) for part in parts]
+        empty = [session.run(fetches, {batch: lib.examples(0)}) for _ in parts]
+    self.assertAllClose(got, [(0, 0)] * (steps - 1) + [(9, want)])
+    self.assertEqual(empty, [(0, 0)] * steps)
+
+  def test_it_unpacks_as_six(self):
+    with lib.graph():
+      r = lib.Rig(AccumulatingOptimizer(lib.SGD(1.0), 1))
+      self.assertLen(r.opt.status, 6)
+      status = self.enter(lib.start()).run(r.opt.status, {r.g: 3})
+    self.assertEqual(status, (True, False, 0, 1, 0, 1))
+    self.assertEqual(status._fields[-1], "loss_scale")
+    with self.assertRaisesRegex(AttributeError, "`opt.status.weight` itself"):
+      _ = status.weight
+
+
 if __name__ == "__main__":
   tf.test.main()

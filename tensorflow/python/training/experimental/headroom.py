@@ -3,6 +3,7 @@
 from . import keras_api as keras
 from . import loss_scale
 from .accumulating_optimizer import AccumulatingOptimizer
+from .accumulation_check import check_accumulation
 from .adaptive_clipping import adaptive_clip
 from .batch_norm import batch_normalization
 from .clipping import clip_by_global_norm, clip_by_norm, clip_by_value
@@ -35,6 +36,7 @@ __all__ = [
   "StatusHook",
   "adaptive_clip",
   "batch_normalization",
+  "check_accumulation",
   "clip_by_global_norm",
   "clip_by_norm",
   "clip_by_value",

@@ -1,6 +1,7 @@
 """Gradient accumulation as a Keras optimizer."""
 
 import functools
+import importlib
 import sys
 from types import ModuleType
 from typing import Any, Dict, Iterable, List, Optional, Sequence, Union
@@ -207,8 +208,12 @@ class AccumulatingOptimizer:
     return self._inner.compute_gradients(*args, **kwargs)
 
   def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
-    if hasattr(self._inner, "finalize_variable_values"):
+    # Before the first update, Keras 3's average of the weights is all zeros.
+    if hasattr(self._inner, "finalize_variable_values") and self._has_updated():
       self._inner.finalize_variable_values(var_list)
+
+  def _has_updated(self) -> bool:
+    return bool(self._inner.iterations.numpy())
 
   def save_own_variables(self, store: Dict[str, np.ndarray]) -> None:
     for key, value in self._accumulator.arrays().items():
@@ -259,6 +264,18 @@ class AccumulatingOptimizer:
     made._lost = list(lost)
     return made
 
+  def __reduce__(self) -> Any:
+    # Its class has no name by which pickle could find it.
+    base, keras = type(self).__bases__[0], hooks.package_of(self._inner)
+    stored = self.get_config(), self._accumulator.arrays()
+    return _unpickled, (base, keras.__name__, *stored)
+
+  def __getattr__(self, name: str) -> Any:
+    """The inner optimizer's own settings, such as `momentum`."""
+    if name.startswith("_") or "_inner" not in vars(self):
+      raise AttributeError(name)
+    return getattr(self._inner, name)
+
   def __getattribute__(self, name: str) -> Any:
     state = object.__getattribute__(self, "__dict__")
     if name in _FORWARDED and "_inner" in state:
@@ -272,7 +289,11 @@ class AccumulatingOptimizer:
       super().__setattr__(name, value)
     elif name in hooks.SET_BY_SCALING:
       raise _two_scales_error()
-    elif name in _FORWARDED:
+    elif name in _FORWARDED or (
+      not name.startswith("_")
+      and hasattr(self._inner, name)
+      and name not in super().__dir__()
+    ):
       setattr(self._inner, name, value)
     else:
       super().__setattr__(name, value)
@@ -290,6 +311,15 @@ def _joined(cls: type, keras: ModuleType) -> type:
   if cls is AccumulatingOptimizer:
     keras.saving.register_keras_serializable("tf_headroom")(joined)
   return joined
+
+
+def _unpickled(
+  cls: type, package: str, config: Dict[str, object], arrays: accumulator.Arrays
+) -> AccumulatingOptimizer:
+  joined: Any = _joined(cls, importlib.import_module(package))
+  made = joined.from_config(config)
+  made.load_own_variables(arrays)
+  return made
 
 
 def _check_bare(opt: hooks.Optimizer) -> None:

@@ -220,6 +220,54 @@ class MicrobatchTest(lib.TestCase):
       self.assertIsNone(tf.summary.merge_all())
     self.assertRegex(logs.output[0], "Summaries made in `loss_fn`")
 
+  @parameterized.named_parameters(lib.MAIN_MODES)
+  def test_aux_and_a_fed_size(self, *mode):
+    def loss_fn(part):
+      x, mask = part
+      count = tf.reduce_sum(mask)
+      mean = tf.reduce_sum(w * x * mask) / count
+      rows = {"ids": tf.cast(x, tf.int32), "text": tf.as_string(mask > 0)}
+      return (mean, count), (
+        mean * 2,
+        tf.size(x),
+        rows,
+        x[:, None] * [1.0, 2.0],
+      )
+
+    with lib.graph(*mode):
+      w, size = tf.Variable(1.0), tf.placeholder(tf.int32, [])
+      x, mask = np.float32([[1, 2, 3, 4, 8], [1, 1, 0, 0, 1]])
+      *_, weight, aux = microbatch_gradients(
+        loss_fn, (x, mask), size, has_aux=True
+      )
+      with lib.start() as session:
+        weight, (twice, sizes, rows, pairs) = session.run(
+          [weight, aux], {size: 2}
+        )
+        with self.assertRaisesRegex(tf.errors.OpError, "of at least 1"):
+          session.run(aux, {size: 0})
+    self.assertAllClose([weight, twice, sizes], [3, 22 / 3, 5 / 3])
+    self.assertAllEqual(rows["ids"], np.int32(x))
+    self.assertEqual(rows["text"].tolist()[1:3], [b"true", b"false"])
+    self.assertAllEqual(pairs, np.outer(x, [1, 2]))
+
+  def test_bad_aux(self):
+    with lib.graph():
+      w, x = tf.Variable(1.0), tf.ones([4])
+      for message, more in [
+        ("must return .loss, aux.", ()),
+        ("nest of dense tensors", (None,)),
+        ("one row for each example", (tf.ones([3]),)),
+        ("is a string", ("text",)),
+      ]:
+        with self.assertRaisesRegex(ValueError, message):
+          microbatch_gradients(
+            lambda x, more=more: (tf.reduce_mean(w * x), *more),
+            x,
+            2,
+            has_aux=True,
+          )
+
   def test_complex_gradients_are_refused(self):
     with lib.graph(), self.assertRaisesRegex(ValueError, "Complex.*two var"):
       z = tf.Variable(1 + 2j)
@@ -255,6 +303,7 @@ class MicrobatchTest(lib.TestCase):
         ("nest of dense tensors", (loss_fn, sparse, 2)),
         ("at least one tensor", (loss_fn, {}, 2)),
         ("`micro_batch_size`", (loss_fn, x, 0)),
+        ("`micro_batch_size`", (loss_fn, x, tf.constant(2.0))),
         ("`loss_fn` must be a function", (x, x, 2)),
         ("must return a scalar mean loss", (lambda part: w * part, x, 2)),
         ("No gradients provided", (tf.reduce_mean, x, 2)),

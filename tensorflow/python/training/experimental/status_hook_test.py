@@ -10,9 +10,12 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.platform import tf_logging
 
 from ._src.testing import training_testlib as lib
+from ._src.window import progress
 from .accumulating_optimizer import AccumulatingOptimizer
 from .loss_scale_optimizer import MixedPrecisionLossScaleOptimizer
 from .status_hook import StatusHook
+
+lib.use_two_cpus()
 
 
 def rig(steps, **options):
@@ -52,6 +55,78 @@ class StatusHookTest(lib.TestCase):
     self.assertEqual(tf.train.load_variable(folder, "w"), -14)
     kept = tf.train.get_checkpoint_state(folder).all_model_checkpoint_paths
     self.assertEqual([path[-1] for path in kept], ["0", "5"])
+
+  @parameterized.named_parameters(lib.MAIN_MODES)
+  def test_the_loss_norm_and_throughput_of_each_window(self, *mode):
+    folder, seconds = self.path(), iter([10.0, 12.0, 13.0, 17.0])
+    with lib.graph(*mode), self.assertLogs("absl", "INFO") as logs:
+      opt = AccumulatingOptimizer(lib.SGD(1.0), 2, loss_scale=8)
+      r = lib.Rig(opt, weighted=True)
+      hook = StatusHook(opt, every_n_updates=1, output_dir=folder)
+      with mock.patch.object(progress, "time") as clock:
+        clock.perf_counter = lambda: next(seconds)
+        with tf.train.MonitoredSession(hooks=[hook]) as session:
+          # The hook flushes the last one.
+          r.run(
+            session, 1, 3, (10, 3), (30, 1), (np.nan, 0), (np.inf, 1), (2, 7)
+          )
+    found = summaries(folder)
+    self.assertEqual(found["loss"], {1: 0, 2: -2 * 15, 3: -17 * 2})
+    self.assertAllClose(found["gradient_norm"], {1: 2, 2: 15, 3: 2})
+    self.assertEqual(found["weight_per_second"], {1: 1, 2: 4, 3: 2})
+    self.assertIn(
+      "loss = -30.0, gradient_norm = 15.0, weight_per", logs.output[1]
+    )
+
+  @parameterized.parameters("alone", "chained", "in_a_cond")
+  def test_a_given_loss_a_sum_and_the_users_flush(self, how):
+    folder = self.path()
+    with lib.graph():
+      w, g = tf.Variable(1.0), tf.placeholder(tf.float32, [])
+      opt = AccumulatingOptimizer(lib.SGD(1.0), None, reduction="sum")
+      add = opt.apply_gradients([(g, w)])
+      with tf.control_dependencies([] if how == "alone" else [add]):
+        flush = (
+          tf.cond(g > 2, opt.flush, tf.no_op)
+          if how == "in_a_cond"
+          else opt.flush()
+        )
+      hook = StatusHook(opt, every_n_updates=1, output_dir=folder, loss=10 * g)
+      with tf.train.MonitoredSession(hooks=[hook]) as session:
+        for last in 3, 5:
+          session.run(flush if how == "in_a_cond" else add, {g: 1})
+          for op in [add] * (how == "alone") + [flush]:
+            session.run(op, {g: last})
+    found = summaries(folder)
+    self.assertEqual(found["loss"], {1: 40, 2: 60})
+    norms = None if how == "in_a_cond" else {1: 4, 2: 6}
+    self.assertEqual(found.get("gradient_norm"), norms)
+
+  @parameterized.parameters(
+    (True, False, 1), (True, True, 1), (False, False, 4)
+  )
+  def test_the_loss_of_all_replicas(self, weighted, is_given, want):
+    folder, hooks = self.path(), []
+    with lib.graph():
+      opt = AccumulatingOptimizer(lib.SGD(1.0), 2)
+
+      def step(i):
+        x = tf.constant([[4.0], [0.0, 0.0, 0.0]][i])
+        loss = tf.reduce_mean(tf.get_variable("w", initializer=1.0) * x)
+        more = {"weight": tf.size(x)} if weighted else {}
+        given = loss if is_given else None
+        hooks.append(StatusHook(opt, output_dir=folder, loss=given))
+        if is_given:
+          return opt.apply_gradients(opt.compute_gradients(loss), **more)
+        return opt.minimize(loss, **more)
+
+      train_op = lib.on_replicas(lib.mirrored(), step)
+      config = tf.ConfigProto(device_count={"CPU": 2})
+      creator = tf.train.ChiefSessionCreator(config=config)
+      with tf.train.MonitoredSession(creator, hooks[:1]) as session:
+        session.run(train_op), session.run(train_op)
+    found = summaries(folder)
+    self.assertEqual([found["loss"], found["gradient_norm"]], [{1: want}] * 2)
 
   def test_saves_beside_a_scaffolds_own_saver(self):
     folder = self.path()
@@ -202,6 +277,8 @@ class StatusHookTest(lib.TestCase):
       StatusHook(lib.SGD(1.0))
     with self.assertRaisesRegex(ValueError, "`every_n_updates`"):
       StatusHook(AccumulatingOptimizer(lib.SGD(1.0), 2), every_n_updates=0)
+    with self.assertRaisesRegex(ValueError, "`loss` must be a floating tensor"):
+      StatusHook(AccumulatingOptimizer(lib.SGD(1.0), 2), loss=1.0)
 
 
 if __name__ == "__main__":

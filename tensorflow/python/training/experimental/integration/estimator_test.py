@@ -1,6 +1,7 @@
 """The window under `tf.estimator`, alone and with MirroredStrategy."""
 
 import os
+import re
 import unittest
 
 from absl.testing import parameterized
@@ -11,6 +12,7 @@ from .._src.testing import cluster_testlib as job
 from .._src.testing import training_testlib as lib
 from ..accumulating_optimizer import AccumulatingOptimizer
 from ..loss_scale_optimizer import MixedPrecisionLossScaleOptimizer
+from ..microbatch import two_pass_gradients
 from ..saver import Saver
 from ..status_hook import StatusHook
 
@@ -61,6 +63,44 @@ def scale_outside():
 
 @unittest.skipUnless(hasattr(tf, "estimator"), "Estimator ends with 2.15.")
 class EstimatorTest(lib.TestCase):
+  @parameterized.parameters(1, 2)
+  def test_the_hook_logs_each_windows_loss(self, replicas):
+    def model_fn(features, mode):
+      loss = tf.reduce_mean(tf.get_variable("w", initializer=0.0) * features)
+      opt = window(2 // replicas)
+      return tf.estimator.EstimatorSpec(
+        mode,
+        loss=loss,
+        train_op=opt.minimize(loss, tf.train.get_global_step()),
+        training_hooks=[StatusHook(opt, every_n_updates=1)],
+      )
+
+    with self.assertLogs("absl", "INFO") as logs:
+      estimator(model_fn, self.path(), replicas).train(
+        scalars(1, 3, 10, 30, 100, 300)
+      )
+    found = re.findall(
+      r" loss = (\S+), gradient_norm = (\S+),", " ".join(logs.output)
+    )
+    self.assertAllClose(np.float32(found), [[0, 2], [-40, 20], [-4400, 200]])
+
+  def test_two_passes_average_over_replicas(self):
+    def model_fn(features, mode):
+      w = tf.get_variable("w", initializer=0.0)
+      opt = window(1)
+      loss, pairs = two_pass_gradients(
+        lambda x: w * x,
+        lambda y: tf.reduce_sum(y) + 10 * w,
+        features,
+        1,
+        optimizer=opt,
+      )
+      train_op = opt.apply_gradients(pairs, tf.train.get_global_step())
+      return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)
+
+    model = estimator(model_fn, self.path(), 2).train(scalars(1, 3))
+    self.assertEqual(model.get_variable_value("w"), -12)
+
   @parameterized.parameters(1, 2)
   def test_the_whole_job_then_evaluation_and_export(self, replicas):
     folder = self.path()

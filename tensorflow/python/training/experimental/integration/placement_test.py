@@ -84,6 +84,21 @@ def split(optimizer=None, **model):
   return (optimizer or sgd()).apply_gradients(pairs)
 
 
+def two_passes():
+  def encode(x):
+    h = tf.matmul(x, tf.get_variable("w", [WIDTH, WIDTH]))
+    h += tf.gather(tf.get_variable("table", [200, WIDTH]), tf.argmax(x, 1))
+    return tf.nn.dropout(h, rate=0.1), tf.argmax(x, 1, output_type=tf.int32)
+
+  def loss_fn(out):
+    return tf.reduce_logsumexp(tf.matmul(out[0], out[0], transpose_b=True))
+
+  size = tf.placeholder(tf.int32, [])
+  return sgd().apply_gradients(
+    hr.two_pass_gradients(encode, loss_fn, batch(), size)[1]
+  )
+
+
 def in_scopes():
   x = batch()
   for i in range(3):
@@ -156,6 +171,7 @@ FEATURES = {
   "recompute_scope": in_scopes,
   "microbatch": lambda: split(hr.RecomputingOptimizer(ADAM()), layers=4),
   "microbatch_sparse": lambda: split(**SPARSE),
+  "two_passes": two_passes,
   "attention_mask": lambda: hr.packed_attention_mask(
     tf.placeholder(tf.int32, [None, 8]), causal=True
   ),

@@ -220,6 +220,10 @@ def keep_functional(if_op: Operation) -> None:
   if_op._clear_attr("_lower_using_switch_merge")
 
 
+def set_int_attr(op: Operation, name: str, value: int) -> None:
+  op._set_attr(name, attr_value_pb2.AttrValue(i=value))
+
+
 def captured(graph: Any, tensor: Tensor) -> List[Tensor]:
   """What stands for `tensor` in a branch that uses it; elsewhere, itself."""
   if not graph.building_function or (

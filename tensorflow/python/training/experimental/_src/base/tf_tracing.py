@@ -51,10 +51,19 @@ def as_the_caller_would(fn: Callable[..., Any], inline: bool = False) -> Any:
 
   With `inline`, a `tf.function` is traced into the graph that calls it.
   """
+  status = ag_ctx._control_ctx()[-2].status
   if inline and isinstance(fn, def_function.Function):
-    return inlined(fn)
-  status = ag_ctx._control_ctx()[-2]
-  return autograph.tf_convert(fn, status, convert_by_default=False)
+    status = ag_ctx.Status.ENABLED
+  elif status is not ag_ctx.Status.ENABLED or isinstance(
+    fn, def_function.Function
+  ):
+    return fn
+
+  def call(*arguments: object) -> object:
+    with ag_ctx.ControlStatusCtx(status):
+      return inlined(fn)(*arguments)
+
+  return call
 
 
 def scratch_graph() -> Graph:

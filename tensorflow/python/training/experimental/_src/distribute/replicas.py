@@ -183,7 +183,11 @@ class Replicas:
     first, *others = strategy.experimental_local_results(reduced)
     if not (others and tf_compat.is_symbolic(gradient_ops.values(first))):
       return first
-    sources = [_source(x) for part in (first, *others) for x in _tensors(part)]
+    sources = [
+      _source(x)
+      for part in (first, *others)
+      for x in gradient_ops.tensors(part)
+    ]
     with self.on(0), branching.following(sources):
       return _brought_here(first)
 
@@ -234,14 +238,8 @@ class Replicas:
     return strategy.experimental_local_results(value)[0]
 
 
-def _tensors(gradient: Gradient) -> List[Tensor]:
-  if gradient_ops.is_sparse(gradient):
-    return [gradient.values, gradient.indices]
-  return [gradient]
-
-
 def _brought_here(gradient: Gradient) -> Gradient:
-  parts = list(map(array_ops.identity, _tensors(gradient)))
+  parts = list(map(array_ops.identity, gradient_ops.tensors(gradient)))
   if gradient_ops.is_sparse(gradient):
     return IndexedSlices(parts[0], parts[1], gradient.dense_shape)
   return parts[0]

@@ -1,6 +1,6 @@
 """Arithmetic that treats dense and sparse gradients alike."""
 
-from typing import TYPE_CHECKING, Any, Callable, Dict, Optional, TypeVar
+from typing import TYPE_CHECKING, Any, Callable, Dict, List, Optional, TypeVar
 
 import numpy as np
 from tensorflow.python.framework import constant_op, dtypes, ops
@@ -24,6 +24,13 @@ def is_sparse(gradient: object) -> "TypeIs[IndexedSlices]":
 def values(gradient: Gradient) -> Tensor:
   """The numbers that a gradient holds."""
   return gradient.values if is_sparse(gradient) else gradient
+
+
+def tensors(gradient: Gradient) -> List[Tensor]:
+  """A gradient's numbers and, if it is sparse, their indices."""
+  return (
+    [gradient.values, gradient.indices] if is_sparse(gradient) else [gradient]
+  )
 
 
 def map_values(fn: Callable[[Tensor], Tensor], gradient: G) -> G:

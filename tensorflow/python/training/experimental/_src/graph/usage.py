@@ -39,12 +39,13 @@ def written_since(start: Operation) -> List[Tensor]:
   initializers = {
     getattr(part, "initializer", None) for part in _known().values()
   }
+  return written_by(op for op in ops_since(start) if op not in initializers)
+
+
+def written_by(each: Iterable[Operation]) -> List[Tensor]:
+  """The sources of the variables that these ops may write."""
   return _sources(
-    x
-    for op in ops_since(start)
-    if op not in initializers
-    for x in op.inputs
-    if writes.writes_variable(op, x)
+    x for op in each for x in op.inputs if writes.writes_variable(op, x)
   )
 
 

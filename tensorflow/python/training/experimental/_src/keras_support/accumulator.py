@@ -11,7 +11,7 @@ from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import math_ops
 from tensorflow.python.platform import tf_logging
 
-from ..base import tf_compat
+from ..base import tf_compat, tf_restores
 from ..base.aliases import (
   Effect,
   Gradient,
@@ -37,6 +37,8 @@ _WINDOW, _SCALE, _SUM, _ROWS, _IDS = (
   "ids_",
 )
 
+_COUNTS = ("micro_step", "updates", "skipped_updates")
+
 
 class Accumulator(owner.Owner):
   """All of `hr.keras.AccumulatingOptimizer` that is not Keras's protocol."""
@@ -57,6 +59,7 @@ class Accumulator(owner.Owner):
     self._scaled_in: Optional[int] = None
     # From a file, until there is something to put them in.
     self._for_inner: List[np.ndarray] = []
+    self._taken = 0  # How many of those are in place, and may have changed.
     self._for_window: Arrays = {}
     if policy is not None:
       tf_compat.track(self, policy, "loss_scale")
@@ -108,19 +111,29 @@ class Accumulator(owner.Owner):
   def flush(self) -> None:
     if self._resume():
       self._window.flush()
+    elif self._waiting().get("micro_step"):
+      raise ValueError(
+        "The restored window is open, and not yet in place, so it cannot be "
+        "flushed. After `load_weights`, call `build(model.trainable_weights)` "
+        "first. That of a `tf.train.Checkpoint` waits for the next `apply`."
+      )
 
   def counters(self) -> status.Counters:
     if self._resume():
       return self._window.counters()
-    zero = ops.convert_to_tensor(0, dtypes.int64)
+    waiting = self._waiting()
+    counts = [
+      ops.convert_to_tensor(waiting.get(name, 0), dtypes.int64)
+      for name in _COUNTS
+    ]
     scale = ops.convert_to_tensor(self._policy() if self._policy else 1.0)
-    return status.Counters(zero, zero, zero, scale)
+    return status.Counters(*counts, scale)
 
   def arrays(self) -> Arrays:
     """What a file holds. Numbers are the keys that the inner would use."""
-    inner = self._for_inner or [
-      v.numpy() for v in hooks.optimizer_variables(self._inner)
-    ]
+    inner = [v.numpy() for v in hooks.optimizer_variables(self._inner)]
+    if self._for_inner:
+      inner[self._taken :] = self._for_inner[self._taken :]
     found = {str(i): value for i, value in enumerate(inner)}
     found.update((k, v.numpy()) for k, v in self._scale_variables().items())
     if not self._window.built:
@@ -144,13 +157,31 @@ class Accumulator(owner.Owner):
       for key, value in arrays.items()
       if key.startswith((_WINDOW, _SUM, _ROWS, _IDS))
     }
+    self._taken = 0
     if self._known:
       self._restore_inner()
+    else:  # The rate is there already, and may be set before the first step.
+      present = hooks.optimizer_variables(self._inner)
+      for variable, value in zip(present, self._for_inner):
+        if tuple(variable.shape) or value.shape:
+          break
+        _assign(variable, value)
+        self._taken += 1
     for key, variable in self._scale_variables().items():
       if key in arrays:
         _assign(variable, arrays[key])
     if self._window.built:
       self._restore_window()
+
+  def _waiting(self) -> Dict[str, int]:
+    """The counts of a restored window that waits for its variables."""
+    stored = tf_restores.waiting_for(self, "window")
+    if stored is None:
+      held = {name: self._for_window.get(_WINDOW + name) for name in _COUNTS}
+    else:
+      children = stored.children()
+      held = {n: children[n].value() for n in _COUNTS if n in children}
+    return {name: int(x) for name, x in held.items() if x is not None}
 
   def _scale_variables(self) -> Mapping[str, Variable]:
     named = {} if self._policy is None else tf_compat.scale_names(self._policy)
@@ -251,7 +282,7 @@ class Accumulator(owner.Owner):
     is_whole = len(self._for_inner) == len(variables) or not any(shapes)
     if shapes != [x.shape for x in self._for_inner] or not is_whole:
       raise _other_variables_error()
-    for variable, value in zip(variables, self._for_inner):
+    for variable, value in list(zip(variables, self._for_inner))[self._taken :]:
       _assign(variable, value)
     self._for_inner = []
 

@@ -1,6 +1,7 @@
 """`hr.keras.AccumulatingOptimizer`, against known values and bare ones."""
 
 import os
+import pickle
 import subprocess
 import sys
 
@@ -98,6 +99,20 @@ class KnownValuesTest(lib.TestCase):
       fit(model, inputs, 2)
       self.assertEqual([v.numpy().item() for v in copies], [expected] * 2)
     self.assertEqual([float(x) for x in opt.counters], [0, 1, 1, 512])
+
+  @lib.each_keras
+  def test_the_inner_settings_can_be_read_and_set(self, keras):
+    opt = Accumulating(keras.optimizers.SGD(1.0, momentum=0.9), 2)
+    opt.momentum = 0.5
+    self.assertEqual(fit(one_weight(keras, opt), [1, 3, 4, 8]), -2 - 7)
+    self.assertEqual((opt.momentum, opt.nesterov), (0.5, False))
+
+  @lib.each_keras
+  def test_an_average_that_has_seen_no_update_is_not_used(self, keras):
+    opt = Accumulating(keras.optimizers.SGD(1.0, use_ema=True), 4)
+    model = one_weight(keras, opt)
+    model.set_weights([np.ones([1, 1])])
+    self.assertEqual(fit(model, [1, 3]), 1)
 
   @lib.each_keras
   def test_a_train_step_must_scale_its_loss(self, keras):
@@ -280,6 +295,29 @@ print(model.get_weights()[0].item(), *map(float, model.optimizer.counters))"""
     for model in single, again:
       model.load_weights(path)
       self.assertEqual(fit(model, [5, 7], 2), -4)
+
+  @lib.each_keras
+  def test_before_the_first_step_after_a_restore(self, keras):
+    def make():
+      return one_weight(keras, Accumulating(keras.optimizers.SGD(1.0), 3))
+
+    saved, loaded, restored = make(), make(), make()
+    fit(saved, [1, 3])
+    weights = self.path("model.weights.h5")
+    saved.save_weights(weights)
+    loaded.load_weights(weights)
+    path = tf.train.Checkpoint(opt=saved.optimizer).save(self.path())
+    tf.train.Checkpoint(opt=restored.optimizer).restore(path).expect_partial()
+    for model in loaded, restored:
+      self.assertEqual(int(model.optimizer.counters.micro_step), 2)
+      with self.assertRaisesRegex(ValueError, "not yet in place"):
+        model.optimizer.flush()
+    loaded.optimizer.learning_rate = 0.25  # It must outlast the file's.
+    copy = pickle.loads(pickle.dumps(loaded.optimizer))
+    self.assertEqual(int(copy.counters.micro_step), 2)
+    loaded.optimizer.build(loaded.trainable_weights)
+    loaded.optimizer.flush()
+    self.assertEqual(loaded.get_weights()[0].item(), -0.5)
 
   @lib.each_keras
   def test_it_takes_over_from_the_bare_optimizer(self, keras):

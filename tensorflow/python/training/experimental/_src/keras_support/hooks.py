@@ -247,7 +247,9 @@ def hooks_for(model: Model) -> List[Tuple[object, str, Stock]]:
   )
   if is_keras_3(keras):
     hooks += [
+      (keras.metrics.Sum, "update_state", _sum_update),
       (_inside(keras, "losses.loss"), "apply_mask", _mask_3),
+      (_inside(keras, "losses.loss"), "reduce_weighted_values", _reduce_3),
       (norm, "call", _batch_norm),
     ]
   else:
@@ -263,6 +265,11 @@ def hooks_for(model: Model) -> List[Tuple[object, str, Stock]]:
     # Keras 2 binds a metric's methods when it is made.
     means = [m for m in metrics_of(model) if type(m) is keras.metrics.Mean]
     hooks += [(metric, "update_state", _bound_mean_update) for metric in means]
+    hooks += [
+      (metric, "update_state", functools.partial(_bound_sum_update, metric))
+      for metric in metrics_of(model)
+      if type(metric) is keras.metrics.Sum
+    ]
   held = nest.flatten([model.optimizer, *_attributes(model)])
   for optimizer in filter(is_optimizer, held):
     names = [n for n in ("apply_gradients", "apply") if hasattr(optimizer, n)]
@@ -296,9 +303,14 @@ def _gradient(target: Differentiator, *args: Any, **kwargs: Any) -> object:
 
 
 def _loss(
-  to: Listener, stock: Stock, *args: object, **kwargs: object
+  to: Listener, stock: Stock, owner: object, *args: object, **kwargs: object
 ) -> Tensor:
-  loss = stock(*args, **kwargs)
+  function = getattr(owner, "fn", None)
+  opened = {}  # The ops of a `tf.function` could not be read.
+  if hasattr(function, "python_function"):
+    opened["fn"] = tf_tracing.inlined(function)
+  with patches.shadowed(owner, **opened):
+    loss = stock(owner, *args, **kwargs)
   return to.on_loss(loss) if to.is_here() else loss
 
 
@@ -307,6 +319,27 @@ def _total_loss(
 ) -> Tensor:
   loss = tf_tracing.inlined(stock)(*args, **kwargs)
   return to.on_loss(loss, is_total=True) if to.is_here() else loss
+
+
+def _reduce_3(
+  to: Listener,
+  stock: Stock,
+  values: Tensor,
+  sample_weight: Optional[Tensor] = None,
+  mask: Optional[Tensor] = None,
+  reduction: str = "sum_over_batch_size",
+  **kwargs: object,
+) -> Tensor:
+  if _ignores_mask(values, sample_weight, reduction):
+    mask = None
+  return stock(values, sample_weight, mask, reduction, **kwargs)
+
+
+def _ignores_mask(losses: Tensor, weights: object, reduction: str) -> bool:
+  """A mask's weights average to 1, so they leave one scalar loss as it is."""
+  is_mean = reduction in ("auto", "mean", "sum_over_batch_size")
+  is_scalar = tf_compat.is_symbolic(losses) and losses.shape.ndims == 0
+  return is_mean and is_scalar and weights is None
 
 
 def _mask_3(
@@ -332,6 +365,12 @@ def _mask_2(
   mask: Optional[Tensor],
   reduction: str,
 ) -> Optional[Tensor]:
+  # `compile`'s losses get the mask as their weight too.
+  is_mask = tf_compat.is_symbolic(sw) and any(
+    x is mask for x in (sw, *(sw.op.inputs if sw.op.type == "Cast" else ()))
+  )
+  if _ignores_mask(losses, None if is_mask else sw, reduction):
+    return None
   is_mean = reduction in ("auto", "sum_over_batch_size")
   if mask is None or not is_mean or not to.is_here():
     return stock(losses, sw, mask, reduction)
@@ -372,6 +411,27 @@ def _bound_mean_update(
     values, sample_weight = to.on_mean(values, sample_weight, is_static_size)
   with patches.directed_to(None):
     return stock(values, sample_weight=sample_weight)
+
+
+def _sum_update(
+  to: Listener, stock: Stock, metric: Metric, *args: Any, **kwargs: Any
+) -> object:
+  bound = functools.partial(stock, metric)
+  return _bound_sum_update(metric, to, bound, *args, **kwargs)
+
+
+def _bound_sum_update(
+  metric: Metric,
+  to: Listener,
+  stock: Stock,
+  values: Tensor,
+  sample_weight: Optional[Number] = None,
+) -> object:
+  """A value that stands for the batch is added in shares, as a mean's is."""
+  if "float" not in str(metric.dtype) or not to.is_here():
+    return stock(values, sample_weight=sample_weight)
+  values = math_ops.cast(values, metric.dtype)
+  return _bound_mean_update(to, stock, values, sample_weight)
 
 
 def _is_scalar(weight: Optional[Number]) -> bool:

@@ -4,6 +4,7 @@ It builds the model, refuses what micro-batches would get wrong, and finds the
 rewrite of each loss and what these must know of the whole batch.
 """
 
+import re
 from typing import (
   Callable,
   Dict,
@@ -23,10 +24,12 @@ from tensorflow.python.util import nest
 
 from ..base import tf_compat, tf_tracing
 from ..base.aliases import Gradient, Number, Operation, Tensor, TensorShape
+from ..gradients import afterwork
 from ..graph import ancestry, writes
-from ..splitting import dependence, reweighing
+from ..splitting import dependence, mixing, reweighing
 from . import hooks, moving_statistics, patches
 
+_ABOUT_NONE = re.compile(r"None values|NoneType|convert.*\[None")
 Step = Callable[[Sequence[Tensor]], object]
 
 
@@ -68,6 +71,7 @@ class Rehearsal:
     self._model = model
     self._batch_norm = batch_norm
     self._has_norm = self._has_late_norm = False
+    self._updated: Optional[Operation] = None
     self._mixed: Optional[ValueError] = None
     self.rewrites: List[reweighing.Rewrite] = []
     self.masks: List[int] = []
@@ -81,25 +85,38 @@ class Rehearsal:
     def run(*inputs: Tensor) -> None:
       self._graph, self._inputs = ops.get_default_graph(), inputs
       self._on = dependence.Dependence(self._graph, inputs)
-      self._reader = reweighing.Reader(self._on)
+      self._finder = mixing.Finder(self._on)
+      self._reader = reweighing.Reader(self._finder)
       self._start = control_flow_ops.no_op()
       with hooks.listening(model, self):
-        logs = step(inputs)
+        try:
+          logs = step(inputs)
+        except (TypeError, ValueError) as error:
+          if not _ABOUT_NONE.search(str(error)):
+            raise
+          raise _unsplittable(
+            "seems to need the static batch size, `x.shape[0]`, where it must "
+            f"use `tf.shape(x)[0]`. It raised: {error}"
+          ) from error
       if self._mixed is not None and not self.trains:
         raise self._mixed
       if self._has_late_norm or (self._has_norm and not self.trains):
         raise _unsplittable("runs batch norm in training mode for no gradient")
       self._read_logs(logs)
       self._warn_of_added_losses()
+      self._warn_of_padding()
 
     tf_tracing.trace(
       run,
       [
-        tensor_spec.TensorSpec([None, *t.shape.as_list()[1:]], t.dtype)
+        tensor_spec.TensorSpec(
+          TensorShape([None]).concatenate(t.shape[1:]), t.dtype
+        )
         for t in batch
       ],
     )
     self._check_writes()  # Only a finished graph lists its variables.
+    self._warn_of_late_reads()
 
   def counter(self) -> Optional[Callable[..., List[Tensor]]]:
     """Maps a micro-batch and its share to its part of each count."""
@@ -145,6 +162,9 @@ class Rehearsal:
       self._unaveraged.append(values.op.name)
     if is_pooled and self._follows_gradient(values):
       self._unaveraged.append(values.op.name)
+    elif not is_pooled and self._on.varies(values):
+      met = self._finder.meeting(values)
+      self._unaveraged += [met.name] if met else []
     self.means.append(MeanUpdate(is_pooled, of_values, of_weight))
     return values, weight
 
@@ -155,7 +175,7 @@ class Rehearsal:
   def on_batch_norm(self, moments: hooks.Moments, x: Tensor, y: Tensor) -> None:
     self._has_late_norm |= self.trains
     moving_statistics.check(moments, self._batch_norm, not self.is_here())
-    self._on.excuse(y, x)
+    self._finder.excuse(y, x)
     self._has_norm = True
 
   def on_gradient(
@@ -174,7 +194,12 @@ class Rehearsal:
         self.rewrites.append(self._read_target(loss))
     if not self.is_here() or not any(map(hooks.is_variable, flat)):
       with patches.directed_to(None):
-        return stock(tape, target, sources, output_gradients, *args, **kwargs)
+        found = stock(tape, target, sources, output_gradients, *args, **kwargs)
+      for gradient, source in zip(nest.flatten(found), flat):
+        # Its 1 / n is made the whole batch's by weighing the target.
+        if self._on.varies(gradient) and self._on.varies(source):
+          self._finder.excuse(gradient, source)
+      return found
     if self.trains:
       raise _unsplittable("takes more than one gradient by its variables")
     if any(map(self._on.varies, nest.flatten(output_gradients))):
@@ -189,6 +214,7 @@ class Rehearsal:
         "has an update that does not follow a `tf.GradientTape` in the step "
         "itself, outside any `tf.cond` or inner `tf.function`"
       )
+    self._updated = self._updated or control_flow_ops.no_op()
     flat = nest.flatten(arguments)
     values = [getattr(x, "values", x) for x in flat]
     if any(map(self._on.varies, values)):
@@ -265,7 +291,11 @@ class Rehearsal:
     added = [
       loss
       for loss in self._model.losses
-      if self._on.varies(loss) and loss.op.type not in ("RealDiv", "DivNoNan")
+      if self._on.varies(loss)
+      and not (
+        loss.op.type in ("RealDiv", "DivNoNan")
+        and self._on.varies(loss.op.inputs[1])
+      )
     ]
     if added:
       tf_logging.warning(
@@ -273,6 +303,34 @@ class Rehearsal:
         "the whole batch only if it is a mean or a sum over examples that do "
         "not affect one another.",
         added[0].op.name,
+      )
+
+  def _warn_of_padding(self) -> None:
+    for op in self._finder.padding[:1]:
+      tf_logging.warning(
+        "`%s` pads each micro-batch to its own longest row. Unless the padding "
+        "is masked, the weights differ from the whole batch's: pad to a fixed "
+        "length, as with `output_sequence_length`.",
+        op.name,
+      )
+
+  def _warn_of_late_reads(self) -> None:
+    mark = self._updated
+    if mark is None:
+      return
+    reads = [
+      x
+      for variable in self._graph.variables
+      if variable.trainable
+      for op in writes.users_since(mark, variable)
+      for x in op.outputs
+    ]
+    later = afterwork.reached(reads, lambda op: True)
+    if any(self._on.varies(x) for op in later for x in op.outputs):
+      tf_logging.warning(
+        "The step runs the model after its update, and there all micro-batches "
+        "but one see the weights from before it. What it logs of that differs "
+        "from plain `fit`'s. The weights are not affected."
       )
 
 

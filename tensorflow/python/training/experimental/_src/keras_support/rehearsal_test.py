@@ -66,7 +66,38 @@ def a_random_partner(y, predicted):
   return tf.square(predicted - (y + tf.gather(y, order)) / 2)
 
 
+def divided_before_the_sum(y, predicted):
+  count = tf.cast(tf.shape(y)[0], tf.float32)
+  return tf.reduce_sum(tf.square(y - predicted) / count)
+
+
+def weighed_by_a_count(y, predicted):
+  positives = tf.cast(tf.math.count_nonzero(y > 0) + 1, tf.float32)
+  return tf.square(y - predicted) / positives
+
+
+def weighed_by_the_classes_counts(y, predicted):
+  classes = tf.argmax(y, 1, tf.int32)
+  counts = tf.cast(tf.math.bincount(classes), tf.float32)
+  return tf.square(y - predicted)[:, 0] / tf.gather(counts, classes)
+
+
+def mixed_with_the_reverse(y, predicted):
+  return tf.square(predicted - (y + y[::-1]) / 2)
+
+
+def centred_with_unknown_lengths(y, predicted):
+  errors = tf.tile(y - predicted, [1, tf.random.uniform([], 1, 2, tf.int32)])
+  return tf.square(errors - tf.reduce_mean(errors, 0) / 2)
+
+
 MIXING = [
+  divided_before_the_sum,
+  weighed_by_a_count,
+  weighed_by_the_classes_counts,
+  mixed_with_the_reverse,
+  centred_with_unknown_lengths,
+  tf.function(in_batch_negatives),
   the_next_example_as_a_negative,
   a_random_partner,
   in_batch_negatives,
@@ -217,10 +248,35 @@ class RehearsalTest(lib.TestCase):
     self.assertEmpty(warned(stock, keras.layers.Dropout(0.5, seed=1)))
     self.assertIn("An `add_loss` depends on the inputs", warned(Penalty()))
     self.assertIn("is hidden in", warned(loss=lambda y, p: hidden(y, p)))
-    self.assertIn("The logged value", warned(metrics=[root_of_a_mean]))
+    for metric in root_of_a_mean, balanced_by_the_batch:
+      self.assertIn("The logged value", warned(metrics=[metric]))
+
+  @lib.each_keras
+  def test_warnings_of_a_late_pass_and_of_ragged_padding(self, keras):
+    def late(model, tape, loss, x):
+      update(model, tape.gradient(loss, model.weights))
+      return {"after": tf.reduce_mean(model(x))}
+
+    def padded(y, predicted):
+      rows = tf.RaggedTensor.from_tensor(y, tf.argmax(y, 1) + 1).to_tensor()
+      return tf.reduce_mean(rows, 1) * predicted[:, 0]
+
+    with lib.warnings() as given:
+      self.train(with_step(keras, late))
+      self.train(lib.dense(keras), padded)
+    self.assertRegex(" ".join(given), "after its update.*own longest row")
+
+  @lib.each_keras
+  def test_the_static_batch_size_is_named(self, keras):
+    self.assertRefused(
+      "need the static batch size",
+      lib.dense(keras),
+      lambda y, p: tf.reduce_sum(tf.square(y - p)) / y.shape[0],
+    )
 
   @lib.each_keras
   def test_each_micro_batch_draws_its_own_dropout_mask(self, keras):
+    keras.utils.set_random_seed(1)
     x = keras.Input([64])
     layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
     model = keras.Model(x, layer(keras.layers.Dropout(0.5)(x)))
@@ -229,6 +285,10 @@ class RehearsalTest(lib.TestCase):
     model.train_on_batch(np.ones([4, 64]), np.ones([4, 1]))
     # How often each input was kept. Equal masks in the loop would never give 2.
     self.assertContainsSubset([1, 2, 3], model.get_weights()[0].ravel())
+    # The loop's first mask, and that of the micro-batch outside the loop.
+    model.set_weights([np.zeros([64, 1])])
+    model.train_on_batch(np.ones([2, 64]), np.ones([2, 1]))
+    self.assertEqual(set(model.get_weights()[0].ravel()), {0, 2, 4})
 
 
 if __name__ == "__main__":

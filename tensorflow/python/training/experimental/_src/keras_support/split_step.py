@@ -28,7 +28,7 @@ from tensorflow.python.util import nest
 from ..base import tf_tracing
 from ..base.aliases import Gradient, Nest, Number, Tensor
 from ..graph import branching
-from ..splitting import batches, joined_sums, reweighing
+from ..splitting import batches, joined_sums, randomness, reweighing
 from . import hooks, moving_statistics, patches, rehearsal
 
 T = TypeVar("T")
@@ -149,6 +149,8 @@ class _Split:
     def add(part: Sequence[Tensor], index: Tensor, sums: _Sums) -> _Sums:
       own = _MicroBatch(self, whole)
       logs = own.logged(self._run(own, part))
+      # With a global seed, each graph numbers its random ops from 0.
+      randomness.reseed(ops.get_default_graph().get_operations())
       moments = map(moving_statistics.as_sums, own.moments)
       if len(own.gradients) != len(gradients):
         raise reweighing.differs_error("other variables have a gradient")

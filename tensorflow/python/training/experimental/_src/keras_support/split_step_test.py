@@ -221,6 +221,44 @@ def a_train_step_with_two_optimizers_and_an_inner_tape(keras):
   return make, {}
 
 
+def a_guarded_masked_mean_beside_a_masking_embedding(keras):
+  def loss(y, logits):
+    y = tf.cast(y, tf.int32)
+    each = tf.nn.sparse_softmax_cross_entropy_with_logits(y, logits)
+    count = tf.cast(tf.math.count_nonzero(y), tf.float32)
+    total = tf.reduce_sum(each * tf.cast(y > 0, tf.float32))
+    return tf.where(count > 0, total / count, 0.0)
+
+  x, y = tokens()
+  make = lambda: compiled(tagger(keras, mask_zero=True), keras, loss)  # noqa: E731
+  return make, dict(x=x, y=y)
+
+
+def sums_of_steps_of_means_and_of_integers(keras):
+  class Model(keras.Model):
+    def train_step(self, data):
+      x, y = data
+      with tf.GradientTape() as tape:
+        loss = tf.reduce_mean(tf.square(self(x) - y))
+      variables = self.trainable_variables
+      self.optimizer.apply_gradients(
+        zip(tape.gradient(loss, variables), variables)
+      )
+      values = 1.0, loss, tf.math.count_nonzero(y > 0), y
+      for metric, value in zip(self.sums, values):
+        metric.update_state(value)
+      self.mean.update_state(loss)
+      return {m.name: m.result() for m in (self.mean, *self.sums)}
+
+  def make():
+    model = lib.dense(keras, cls=Model)
+    model.mean = keras.metrics.Mean(name="loss")
+    model.sums = [keras.metrics.Sum(name=f"sum_{i}") for i in range(4)]
+    return compiled(model, keras, None)
+
+  return make, {}
+
+
 def a_loss_with_no_reduction(keras):
   loss = keras.losses.MeanSquaredError(reduction="none")
   sgd = lambda: keras.optimizers.SGD(0.02)  # noqa: E731
@@ -284,6 +322,8 @@ CASES = [
   a_subclass_with_its_own_compute_loss,
   a_train_step_that_clips_and_logs,
   a_train_step_with_two_optimizers_and_an_inner_tape,
+  a_guarded_masked_mean_beside_a_masking_embedding,
+  sums_of_steps_of_means_and_of_integers,
   a_loss_with_no_reduction,
   layer_norm_attention_and_frozen_batch_norm,
   xla_with_masks_and_sparse_gradients,

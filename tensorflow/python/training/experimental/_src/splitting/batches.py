@@ -67,6 +67,8 @@ class Batch:
   def get(self, index: Union[int, Tensor]) -> Tuple[Nest, Tensor]:
     """A micro-batch, and the number of examples in it."""
     start, end = self.bounds(index)
+    if self._is_compiled:
+      return self._packed(self._of_one_size(start)), end - start
     parts = []
     for tensor in self._tensors:
       # Of unknown size until told, even where `index` is a constant.
@@ -74,7 +76,19 @@ class Batch:
       if tensor.shape:
         part.set_shape([self.static_size, *tensor.shape.as_list()[1:]])
       parts.append(part)
-    return nest.pack_sequence_as(self._structure, parts), end - start
+    return self._packed(parts), end - start
+
+  def _packed(self, parts: List[Tensor]) -> Nest:
+    return nest.pack_sequence_as(self._structure, parts)
+
+  def _of_one_size(self, start: Tensor) -> List[Tensor]:
+    if self.static_size is None:
+      raise ValueError(
+        "XLA compiles micro-batches of one size only. Give the batch a static "
+        "size that `micro_batch_size`, an int, divides; or compile only the "
+        "model, with `jit_compile` on a function that `loss_fn` calls."
+      )
+    return self.cut(start, self.static_size)
 
   def cut(
     self, start: Union[int, Tensor], size: Union[int, Tensor]
@@ -82,6 +96,9 @@ class Batch:
     """`size` examples of each tensor. For XLA, it must follow from shapes."""
     parts = []
     for tensor in self._tensors:
+      if tensor.shape.ndims is None:
+        parts.append(tensor[start : start + size])
+        continue
       rest = tensor.shape.as_list()[1:]
       zeros, all_ = [0] * len(rest), [-1] * len(rest)
       if self._is_compiled:  # XLA checks a slice even in a loop of no turns.

@@ -9,7 +9,7 @@ from tensorflow.python.util import nest
 from ..base import tf_compat, warn
 from ..base.aliases import Effect, Operation, Tensor
 from ..graph import placement, usage
-from . import batches, copies, dependence, per_example, randomness
+from . import batches, copies, dependence, mixing, per_example, randomness
 
 _LOSSES = ops.GraphKeys.LOSSES, ops.GraphKeys.REGULARIZATION_LOSSES
 # Of the largest output. Grappler may fuse or narrow each pass in its own way.
@@ -37,8 +37,10 @@ def check(first: copies.Copy, batch: batches.Batch) -> None:
   written = map(usage.name_of, usage.written_since(first.start))
   places = [name for name in written if "moving_" in name]
   graph, inputs = first.start.graph, nest.flatten(first.micro_batch)
-  follower = dependence.Dependence(graph, inputs, batch.static_size)
-  meetings = filter(None, map(follower.meeting, first.outputs()))
+  finder = mixing.Finder(
+    dependence.Dependence(graph, inputs, batch.static_size)
+  )
+  meetings = filter(None, map(finder.meeting, first.outputs()))
   for place in [*places, *(op.name for op in meetings)][:1]:
     warn.once(
       f"`encode_fn` has batch norm, or otherwise mixes examples, at {place}. "

@@ -149,6 +149,14 @@ def _read_back(output: Tensor, text: Tensor) -> Tensor:
   return value + (alpha - fixed) * slope
 
 
+def reseed(made: Iterable[Operation]) -> None:
+  """Gives these seeded random ops other numbers than their twins elsewhere."""
+  for op in made:
+    if tf_compat.is_stateful(op) and "seed2" in op.node_def.attr:
+      if op.get_attr("seed") or op.get_attr("seed2"):
+        tf_compat.set_int_attr(op, "seed2", op.get_attr("seed2") + 2**32)
+
+
 def check_in_reach(made: Iterable[Operation]) -> None:
   """Refuses a random op in a function that these ops call."""
   for op in made:

@@ -16,7 +16,8 @@ from tensorflow.python.ops import array_ops, math_ops
 
 from ..base import tf_tracing
 from ..base.aliases import Operation, Tensor
-from .dependence import Dependence, On
+from . import mixing
+from .dependence import On, axes_of_shape
 
 _SUMS = ("Sum", "L2Loss")
 _QUOTIENTS = ("RealDiv", "DivNoNan")
@@ -86,8 +87,8 @@ def _mixed(op: Operation) -> MixingError:
   return MixingError(
     f"The loss mixes examples, at the op `{op.name}` ({op.type}), so "
     "micro-batches would train other weights than the whole batch. Make it a "
-    "mean or a sum of per-example losses, or keep the batch whole and save "
-    "memory by recomputation."
+    "mean or a sum of per-example losses, and divide by counts only after the "
+    "sum; or keep the batch whole and save memory by recomputation."
   )
 
 
@@ -103,8 +104,8 @@ class Reader:
     unread: The ops that hide a part of a loss, which is taken for a mean.
   """
 
-  def __init__(self, dependence: Dependence) -> None:
-    self._on = dependence
+  def __init__(self, finder: mixing.Finder) -> None:
+    self._finder, self._on = finder, finder.on
     self._rewritten: Set[str] = set()
     self.counts: List[Count] = []
     self.unread: List[Operation] = []
@@ -163,6 +164,13 @@ class Reader:
       raise _mixed(op)
     if not on & (On.VALUES | On.WEIGHTS):
       return self._as_whole(x)
+    summed = _integer_sum(x)
+    if summed is not None:  # Divided as an integer, it would be rounded.
+      self._check_apart(summed.inputs[0])
+      return _per_share(1)
+    if op.type in ("Select", "SelectV2"):
+      test, *branches = op.inputs
+      return _rebuilt(op, [self._as_whole(test), *map(self._as_mean, branches)])
     if op.type in _LINEAR:
       return _rebuilt(op, [self._as_mean(each) for each in op.inputs])
     if op.type not in ("Mul", *_QUOTIENTS):
@@ -206,7 +214,7 @@ class Reader:
     if op.type == "Size":
       return 1
     if op.type in ("Prod", "StridedSlice", "Unpack"):
-      axes = _axes_of_shape(x if op.type != "Prod" else op.inputs[0])
+      axes = axes_of_shape(x if op.type != "Prod" else op.inputs[0])
       return None if axes is None else int(0 in axes)
     degrees = [self._degree(each) for each in op.inputs]
     known = [d for d in degrees if d is not None]
@@ -233,7 +241,7 @@ class Reader:
     return rewrite
 
   def _check_apart(self, values: Tensor) -> None:
-    op = self._on.meeting(values)
+    op = self._finder.meeting(values)
     if op is not None:
       raise _mixed(op)
 
@@ -251,34 +259,13 @@ def _pools(op: Operation) -> bool:
   )
 
 
-def _axes_of_shape(x: Tensor) -> Optional[List[int]]:
-  """Which axes' sizes `x` holds, if it is a part of a shape."""
-  op = x.op
-  if op.type == "Shape":
-    return list(range(op.inputs[0].shape.ndims or 1))
-  if op.type == "Pack":
-    parts = [
-      [] if each.op.type == "Const" else _axes_of_shape(each)
-      for each in op.inputs
-    ]
-    return None if None in parts else [a for p in parts for a in p or ()]
-  if op.type not in ("Cast", "StridedSlice", "Unpack"):
+def _integer_sum(x: Tensor) -> Optional[Operation]:
+  """The sum of integers over the batch, if `x` is that as a float."""
+  if x.op.type != "Cast" or not x.dtype.is_floating:
     return None
-  axes = _axes_of_shape(op.inputs[0])
-  if axes is None or op.type == "Cast":
-    return axes
-  if len(axes) != op.inputs[0].shape.num_elements():
-    return None
-  if op.type == "Unpack":
-    return [axes[x.value_index]]
-  bounds = [tensor_util.constant_value(each) for each in op.inputs[1:]]
-  if any(bound is None for bound in bounds):
-    return None
-  begin, end, stride = (int(bound[0]) for bound in bounds)
-  if op.get_attr("shrink_axis_mask"):
-    return [axes[begin]]
-  first = None if op.get_attr("begin_mask") else begin
-  return axes[first : None if op.get_attr("end_mask") else end : stride]
+  while x.op.type in ("Cast", "Identity") and x.op.inputs[0].dtype.is_integer:
+    x = x.op.inputs[0]
+  return x.op if x.op.type == "Sum" and _pools(x.op) else None
 
 
 def _per_share(degree: int) -> Rewrite:
@@ -314,5 +301,6 @@ def _checked(x: Tensor, op_type: str) -> Operation:
 def differs_error(what: str) -> ValueError:
   return ValueError(
     f"The step is built differently from one trace to the next: {what}. It must"
-    " not branch in Python on the batch size, or on how often it was called."
+    " not branch in Python on the batch size, or on how often it was called. "
+    "`keras.ops.shape` does so where it can give an int: use `tf.shape`."
   )

@@ -267,4 +267,5 @@ def _detached(x: Tensor) -> Tensor:
     return array_ops.identity(x)
   x = gradient_ops.widen(x)
   bits = dtypes.int64 if x.dtype == dtypes.float64 else dtypes.int32
-  return array_ops.bitcast(array_ops.bitcast(x, bits), x.dtype)
+  x = array_ops.bitcast(array_ops.bitcast(x, bits), x.dtype)
+  return array_ops.stop_gradient(x)

@@ -1,0 +1,1 @@
+"""Tells whether a user's own model accumulates exactly."""

@@ -1,0 +1,103 @@
+"""`check_accumulation` leaves a session alone, and says what it found."""
+
+from absl.testing import parameterized
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from ._src.testing import training_testlib as lib
+from .accumulating_optimizer import AccumulatingOptimizer
+from .accumulation_check import check_accumulation
+
+
+class CountingHook(tf.train.SessionRunHook):
+  runs = 0
+
+  def before_run(self, run_context):
+    self.runs += 1
+
+
+class AccumulationCheckTest(lib.TestCase):
+  @parameterized.named_parameters(lib.MAIN_MODES)
+  def test_variables_iterators_and_hooks_are_untouched(self, *mode):
+    with lib.graph(*mode) as graph:
+      data = tf.data.Dataset.from_tensor_slices(lib.examples(12)).batch(4)
+      batch = tf.data.make_one_shot_iterator(data).get_next()
+      calls = tf.Variable(0, False, name="calls")
+      model = lib.weights(partitioner=tf.fixed_size_partitioner(2))
+      with tf.control_dependencies([calls.assign_add(1)]):
+        loss = tf.identity(lib.mean_loss(batch, model))
+      opt = AccumulatingOptimizer(lib.SGD(1.0), 2, loss_scale="dynamic")
+      pairs, hook = opt.compute_gradients(loss), CountingHook()
+      opt.apply_gradients(pairs)
+      with tf.train.MonitoredSession(hooks=[hook]) as session:
+        before, version = lib.values(session), graph.version
+        report = check_accumulation(
+          session, loss, pairs, {batch: lib.examples(6)}
+        )
+        self.assertEqual((hook.runs, graph.version), (1, version))
+        self.assertSameValues(lib.values(session), before, 0)
+        self.assertAllEqual(session.run(batch[2]), lib.examples(12)[2][:4])
+        with self.assertRaisesRegex(ValueError, "the input IteratorGetNext:2"):
+          sample = dict(zip(batch[:2], lib.examples(6)))
+          check_accumulation(session, loss, pairs, sample)
+    self.assertTrue(report)
+    self.assertCountEqual(report.errors, [v.name for _, v in pairs])
+    self.assertRegex(str(report), r"^Exact: .*\nLargest error: .e-0\d, in the")
+
+  def test_the_report_and_the_errors_of_large_gradients(self):
+    with lib.graph():
+      ids, rate = (
+        tf.placeholder(tf.int32, [None]),
+        tf.placeholder(tf.float32, []),
+      )
+      table = tf.get_variable("table", [5000, 64])
+      kernel = tf.get_variable("kernel", [64, 2048])
+      rows = tf.matmul(tf.gather(table, ids), kernel)
+      loss = tf.reduce_sum(tf.tanh(rows) * rate, name="total")
+      pairs = lib.SGD(1.0).compute_gradients(loss)
+      with lib.start() as session:
+        sample = {ids.name: np.arange(0, 5000, 512)}
+        report = check_accumulation(session, loss, pairs, sample, {rate: 2})
+    self.assertFalse(report)
+    self.assertAllClose(report.errors, {"table:0": 0.5, "kernel:0": 0.5}, 1e-4)
+    self.assertRegex(
+      str(report),
+      r"^Not exact: .*\nLargest error: 50%.*\nCause: total.\nRemedy: Pass `red",
+    )
+
+  def test_bad_input(self):
+    with lib.graph():
+      x, y = (tf.placeholder(tf.float32, [None]) for _ in range(2))
+      loss = tf.reduce_mean(tf.Variable(1.0) * x * y)
+      good = dict(
+        session=self.enter(lib.start()),
+        loss=loss,
+        grads_and_vars=lib.SGD(1.0).compute_gradients(loss),
+        sample={x: [1, 2], y: [3, 5]},
+      )
+      for message, changes in [
+        ("`reduction` must be", dict(reduction="max")),
+        ("of the graph of `session`", dict(session=None)),
+        ("Leave out a `weight`", dict(weight=2)),
+        ("a scalar `loss`", dict(loss=x)),
+        ("at least one gradient", dict(grads_and_vars=[])),
+        ("`sample` must map", dict(sample=[1, 2])),
+        ("one row for each example", dict(sample={x: [1, 2], y: [3]})),
+        ("need the input Placeholder_1", dict(sample={x: [1, 2]})),
+        (
+          "belongs in `sample`",
+          dict(sample={x: [1, 2]}, feed_dict={y: [3, 5]}),
+        ),
+        (
+          "Only dense tensors",
+          dict(sample={tf.sparse_placeholder("float"): 0}),
+        ),
+      ]:
+        with self.subTest(message), self.assertRaisesRegex(ValueError, message):
+          check_accumulation(**{**good, **changes})
+      one = check_accumulation(**dict(good, sample={x: [1], y: [3]}))
+      self.assertIsNone(one.exact)
+
+
+if __name__ == "__main__":
+  tf.test.main()
