@@ -18,6 +18,7 @@ cuda_py_test(
     deps = [
         ":bert_accumulation",
         "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:tf_headroom",
         "//third_party/py/numpy",
     ],
 )
@@ -303,6 +304,29 @@ cuda_py_test(
         "//tensorflow:tensorflow_py",
         "//tensorflow/python/training/experimental:tf_headroom",
         "//third_party/py/numpy",
+    ],
+)
+
+py_library(
+    name = "two_towers",
+    srcs = ["two_towers.py"],
+    deps = [
+        ":mnist",
+        "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "//third_party/py/numpy",
+        "@absl_py//absl:app",
+        "@absl_py//absl/flags",
+    ],
+)
+
+py_test(
+    name = "two_towers_test",
+    srcs = ["two_towers_test.py"],
+    deps = [
+        ":recipe_testlib",
+        ":two_towers",
+        "//tensorflow:tensorflow_py",
     ],
 )
 

@@ -26,6 +26,7 @@ py_library(
     visibility = ["//visibility:public"],
     deps = [
         ":accumulating_optimizer",
+        ":accumulation_check",
         ":accumulator",
         ":adaptive_clipping",
         ":advice",
@@ -43,6 +44,7 @@ py_library(
         ":bypassed",
         ":call_stack",
         ":calls",
+        ":causes",
         ":clipping",
         ":collected",
         ":copies",
@@ -51,6 +53,7 @@ py_library(
         ":dynamic_embedding",
         ":encoders",
         ":fills",
+        ":findings",
         ":finiteness",
         ":functional_if",
         ":global_step",
@@ -74,6 +77,7 @@ py_library(
         ":microbatch",
         ":mixed_precision",
         ":mixed_precision_global_state",
+        ":mixing",
         ":moving_statistics",
         ":name_tree",
         ":nesting",
@@ -123,6 +127,8 @@ py_library(
         ":status",
         ":status_hook",
         ":steps",
+        ":stillness",
+        ":structure",
         ":subclasses",
         ":sums",
         ":tf_callers",
@@ -132,12 +138,15 @@ py_library(
         ":totals",
         ":traces",
         ":transforms",
+        ":trials",
+        ":twin",
         ":two_passes",
         ":untaken",
         ":unweighted",
         ":update",
         ":usage",
         ":uses",
+        ":verdict",
         ":warn",
         ":weighting",
         ":window",
@@ -187,6 +196,36 @@ cuda_py_test(
 )
 
 py_library(
+    name = "accumulation_check",
+    srcs = ["accumulation_check.py"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":aliases",
+        ":arguments",
+        ":findings",
+        ":gradient_ops",
+        ":tf_compat",
+        ":trials",
+        ":twin",
+        ":verdict",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+cuda_py_test(
+    name = "accumulation_check_test",
+    srcs = ["accumulation_check_test.py"],
+    deps = [
+        ":accumulating_optimizer",
+        ":accumulation_check",
+        ":training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+py_library(
     name = "accumulator",
     srcs = ["_src/keras_support/accumulator.py"],
     deps = [
@@ -200,6 +239,7 @@ py_library(
         ":snapshots",
         ":status",
         ":tf_compat",
+        ":tf_restores",
         ":window",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -496,6 +536,18 @@ py_library(
 )
 
 py_library(
+    name = "causes",
+    srcs = ["_src/checking/causes.py"],
+    deps = [
+        ":aliases",
+        ":structure",
+        ":tf_compat",
+        ":trials",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
     name = "clipping",
     srcs = ["clipping.py"],
     visibility = ["//visibility:public"],
@@ -709,6 +761,7 @@ py_library(
         ":batches",
         ":copies",
         ":dependence",
+        ":mixing",
         ":per_example",
         ":placement",
         ":randomness",
@@ -741,6 +794,7 @@ cuda_py_test(
         ":accumulating_optimizer",
         ":cluster_testlib",
         ":loss_scale_optimizer",
+        ":microbatch",
         ":saver",
         ":status_hook",
         ":training_testlib",
@@ -773,6 +827,11 @@ py_library(
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
     ],
+)
+
+py_library(
+    name = "findings",
+    srcs = ["_src/checking/findings.py"],
 )
 
 py_library(
@@ -883,6 +942,7 @@ py_library(
     visibility = ["//visibility:public"],
     deps = [
         ":accumulating_optimizer",
+        ":accumulation_check",
         ":adaptive_clipping",
         ":batch_norm",
         ":clipping",
@@ -1318,6 +1378,17 @@ cuda_py_test(
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+py_library(
+    name = "mixing",
+    srcs = ["_src/splitting/mixing.py"],
+    deps = [
+        ":aliases",
+        ":dependence",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
     ],
 )
 
@@ -1839,10 +1910,12 @@ py_library(
     name = "rehearsal",
     srcs = ["_src/keras_support/rehearsal.py"],
     deps = [
+        ":afterwork",
         ":aliases",
         ":ancestry",
         ":dependence",
         ":hooks",
+        ":mixing",
         ":moving_statistics",
         ":patches",
         ":reweighing",
@@ -1950,6 +2023,7 @@ py_library(
     deps = [
         ":aliases",
         ":dependence",
+        ":mixing",
         ":tf_tracing",
         "//tensorflow:tensorflow_py",
     ],
@@ -2114,6 +2188,7 @@ py_library(
         ":joined_sums",
         ":moving_statistics",
         ":patches",
+        ":randomness",
         ":rehearsal",
         ":reweighing",
         ":tf_tracing",
@@ -2132,6 +2207,20 @@ cuda_py_test(
         ":training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
+    ],
+)
+
+cuda_py_test(
+    name = "splitting_in_functions_test",
+    srcs = ["integration/splitting_in_functions_test.py"],
+    deps = [
+        ":keras_testlib",
+        ":microbatch",
+        ":recomputing_optimizer",
+        ":training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
     ],
 )
 
@@ -2236,6 +2325,7 @@ cuda_py_test(
     deps = [
         ":accumulating_optimizer",
         ":loss_scale_optimizer",
+        ":progress",
         ":status_hook",
         ":training_testlib",
         "//tensorflow:tensorflow_py",
@@ -2281,6 +2371,28 @@ cuda_py_test(
         ":keras_api",
         ":keras_testlib",
         ":training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
+    name = "stillness",
+    srcs = ["_src/checking/stillness.py"],
+    deps = ["//tensorflow:tensorflow_py"],
+)
+
+py_library(
+    name = "structure",
+    srcs = ["_src/checking/structure.py"],
+    deps = [
+        ":aliases",
+        ":dependence",
+        ":mixing",
+        ":stillness",
+        ":tf_compat",
+        ":trials",
+        ":twin",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
     ],
@@ -2395,6 +2507,31 @@ py_library(
     ],
 )
 
+py_library(
+    name = "trials",
+    srcs = ["_src/checking/trials.py"],
+    deps = [
+        ":aliases",
+        ":gradient_ops",
+        ":twin",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
+    name = "twin",
+    srcs = ["_src/checking/twin.py"],
+    deps = [
+        ":aliases",
+        ":ancestry",
+        ":stillness",
+        ":tf_compat",
+        ":usage",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
 cuda_py_test(
     name = "two_calls_test",
     srcs = ["integration/two_calls_test.py"],
@@ -2404,6 +2541,21 @@ cuda_py_test(
         ":master_weights",
         ":microbatch",
         ":precision_config",
+        ":training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+cuda_py_test(
+    name = "two_pass_test",
+    srcs = ["integration/two_pass_test.py"],
+    deps = [
+        ":accumulating_optimizer",
+        ":loss_scale_optimizer",
+        ":microbatch",
+        ":recomputing_optimizer",
         ":training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -2511,6 +2663,35 @@ py_library(
         ":window",
         ":wrapper",
         "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
+    name = "verdict",
+    srcs = ["_src/checking/verdict.py"],
+    deps = [
+        ":aliases",
+        ":causes",
+        ":findings",
+        ":gradient_ops",
+        ":structure",
+        ":trials",
+        ":twin",
+        ":usage",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+cuda_py_test(
+    name = "verdict_test",
+    srcs = ["_src/checking/verdict_test.py"],
+    deps = [
+        ":accumulation_check",
+        ":training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
     ],
 )
 

@@ -7,7 +7,7 @@ from tensorflow.python.eager import context
 
 from ._src.base import arguments, tf_compat
 from ._src.base.aliases import Feeds, MaybePair, Session, Tensor
-from ._src.checking import report, trials, twin, verdict
+from ._src.checking import findings, trials, twin, verdict
 from ._src.gradients import gradient_ops
 
 
@@ -20,7 +20,7 @@ def check_accumulation(
   *,
   weight: Optional[Tensor] = None,
   reduction: str = "mean",
-) -> report.Report:
+) -> findings.Report:
   """Checks on a sample that accumulating gives the whole batch's gradients.
 
   It runs a copy of the graph, so no variable and no iterator moves. The copy

@@ -18,7 +18,7 @@ from . import causes as causes_lib
 from . import structure as structure_lib
 from . import trials as trials_lib
 from . import twin as twin_lib
-from .report import Report
+from .findings import Report
 
 Weights = Mapping[str, float]  # By batch.
 
