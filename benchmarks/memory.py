@@ -153,12 +153,15 @@ def part_micro_batches():
 
 
 def part_two_passes():
-  model = sized(models.retrieval)
-  steps = {
-    PLAIN: Step(model),
-    "two_pass_gradients, 16 micro-batches": Step(model, parts=16),
-  }
-  timing.print_table(HEADER, compare(model, steps)[0])
+  rows = []
+  for rate in 0, 0.1:
+    model = sized(models.retrieval, rate=rate)
+    steps = {
+      PLAIN: Step(model),
+      "two_pass_gradients, 16 micro-batches": Step(model, parts=16),
+    }
+    rows += compare(model, steps)[0]
+  timing.print_table(HEADER, rows)
 
 
 def part_depth():

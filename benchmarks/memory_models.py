@@ -65,17 +65,19 @@ def in_batch_softmax(vectors):
   return -tf.reduce_mean(tf.linalg.diag_part(tf.nn.log_softmax(scores)))
 
 
-def retrieval(depth=12, batch=512, length=64, width=128):
+def retrieval(depth=12, batch=512, length=64, width=128, rate=0.1):
   def encode(tokens):
     x = tf.reshape(tokens, [-1, width])
     for index in range(depth):
       with tf.variable_scope(f"block_{index}"):
-        hidden = tf.nn.dropout(tf.nn.relu(_dense("in", x, width)), rate=0.1)
+        hidden = tf.nn.relu(_dense("in", x, width))
+        if rate:
+          hidden = tf.nn.dropout(hidden, rate=rate)
         x += _dense("out", hidden, width) / depth
     return tf.reduce_mean(tf.reshape(x, [-1, length, width]), 1)
 
   return Model(
-    f"in-batch softmax on {depth} dense residual blocks, dropout",
+    f"in-batch softmax on {depth} dense residual blocks, dropout {rate}",
     _normal(batch, length, width),
     lambda tokens, _: in_batch_softmax(encode(tokens)),
     encode,
