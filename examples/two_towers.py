@@ -113,10 +113,8 @@ def main(argv=()):
       train(method, r, data[: FLAGS.images], held_out) for r in FLAGS.rate
     ]
     runs[method] = best = max(tried, key=lambda run: run.recalls[-1])
-    print(
-      f"| {method} | {best.rate:g} | {best.peak_mib:.1f} | {best.recalls[-1]:.1%} |",
-      flush=True,
-    )
+    figures = f"{best.rate:g} | {best.peak_mib:.1f} | {best.recalls[-1]:.1%}"
+    print(f"| {method} | {figures} |", flush=True)
   if FLAGS.plot:
     plot(runs, FLAGS.plot)
 

@@ -215,6 +215,7 @@ py_library(
 cuda_py_test(
     name = "accumulation_check_test",
     srcs = ["accumulation_check_test.py"],
+    tags = ["between"],
     deps = [
         ":accumulating_optimizer",
         ":accumulation_check",
@@ -2213,6 +2214,7 @@ cuda_py_test(
 cuda_py_test(
     name = "splitting_in_functions_test",
     srcs = ["integration/splitting_in_functions_test.py"],
+    tags = ["between"],
     deps = [
         ":keras_testlib",
         ":microbatch",
@@ -2551,6 +2553,7 @@ cuda_py_test(
 cuda_py_test(
     name = "two_pass_test",
     srcs = ["integration/two_pass_test.py"],
+    tags = ["between"],
     deps = [
         ":accumulating_optimizer",
         ":loss_scale_optimizer",

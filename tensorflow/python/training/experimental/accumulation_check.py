@@ -39,7 +39,7 @@ def check_accumulation(
   Args:
     session: A `Session` or `MonitoredSession` with initialised variables.
     loss: A micro-batch's scalar loss.
-    grads_and_vars: Its (gradient, variable) pairs, built before the session ran.
+    grads_and_vars: Its (gradient, variable) pairs.
     sample: Maps each per-example tensor, a placeholder or an iterator's output,
       to an array. It needs two examples or more, which differ as real ones do,
       and as many as the tensors take if their size is fixed.
@@ -48,8 +48,8 @@ def check_accumulation(
     reduction: The optimizer's `reduction`.
 
   Returns:
-    A report to print, with `exact` (True, False, or None for undecided), `errors`
-    (relative, by variable name) and `causes` (names of ops).
+    A report to print, with `exact` (True, False, or None for undecided),
+    `errors` (relative, by variable name) and `causes` (names of ops).
   """
   reduction = arguments.choice("reduction", reduction, "mean", "sum")
   graph = getattr(session, "graph", None)
@@ -67,8 +67,8 @@ def check_accumulation(
   is_scalar = all(x.shape.is_compatible_with([]) for x in scalars)
   if not (pairs and is_scalar and loss.dtype.is_floating):
     raise ValueError(
-      "The check needs a scalar `loss`, a scalar `weight` or None, and at least "
-      f"one gradient, got {scalars} and {len(pairs)}."
+      "The check needs a scalar `loss`, a scalar `weight` or None, and at "
+      f"least one gradient, got {scalars} and {len(pairs)}."
     )
   with context.graph_mode():
     inputs = trials.checked(session.graph, sample, feed_dict)

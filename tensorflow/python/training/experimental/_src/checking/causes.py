@@ -36,7 +36,8 @@ class Search:
     """The first ops that break the rule, with `weights` as well as without."""
     tensors = self._visible(roots)
     runs = [self._trials.folded(batch, tensors) for batch in SIGNS]
-    kept, broken = set(), set()
+    kept: Set[str] = set()
+    broken: Set[str] = set()
     for x, values in zip(tensors, zip(*runs)):
       sizes, sums = zip(*values)
       if len(set(sizes)) == 1 and np.isfinite(sums).all():

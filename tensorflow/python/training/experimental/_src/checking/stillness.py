@@ -3,10 +3,10 @@
 import re
 from typing import Any, Iterable, Iterator, List, Mapping
 
-from tensorflow.core.framework import function_pb2, graph_pb2, node_def_pb2
+from tensorflow.core.framework import function_pb2, graph_pb2
+from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.python.framework import tensor_util
 
-Node = node_def_pb2.NodeDef
 Functions = Mapping[str, function_pb2.FunctionDef]
 
 # At 0.7, dropout of a lower rate keeps every unit, and so does a layer that is
@@ -52,7 +52,9 @@ def _fill(nodes: Any, in_function: bool) -> None:
     node.attr["T"].type, node.attr["index_type"].type = dtype, index_type
 
 
-def with_called(nodes: Iterable[Node], functions: Functions) -> Iterator[Node]:
+def with_called(
+  nodes: Iterable[NodeDef], functions: Functions
+) -> Iterator[NodeDef]:
   """`nodes`, and those of every function that they lead to."""
   for node in nodes:
     yield node
@@ -61,7 +63,7 @@ def with_called(nodes: Iterable[Node], functions: Functions) -> Iterator[Node]:
       yield from with_called(functions[name].node_def, functions)
 
 
-def restless(nodes: Iterable[Node], functions: Functions) -> List[str]:
-  """The names of the random ops that are left, and of tables that can change."""
+def restless(nodes: Iterable[NodeDef], functions: Functions) -> List[str]:
+  """The names of the random ops that are left, and of mutable tables."""
   every = with_called(nodes, functions)
   return [node.name for node in every if _RESTLESS.search(node.op)]

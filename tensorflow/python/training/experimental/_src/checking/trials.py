@@ -1,6 +1,15 @@
 """Runs batches that are made of a sample's halves, a and b."""
 
-from typing import Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple
+from typing import (
+  Any,
+  Dict,
+  List,
+  Mapping,
+  NamedTuple,
+  Optional,
+  Sequence,
+  Tuple,
+)
 
 import numpy as np
 
@@ -49,7 +58,7 @@ def checked(graph: Graph, sample: Feeds, feed_dict: Optional[Feeds]) -> Sample:
   size, others = sizes.pop(), _by_tensor(graph, feed_dict or {})
   for tensor, value in others.items():
     is_open = tensor.shape.ndims and tensor.shape.as_list()[0] is None
-    if tensor in arrays or (is_open and np.shape(value)[:1] == (size,)):
+    if tensor in arrays or (is_open and np.asarray(value).shape[:1] == (size,)):
       raise ValueError(
         f"{tensor.name} seems to have a row for each example, so it belongs in "
         "`sample` alone. If it has not, use a sample of another size."
@@ -66,8 +75,8 @@ def _by_tensor(graph: Graph, feeds: Feeds) -> Dict[Tensor, object]:
       found[graph.as_graph_element(key, allow_operation=False)] = value
     else:
       raise ValueError(
-        f"Only dense tensors can be fed to the check, got {key!r}. Feed what it "
-        "is made from, such as serialized examples or padded ids."
+        f"Only dense tensors can be fed to the check, got {key!r}. Feed what "
+        "it is made from, such as serialized examples or padded ids."
       )
   return found
 
@@ -125,7 +134,7 @@ class Trials:
 
 
 def _sketch(
-  shape: List[int], values: np.ndarray, ids: Optional[np.ndarray] = None
+  shape: List[Any], values: np.ndarray, ids: Optional[np.ndarray] = None
 ) -> np.ndarray:
   """Few numbers that are linear in a gradient, and have about its norm."""
   width = max(int(np.prod(shape[1:] if ids is not None else shape[1:][-1:])), 1)
@@ -150,7 +159,7 @@ def combined(*terms: Tuple[float, Sketches]) -> Sketches:
   """The sum of these (factor, gradients)."""
   by_variable = zip(*(sketches for _, sketches in terms))
   return [
-    sum(factor * x for (factor, _), x in zip(terms, each))
+    np.sum([factor * x for (factor, _), x in zip(terms, each)], 0)
     for each in by_variable
   ]
 

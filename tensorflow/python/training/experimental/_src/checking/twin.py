@@ -9,6 +9,7 @@ from typing import Any, Dict, List, Mapping, Sequence, Set
 
 import numpy as np
 from tensorflow.core.framework import graph_pb2
+from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.client import session as session_lib
 from tensorflow.python.framework import dtypes, importer, ops
@@ -142,7 +143,7 @@ class Twin:
 
   def _with_placeholders(
     self, whole: graph_pb2.GraphDef, fed: Sequence[Tensor]
-  ) -> Dict[str, stillness.Node]:
+  ) -> Dict[str, NodeDef]:
     """The nodes by name, with each fed tensor cut off from its op."""
     replaced = dict(self._stand_ins)
     for x in fed:
@@ -174,9 +175,7 @@ class Twin:
     return past_hooks(lambda step_context: step_context.session.run(value))
 
 
-def _behind(
-  nodes: Mapping[str, stillness.Node], roots: Sequence[str]
-) -> Set[str]:
+def _behind(nodes: Mapping[str, NodeDef], roots: Sequence[str]) -> Set[str]:
   """The names of the nodes that tensors or ops of these names need."""
   found: Set[str] = set()
   pending = list(roots)
@@ -189,7 +188,7 @@ def _behind(
 
 
 def _check_self_contained(
-  needed: Sequence[Operation], nodes: Sequence[stillness.Node]
+  needed: Sequence[Operation], nodes: Sequence[NodeDef]
 ) -> None:
   read = {name.partition(":")[0]: name for node in nodes for name in node.input}
   for op in reversed(needed):

@@ -72,7 +72,7 @@ class Check:
     if not all(np.isfinite(x).all() for run in runs for x in run):
       return self._undecided(
         "a gradient is not finite on a half of the sample.",
-        "Use a sample with something to learn in each example, and a lower scale.",
+        "Use a sample with tokens in each example, or a lower loss scale.",
       )
     unsteady = self._unsteady()
     if unsteady is not None:
@@ -249,8 +249,8 @@ class Check:
           late,
         )
     return self._undecided(
-      f"the gradients differ by {max(errors):.0e}, and no op is seen to cause it. "
-      "It may be rounding.",
+      f"the gradients differ by {max(errors):.0e}, and no op is seen to cause "
+      "it. It may be rounding.",
       "Check the model in a wider type, or on a CPU.",
     )
 

@@ -43,7 +43,7 @@ def is_carrier(op: Operation) -> bool:
 
 
 def writes_variable(op: Operation, tensor: Tensor) -> bool:
-  """Whether `op` writes its input `tensor`, and that is no table or the like."""
+  """Whether `op` writes its input `tensor`, which is no table or the like."""
   return not is_carrier(op) and _may_write(op, tensor, _OF_VARIABLES)
 
 

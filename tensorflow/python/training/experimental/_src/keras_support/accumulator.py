@@ -122,12 +122,12 @@ class Accumulator(owner.Owner):
     if self._resume():
       return self._window.counters()
     waiting = self._waiting()
-    counts = [
+    micro_step, updates, skipped = [
       ops.convert_to_tensor(waiting.get(name, 0), dtypes.int64)
       for name in _COUNTS
     ]
     scale = ops.convert_to_tensor(self._policy() if self._policy else 1.0)
-    return status.Counters(*counts, scale)
+    return status.Counters(micro_step, updates, skipped, scale)
 
   def arrays(self) -> Arrays:
     """What a file holds. Numbers are the keys that the inner would use."""

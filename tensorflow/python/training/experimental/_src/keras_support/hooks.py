@@ -305,7 +305,7 @@ def _gradient(target: Differentiator, *args: Any, **kwargs: Any) -> object:
 def _loss(
   to: Listener, stock: Stock, owner: object, *args: object, **kwargs: object
 ) -> Tensor:
-  function = getattr(owner, "fn", None)
+  function: Any = getattr(owner, "fn", None)
   opened = {}  # The ops of a `tf.function` could not be read.
   if hasattr(function, "python_function"):
     opened["fn"] = tf_tracing.inlined(function)

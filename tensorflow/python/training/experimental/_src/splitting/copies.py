@@ -100,7 +100,7 @@ def check_alike(first: Copy, second: Copy) -> None:
     if _kind(old) != _kind(new):
       raise _differs(
         first,
-        f"the gradient of {variable.name} is {_kind(new)}, and was {_kind(old)}",
+        f"the gradient of {variable.name} is {_kind(new)}, not {_kind(old)}",
       )
   then, now = _counts(first), _counts(second)
   # A key may hold a name scope, as that of tf-slim's end points does.
@@ -149,7 +149,7 @@ def check_no_leak(first: Copy, second: Copy) -> None:
 
 
 def _behind(outputs: List[Tensor]) -> Set[Operation]:
-  """The ops whose floats reach `outputs`, from around a function's graph too."""
+  """The ops whose floats reach `outputs`, from around their graph too."""
   captures = getattr(outputs[0].graph, "captures", ())
   outer = {id(inner): x for x, inner in captures}
   found: Set[Operation] = set()

@@ -31,8 +31,9 @@ def check(first: copies.Copy, batch: batches.Batch) -> None:
   randomness.check_in_reach(usage.ops_since(first.start))
   for key in filter(first.collected.get, _LOSSES):
     raise ValueError(
-      f"`encode_fn` adds to the collection {key!r}, which `loss_fn` cannot see. "
-      "Return that term for each example, and add it in `loss_fn`."
+      f"`encode_fn` adds to the collection {key!r}, "
+      "which `loss_fn` cannot see. Return that term for each example, and add "
+      "it in `loss_fn`."
     )
   written = map(usage.name_of, usage.written_since(first.start))
   places = [name for name in written if "moving_" in name]

@@ -2,9 +2,9 @@
 
 Keeping the numbers would take several times the memory of the outputs. So each
 common random op is swapped, as it is built, for its stateless twin. The seed is
-made of a key that is new in each run, the micro-batch's index, the op's place in
-the model, and the turn of any loop around it. The results of the rare ops that
-have no twin are recorded in the first pass, and read back in the second.
+made of a key that is new in each run, the micro-batch's index, the op's place
+in the model, and the turn of any loop around it. The results of the rare ops
+with no twin are recorded in the first pass, and read back in the second.
 """
 
 import itertools

@@ -5,7 +5,7 @@ differentiated by these. The second pass encodes each micro-batch again, and
 pushes its rows of that gradient back through the model.
 """
 
-from typing import Any, Callable, List, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
 from tensorflow.python.framework import constant_op, dtypes, ops
 from tensorflow.python.ops import (
@@ -89,7 +89,8 @@ class TwoPasses:
     found = [
       gradient_ops.values(g) for g in (*slopes, *direct) if g is not None
     ]
-    sums, checked = {}, loss
+    sums: Dict[int, Gradient] = {}
+    checked: Effect = loss
     if like:  # Else only variables of `loss_fn` are trained.
       with branching.following([loss, *found]):
         rewound = rewind.restore(self._written, saved)
@@ -123,7 +124,7 @@ class TwoPasses:
   def _first_pass(
     self, after: Sequence[Effect]
   ) -> Tuple[List[Tensor], Optional[Tensor]]:
-    """The whole batch's outputs, and a row of `Draws.record` per micro-batch."""
+    """The whole batch's outputs, and each micro-batch's `Draws.record`."""
 
     def terms(index: Tensor) -> loop.Terms:
       draws = randomness.Draws(self._key, index)
@@ -208,7 +209,7 @@ class TwoPasses:
     slopes: Slopes,
     like: Pairs,
     after: Sequence[Effect],
-  ) -> Tuple[Any, Effect]:
+  ) -> Tuple[Dict[int, Gradient], Effect]:
     """The sums by the id of their variable, and the check of both passes."""
     sources = [variable for _, variable in like]
 

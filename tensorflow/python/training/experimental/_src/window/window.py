@@ -91,7 +91,7 @@ class Window:
 
   Attributes:
     built: Whether its state has been made.
-    flushes: The flushes that have been built for a Session, with their outcomes.
+    flushes: Those that have been built for a Session, with their outcomes.
   """
 
   def __init__(
