@@ -77,7 +77,7 @@ def masked_language_model():
 
 
 def pretraining_terms(batch):
-  """For each example: its masked tokens' loss and count, and its pair's loss."""
+  """Per example: its masked tokens' loss and count, and its pair's loss."""
   ids, is_masked, is_next = batch
   inputs = tf.where(is_masked, tf.fill(tf.shape(ids), MASK), ids)
   model = modeling.BertModel(tiny_config(), is_training=True, input_ids=inputs)

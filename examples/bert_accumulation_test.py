@@ -96,7 +96,8 @@ class BertTest(tf.test.TestCase):
     self.assertRegex(str(without), "Pass `weight=.*num_present")
 
   def test_two_passes_give_the_gradients_of_both_pretraining_losses(self):
-    batch = (*example.examples(20), np.arange(20) % 2)
+    ids, is_masked = example.examples(20)
+    batch = np.int32(ids), is_masked, np.arange(20) % 2
     with tf.Graph().as_default(), tf.Session() as session:
       with tf.variable_scope("model"):
         _, pairs = hr.two_pass_gradients(

@@ -113,7 +113,7 @@ class StatusHook(session_run_hook.SessionRunHook):
     run = self._uses.built("StatusHook").run
     self._outcome, self._steps = run.outcome, run.window.steps
     self._flushes = run.window.flushes
-    self._takes_mean = run.window.takes_mean
+    self._progress = progress.Progress(run.window.takes_mean)
     self._graph = ops.get_default_graph()
     if wrapper.accumulates(self._stack):
       advice.about_followers(run.op)
@@ -155,7 +155,7 @@ class StatusHook(session_run_hook.SessionRunHook):
 
   def after_create_session(self, session: Session, coord: object) -> None:
     self._last = session.run(self._reading).report
-    self._progress = progress.Progress(self._takes_mean)
+    self._progress.restart()
     self._has_ended = False
     self._first_update = self._last.updates
     self._skipped_at: Deque[int] = collections.deque(maxlen=_MANY_SKIPS)

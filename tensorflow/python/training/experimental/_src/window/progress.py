@@ -52,7 +52,7 @@ def terms(
 
 
 class Progress:
-  """Follows the windows of one session.
+  """Follows the windows of a session.
 
   Attributes:
     weight: What this process has been seen to add to the open window.
@@ -60,6 +60,10 @@ class Progress:
 
   def __init__(self, takes_mean: bool) -> None:
     self._takes_mean = takes_mean
+    self.restart()
+
+  def restart(self) -> None:
+    """Forgets all, as a new session starts from a checkpoint."""
     self.weight = 0.0
     self._loss: Optional[float] = None
     self._closed_weight = 0.0
