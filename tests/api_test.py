@@ -8,6 +8,8 @@ import doctest
 import importlib
 import inspect
 import os
+import subprocess
+import sys
 
 from absl.testing import absltest, parameterized
 import numpy as np
@@ -88,6 +90,20 @@ class ApiTest(parameterized.TestCase):
       self.skipTest("hr.keras needs Keras 2.15 or later.")
     keras = importlib.import_module("keras")
     self.assertExampleRuns(name, getattr(hr.keras, name), tf=tf, keras=keras)
+
+  def test_importing_us_imports_no_keras(self):
+    program = """
+import sys, tensorflow
+before = set(sys.modules)
+import tf_headroom as hr
+from tf_headroom.keras import enable_microbatching
+assert enable_microbatching is hr.keras.enable_microbatching
+added = {name.split(".")[0] for name in set(sys.modules) - before}
+print(sorted(added & {"keras", "tf_keras", "tf_headroom"}))"""
+    printed = subprocess.check_output(
+      [sys.executable, "-c", program], text=True
+    )
+    self.assertEqual(printed.strip(), "['tf_headroom']")
 
 
 if __name__ == "__main__":

@@ -55,8 +55,8 @@ class WheelTest(absltest.TestCase):
     self.assertIn("_src/base/tf_compat.py", expected)
     self.assertEqual(files(self.target / "tf_headroom"), expected)
     readme = (CHECKOUT / "README.md").read_text("utf-8")
-    example = re.search(r"```python\n(.*?)```", readme, re.S).group(1)
-    self.assertIn("AccumulatingOptimizer", example)
+    blocks = re.findall(r"```python\n(.*?)```", readme, re.S)
+    (example,) = (code for code in blocks if "tf.Session" in code)
     output = self.call(
       sys.executable, "-c", example + "print(hr.__file__)"
     ).stdout

@@ -37,6 +37,7 @@ py_library(
         ":apply",
         ":arguments",
         ":assertions",
+        ":barriers",
         ":batch_norm",
         ":batches",
         ":branching",
@@ -45,6 +46,7 @@ py_library(
         ":call_stack",
         ":calls",
         ":causes",
+        ":chunked_loss",
         ":clipping",
         ":collected",
         ":copies",
@@ -55,6 +57,8 @@ py_library(
         ":fills",
         ":findings",
         ":finiteness",
+        ":forecast",
+        ":foresight",
         ":functional_if",
         ":global_step",
         ":gradient_ops",
@@ -67,6 +71,7 @@ py_library(
         ":layer_statistics",
         ":layout",
         ":locking",
+        ":logits",
         ":loop",
         ":loss_scale",
         ":loss_scale_optimizer",
@@ -74,6 +79,7 @@ py_library(
         ":malloc",
         ":master_weights",
         ":micro_batch",
+        ":micro_batch_size",
         ":microbatch",
         ":mixed_precision",
         ":mixed_precision_global_state",
@@ -97,6 +103,7 @@ py_library(
         ":placement",
         ":plan",
         ":precision_config",
+        ":probes",
         ":progress",
         ":purposes",
         ":randomness",
@@ -113,11 +120,16 @@ py_library(
         ":rewind",
         ":rewire",
         ":running_sums",
+        ":samples",
         ":saver",
         ":scaling",
         ":scopes",
+        ":search",
+        ":sessions",
         ":settings",
         ":shared_variables",
+        ":simulation",
+        ":size_plan",
         ":sizes",
         ":snapshots",
         ":sparse_reduce",
@@ -204,8 +216,8 @@ py_library(
         ":arguments",
         ":findings",
         ":gradient_ops",
+        ":samples",
         ":tf_compat",
-        ":trials",
         ":twin",
         ":verdict",
         "//tensorflow:tensorflow_py",
@@ -400,6 +412,18 @@ py_library(
     ],
 )
 
+py_library(
+    name = "barriers",
+    srcs = ["_src/gradients/barriers.py"],
+    deps = [
+        ":aliases",
+        ":assertions",
+        ":tf_compat",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
 cuda_py_test(
     name = "base_test",
     srcs = ["_src/base/base_test.py"],
@@ -545,6 +569,44 @@ py_library(
         ":tf_compat",
         ":trials",
         "//third_party/py/numpy",
+    ],
+)
+
+py_library(
+    name = "chunked_loss",
+    srcs = ["chunked_loss.py"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":aliases",
+        ":arguments",
+        ":branching",
+        ":gradient_ops",
+        ":logits",
+        ":placement",
+        ":tf_compat",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+cuda_py_test(
+    name = "chunked_loss_test",
+    srcs = ["chunked_loss_test.py"],
+    deps = [
+        ":accumulating_optimizer",
+        ":accumulation_check",
+        ":chunked_loss",
+        ":loss_scale",
+        ":loss_scaling_gradient_tape",
+        ":microbatch",
+        ":peak_memory",
+        ":precision_config",
+        ":recompute",
+        ":recompute_testlib",
+        ":training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
     ],
 )
 
@@ -862,6 +924,33 @@ cuda_py_test(
 )
 
 py_library(
+    name = "forecast",
+    srcs = ["_src/memory/forecast.py"],
+    deps = [
+        ":aliases",
+        ":purposes",
+        ":simulation",
+        ":traces",
+    ],
+)
+
+py_library(
+    name = "foresight",
+    srcs = ["_src/memory/foresight.py"],
+    deps = [
+        ":aliases",
+        ":ancestry",
+        ":gradient_ops",
+        ":purposes",
+        ":residents",
+        ":simulation",
+        ":tf_compat",
+        ":traces",
+        ":usage",
+    ],
+)
+
+py_library(
     name = "functional_if",
     srcs = ["_src/graph/functional_if.py"],
     deps = [
@@ -946,12 +1035,14 @@ py_library(
         ":accumulation_check",
         ":adaptive_clipping",
         ":batch_norm",
+        ":chunked_loss",
         ":clipping",
         ":keras_api",
         ":loss_scale",
         ":loss_scale_optimizer",
         ":loss_scaling_gradient_tape",
         ":master_weights",
+        ":micro_batch_size",
         ":microbatch",
         ":mixed_precision",
         ":packing",
@@ -1140,6 +1231,19 @@ py_library(
 )
 
 py_library(
+    name = "logits",
+    srcs = ["_src/splitting/logits.py"],
+    deps = [
+        ":aliases",
+        ":barriers",
+        ":branching",
+        ":gradient_ops",
+        ":tf_compat",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
     name = "loop",
     srcs = ["_src/splitting/loop.py"],
     deps = [
@@ -1296,6 +1400,45 @@ py_library(
         ":totals",
         ":weighting",
         "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
+    name = "micro_batch_size",
+    srcs = ["micro_batch_size.py"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":aliases",
+        ":arguments",
+        ":gradient_ops",
+        ":probes",
+        ":purposes",
+        ":report",
+        ":samples",
+        ":search",
+        ":sessions",
+        ":size_plan",
+        ":tf_compat",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+cuda_py_test(
+    name = "micro_batch_size_test",
+    srcs = ["micro_batch_size_test.py"],
+    deps = [
+        ":accumulating_optimizer",
+        ":clipping",
+        ":micro_batch_size",
+        ":microbatch",
+        ":peak_memory",
+        ":recompute_testlib",
+        ":recomputing_optimizer",
+        ":traces",
+        ":training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
     ],
 )
 
@@ -1608,10 +1751,9 @@ py_library(
     visibility = ["//visibility:public"],
     deps = [
         ":aliases",
-        ":malloc",
         ":report",
+        ":sessions",
         ":traces",
-        "//tensorflow:tensorflow_py",
     ],
 )
 
@@ -1726,6 +1868,25 @@ py_library(
     name = "precision_testlib",
     srcs = ["_src/testing/precision_testlib.py"],
     deps = [
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
+    name = "probes",
+    srcs = ["_src/memory/probes.py"],
+    deps = [
+        ":aliases",
+        ":ancestry",
+        ":foresight",
+        ":gradient_ops",
+        ":residents",
+        ":samples",
+        ":sessions",
+        ":simulation",
+        ":traces",
+        ":usage",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
     ],
@@ -2046,6 +2207,7 @@ py_library(
     srcs = ["_src/recompute/rewire.py"],
     deps = [
         ":aliases",
+        ":ancestry",
         ":bypassed",
         ":passes",
         ":plan",
@@ -2064,6 +2226,15 @@ py_library(
         ":purposes",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
+    name = "samples",
+    srcs = ["_src/graph/samples.py"],
+    deps = [
+        ":aliases",
+        "//third_party/py/numpy",
     ],
 )
 
@@ -2120,6 +2291,27 @@ py_library(
 )
 
 py_library(
+    name = "search",
+    srcs = ["_src/memory/search.py"],
+    deps = [
+        ":aliases",
+        ":forecast",
+        ":probes",
+        ":traces",
+    ],
+)
+
+py_library(
+    name = "sessions",
+    srcs = ["_src/base/sessions.py"],
+    deps = [
+        ":aliases",
+        ":tf_compat",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
     name = "settings",
     srcs = ["_src/window/settings.py"],
     deps = [
@@ -2138,6 +2330,31 @@ py_library(
         ":aliases",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
+    name = "simulation",
+    srcs = ["_src/memory/simulation.py"],
+    deps = [
+        ":aliases",
+        ":ancestry",
+        ":residents",
+        ":tf_compat",
+        ":traces",
+        ":writes",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
+    name = "size_plan",
+    srcs = ["_src/memory/size_plan.py"],
+    deps = [
+        ":aliases",
+        ":purposes",
+        ":report",
+        ":traces",
     ],
 )
 
@@ -2391,9 +2608,9 @@ py_library(
         ":aliases",
         ":dependence",
         ":mixing",
+        ":samples",
         ":stillness",
         ":tf_compat",
-        ":trials",
         ":twin",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -2472,7 +2689,11 @@ py_library(
 py_library(
     name = "traces",
     srcs = ["_src/memory/traces.py"],
-    deps = ["//tensorflow:tensorflow_py"],
+    deps = [
+        ":aliases",
+        ":malloc",
+        "//tensorflow:tensorflow_py",
+    ],
 )
 
 cuda_py_test(
@@ -2515,6 +2736,7 @@ py_library(
     deps = [
         ":aliases",
         ":gradient_ops",
+        ":samples",
         ":twin",
         "//third_party/py/numpy",
     ],
@@ -2526,6 +2748,8 @@ py_library(
     deps = [
         ":aliases",
         ":ancestry",
+        ":samples",
+        ":sessions",
         ":stillness",
         ":tf_compat",
         ":usage",
@@ -2571,6 +2795,7 @@ py_library(
     srcs = ["_src/splitting/two_passes.py"],
     deps = [
         ":aliases",
+        ":barriers",
         ":batches",
         ":branching",
         ":calls",
@@ -2677,6 +2902,7 @@ py_library(
         ":causes",
         ":findings",
         ":gradient_ops",
+        ":samples",
         ":structure",
         ":trials",
         ":twin",

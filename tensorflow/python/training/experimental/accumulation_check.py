@@ -7,8 +7,9 @@ from tensorflow.python.eager import context
 
 from ._src.base import arguments, tf_compat
 from ._src.base.aliases import Feeds, MaybePair, Session, Tensor
-from ._src.checking import findings, trials, twin, verdict
+from ._src.checking import findings, twin, verdict
 from ._src.gradients import gradient_ops
+from ._src.graph import samples
 
 
 def check_accumulation(
@@ -71,7 +72,7 @@ def check_accumulation(
       f"least one gradient, got {scalars} and {len(pairs)}."
     )
   with context.graph_mode():
-    inputs = trials.checked(session.graph, sample, feed_dict)
+    inputs = samples.checked(session.graph, sample, feed_dict)
     copy = twin.Twin(
       session, scalars + fetched, [*inputs.arrays, *inputs.others]
     )

@@ -6,11 +6,13 @@ from .accumulating_optimizer import AccumulatingOptimizer
 from .accumulation_check import check_accumulation
 from .adaptive_clipping import adaptive_clip
 from .batch_norm import batch_normalization
+from .chunked_loss import chunked_softmax_cross_entropy
 from .clipping import clip_by_global_norm, clip_by_norm, clip_by_value
 from .loss_scale import DynamicLossScale, FixedLossScale, LossScale
 from .loss_scale_optimizer import MixedPrecisionLossScaleOptimizer
 from .loss_scaling_gradient_tape import LossScaleGradientTape
 from .master_weights import float32_master_getter
+from .micro_batch_size import find_micro_batch_size
 from .microbatch import microbatch_gradients, two_pass_gradients
 from .mixed_precision import (
   disable_mixed_precision_graph_rewrite,
@@ -37,11 +39,13 @@ __all__ = [
   "adaptive_clip",
   "batch_normalization",
   "check_accumulation",
+  "chunked_softmax_cross_entropy",
   "clip_by_global_norm",
   "clip_by_norm",
   "clip_by_value",
   "disable_mixed_precision_graph_rewrite",
   "enable_mixed_precision_graph_rewrite",
+  "find_micro_batch_size",
   "float32_master_getter",
   "measure_peak_memory",
   "microbatch_gradients",

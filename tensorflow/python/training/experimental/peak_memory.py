@@ -2,10 +2,9 @@
 
 from typing import Optional
 
-from tensorflow.core.protobuf import config_pb2
-
+from ._src.base import sessions
 from ._src.base.aliases import Feeds, Session
-from ._src.memory import malloc, report, traces
+from ._src.memory import report, traces
 
 PeakMemory = report.PeakMemory
 
@@ -44,16 +43,6 @@ def measure_peak_memory(
   Raises:
     TypeError: If `session` is not a session.
   """
-  if not callable(getattr(session, "run", None)):
-    raise TypeError(
-      f"`session` must be a Session or a MonitoredSession, got {session!r}."
-    )
-  trace = config_pb2.RunMetadata()
-  malloc.map_large_blocks()
-  try:
-    results = session.run(
-      fetches, feed_dict=feed_dict, options=traces.options(), run_metadata=trace
-    )
-  finally:
-    malloc.keep_large_blocks()
+  sessions.check(session)
+  results, trace = traces.run(session, fetches, feed_dict)
   return report.of(trace, getattr(session, "graph", None), results)

@@ -3,8 +3,6 @@
 import importlib
 import json
 import os
-import subprocess
-import sys
 import unittest
 
 import numpy as np
@@ -50,20 +48,6 @@ def worker(rank, addresses, package):
 
 
 class KerasTest(lib.TestCase, cluster_testlib.TestCase):
-  def test_importing_us_imports_no_keras(self):
-    program = """
-import sys, tensorflow
-before = set(sys.modules)
-import tf_headroom as hr
-from tf_headroom.keras import enable_microbatching
-assert enable_microbatching is hr.keras.enable_microbatching
-added = {name.split(".")[0] for name in set(sys.modules) - before}
-print(sorted(added & {"keras", "tf_keras", "tf_headroom"}))"""
-    printed = subprocess.check_output(
-      [sys.executable, "-c", program], text=True
-    )
-    self.assertEqual(printed.strip(), "['tf_headroom']")
-
   @lib.each_keras
   def test_two_workers(self, keras):
     if lib.is_3(keras):

@@ -65,7 +65,7 @@ class RefusalTest(lib.TestCase):
       accumulator(**{name: value})
 
   def test_keras_optimizer(self):
-    with self.refuses('"opt" must be .*Keras optimizers are not supported'):
+    with self.refuses('"opt" must be .*hr.keras.AccumulatingOptimizer'):
       AccumulatingOptimizer(tf.keras.optimizers.SGD(), 2)
 
   @parameterized.parameters(

@@ -272,6 +272,13 @@ def function_definition(graph: Graph, name: str) -> Any:
   return getattr(function, "cached_definition", None) or function.definition
 
 
+def branches(op: Operation) -> List[Graph]:
+  """The graphs of an `If` op's branches; for any other op, none."""
+  if op.type not in ("If", "StatelessIf"):
+    return []
+  return list(_find("ops.cond_v2:get_func_graphs")(op))
+
+
 def set_origin(op: Any, original: Operation) -> None:
   op._original_op = original
 

@@ -7,9 +7,10 @@ from tensorflow.python.framework import dtypes, tensor_util
 
 from ..base import tf_compat
 from ..base.aliases import DType, Operation, Tensor
+from ..graph import samples
 from ..splitting import mixing
 from ..splitting.dependence import Dependence, On
-from . import stillness, trials
+from . import stillness
 from . import twin as twin_lib
 
 _QUOTIENTS = ("Div", "DivNoNan", "RealDiv")
@@ -49,7 +50,7 @@ class Structure:
   """
 
   def __init__(
-    self, twin: twin_lib.Twin, loss: Tensor, sample: trials.Sample
+    self, twin: twin_lib.Twin, loss: Tensor, sample: samples.Sample
   ) -> None:
     size = sample.size if sample.is_fixed else None
     self._on = Dependence(loss.graph, sample.arrays, size)

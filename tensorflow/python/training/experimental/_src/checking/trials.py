@@ -4,8 +4,6 @@ from typing import (
   Any,
   Dict,
   List,
-  Mapping,
-  NamedTuple,
   Optional,
   Sequence,
   Tuple,
@@ -13,8 +11,9 @@ from typing import (
 
 import numpy as np
 
-from ..base.aliases import Feeds, Graph, Pair, Tensor
+from ..base.aliases import Pair, Tensor
 from ..gradients import gradient_ops
+from ..graph.samples import Sample
 from . import twin as twin_lib
 
 # A gradient is kept as a sketch of at most about this many numbers.
@@ -23,62 +22,6 @@ _SKETCH = 2**16
 _FLOOR = 1e-2
 
 Sketches = List[np.ndarray]
-
-
-class Sample(NamedTuple):
-  """The user's inputs, checked.
-
-  Attributes:
-    arrays: Those with a row for each example.
-    others: The rest.
-    size: The number of examples.
-    is_fixed: Whether the graph takes only batches of that size.
-  """
-
-  arrays: Dict[Tensor, np.ndarray]
-  others: Dict[Tensor, object]
-  size: int
-  is_fixed: bool
-
-
-def checked(graph: Graph, sample: Feeds, feed_dict: Optional[Feeds]) -> Sample:
-  if not isinstance(sample, Mapping) or not sample:
-    raise ValueError(
-      f"`sample` must map each per-example tensor to an array, got {sample!r}."
-    )
-  arrays = {k: np.asarray(v) for k, v in _by_tensor(graph, sample).items()}
-  sizes = {len(x) if x.ndim else 0 for x in arrays.values()}
-  static = {x.shape.as_list()[0] for x in arrays if x.shape.ndims} - {None}
-  if len(sizes | static) > 1 or 0 in sizes:
-    shapes = {k.name: (str(k.shape), v.shape) for k, v in arrays.items()}
-    raise ValueError(
-      "The arrays of `sample` must have one row for each example, as many as "
-      f"their tensors take, got {shapes}. Put other inputs in `feed_dict`."
-    )
-  size, others = sizes.pop(), _by_tensor(graph, feed_dict or {})
-  for tensor, value in others.items():
-    is_open = tensor.shape.ndims and tensor.shape.as_list()[0] is None
-    if tensor in arrays or (is_open and np.asarray(value).shape[:1] == (size,)):
-      raise ValueError(
-        f"{tensor.name} seems to have a row for each example, so it belongs in "
-        "`sample` alone. If it has not, use a sample of another size."
-      )
-  return Sample(arrays, others, size, bool(static))
-
-
-def _by_tensor(graph: Graph, feeds: Feeds) -> Dict[Tensor, object]:
-  found: Dict[Tensor, object] = {}
-  for key, value in feeds.items():
-    if isinstance(key, tuple):
-      found.update(_by_tensor(graph, dict(zip(key, value))))  # type: ignore[call-overload]
-    elif isinstance(key, (str, Tensor)):
-      found[graph.as_graph_element(key, allow_operation=False)] = value
-    else:
-      raise ValueError(
-        f"Only dense tensors can be fed to the check, got {key!r}. Feed what "
-        "it is made from, such as serialized examples or padded ids."
-      )
-  return found
 
 
 class Trials:

@@ -4,7 +4,6 @@ It has its own variables and no randomness, and it reads no input. So the user's
 session stays as it was, and its graph may be finalized.
 """
 
-import re
 from typing import Any, Dict, List, Mapping, Sequence, Set
 
 import numpy as np
@@ -20,13 +19,11 @@ from tensorflow.python.ops import (
   state_ops,
 )
 
-from ..base import tf_compat
+from ..base import sessions, tf_compat
 from ..base.aliases import Operation, Session, Tensor, Variable
-from ..graph import ancestry, usage
+from ..graph import ancestry, samples, usage
 from . import stillness
 
-_INPUTS = re.compile(r"Iterator|QueueDequeue|Unstage|ReaderRead")
-_EXCHANGES = re.compile(r"Collective|Horovod|Nccl")
 _BUCKETS = 251  # A prime, so that no axis of a tensor folds onto itself.
 
 
@@ -42,7 +39,7 @@ class Twin:
   def __init__(
     self, session: Session, fetched: Sequence[Tensor], fed: Sequence[Tensor]
   ) -> None:
-    self._source = session
+    self._source = sessions.without_hooks(session)
     graph = session.graph
     whole = graph.as_graph_def()
     stillness.hold_still(whole)
@@ -52,7 +49,7 @@ class Twin:
     needed = _behind(nodes, [self._name(x) for x in fetched])
     listed = graph.get_operations()
     self.ops = [op for op in listed if op.name in needed]
-    _check_self_contained(self.ops, [nodes[op.name] for op in self.ops])
+    samples.check_self_contained(self.ops, fed)
     self.restless = stillness.restless(
       (nodes[op.name] for op in self.ops), self.functions
     )
@@ -99,7 +96,7 @@ class Twin:
       writers = list(map(self._writer, holders))
     random = np.random.RandomState(0)
     for holder, writer in zip(holders, writers):
-      value = np.asarray(self._read(holder))
+      value = np.asarray(self._source.run(sessions.value_of(holder)))
       if holder in noisy:
         wide = value.astype(np.float64)
         noise = random.standard_normal(value.shape) * 0.05 * (wide.std() or 1)
@@ -164,16 +161,6 @@ class Twin:
       return state_ops.assign(target, value, validate_shape=False).op
     return gen_resource_variable_ops.assign_variable_op(target, value)
 
-  def _read(self, holder: Operation) -> np.ndarray:
-    value = holder.outputs[0]
-    if holder.type == "VarHandleOp":  # Each variable is made with a read.
-      reads = (op for op in value.consumers() if op.type == "ReadVariableOp")
-      value = min(reads, key=tf_compat.op_id).outputs[0]
-    past_hooks = getattr(self._source, "run_step_fn", None)
-    if past_hooks is None:
-      return self._source.run(value)
-    return past_hooks(lambda step_context: step_context.session.run(value))
-
 
 def _behind(nodes: Mapping[str, NodeDef], roots: Sequence[str]) -> Set[str]:
   """The names of the nodes that tensors or ops of these names need."""
@@ -185,20 +172,3 @@ def _behind(nodes: Mapping[str, NodeDef], roots: Sequence[str]) -> Set[str]:
       found.add(name)
       pending += nodes[name].input
   return found
-
-
-def _check_self_contained(
-  needed: Sequence[Operation], nodes: Sequence[NodeDef]
-) -> None:
-  read = {name.partition(":")[0]: name for node in nodes for name in node.input}
-  for op in reversed(needed):
-    if op.type == "Placeholder" or _INPUTS.search(op.type):
-      raise ValueError(
-        f"The gradients need the input {read.get(op.name, op.name)}. Put it in "
-        "`sample` if it has a row for each example, and else in `feed_dict`."
-      )
-    if _EXCHANGES.search(op.type):
-      raise ValueError(
-        f"The gradients need {op.name}, which waits for other replicas. Check "
-        "the model as it is built for one device, with `tf.gradients`."
-      )

@@ -13,7 +13,7 @@ from tensorflow.python.framework import errors as errors_lib
 
 from ..base.aliases import Operation, Pair, Tensor
 from ..gradients import gradient_ops
-from ..graph import usage
+from ..graph import samples, usage
 from . import causes as causes_lib
 from . import structure as structure_lib
 from . import trials as trials_lib
@@ -37,7 +37,7 @@ class Check:
     twin: twin_lib.Twin,
     loss: Tensor,
     pairs: Sequence[Pair],
-    sample: trials_lib.Sample,
+    sample: samples.Sample,
     weight: Optional[Tensor],
     reduction: str,
   ) -> None:

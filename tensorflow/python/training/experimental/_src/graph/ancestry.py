@@ -1,20 +1,36 @@
 """Finds the ops that a run has to execute."""
 
-from typing import Iterable, Optional, Sequence, Set
+from typing import Iterable, List, Optional, Sequence, Set
 
 from ..base import tf_compat
 from ..base.aliases import Operation, Variable
 
+SHAPE_READERS = ("Rank", "Shape", "ShapeN", "Size")
 # These read only the shape of their input.
-OF_SHAPE = (
-  "OnesLike",
-  "Rank",
-  "Shape",
-  "ShapeN",
-  "Size",
-  "VariableShape",
-  "ZerosLike",
-)
+OF_SHAPE = (*SHAPE_READERS, "OnesLike", "VariableShape", "ZerosLike")
+BACK_EDGES = ("NextIteration", "RefNextIteration")
+
+
+def parents(op: Operation) -> List[Operation]:
+  return [tensor.op for tensor in op.inputs] + list(op.control_inputs)
+
+
+def in_order(unordered: Set[Operation]) -> List[Operation]:
+  """The order of creation, mended where an op was given a younger input."""
+  order: List[Operation] = []
+  seen = set()
+  newest_first = sorted(unordered, key=tf_compat.op_id, reverse=True)
+  stack = [(op, False) for op in newest_first]
+  while stack:
+    op, parents_done = stack.pop()
+    if parents_done:
+      order.append(op)
+    elif op not in seen:
+      seen.add(op)
+      stack.append((op, True))
+      above = (p for p in parents(op) if p in unordered)
+      stack += [(p, False) for p in above if p.type not in BACK_EDGES]
+  return order
 
 
 def ancestors(roots: Iterable[Operation]) -> Set[Operation]:
@@ -23,7 +39,7 @@ def ancestors(roots: Iterable[Operation]) -> Set[Operation]:
   pending = list(found)
   while pending:
     op = pending.pop()
-    for source in [*(tensor.op for tensor in op.inputs), *op.control_inputs]:
+    for source in parents(op):
       if source not in found:
         found.add(source)
         pending.append(source)

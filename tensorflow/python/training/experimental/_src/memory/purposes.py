@@ -24,10 +24,13 @@ OTHER = "other temporaries"
 # The name scope of the sums that a loop carries.
 RUNNING_SUM = "running_sum"
 
-_BACKWARD = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/|_grad/")
-_RECOMPUTED = re.compile(r"(^|/)recompute(_\d+)?/")
+# The type of a step of the update that was foreseen, and not run.
+FORESEEN = "foreseen"
+
+BACKWARD = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/|_grad/")
+RECOMPUTED = re.compile(r"(^|/)recompute(_\d+)?/")
 # The ends of a window's names; see docs/checkpoints.md.
-_SUM = re.compile(r"/(sum|rows|ids)(_\d+)?(/replica_\d+)?$")
+SUM = re.compile(r"/(sum|rows|ids)(_\d+)?(/replica_\d+)?$")
 _CARRIERS = ("Identity", "IdentityN", "If", "StatelessIf", "While", "_Retval")
 
 
@@ -57,7 +60,7 @@ class Purposes:
       return SUMS
     if origin != OTHER:
       return origin
-    if any(_BACKWARD.search(step.name) for step in buffer.readers):
+    if any(BACKWARD.search(step.name) for step in buffer.readers):
       return SAVED
     is_stored = buffer.adopted < float("inf")
     updates = is_stored or any(map(self._updates, buffer.readers))
@@ -70,13 +73,15 @@ class Purposes:
     if not buffer.is_new:
       is_variable = maker.type in traces.VARIABLE_OPS
       return self._of_variable(maker.name) if is_variable else CONSTANTS
-    if _BACKWARD.search(maker.name):
+    if BACKWARD.search(maker.name):
       return GRADIENTS
-    if _RECOMPUTED.search(maker.name):
+    if RECOMPUTED.search(maker.name):
       return SAVED
     return UPDATE if self._updates(maker) else OTHER
 
   def _updates(self, step: traces.Step) -> bool:
+    if step.type == FORESEEN:
+      return True
     later = (SLOTS, SUMS, GRADIENTS, UPDATE)
     return step.type not in _CARRIERS and any(
       self._origins.get(buffer) in later for buffer in step.inputs
@@ -90,4 +95,4 @@ class Purposes:
     }
     if name in self._trained or within.isdisjoint(self._trained):
       return VARIABLES
-    return SUMS if _SUM.search(name) else SLOTS
+    return SUMS if SUM.search(name) else SLOTS

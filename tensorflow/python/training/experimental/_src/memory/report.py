@@ -51,6 +51,43 @@ class PeakMemory(_Fields):
     )
 
 
+class Peak:
+  """One device's buffers, at the moment when it holds most.
+
+  Attributes:
+    held: Those that exist then.
+    total: Their bytes.
+    by_purpose: The bytes for each purpose, largest first.
+  """
+
+  def __init__(
+    self, each: Iterable[traces.Buffer], purpose: purposes.Purposes
+  ) -> None:
+    moment, self.held = traces.held_at_peak(each, until_adopted=True)
+    self.total = sum(buffer.size for buffer in self.held)
+    self.by_purpose = _ranked(
+      (purpose.of(b, moment), b.size) for b in self.held
+    )
+
+  def table(self) -> str:
+    def lines(rows: _Rows) -> List[str]:
+      return [
+        f"{readable(n)}  {n / self.total:4.0%}  {name}" for name, n in rows
+      ]
+
+    text = [f"{readable(self.total)}  at the peak on {self.held[0].device}"]
+    text += lines(self.by_purpose)
+    new = [(b.maker.name, b.size) for b in self.held if b.is_new]
+    made, by_scope = sum(size for _, size in new), name_tree.rows(new)
+    rest = made - sum(size for _, size in by_scope)
+    if made:
+      text.append(
+        f"{readable(made)}  of that was made in the run, by name scope"
+      )
+      text += lines(by_scope + [("(other scopes)", rest)] * bool(rest))
+    return "\n".join(text)
+
+
 def of(
   trace: config_pb2.RunMetadata, graph: Optional[Graph], results: object = None
 ) -> PeakMemory:
@@ -75,17 +112,10 @@ def of(
       report.peak_bytes[device] = sum(buffer.size for buffer in new)
       by_op = _ranked((buffer.maker.name, buffer.size) for buffer in new)
       report.largest[device] = by_op[:_HOLDERS]
-    moment, held = traces.held_at_peak(held, until_adopted=True)
-    if held:
-      totals[device] = sum(buffer.size for buffer in held)
-      tables.append(
-        _table(
-          device,
-          _ranked((purpose.of(b, moment), b.size) for b in held),
-          name_tree.rows((b.maker.name, b.size) for b in held if b.is_new),
-          sum(buffer.size for buffer in held if buffer.is_new),
-        )
-      )
+    peak = Peak(held, purpose)
+    if peak.held:
+      totals[device] = peak.total
+      tables.append(peak.table())
   vars(report).update(total_bytes=totals, tables=tuple(tables))
   return report
 
@@ -98,21 +128,7 @@ def _ranked(sizes: Iterable[Tuple[str, int]]) -> _Rows:
   return sorted(rows, key=lambda row: (-row[1], row[0]))
 
 
-def _table(device: str, by_purpose: _Rows, by_scope: _Rows, new: int) -> str:
-  total = sum(size for _, size in by_purpose)
-
-  def lines(rows: _Rows) -> List[str]:
-    return [f"{_readable(n)}  {n / total:4.0%}  {name}" for name, n in rows]
-
-  text = [f"{_readable(total)}  at the peak on {device}", *lines(by_purpose)]
-  rest = new - sum(size for _, size in by_scope)
-  if new:
-    text.append(f"{_readable(new)}  of that was made in the run, by name scope")
-    text += lines(by_scope + [("(other scopes)", rest)] * bool(rest))
-  return "\n".join(text)
-
-
-def _readable(size: float) -> str:
+def readable(size: float) -> str:
   for unit in ("B  ", "KiB", "MiB", "GiB"):
     if size < 1024 or unit == "GiB":
       break

@@ -43,9 +43,9 @@ def with_variables(
     buffer = seen.get(op.name)
     if buffer is None:
       step = traces.Step(op.name, op.type, -math.inf, [])
-      buffer = traces.Buffer(step, _placed(op.device, devices), 0)
+      buffer = traces.Buffer(step, placed(op.device, devices), 0)
       untouched.append(buffer)
-    buffer.size = max(buffer.size, _size(op))
+    buffer.size = max(buffer.size, size_of(op))
     key = _constant_start(op)
     if key is not None:
       step = traces.Step(op.name, INITIAL_VALUE, -math.inf, [])
@@ -69,15 +69,16 @@ def _constant_start(variable: Operation) -> Hashable:
   return None
 
 
-def _size(op: Operation) -> int:
+def size_of(op: Operation) -> int:
+  """The bytes of a variable, or 0 if it has no static size."""
   count = tensor_shape.TensorShape(op.get_attr("shape")).num_elements() or 0
   dtype = dtypes.as_dtype(op.get_attr("dtype"))
   is_number = dtype not in (dtypes.string, dtypes.variant, dtypes.resource)
   return count * dtype.size if is_number else 0
 
 
-def _placed(requested: str, devices: List[str]) -> str:
-  """Where a variable is likely to be: the placer prefers an accelerator."""
+def placed(requested: str, devices: List[str]) -> str:
+  """Where an op is likely to be: the placer prefers an accelerator."""
   parse = device_lib.DeviceSpec.from_string
   ranked = sorted(devices, key=lambda name: ("CPU:" in name, name)) or [_HOST]
   merged = [

@@ -8,6 +8,9 @@ from typing import Dict, Iterable, List, NamedTuple, Optional, Tuple
 from tensorflow.core.framework import step_stats_pb2
 from tensorflow.core.protobuf import config_pb2
 
+from ..base.aliases import Feeds, Session
+from . import malloc
+
 VARIABLE_OPS = ("VarHandleOp", "VariableV2", "Variable")
 # Ops that run compiled code, whose buffers bypass the trace.
 _XLA_OPS = ("_XlaRun", "XlaLaunch", "XlaLaunchV2")
@@ -34,6 +37,7 @@ class Buffer:
     end: When it was freed; infinity if it outlived the run.
     adopted: When it took the place of a variable's buffer, if it did.
     readers: The steps that took it as an input.
+    is_scratch: Whether its maker had it only for its own use.
   """
 
   def __init__(
@@ -46,16 +50,52 @@ class Buffer:
     self.end = math.inf
     self.adopted = math.inf
     self.readers: List[Step] = []
+    self.is_scratch = False
 
   @property
   def is_new(self) -> bool:
     """Whether the run allocated it."""
     return self.start > -math.inf
 
+  def shift(self, time: float) -> None:
+    """Moves its own times, and those of its readers."""
+    self.start += time
+    self.end += time
+    self.adopted += time
+    self.readers = [step._replace(end=step.end + time) for step in self.readers]
+
 
 def options() -> config_pb2.RunOptions:
   """Has a run traced. A full trace would start NVIDIA's profiler too."""
   return config_pb2.RunOptions(trace_level=config_pb2.RunOptions.SOFTWARE_TRACE)
+
+
+def run(
+  session: Session, fetches: object, feed_dict: Optional[Feeds]
+) -> Tuple[object, config_pb2.RunMetadata]:
+  """The results of one run, and its trace."""
+  trace = config_pb2.RunMetadata()
+  malloc.map_large_blocks()
+  try:
+    results = session.run(
+      fetches, feed_dict=feed_dict, options=options(), run_metadata=trace
+    )
+  finally:
+    malloc.keep_large_blocks()
+  return results, trace
+
+
+def outputs(trace: config_pb2.RunMetadata) -> Dict[str, Tuple[float, int]]:
+  """By its name, when each tensor was last made, and its bytes."""
+  return {
+    f"{node.node_name}:{output.slot}": (
+      _end(node),
+      output.tensor_description.allocation_description.requested_bytes,
+    )
+    for device in trace.step_stats.dev_stats
+    for node in sorted(device.node_stats, key=_end)
+    for output in node.output
+  }
 
 
 def ran_xla(trace: config_pb2.RunMetadata) -> bool:
@@ -139,6 +179,9 @@ class _Reader:
         self._by_address[address] = known
       self._by_name[f"{node.node_name}:{output.slot}"] = known
 
+    for buffer in unclaimed:
+      buffer.is_scratch = buffer.end <= step.end
+
     if kind == "AssignVariableOp":
       adopted = [*inputs[1:2], *new]
     elif kind.startswith(("Assign", "Resource")):  # They copy on write.
@@ -159,9 +202,12 @@ class _Reader:
     return self.found[-1]
 
 
+def is_feed(step: Step) -> bool:
+  return step.name.startswith(("_arg_", "_recv_"))
+
+
 def _holds_its_own(step: Step) -> bool:
-  is_feed = step.name.startswith(("_arg_", "_recv_"))
-  return is_feed or step.type in ("Const", "HostConst", *VARIABLE_OPS)
+  return is_feed(step) or step.type in ("Const", "HostConst", *VARIABLE_OPS)
 
 
 def _parse(node: step_stats_pb2.NodeExecStats) -> Tuple[str, List[str]]:

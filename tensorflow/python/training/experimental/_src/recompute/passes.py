@@ -1,6 +1,6 @@
 """Reads a differentiated graph: its two passes, and what may run twice."""
 
-from typing import Any, Dict, List, Sequence, Set
+from typing import Any, Dict, Sequence, Set
 
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import (
@@ -42,7 +42,6 @@ _IMPURE = (
   "Debug",
   "CheckNumerics",
 )
-SHAPE_READERS = ("Shape", "ShapeN", "Size", "Rank")
 # Ops whose output is the buffer of their first input.
 VIEWS = (
   "EnsureShape",
@@ -55,28 +54,6 @@ VIEWS = (
 )
 ENTRANCES = ("Enter", "RefEnter", "Switch", "RefSwitch")
 _MERGES = ("Merge", "RefMerge")
-_BACK_EDGES = ("NextIteration", "RefNextIteration")
-
-
-def parents(op: Operation) -> List[Operation]:
-  return [tensor.op for tensor in op.inputs] + list(op.control_inputs)
-
-
-def _in_order(unordered: Set[Operation]) -> List[Operation]:
-  """The order of creation, mended where an op was given a younger input."""
-  order: List[Operation] = []
-  seen = set()
-  newest_first = sorted(unordered, key=tf_compat.op_id, reverse=True)
-  stack = [(op, False) for op in newest_first]
-  while stack:
-    op, parents_done = stack.pop()
-    if parents_done:
-      order.append(op)
-    elif op not in seen:
-      seen.add(op)
-      stack.append((op, True))
-      stack += [(p, False) for p in parents(op) if p.type not in _BACK_EDGES]
-  return order
 
 
 def is_pure(op: Operation) -> bool:
@@ -123,7 +100,7 @@ class Passes:
     """`updated` lists the variables whose update can be made to wait."""
     self.start = start
     forward = ancestry.ancestors(ys)
-    order = _in_order(forward | ancestry.ancestors([start, *gradients]))
+    order = ancestry.in_order(forward | ancestry.ancestors([start, *gradients]))
     first = tf_compat.op_id(start)
     self.forward = [op for op in order if op in forward]
     self.backward = [
@@ -140,7 +117,7 @@ class Passes:
     }
     self.constant: Set[Operation] = set()
     for op in self.forward:
-      if op.type in SHAPE_READERS or (
+      if op.type in ancestry.SHAPE_READERS or (
         (is_pure(op) or op.type in ENTRANCES)
         and all(t.op in self.constant for t in op.inputs)
       ):
@@ -161,7 +138,8 @@ class Passes:
       (op, index)
       for op in self.backward
       # A shape is read during the forward pass, unless something delays it.
-      if op.type not in SHAPE_READERS or backward & set(op.control_inputs)
+      if op.type not in ancestry.SHAPE_READERS
+      or backward & set(op.control_inputs)
       for index, tensor in enumerate(op.inputs)
       if tensor.op in forward
     ]
@@ -228,11 +206,15 @@ def _cond_depths(order: Sequence[Operation]) -> Dict[Operation, int]:
   """
   depth: Dict[Operation, int] = {}
   for op in order:
-    above = [depth[p] for p in parents(op) if p.type not in _BACK_EDGES]
+    above = [
+      depth[p]
+      for p in ancestry.parents(op)
+      if p.type not in ancestry.BACK_EDGES
+    ]
     depth[op] = max(above, default=0)
     if control_flow_util.IsSwitch(op):
       depth[op] += op.inputs[1].op.type != "LoopCond"
     elif op.type in _MERGES:
-      if not any(t.op.type in _BACK_EDGES for t in op.inputs):
+      if not any(t.op.type in ancestry.BACK_EDGES for t in op.inputs):
         depth[op] = max(min(depth[t.op] for t in op.inputs) - 1, 0)
   return depth

@@ -9,6 +9,7 @@ from tensorflow.python.ops import array_ops, control_flow_ops, math_ops
 
 from ..base import tf_compat
 from ..base.aliases import Operation, Tensor
+from ..graph import ancestry
 from . import bypassed
 from . import passes as passes_lib
 from . import plan as plan_lib
@@ -81,7 +82,7 @@ class _Stages:
     self._depth: Dict[Operation, int] = {}
     loops = collections.defaultdict(list)
     for op in passes.backward:
-      above = passes_lib.parents(op)
+      above = ancestry.parents(op)
       self._depth[op] = 1 + max(
         (self._depth.get(p, 0) for p in above), default=0
       )

@@ -28,7 +28,7 @@ from ..base.aliases import (
   Variable,
   VarList,
 )
-from ..gradients import gradient_ops, untaken
+from ..gradients import barriers, gradient_ops, untaken
 from ..gradients import pairs as pairs_lib
 from ..graph import branching, usage
 from ..optimizers import nesting, scaling
@@ -261,12 +261,8 @@ def _checked(loss: object) -> Tensor:
 def _detached(x: Tensor) -> Tensor:
   """`x`, cut off from its makers, and in float32 or wider if it is floating.
 
-  `tf.gradients` would walk on through `stop_gradient`, and fail in the first
-  pass's loop. And a gradient by a float16 output would underflow.
+  A gradient by a float16 output would underflow.
   """
   if not (x.dtype.is_floating or x.dtype.is_complex):
     return array_ops.identity(x)
-  x = gradient_ops.widen(x)
-  bits = dtypes.int64 if x.dtype == dtypes.float64 else dtypes.int32
-  x = array_ops.bitcast(array_ops.bitcast(x, bits), x.dtype)
-  return array_ops.stop_gradient(x)
+  return barriers.cut_off(gradient_ops.widen(x))

@@ -1,0 +1,125 @@
+"""The memory of the update, which a probe must not run.
+
+The ops between the gradients and the variables have static shapes. So their
+buffers are simulated, and laid into the timeline of the probe.
+"""
+
+from typing import Dict, List, Mapping, Sequence, Set, Tuple
+
+from ..base import tf_compat
+from ..base.aliases import Operation, Pair, Tensor
+from ..gradients import gradient_ops
+from ..graph import ancestry, usage
+from . import purposes, residents, simulation, traces
+
+# If this share of a train op's gradients exists at once, they all wait.
+_NEARLY_ALL = 0.9
+
+
+class Update:
+  """The ops of the train op that the gradients do not need.
+
+  Attributes:
+    gradients: The tensors that a probe computes.
+  """
+
+  def __init__(self, pairs: Sequence[Pair], probed: Set[Operation]) -> None:
+    self.gradients = list(
+      {x.name: x for g, _ in pairs for x in gradient_ops.tensors(g)}.values()
+    )
+    every = self.gradients[0].graph.get_operations()
+    later = _descendants(ancestry.in_order(set(every)), self.gradients)
+    writers = _writers([op for op in every if op not in probed])
+    roots = later & set().union(*writers.values())
+    # Else they are a second set, beside those that `minimize` made.
+    self._are_applied = bool(roots)
+    for _, variable in pairs:
+      for part in tf_compat.components(variable):
+        own = set(writers.get(part.op, ())) - {part.initializer}
+        own = {op for op in own if not _is_restore(op)}
+        if own and not own & later:
+          roots.add(min(own, key=tf_compat.op_id))
+    if not roots:
+      raise ValueError(
+        "No op of the graph trains the variables of `grads_and_vars`. Build the "
+        "train op first, so that its slots, sums and update can be counted."
+      )
+    needed = ancestry.ancestors(roots) - probed
+    for op in set().union(*writers.values()):  # As those of the slots.
+      if any(x.op in needed and x.op.inputs for x in op.inputs[1:]):
+        needed.add(op)
+    self._order = ancestry.in_order(needed)
+
+  def buffers(
+    self, made: Mapping[str, Tuple[float, int]], devices: List[str]
+  ) -> List[traces.Buffer]:
+    """The gradients and the update's temporaries.
+
+    Args:
+      made: By name, each tensor's time, counted from the start, and its bytes.
+      devices: Those of the session.
+    """
+    end = max(time for time, _ in made.values())
+    gradients: Dict[str, traces.Buffer] = {}
+    ready: Dict[Operation, float] = {}
+    for x in self.gradients:
+      time, size = made.get(x.name, (end, 0))
+      ready[x.op] = time = time + 1  # The probe has freed it by then.
+      step = traces.Step("gradients/" + x.op.name, x.op.type, time, [])
+      device = residents.placed(x.device, devices)
+      size = size or simulation.static_size(x)
+      gradients[x.name] = traces.Buffer(step, device, size, time)
+      gradients[x.name].end = time
+    own = set(self._order)
+
+    def earliest(op: Operation) -> float:
+      is_backward = op in own and purposes.BACKWARD.search(op.name)
+      return end + 2 if is_backward else ready.get(op, -1.0)
+
+    found = simulation.buffers(
+      simulation.at_once(self._order, earliest),
+      simulation.static_size,
+      devices,
+      gradients,
+      purposes.FORESEEN,
+    )
+    if not self._are_applied and self._all_wait(found):
+      for buffer in gradients.values():
+        buffer.end = end + 2
+    return [*gradients.values(), *found]
+
+  def _all_wait(self, found: Sequence[traces.Buffer]) -> bool:
+    """Whether the train op's own gradients are held until the last is made."""
+    _, held = traces.held_at_peak(
+      (b for b in found if purposes.BACKWARD.search(b.maker.name)),
+      until_adopted=True,
+    )
+    whole = sum(map(simulation.static_size, self.gradients))
+    return sum(buffer.size for buffer in held) >= _NEARLY_ALL * whole
+
+
+def _descendants(
+  order: Sequence[Operation], tensors: Sequence[Tensor]
+) -> Set[Operation]:
+  found = {x.op for x in tensors}
+  for op in order:
+    if not found.isdisjoint(ancestry.parents(op)):
+      found.add(op)
+  return found
+
+
+def _writers(each: Sequence[Operation]) -> Dict[Operation, List[Operation]]:
+  """For the op of each variable, those of `each` that may write it."""
+  found: Dict[Operation, List[Operation]] = {}
+  for op in each:
+    for source in usage.written_by([op]):
+      found.setdefault(source.op, []).append(op)
+  return found
+
+
+def _is_restore(writer: Operation) -> bool:
+  """Whether it writes what a checkpoint holds, or what is fed."""
+  op = writer.inputs[-1].op
+  while op.type == "Identity":
+    op = op.inputs[0].op
+  return op.type in ("RestoreV2", "Placeholder")

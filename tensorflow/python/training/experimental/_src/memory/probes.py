@@ -1,0 +1,138 @@
+"""Runs the gradients at one micro-batch size, and tells a whole step's buffers."""
+
+import math
+from typing import Callable, List, Mapping, Optional, Sequence, Tuple
+
+import numpy as np
+from tensorflow.core.protobuf import meta_graph_pb2
+from tensorflow.python.framework import dtypes, ops
+from tensorflow.python.grappler import item
+from tensorflow.python.ops import gen_array_ops
+
+from ..base import sessions
+from ..base.aliases import Operation, Pair, Session, Tensor
+from ..gradients import gradient_ops
+from ..graph import ancestry, samples, usage
+from . import foresight, residents, simulation, traces
+
+_XLA = (
+  "The gradients are compiled with XLA, whose buffers no trace shows. Find the "
+  "size without XLA."
+)
+
+
+class Prober:
+  """One model in one session.
+
+  Attributes:
+    most: The largest size that means anything, if there is one.
+    ops: Those that a probe runs, parents first.
+  """
+
+  def __init__(
+    self,
+    session: Session,
+    pairs: Sequence[Pair],
+    sample: samples.Sample,
+    size: Optional[Tensor],
+  ) -> None:
+    self._graph = session.graph
+    self._session = sessions.without_hooks(session)
+    self._sample, self._size = sample, size
+    self.most = None if size is None else sample.size
+    fed = [*sample.arrays, *sample.others, *([] if size is None else [size])]
+    roots = [x.op for g, _ in pairs for x in gradient_ops.tensors(g)]
+    needed = samples.ops_run(roots, fed)
+    self.ops = ancestry.in_order(needed)
+    samples.check_self_contained(self.ops, fed)
+    varied = list(sample.arrays) if size is None else [size]
+    if not any(op in needed for x in varied for op in x.consumers()):
+      raise ValueError(
+        f"The gradients do not depend on {varied[0].name}, so its size changes "
+        "nothing. Pass the tensors that they were built from."
+      )
+    if any(_is_compiled(op) for op in self.ops):
+      raise ValueError(_XLA)
+    self._update = foresight.Update(pairs, needed)
+    self._written = [x.op for x in usage.written_by(self.ops)]
+    listed = [device.name for device in self._session.list_devices()]
+    self._devices = [name for name in listed if "XLA_" not in name]
+
+  def rows(self, size: int) -> int:
+    """How many examples a probe is fed. Of a loop, it runs two turns."""
+    if self._size is None:
+      return size
+    whole = self._sample.size
+    return whole if self._sample.is_fixed else min(2 * size, whole)
+
+  def run(self, size: int) -> List[traces.Buffer]:
+    """The buffers of a step, with the gradients' own from a traced run."""
+    rows = np.arange(self.rows(size)) % self._sample.size
+    feeds = {x: array[rows] for x, array in self._sample.arrays.items()}
+    feeds.update(self._sample.others)
+    if self._size is not None:
+      feeds[self._size] = size
+    # As ops, so that each gradient is freed once it is made.
+    targets = [x.op for x in self._update.gradients]
+    with sessions.putting_back(self._session, self._written):
+      _, trace = traces.run(self._session, targets, feeds)
+    if traces.ran_xla(trace):
+      raise ValueError(_XLA)
+    traced = traces.buffers(trace)
+    origin = math.floor(min(b.start for b in traced if b.is_new))
+    for buffer in traced:
+      buffer.shift(-origin)
+    made = {k: (t - origin, n) for k, (t, n) in traces.outputs(trace).items()}
+    return self._whole_step(traced, made)
+
+  def estimate_one(self) -> List[traces.Buffer]:
+    """Those of a step on one example, with no run, in the leanest schedule."""
+    size_of = self._sizes_for_one()
+    times = {op: float(i) for i, op in enumerate(self.ops)}
+    found = simulation.buffers(times, size_of, self._devices, {})
+    made = {x.name: (times[x.op], size_of(x)) for x in self._update.gradients}
+    return self._whole_step(found, made)
+
+  def _whole_step(
+    self, found: List[traces.Buffer], made: Mapping[str, Tuple[float, int]]
+  ) -> List[traces.Buffer]:
+    every = residents.with_variables(found, self._graph, self._devices)
+    return every + self._update.buffers(made, self._devices)
+
+  def _sizes_for_one(self) -> Callable[[Tensor], int]:
+    """By Grappler's inference of shapes. A length that it misses counts as 1."""
+    meta = meta_graph_pb2.MetaGraphDef(graph_def=self._graph.as_graph_def())
+    shapes = {x: np.shape(v) for x, v in self._sample.others.items()}
+    for x, array in self._sample.arrays.items():
+      shapes[x] = (self.rows(1), *array.shape[1:])
+    # Not placeholders, whose shapes Grappler does not trust.
+    with ops.Graph().as_default() as made, ops.name_scope("stand_in_for_size"):
+      stand_ins = {
+        x.name: gen_array_ops.empty(np.int32(shape), x.dtype.base_dtype).name
+        for x, shape in shapes.items()
+      }
+    meta.graph_def.node.extend(made.as_graph_def().node)
+    for node in meta.graph_def.node:
+      node.input[:] = [
+        stand_ins.get(x if ":" in x else x + ":0", x) for x in node.input
+      ]
+    fetched = meta.collection_def[ops.GraphKeys.TRAIN_OP].node_list.value
+    fetched.extend(x.op.name for x in self._update.gradients)
+    inferred = item.Item(meta).GetOpProperties()
+
+    def size_of(x: Tensor) -> int:
+      if x.dtype in (dtypes.variant, dtypes.resource):
+        return 0
+      lengths = [[n or 1 for n in x.shape.as_list()] if x.shape else []]
+      for each in inferred.get(x.op.name, [])[x.value_index :][:1]:
+        lengths.append([max(dim.size, 1) for dim in each.shape.dim])
+      return x.dtype.size * int(max(map(np.prod, lengths)))
+
+    return size_of
+
+
+def _is_compiled(op: Operation) -> bool:
+  attrs = op.node_def.attr
+  return any(
+    k in attrs and attrs[k].b for k in ("_XlaCompile", "_XlaMustCompile")
+  )

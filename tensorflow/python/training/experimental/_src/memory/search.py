@@ -1,0 +1,66 @@
+"""Climbs to the largest micro-batch that fits: probe, predict, probe again."""
+
+import collections
+from typing import Dict, List, Tuple
+
+from ..base.aliases import Graph
+from . import forecast, probes, traces
+
+# What a run allocates varies with the order of its ops, so it counts for more.
+_MARGIN = 1.06
+# Kernels change their scratch space with the size. So a probe is at most so many
+# times the last, and the limit itself is approached only from near it.
+_LONGEST_STEP, _LAST_STEP = 8, 3
+_WORTH_A_PROBE = 1.02
+_MOST = 2**31 - 1
+
+
+def largest_size(
+  prober: probes.Prober, graph: Graph, budget: int
+) -> Tuple[int, List[traces.Buffer]]:
+  """The size, or 0; and a step's buffers at that size, or at 1."""
+  estimated = prober.estimate_one()
+  if _peak(fullest(estimated)) > budget:
+    return 0, estimated
+
+  def in_training(size: int) -> List[traces.Buffer]:
+    assert known is not None
+    return known.at(forecast.Sizes(size, prober.most or size))
+
+  known, size = None, 1
+  while True:
+    probed = forecast.Sizes(size, prober.rows(size))
+    known = forecast.Forecast(prober.run(size), probed, graph, known)
+    best, too_many = 0, min(prober.most or _MOST, 32 * size) + 1
+    while best + 1 < too_many:
+      middle = (best + too_many) // 2
+      if _peak(fullest(in_training(middle)), _MARGIN) <= budget:
+        best = middle
+      else:
+        too_many = middle
+    if best <= size * _WORTH_A_PROBE:
+      break
+    near = -(-best // _LAST_STEP)
+    step = best if near <= size else min(near, size * _LONGEST_STEP)
+    size = 2 if size == 1 else step
+  if not best and _peak(fullest(in_training(1))) <= budget:
+    best = 1  # There is nothing smaller to be safe with.
+  size = min(size, best)
+  return size, in_training(size or 1)
+
+
+def fullest(buffers: List[traces.Buffer]) -> List[traces.Buffer]:
+  """Those of the device that holds most. Accelerators go before the host."""
+  by_device: Dict[str, List[traces.Buffer]] = collections.defaultdict(list)
+  for buffer in buffers:
+    by_device[buffer.device].append(buffer)
+  accelerators = [
+    each for name, each in by_device.items() if "CPU:" not in name
+  ]
+  candidates = accelerators or list(by_device.values())
+  return max(candidates, key=_peak) if candidates[1:] else candidates[0]
+
+
+def _peak(buffers: List[traces.Buffer], margin: float = 1) -> float:
+  _, held = traces.held_at_peak(buffers, until_adopted=True)
+  return sum(b.size * (margin if b.is_new else 1) for b in held)

@@ -1,0 +1,217 @@
+"""A softmax cross-entropy and its gradients, from a few tokens at a time.
+
+A chunk's gradients are made while its logits exist, and kept in float32. They
+are multiplied by the incoming gradient last, so each logit is computed once.
+"""
+
+from typing import Callable, List, NamedTuple, Optional, Tuple
+
+from tensorflow.python.ops import (
+  array_ops,
+  custom_gradient,
+  gen_array_ops,
+  gen_nn_ops,
+  list_ops,
+  math_ops,
+  nn_ops,
+)
+
+from ..base import tf_compat
+from ..base.aliases import Tensor
+from ..gradients import barriers, gradient_ops
+from ..graph import branching
+
+# No loss scale reaches the loop, and a probability of 1 / 32,000 is subnormal
+# in float16. So the logits' gradient is multiplied by `_BOOST`. The other factor
+# of the table's gradient is scaled so that a chunk adds up to `_REACH` at most,
+# and their product cannot overflow.
+_BOOST, _REACH = 2.0**8, 2.0**7
+# The table's gradient is added up in this many blocks of words, so that no
+# second tensor of its size is needed.
+_BLOCKS = 8
+
+
+class Tokens(NamedTuple):
+  """The differentiable inputs, with one axis of tokens; or their gradients."""
+
+  hidden: Tensor
+  weights: Tensor
+  table: Tensor
+  bias: Optional[Tensor] = None
+
+  def tensors(self) -> List[Tensor]:
+    return [x for x in self if x is not None]
+
+
+class Options(NamedTuple):
+  smoothing: float
+  chunk_size: int
+  training: bool
+
+
+def summed_loss(tokens: Tokens, labels: Tensor, options: Options) -> Tensor:
+  """The sum of the tokens' losses, each times its weight."""
+  tripwire = barriers.tripwire(tokens.tensors())
+
+  def weighted(*inputs: Tensor) -> Tuple[Tensor, Callable[..., List[Tensor]]]:
+    given = Tokens(*map(barriers.cut_off, inputs))
+    early = _Sweep(given, labels, options, options.training).run()
+
+    def gradients(upstream: Tensor) -> List[Tensor]:
+      # Only the sum below uses the result, so all of `upstream` is alike.
+      factor = math_ops.reduce_sum(upstream[:1])
+      made = early
+      if not options.training:
+        late = branching.after([factor], labels)
+        made = _Sweep(given, late, options, True).run()
+      factor += math_ops.cast(tripwire, factor.dtype)
+      return [
+        array_ops.ensure_shape(math_ops.cast(g * factor, x.dtype), x.shape)
+        for g, x in zip(made.tensors(), inputs)
+      ]
+
+    return early.weights * given.weights, gradients
+
+  losses = custom_gradient.custom_gradient(weighted)(*tokens.tensors())
+  return math_ops.reduce_sum(losses)
+
+
+class _Carried(NamedTuple):
+  """Lists with an item for each chunk, and sums over the chunks."""
+
+  lists: List[Tensor]
+  sums: List[Tensor]
+
+
+class _Sweep:
+  """One loop over the chunks. They are of one size, as XLA needs."""
+
+  def __init__(
+    self, given: Tokens, labels: Tensor, options: Options, with_gradients: bool
+  ) -> None:
+    self._given, self._with_gradients = given, with_gradients
+    self._smoothing = options.smoothing
+    self._wide = given.weights.dtype
+    self._table = math_ops.cast(given.table, given.hidden.dtype)
+    self._words = array_ops.shape(given.table)[0]
+    self._total = array_ops.size(labels)
+    self._count = math_ops.maximum(-(-self._total // options.chunk_size), 1)
+    self._size = -(-self._total // self._count)
+    padding = self._count * self._size - self._total
+    self._rows = [
+      gradient_ops.padded(x, padding)
+      for x in (given.hidden, given.weights, labels)
+    ]
+    most = _largest(given.hidden) * _largest(given.weights)
+    unit = most * math_ops.cast(self._size, self._wide) / _REACH
+    self._unit = math_ops.maximum(unit, gradient_ops.tiny(self._wide))
+
+  def run(self) -> Tokens:
+    """The gradients of the summed loss. That by `weights` is each loss."""
+    given, width = self._given, self._given.hidden.shape.as_list()[1]
+    shapes, sums = [[self._size]], []
+    if self._with_gradients:
+      shapes.append([self._size, width])
+      sums = [self._zeros(x) for x in given.tensors()[2:]]
+    lists = [
+      list_ops.tensor_list_reserve(
+        tf_compat.stack(shape), self._count, self._wide
+      )
+      for shape in shapes
+    ]
+    with tf_compat.recording.stop_recording():
+      end = branching.loop(self._count, self._turn, _Carried(lists, sums))
+    losses, *hidden = [
+      array_ops.reshape(
+        list_ops.tensor_list_stack(held, self._wide), [-1, *shape[1:]]
+      )[: self._total]
+      for held, shape in zip(end.lists, shapes)
+    ]
+    losses.set_shape(given.weights.shape)
+    if not self._with_gradients:
+      return Tokens(None, losses, None)
+    table, *bias = end.sums
+    return Tokens(hidden[0], losses, table * (self._unit / _BOOST), *bias)
+
+  def _zeros(self, like: Tensor) -> Tensor:
+    """A buffer that nothing else shares, since it is added to in place."""
+    if tf_compat.in_xla_function():
+      return array_ops.zeros_like(like, self._wide)
+    with tf_compat.outside_xla():
+      zeros = gen_array_ops.empty(array_ops.shape(like), self._wide, init=True)
+    zeros.set_shape(like.shape)
+    return zeros
+
+  def _turn(self, index: Tensor, carried: _Carried) -> _Carried:
+    hidden, weights, labels = (
+      _slice(x, index * self._size, self._size) for x in self._rows
+    )
+    losses, slopes = self._losses_and_slopes(hidden, labels)
+    items, sums = [losses], carried.sums
+    if self._with_gradients:
+      factors = weights[:, None] / _BOOST
+      slopes *= _BOOST
+      of_bias = [
+        total + math_ops.matmul(factors, slopes, transpose_a=True)[0]
+        for total in sums[1:]
+      ]
+      with branching.following(of_bias):
+        slopes = math_ops.cast(slopes, hidden.dtype)
+      of_hidden = gradient_ops.widen(math_ops.matmul(slopes, self._table))
+      items.append(of_hidden * factors)
+      rows = gradient_ops.widen(hidden) * (weights[:, None] / self._unit)
+      sums = [self._with_product(sums[0], slopes, rows), *of_bias]
+    lists = [
+      list_ops.tensor_list_set_item(held, index, item)
+      for held, item in zip(carried.lists, items)
+    ]
+    return _Carried(lists, sums)
+
+  def _losses_and_slopes(
+    self, hidden: Tensor, labels: Tensor
+  ) -> Tuple[Tensor, Tensor]:
+    """Each token's loss, and its gradient by the logits."""
+    logits = math_ops.matmul(hidden, self._table, transpose_b=True)
+    logits = gradient_ops.widen(logits)
+    if self._given.bias is not None:
+      logits = nn_ops.bias_add(
+        logits, math_ops.cast(self._given.bias, self._wide)
+      )
+    if not self._smoothing:
+      return gen_nn_ops.sparse_softmax_cross_entropy_with_logits(logits, labels)
+    floor = self._smoothing / math_ops.cast(self._words, self._wide)
+    peak = floor + (1 - self._smoothing)
+    targets = array_ops.one_hot(labels, self._words, peak, floor)
+    return gen_nn_ops.softmax_cross_entropy_with_logits(logits, targets)
+
+  def _with_product(
+    self, total: Tensor, slopes: Tensor, rows: Tensor
+  ) -> Tensor:
+    """`total` plus the transposed `slopes` times `rows`."""
+    rows = math_ops.cast(rows, slopes.dtype)
+
+    def product(part: Tensor) -> Tensor:
+      return gradient_ops.widen(math_ops.matmul(part, rows, transpose_a=True))
+
+    if tf_compat.in_xla_function():
+      return total + product(slopes)
+    for block in range(_BLOCKS):
+      start, end = (self._words * i // _BLOCKS for i in (block, block + 1))
+      with branching.following([total]):
+        term = product(slopes[:, start:end])
+      with tf_compat.outside_xla():
+        total = gen_array_ops.inplace_add(
+          total, math_ops.range(start, end), term
+        )
+    return total
+
+
+def _slice(x: Tensor, start: Tensor, size: Tensor) -> Tensor:
+  rest = x.shape.as_list()[1:]
+  return array_ops.slice(x, [start, *[0] * len(rest)], [size, *rest])
+
+
+def _largest(x: Tensor) -> Tensor:
+  """The largest magnitude in `x`, or 0."""
+  ends = [math_ops.reduce_max(x), -math_ops.reduce_min(x), 0]
+  return gradient_ops.widen(math_ops.reduce_max(tf_compat.stack(ends)))

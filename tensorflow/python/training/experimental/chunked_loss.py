@@ -1,0 +1,170 @@
+"""A language model's loss, with no tensor of all the logits."""
+
+import numbers
+from typing import Optional, Tuple
+
+import numpy as np
+from tensorflow.python.framework import dtypes, ops, tensor_util
+from tensorflow.python.ops import array_ops, math_ops
+
+from ._src.base import arguments, tf_compat
+from ._src.base.aliases import Tensor, TensorLike
+from ._src.gradients import gradient_ops
+from ._src.graph import branching, placement
+from ._src.splitting import logits
+
+_OUT_OF_RANGE = (
+  "A label is no row of `table`, and its weight is not 0. To ignore a label, "
+  "give it the weight 0. The number of rows, and such labels:"
+)
+_UNPAIRED = (
+  "`labels` must have the shape of `hidden` without its last axis, got"
+)
+
+
+@tf_compat.no_autograph
+def chunked_softmax_cross_entropy(
+  hidden: TensorLike,
+  table: TensorLike,
+  labels: TensorLike,
+  weights: Optional[TensorLike] = None,
+  *,
+  bias: Optional[TensorLike] = None,
+  label_smoothing: float = 0.0,
+  chunk_size: int = 256,
+  training: bool = True,
+) -> Tuple[Tensor, Tensor]:
+  """The mean cross-entropy of the logits `hidden @ table.T + bias`.
+
+  Only `chunk_size` tokens have their logits at one time.
+
+  >>> loss, tokens = hr.chunked_softmax_cross_entropy(
+  ...     tf.ones([3, 8]), tf.ones([4, 8]), [2, 0, -100], [1, 1, 0])
+  >>> with tf.Session() as session:
+  ...   print("%.3f %d" % session.run((loss, tokens)))
+  1.386 2
+
+  Args:
+    hidden: Floats of the shape [..., width]. The products are in its type.
+    table: Floats of the shape [words, width], such as the embedding table.
+    labels: Integers of the shape [...]: for each token, a row of `table`.
+    weights: Each token's weight, or a mask; 1 by default. It is a scalar, or
+      has the rank of `labels` and broadcasts to them. A token of weight 0 may
+      have any label.
+    bias: Floats of the shape [words], or None.
+    label_smoothing: The share of the target that is spread over all words.
+    chunk_size: The most tokens in a chunk.
+    training: Whether the gradients are made along with the loss, which then
+      takes three times as long. With False they are as right, but cost the
+      logits a second time.
+
+  Returns:
+    The weighted mean loss, which is 0 if there is no weight, and the sum of the
+    weights. Both are float32, or float64 if `hidden` is.
+
+  Raises:
+    ValueError: If an argument is invalid. A label out of range fails the run;
+      under XLA it makes the loss NaN.
+  """
+  options = _options(label_smoothing, chunk_size, training)
+  with ops.name_scope("chunked_loss"):
+    hidden, table = _floats("hidden", hidden), _floats("table", table, 2)
+    bias = None if bias is None else _floats("bias", bias, 1)
+    width = _width(hidden, table, bias)
+    labels = _labels(labels, hidden)
+    weights = _weights(weights, labels, gradient_ops.wide_dtype(hidden.dtype))
+    flat = [array_ops.reshape(x, [-1]) for x in (labels, weights)]
+    labels, weights = _in_range(flat[0], flat[1], table)
+    rows = array_ops.reshape(hidden, [-1, width])
+    tokens = logits.Tokens(rows, weights, table, bias)
+    summed = logits.summed_loss(tokens, labels, options)
+    total = math_ops.reduce_sum(weights)
+    return math_ops.div_no_nan(summed, total), total
+
+
+def _options(smoothing: float, size: int, training: bool) -> logits.Options:
+  if not (isinstance(smoothing, numbers.Real) and 0 <= float(smoothing) <= 1):
+    raise ValueError(
+      f"`label_smoothing` must be a number from 0 to 1, got {smoothing!r}."
+    )
+  if tensor_util.is_tensor(training) or training not in (None, False, True):
+    raise ValueError(f"`training` must be True or False, got {training!r}.")
+  size = arguments.positive_int("chunk_size", size)
+  return logits.Options(float(smoothing), size, bool(training))
+
+
+def _floats(name: str, value: TensorLike, rank: Optional[int] = None) -> Tensor:
+  tensor = ops.convert_to_tensor(value)
+  if not tensor.dtype.is_floating or rank not in (None, tensor.shape.ndims):
+    kind = "floating" if rank is None else f"floating, and of rank {rank}"
+    raise ValueError(f"`{name}` must be {kind}, got {tensor!r}.")
+  return tensor
+
+
+def _width(hidden: Tensor, table: Tensor, bias: Optional[Tensor]) -> int:
+  words, width = table.shape.as_list()
+  if width is None or not hidden.shape[-1:].is_compatible_with([width]):
+    raise ValueError(
+      "`table` must be [words, width], with a known width, for a `hidden` of "
+      f"[..., width], got {table.shape} and {hidden.shape}. Transpose a dense "
+      "layer's kernel."
+    )
+  if bias is not None and not bias.shape.is_compatible_with([words]):
+    raise ValueError(
+      f"`bias` must be of the shape [{words}], got {bias.shape}."
+    )
+  return width
+
+
+def _labels(value: TensorLike, hidden: Tensor) -> Tensor:
+  """Flattening would hide that they are [batch, time] and it [time, batch]."""
+  labels = ops.convert_to_tensor(value)
+  if not labels.dtype.is_integer:
+    raise ValueError(f"`labels` must be integer ids, got {labels!r}.")
+  labels = math_ops.cast(labels, dtypes.int64)
+  wanted = hidden.shape[:-1]
+  if not labels.shape.is_compatible_with(wanted):
+    raise ValueError(f"{_UNPAIRED} {labels.shape} and {hidden.shape}.")
+  is_known = wanted.is_fully_defined() and labels.shape.is_fully_defined()
+  if is_known or tf_compat.in_xla_function():
+    return labels
+  shapes = [array_ops.shape(labels), array_ops.shape(hidden)]
+  with placement.on_host():
+    agree = math_ops.reduce_all(math_ops.equal(shapes[0], shapes[1][:-1]))
+    check = tf_compat.assert_op(agree, [_UNPAIRED, *shapes], summarize=8)
+  return branching.after([check], labels)
+
+
+def _weights(
+  value: Optional[TensorLike], labels: Tensor, dtype: dtypes.DType
+) -> Tensor:
+  given = ops.convert_to_tensor(1 if value is None else value, dtype_hint=dtype)
+  weights = math_ops.cast(given, dtype)
+  ranks = {weights.shape.ndims or None, labels.shape.ndims} - {None}
+  if len(ranks) > 1:
+    raise ValueError(
+      "`weights` must be a scalar or of the rank of `labels`, got "
+      f"{weights.shape} and {labels.shape}."
+    )
+  weights = array_ops.broadcast_to(weights, array_ops.shape(labels))
+  weights.set_shape(labels.shape)
+  return weights
+
+
+def _in_range(
+  labels: Tensor, weights: Tensor, table: Tensor
+) -> Tuple[Tensor, Tensor]:
+  """Labels that are all rows of `table`, and their weights."""
+  words = array_ops.shape(table, out_type=dtypes.int64)[0]
+  is_row = (labels >= 0) & (labels < words)
+  is_wrong = ~is_row & math_ops.not_equal(weights, 0)
+  safe = array_ops.where_v2(is_row, labels, array_ops.zeros_like(labels))
+  if tf_compat.in_xla_function():  # It drops assertions.
+    nan = math_ops.cast(np.nan, weights.dtype)
+    return safe, array_ops.where_v2(is_wrong, nan, weights)
+  with placement.on_host():
+    wrong = array_ops.gather_nd(labels, array_ops.where_v2(is_wrong))
+    check = tf_compat.assert_op(
+      math_ops.equal(array_ops.size(wrong), 0), [_OUT_OF_RANGE, words, wrong]
+    )
+  return branching.after([check], safe), weights

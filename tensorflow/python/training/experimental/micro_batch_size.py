@@ -1,0 +1,82 @@
+"""Finds the largest micro-batch that fits in a budget of memory."""
+
+from typing import Iterable, Optional
+
+from tensorflow.python.eager import context
+
+from ._src.base import arguments, sessions, tf_compat
+from ._src.base.aliases import Feeds, MaybePair, Session, Tensor
+from ._src.gradients import gradient_ops
+from ._src.graph import samples
+from ._src.memory import probes, purposes, report, search, size_plan
+
+
+def find_micro_batch_size(
+  session: Session,
+  grads_and_vars: Iterable[MaybePair],
+  sample: Feeds,
+  memory_budget: int,
+  feed_dict: Optional[Feeds] = None,
+  *,
+  micro_batch_size: Optional[Tensor] = None,
+) -> size_plan.Plan:
+  """Finds the largest micro-batch with which a training step fits.
+
+  It runs the gradients at small sizes first, and then only at sizes that those
+  runs show to fit. The update is counted from the graph, and is not run. No
+  variable and no iterator moves.
+
+  >>> x = tf.placeholder(tf.float32, [None, 1024])
+  >>> loss = tf.reduce_mean(tf.tanh(x * tf.Variable(1.0)))
+  >>> optimizer = tf.train.GradientDescentOptimizer(0.1)
+  >>> pairs = optimizer.compute_gradients(loss)
+  >>> train_op = optimizer.apply_gradients(pairs)
+  >>> with tf.Session() as session:
+  ...   session.run(tf.global_variables_initializer())
+  ...   sample = {x: [[1] * 1024]}
+  ...   plan = hr.find_micro_batch_size(session, pairs, sample, 2**20)
+  >>> plan.size > 32, plan.peak_bytes <= 2**20
+  (True, True)
+
+  Args:
+    session: A `Session` or `MonitoredSession` with initialised variables. Its
+      graph must hold the train op.
+    grads_and_vars: The (gradient, variable) pairs that the train op applies;
+      after `minimize`, those of the same optimizer's `compute_gradients`.
+    sample: Maps each per-example tensor, a placeholder or an iterator's output,
+      to an array of the longest examples. They are repeated to make each size.
+      With `micro_batch_size`, it is a whole batch.
+    memory_budget: The bytes that one device's tensors may take, variables
+      included.
+    feed_dict: Any other feeds.
+    micro_batch_size: The tensor that `microbatch_gradients` or
+      `two_pass_gradients` was given. If None, the fed batch's size is varied.
+
+  Returns:
+    A plan to print, with `size` (0 if not even one example fits) and
+    `peak_bytes` (of a training step at that size, or else with one example).
+  """
+  sessions.check(session)
+  budget = arguments.positive_int("memory_budget", memory_budget, " (bytes)")
+  pairs = [
+    (g, tf_compat.raw_variable(v)) for g, v in grads_and_vars if g is not None
+  ]
+  tensors = [x for g, _ in pairs for x in gradient_ops.tensors(g)] or [None]
+  for x in tensors + [micro_batch_size] * (micro_batch_size is not None):
+    if not tf_compat.is_symbolic(x) or x.graph is not session.graph:
+      raise ValueError(
+        "The gradients and `micro_batch_size` must be tensors of the graph of "
+        f"`session`, got {x!r}."
+      )
+  with context.graph_mode():
+    inputs = samples.checked(session.graph, sample, feed_dict)
+    if inputs.is_fixed and micro_batch_size is None:
+      raise ValueError(
+        "The tensors of `sample` have a fixed batch size, so no other can be "
+        "tried. Build the model with a batch size of None."
+      )
+    prober = probes.Prober(session, pairs, inputs, micro_batch_size)
+    size, buffers = search.largest_size(prober, session.graph, budget)
+  purpose = purposes.Purposes(buffers, [variable for _, variable in pairs])
+  peak = report.Peak(search.fullest(buffers), purpose)
+  return size_plan.Plan(size, budget, peak, prober.ops)

@@ -1,0 +1,286 @@
+"""The size that is found, against the meter on the real train op."""
+
+import contextlib
+from unittest import mock
+
+from absl.testing import parameterized
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from . import microbatch, peak_memory
+from ._src.memory import traces
+from ._src.testing import recompute_testlib as models
+from ._src.testing import training_testlib
+from .accumulating_optimizer import AccumulatingOptimizer
+from .clipping import clip_by_global_norm
+from .micro_batch_size import find_micro_batch_size
+from .recomputing_optimizer import RecomputingOptimizer
+
+MIB = 2**20
+Adam = tf.train.AdamOptimizer
+
+
+def dense(x):
+  return tf.reduce_mean(tf.square(models.chain(x, 8)))
+
+
+def wide(x):
+  """Its weights' gradients hide the activations at small sizes."""
+  return dense(models.dense(x, 512))
+
+
+def top_heavy(x):
+  """Its largest gradient is made while the activations are all there."""
+  return tf.reduce_mean(
+    models.dense(models.dense(models.chain(x, 6), 32)[:1], 2**17)
+  )
+
+
+def convolutional(x):
+  x = tf.reshape(x, [-1, 16, 16, 8])
+  for _ in range(4):
+    kernel = tf.reshape(models.weight(72, 8), [3, 3, 8, 8])
+    x = tf.nn.relu(tf.nn.conv2d(x, kernel, [1, 1, 1, 1], "SAME"))
+  return tf.reduce_mean(x)
+
+
+def attention(x):
+  x = tf.reshape(x, [-1, 32])
+  for _ in range(2):
+    q, k, v = (tf.reshape(models.dense(x), [-1, 64, 32]) for _ in "qkv")
+    weights = tf.nn.softmax(tf.matmul(q, k, transpose_b=True))
+    x += tf.reshape(tf.nn.dropout(weights, rate=0.1) @ v, [-1, 32])
+  return tf.reduce_mean(tf.square(x))
+
+
+def in_batch(x):
+  """Its memory grows as the square of the size."""
+  x = models.dense(x)
+  return tf.reduce_mean(tf.nn.log_softmax(tf.matmul(x, x, transpose_b=True)))
+
+
+class HandWrittenAdam(tf.train.Optimizer):
+  """Of elementwise ops, some of which wait for no gradient."""
+
+  def __init__(self):
+    super().__init__(False, "HandWritten")
+
+  def apply_gradients(self, grads_and_vars, global_step=None, name=None):
+    writes = []
+    for g, w in grads_and_vars:
+      m, v = (self._zeros_slot(w, key, key) for key in "mv")
+      new_m, new_v = 0.9 * m + 0.1 * g, 0.99 * v + 0.01 * tf.square(g)
+      step = new_m / (tf.sqrt(new_v) + 1e-6)
+      writes += [w.assign(w - 1e-3 * step), m.assign(new_m), v.assign(new_v)]
+    return tf.group(writes)
+
+
+def window(**options):
+  return AccumulatingOptimizer(Adam(), 2, **options)
+
+
+def applied(opt, loss):
+  pairs = opt.compute_gradients(loss)
+  return pairs, opt.apply_gradients(pairs)
+
+
+def minimized(opt, loss):
+  train_op = opt.minimize(loss)
+  return opt.compute_gradients(loss), train_op
+
+
+def clipped(opt, loss):
+  pairs = opt.compute_gradients(loss)
+  gradients, variables = zip(*pairs)
+  gradients, _ = tf.clip_by_global_norm(gradients, 1.0)
+  return pairs, opt.apply_gradients(list(zip(gradients, variables)))
+
+
+@training_testlib.cpu_only("The budgets are those of the CPU's kernels.")
+class FindTest(training_testlib.TestCase):
+  def setUp(self):
+    super().setUp()
+    self.enter(tf.Graph().as_default())
+    self.probes = []
+    run = traces.run
+
+    def recorded(*arguments):
+      results, trace = run(*arguments)
+      self.probes.append(trace)
+      return results, trace
+
+    self.enter(mock.patch.object(traces, "run", recorded))
+
+  def start(self):
+    # With one thread, ops come in the same order in each run.
+    session = training_testlib.start(inter_op_parallelism_threads=1)
+    return self.enter(contextlib.closing(session))
+
+  def assertFills(self, budget, plan, session, train_op, feed):
+    graph = session.graph
+    for trace in list(self.probes):
+      probed = peak_memory.report.of(trace, graph).total_bytes
+      self.assertLessEqual(max(probed.values()), budget)
+    peak = max(
+      max(
+        peak_memory.measure_peak_memory(
+          session, train_op, feed
+        ).total_bytes.values()
+      )
+      for _ in range(2)
+    )
+    self.assertBetween(peak / budget, 0.85, 1)
+    self.assertBetween(plan.peak_bytes / budget, 0.85, 1)
+
+  @parameterized.named_parameters(
+    ("dense", dense, 128, Adam, applied, 20),
+    ("convolutional", convolutional, 2048, Adam, applied, 400),
+    ("attention", attention, 2048, window, minimized, 30),
+    ("squared", in_batch, 16, Adam, applied, 30),
+    (
+      "recomputed",
+      dense,
+      128,
+      lambda: RecomputingOptimizer(Adam()),
+      applied,
+      20,
+    ),
+    ("wide", wide, 8, window, applied, 64),
+    (
+      "scaled",
+      wide,
+      8,
+      lambda: window(loss_scale="dynamic", transform=clip_by_global_norm(1.0)),
+      minimized,
+      64,
+    ),
+    ("hand_written", wide, 8, HandWrittenAdam, clipped, 100),
+    ("hand_written_minimize", wide, 8, HandWrittenAdam, minimized, 100),
+    ("gradients_that_wait", top_heavy, 128, Adam, clipped, 130),
+  )
+  def test_it_fills_the_budget(self, model, width, optimizer, train, mib):
+    x = tf.placeholder(tf.float32, [None, width])
+    pairs, train_op = train(optimizer(), model(x))
+    session = self.start()
+    sample = {x: models.normal(3, width)}
+    plan = find_micro_batch_size(session, pairs, sample, mib * MIB)
+    self.assertIn(
+      f"A micro-batch of {plan.size} fits in {mib}.0 MiB", str(plan)
+    )
+    self.assertIn("optimizer slots", str(plan))
+    feed = {x: models.normal(plan.size, width)}
+    self.assertFills(mib * MIB, plan, session, train_op, feed)
+
+  @parameterized.parameters(None, 96)
+  def test_the_size_of_a_loops_micro_batches(self, static_size):
+    x = tf.placeholder(tf.float32, [static_size, 32, 128])
+    size = tf.placeholder(tf.int32, [])
+    kernel = models.weight(128, 128)
+
+    def loss_fn(x):
+      h = tf.reshape(x, [-1, 128])
+      for _ in range(12):
+        h = tf.tanh(h @ kernel)
+      return tf.reduce_mean(h)
+
+    _, pairs, _ = microbatch.microbatch_gradients(loss_fn, x, size)
+    train_op = Adam().apply_gradients(pairs)
+    session, batch = self.start(), {x: models.normal(96, 32, 128)}
+
+    def find(mib):
+      return find_micro_batch_size(
+        session, pairs, batch, mib * MIB, micro_batch_size=size
+      )
+
+    plan = find(8)
+    self.assertFills(
+      8 * MIB, plan, session, train_op, {**batch, size: plan.size}
+    )
+    self.assertEqual(find(100).size, 96)
+
+  def test_nothing_moves(self):
+    data = tf.data.Dataset.range(100).map(
+      lambda i: tf.fill([4, 16], tf.cast(i, tf.float32))
+    )
+    x = tf.data.make_one_shot_iterator(data.unbatch().batch(4)).get_next()
+    seen = [
+      tf.Variable(5.0, False, use_resource=kind) for kind in (False, True)
+    ]
+    with tf.control_dependencies([v.assign_add(1.0) for v in seen]):
+      loss = dense(tf.identity(x))
+    pairs, _ = applied(window(loss_scale="dynamic"), loss)
+    hook = tf.train.SessionRunHook()
+    hook.before_run = mock.Mock(return_value=None)
+    with tf.train.MonitoredTrainingSession(hooks=[hook]) as session:
+      before = session.run(tf.global_variables())
+      plan = find_micro_batch_size(session, pairs, {x: np.ones([1, 16])}, MIB)
+      self.assertEqual(hook.before_run.call_count, 1)
+      for old, new in zip(before, session.run(tf.global_variables())):
+        self.assertAllEqual(old, new)
+      self.assertEqual(session.run(x).max(), 0)
+    self.assertGreater(plan.size, 100)
+
+  @parameterized.parameters(
+    (1, "The variables alone"),
+    (3, "fewer slots"),
+    (12, "RecomputingOptimizer"),
+    (12, "chunked_softmax_cross_entropy"),
+  )
+  def test_if_one_example_does_not_fit_it_is_not_run(self, mib, remedy):
+    x = tf.placeholder(tf.float32, [None, None, 128])
+    hidden = models.chain(tf.reshape(x, [-1, 128]), 12)
+    loss = tf.nn.sparse_softmax_cross_entropy_with_logits(
+      logits=models.dense(hidden, 1024),
+      labels=tf.zeros(tf.shape(hidden)[:1], tf.int32),
+    )
+    pairs, _ = applied(Adam(), tf.reduce_mean(loss))
+    sample = {x: models.normal(1, 8 if mib < 4 else 1024, 128)}
+    plan = find_micro_batch_size(self.start(), pairs, sample, mib * MIB)
+    self.assertEqual((plan.size, len(self.probes)), (0, 0))
+    self.assertGreater(plan.peak_bytes, mib * MIB)
+    self.assertRegex(str(plan), f"(?s)Not even one.*would help.*{remedy}")
+
+  def test_a_window_that_only_a_flush_closes(self):
+    x = tf.placeholder(tf.float32, [None, 8])
+    opt = AccumulatingOptimizer(HandWrittenAdam(), None)
+    pairs, train_op = applied(opt, top_heavy(x))
+    flush, session = opt.flush(), self.start()
+    feed = {x: models.normal(1, 8)}
+    plan = find_micro_batch_size(session, pairs, feed, MIB)
+    session.run(train_op, feed)
+    report = peak_memory.measure_peak_memory(session, flush)
+    self.assertBetween(
+      max(report.total_bytes.values()) / plan.peak_bytes, 0.7, 1.01
+    )
+
+  def test_bad_input(self):
+    x, fixed, other = (
+      tf.placeholder(tf.float32, [n, 8]) for n in (None, 2, None)
+    )
+    pairs, _ = applied(Adam(), dense(x))
+    untrained = Adam().compute_gradients(dense(x), tf.trainable_variables()[8:])
+    with tf.xla.experimental.jit_scope():
+      compiled = Adam().compute_gradients(
+        dense(x), tf.trainable_variables()[16:]
+      )
+    session, rows = tf.Session(), np.ones([2, 8])
+    for message, arguments, options in [
+      ("Build the train op first", (untrained, {x: rows}, MIB), {}),
+      ("compiled with XLA", (compiled, {x: rows}, MIB), {}),
+      ("fixed batch size", (pairs, {fixed: rows}, MIB), {}),
+      ("need the input", (pairs, {other: rows}, MIB), {}),
+      ("`memory_budget` must be", (pairs, {x: rows}, "1G"), {}),
+      ("must be tensors", ([], {x: rows}, MIB), {}),
+      ("must be tensors", (pairs, {x: rows}, MIB), {"micro_batch_size": 4}),
+      (
+        "do not depend on",
+        (pairs, {x: rows}, MIB),
+        {"micro_batch_size": other},
+      ),
+    ]:
+      with self.assertRaisesRegex(ValueError, message):
+        find_micro_batch_size(session, *arguments, **options)
+
+
+if __name__ == "__main__":
+  tf.test.main()
