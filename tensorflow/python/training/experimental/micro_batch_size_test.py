@@ -121,6 +121,9 @@ class FindTest(training_testlib.TestCase):
     for trace in list(self.probes):
       probed = peak_memory.report.of(trace, graph).total_bytes
       self.assertLessEqual(max(probed.values()), budget)
+    # The meter counts a copy twice in the first update, which makes it.
+    for _ in range(2):
+      session.run(train_op, feed)
     peak = max(
       max(
         peak_memory.measure_peak_memory(

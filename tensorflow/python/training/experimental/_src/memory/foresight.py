@@ -41,8 +41,8 @@ class Update:
           roots.add(min(own, key=tf_compat.op_id))
     if not roots:
       raise ValueError(
-        "No op of the graph trains the variables of `grads_and_vars`. Build the "
-        "train op first, so that its slots, sums and update can be counted."
+        "No op of the graph trains the variables of `grads_and_vars`. Build "
+        "the train op first, so that its slots, sums and update can be counted."
       )
     needed = ancestry.ancestors(roots) - probed
     for op in set().union(*writers.values()):  # As those of the slots.

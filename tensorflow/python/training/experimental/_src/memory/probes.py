@@ -1,4 +1,4 @@
-"""Runs the gradients at one micro-batch size, and tells a whole step's buffers."""
+"""Runs the gradients at one size, and tells a whole step's buffers."""
 
 import math
 from typing import Callable, List, Mapping, Optional, Sequence, Tuple
@@ -100,7 +100,7 @@ class Prober:
     return every + self._update.buffers(made, self._devices)
 
   def _sizes_for_one(self) -> Callable[[Tensor], int]:
-    """By Grappler's inference of shapes. A length that it misses counts as 1."""
+    """By Grappler's inference of shapes; a length that it misses is 1."""
     meta = meta_graph_pb2.MetaGraphDef(graph_def=self._graph.as_graph_def())
     shapes = {x: np.shape(v) for x, v in self._sample.others.items()}
     for x, array in self._sample.arrays.items():

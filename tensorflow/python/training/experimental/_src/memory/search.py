@@ -6,10 +6,12 @@ from typing import Dict, List, Tuple
 from ..base.aliases import Graph
 from . import forecast, probes, traces
 
-# What a run allocates varies with the order of its ops, so it counts for more.
-_MARGIN = 1.06
-# Kernels change their scratch space with the size. So a probe is at most so many
-# times the last, and the limit itself is approached only from near it.
+# What a run holds varies with the order of its ops. So there must be room for
+# its largest tensor once more: at least the first share of what it allocates,
+# and at most the second of the budget.
+_LEAST_ROOM, _MOST_ROOM = 0.05, 0.08
+# Kernels change their scratch space with the size. So a probe is at most so
+# many times the last, and the limit itself is approached only from near it.
 _LONGEST_STEP, _LAST_STEP = 8, 3
 _WORTH_A_PROBE = 1.02
 _MOST = 2**31 - 1
@@ -34,7 +36,7 @@ def largest_size(
     best, too_many = 0, min(prober.most or _MOST, 32 * size) + 1
     while best + 1 < too_many:
       middle = (best + too_many) // 2
-      if _peak(fullest(in_training(middle)), _MARGIN) <= budget:
+      if _fits_with_room(fullest(in_training(middle)), budget):
         best = middle
       else:
         too_many = middle
@@ -61,6 +63,13 @@ def fullest(buffers: List[traces.Buffer]) -> List[traces.Buffer]:
   return max(candidates, key=_peak) if candidates[1:] else candidates[0]
 
 
-def _peak(buffers: List[traces.Buffer], margin: float = 1) -> float:
+def _peak(buffers: List[traces.Buffer]) -> int:
   _, held = traces.held_at_peak(buffers, until_adopted=True)
-  return sum(b.size * (margin if b.is_new else 1) for b in held)
+  return sum(buffer.size for buffer in held)
+
+
+def _fits_with_room(buffers: List[traces.Buffer], budget: int) -> bool:
+  _, held = traces.held_at_peak(buffers, until_adopted=True)
+  new = [buffer.size for buffer in held if buffer.is_new]
+  room = min(max([_LEAST_ROOM * sum(new), *new]), _MOST_ROOM * budget)
+  return sum(buffer.size for buffer in held) + room <= budget

@@ -8,11 +8,8 @@ from . import purposes, report, traces
 # A purpose with this share of the peak is worth a remedy.
 _NOTABLE = 0.1
 _REMEDIES = {
-  purposes.SLOTS: "Use an optimizer with fewer slots, or train fewer variables.",
-  purposes.SUMS: (
-    "Train fewer variables, or drop the accumulation if one micro-batch is batch "
-    "enough."
-  ),
+  purposes.SLOTS: "Use an optimizer with fewer slots, or train a part.",
+  purposes.SUMS: "Train a part of the variables, since each has a sum.",
   purposes.INITIAL: (
     "Wrap the optimizer in an AccumulatingOptimizer or a RecomputingOptimizer, "
     "whose slots keep no initial value."

@@ -22,9 +22,9 @@ from ..gradients import barriers, gradient_ops
 from ..graph import branching
 
 # No loss scale reaches the loop, and a probability of 1 / 32,000 is subnormal
-# in float16. So the logits' gradient is multiplied by `_BOOST`. The other factor
-# of the table's gradient is scaled so that a chunk adds up to `_REACH` at most,
-# and their product cannot overflow.
+# in float16. So the logits' gradient is multiplied by `_BOOST`. The other
+# factor of the table's gradient is scaled so that a chunk adds up to `_REACH`
+# at most, and their product cannot overflow.
 _BOOST, _REACH = 2.0**8, 2.0**7
 # The table's gradient is added up in this many blocks of words, so that no
 # second tensor of its size is needed.
