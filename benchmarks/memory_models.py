@@ -38,6 +38,20 @@ def _normal(*shape):
   return lambda: np.random.RandomState(0).randn(*shape).astype(np.float32)
 
 
+def _dropout(x, rate, fed_flag):
+  if not fed_flag:
+    return tf.nn.dropout(x, rate=rate)
+  return tf.cond(_flag(), lambda: tf.nn.dropout(x, rate=rate), lambda: x)
+
+
+def _flag():
+  """The graph's training flag, as a tensor that is True unless it is fed."""
+  if not tf.get_collection("training"):
+    is_on = tf.Variable(True, trainable=False, use_resource=True)
+    tf.add_to_collection("training", tf.placeholder_with_default(is_on, []))
+  return tf.get_collection("training")[0]
+
+
 def _stacked(layer, depth):
   def loss(x, block):
     for index in range(depth):
@@ -48,11 +62,11 @@ def _stacked(layer, depth):
   return loss
 
 
-def dense(depth=48, batch=2048, width=256, rate=0.1):
+def dense(depth=48, batch=2048, width=256, rate=0.1, fed_flag=False):
   def layer(x):
     hidden = tf.nn.relu(_dense("in", x, width))
     if rate:
-      hidden = tf.nn.dropout(hidden, rate=rate)
+      hidden = _dropout(hidden, rate, fed_flag)
     return x + _dense("out", hidden, width) / depth
 
   title = f"{depth} dense residual blocks" + (", dropout" if rate else "")
@@ -91,7 +105,12 @@ def _layer_norm(name, x):
   return scaled * _vector(name, width, 1.0) + _vector(name + "_shift", width)
 
 
-def transformer(depth=16, batch=8, length=128, width=256, heads=4):
+def transformer(
+  depth=16, batch=8, length=128, width=256, heads=4, fed_flag=False
+):
+  def drop(x):
+    return _dropout(x, 0.1, fed_flag)
+
   def split(x):
     x = tf.reshape(x, [-1, length, heads, width // heads])
     return tf.transpose(x, [0, 2, 1, 3])
@@ -100,23 +119,34 @@ def transformer(depth=16, batch=8, length=128, width=256, heads=4):
     h = _layer_norm("norm_1", x)
     q, k, v = (split(_dense(name, h, width)) for name in "qkv")
     scores = tf.matmul(q, k, transpose_b=True) * (width // heads) ** -0.5
-    h = tf.matmul(tf.nn.dropout(tf.nn.softmax(scores), rate=0.1), v)
+    h = tf.matmul(drop(tf.nn.softmax(scores)), v)
     h = tf.reshape(tf.transpose(h, [0, 2, 1, 3]), [-1, width])
-    x += tf.nn.dropout(_dense("mix", h, width), rate=0.1)
+    x += drop(_dense("mix", h, width))
     h = tf.nn.relu(_dense("up", _layer_norm("norm_2", x), 4 * width))
-    return x + tf.nn.dropout(_dense("down", h, width), rate=0.1)
+    return x + drop(_dense("down", h, width))
 
   title = f"{depth}-layer transformer"
   return Model(title, _normal(batch * length, width), _stacked(layer, depth))
 
 
-def convolutional(depth=36, batch=64, side=32, channels=16):
+def convolutional(depth=36, batch=64, side=32, channels=16, fed_flag=False):
   def layer(x):
-    h, mean, variance = tf.nn.fused_batch_norm(
-      x, _vector("gamma", channels, 1.0), _vector("beta", channels)
+    inputs = x, _vector("gamma", channels, 1.0), _vector("beta", channels)
+    averages = [
+      tf.get_variable(name, [channels], trainable=False)
+      for name in ("mean", "variance")
+    ]
+
+    def training():
+      return tf.nn.fused_batch_norm(*inputs)
+
+    def inference():
+      return tf.nn.fused_batch_norm(*inputs, *averages, is_training=False)
+
+    h, *moments = (
+      tf.cond(_flag(), training, inference) if fed_flag else training()
     )
-    for name, value in [("mean", mean), ("variance", variance)]:
-      moving = tf.get_variable(name, [channels], trainable=False)
+    for moving, value in zip(averages, moments):
       update = moving.assign_sub(0.01 * (moving - value), read_value=False)
       tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, update)
     kernel = _weight("kernel", 3, 3, channels, channels)
@@ -125,6 +155,52 @@ def convolutional(depth=36, batch=64, side=32, channels=16):
   title = f"{depth} convolutional blocks, batch norm"
   inputs = _normal(batch, side, side, channels)
   return Model(title, inputs, _stacked(layer, depth))
+
+
+def noisy(depth=16, batch=64, width=512):
+  """Each weight gets new noise in each step, from a stateless op."""
+
+  def layer(x):
+    step = tf.train.get_or_create_global_step()
+    seed = tf.stack([step, len(tf.trainable_variables())])
+    noise = 0.01 * tf.random.stateless_normal([width, width], seed)
+    return tf.tanh(tf.matmul(x, _weight("kernel", width, width) + noise))
+
+  title = f"{depth} dense layers with noise on the weights"
+  return Model(title, _normal(batch, width), _stacked(layer, depth))
+
+
+def language(depth=12, batch=1, length=512, width=128, heads=4):
+  """A transformer that reads its length from its input, which is ids."""
+
+  def layer(x):
+    size, steps = tf.shape(x)[0], tf.shape(x)[1]
+
+    def linear(name, h, units):
+      rows = _dense(name, tf.reshape(h, [-1, int(h.shape[-1])]), units)
+      return tf.reshape(rows, [size, steps, units])
+
+    def split(h):
+      h = tf.reshape(h, [size, steps, heads, width // heads])
+      return tf.transpose(h, [0, 2, 1, 3])
+
+    q, k, v = (split(linear(name, x, width)) for name in "qkv")
+    later = 1 - tf.linalg.band_part(tf.ones([steps, steps]), -1, 0)
+    scores = tf.matmul(q, k, transpose_b=True) * (width // heads) ** -0.5
+    h = tf.matmul(tf.nn.softmax(scores - 1e4 * later), v)
+    h = tf.reshape(tf.transpose(h, [0, 2, 1, 3]), [size, steps, width])
+    x += linear("mix", h, width)
+    return x + linear("down", tf.nn.relu(linear("up", x, 4 * width)), width)
+
+  def loss(ids, block):
+    return _stacked(layer, depth)(
+      tf.gather(_weight("table", 256, width), ids), block
+    )
+
+  def ids():
+    return np.random.RandomState(0).randint(256, size=[batch, length])
+
+  return Model(f"{depth}-layer language model, {length} tokens", ids, loss)
 
 
 def bert(depth=12, batch=8, length=128, width=256):

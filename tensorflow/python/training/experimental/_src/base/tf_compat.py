@@ -78,6 +78,8 @@ stack = _find("ops.array_ops_stack:stack", "ops.array_ops:stack")
 distribute = _find(
   "distribute.distribution_strategy_context", "distribute.distribute_lib"
 )
+# optional_from_value, optional_get_value, optional_none.
+optionals = _find("ops.gen_optional_ops", "ops.gen_dataset_ops")
 # could_possibly_record, stop_recording.
 recording = _find("eager.record", "eager.tape")
 # Marks an entry point, so that a tf.function does not rewrite our source.

@@ -21,7 +21,7 @@ from tensorflow.python.framework import (
   op_def_library,
   ops,
 )
-from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.ops import control_flow_util_v2, resource_variable_ops
 from tensorflow.python.util import nest
 
 from .aliases import DType, Graph, Operation, Tensor, Variable
@@ -90,6 +90,26 @@ def pruned(
   holder = wrap_function.VariableHolder()
   whole = wrap_function.WrappedFunction(graph, holder)
   return whole.prune(list(inputs), list(outputs))
+
+
+def add_outputs_to_if(
+  op: Operation, branches: Sequence[Graph], added: Sequence[Sequence[Tensor]]
+) -> List[Tensor]:
+  """Has an `If` op put out these tensors of its branches too."""
+  for attribute, branch, tensors in zip(
+    ("then_branch", "else_branch"), branches, added
+  ):
+    branch.outputs.extend(tensors)
+    branch.name += "_extended"
+    name = control_flow_util_v2.create_new_tf_function(branch)
+    op._set_func_attr(attribute, name)
+  op._set_type_list_attr("Tout", branches[0].output_types)
+  shapes = [x.shape for x in added[0]]
+  op._set_shape_list_attr(
+    "output_shapes", [x.shape for x in op.outputs] + shapes
+  )
+  op._add_outputs([x.dtype for x in added[0]], shapes)
+  return list(op.outputs[-len(shapes) :])
 
 
 def with_inputs(op: Operation, inputs: Sequence[Tensor]) -> Tensor:

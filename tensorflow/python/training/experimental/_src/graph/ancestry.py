@@ -1,6 +1,6 @@
 """Finds the ops that a run has to execute."""
 
-from typing import Iterable, List, Optional, Sequence, Set
+from typing import Dict, Iterable, List, Optional, Sequence, Set
 
 from ..base import tf_compat
 from ..base.aliases import Operation, Variable
@@ -31,6 +31,14 @@ def in_order(unordered: Set[Operation]) -> List[Operation]:
       above = (p for p in parents(op) if p in unordered)
       stack += [(p, False) for p in above if p.type not in BACK_EDGES]
   return order
+
+
+def depths(order: Sequence[Operation]) -> Dict[Operation, int]:
+  """The longest chain of these ops that ends at each. Parents come first."""
+  found: Dict[Operation, int] = {}
+  for op in order:
+    found[op] = 1 + max((found.get(p, 0) for p in parents(op)), default=0)
+  return found
 
 
 def ancestors(roots: Iterable[Operation]) -> Set[Operation]:

@@ -272,7 +272,7 @@ class ResumeTest(lib.TestCase):
     name = "keras_3.keras" if lib.is_3(keras) else "keras_2.keras"
     path = os.path.join(os.path.dirname(__file__), "testdata", name)
     program = f"""
-import numpy as np, tf_headroom, {keras.__name__} as keras
+import numpy as np, tf_headroom.keras_api, {keras.__name__} as keras
 loss = lambda y, predicted: predicted
 model = keras.models.load_model({path!r}, dict(identity_loss=loss))
 model.train_on_batch(np.float32([[7]]), np.float32([[0]]))

@@ -130,10 +130,8 @@ def _is_static(buffer: traces.Buffer, graph: Graph) -> bool:
     return True
   if "Conv" in step.type and buffer.is_scratch:
     return True  # Its scratch space is filled to a limit, even for one image.
-  for name in step.name, step.name.partition("/")[2]:
-    try:
-      outputs = graph.get_operation_by_name(name).outputs
-    except (KeyError, ValueError):  # Grappler has made it.
-      continue
-    return buffer.size in map(simulation.static_size, outputs)
-  return False
+  try:
+    outputs = graph.get_operation_by_name(step.name).outputs
+  except (KeyError, ValueError):  # Grappler has made it.
+    return False
+  return buffer.size in map(simulation.static_size, outputs)

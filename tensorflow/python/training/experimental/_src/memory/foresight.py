@@ -4,13 +4,14 @@ The ops between the gradients and the variables have static shapes. So their
 buffers are simulated, and laid into the timeline of the probe.
 """
 
-from typing import Dict, List, Mapping, Sequence, Set, Tuple
+import math
+from typing import Dict, List, Sequence, Set
 
 from ..base import tf_compat
 from ..base.aliases import Operation, Pair, Tensor
 from ..gradients import gradient_ops
 from ..graph import ancestry, usage
-from . import purposes, residents, simulation, traces
+from . import purposes, simulation, traces
 
 # If this share of a train op's gradients exists at once, they all wait.
 _NEARLY_ALL = 0.9
@@ -51,25 +52,22 @@ class Update:
     self._order = ancestry.in_order(needed)
 
   def buffers(
-    self, made: Mapping[str, Tuple[float, int]], devices: List[str]
+    self, probe: traces.Timeline, devices: List[str]
   ) -> List[traces.Buffer]:
-    """The gradients and the update's temporaries.
+    """The update's temporaries. The probe's gradients are kept until used.
 
     Args:
-      made: By name, each tensor's time, counted from the start, and its bytes.
+      probe: Its times count from 0, and it frees each gradient once made.
       devices: Those of the session.
     """
-    end = max(time for time, _ in made.values())
+    end = max((b.end for b in probe.found if b.end < math.inf), default=0)
     gradients: Dict[str, traces.Buffer] = {}
     ready: Dict[Operation, float] = {}
     for x in self.gradients:
-      time, size = made.get(x.name, (end, 0))
-      ready[x.op] = time = time + 1  # The probe has freed it by then.
-      step = traces.Step("gradients/" + x.op.name, x.op.type, time, [])
-      device = residents.placed(x.device, devices)
-      size = size or simulation.static_size(x)
-      gradients[x.name] = traces.Buffer(step, device, size, time)
-      gradients[x.name].end = time
+      buffer = probe.by_name.get(x.name)
+      ready[x.op] = end if buffer is None else min(buffer.end, end)
+      if buffer is not None:
+        gradients[x.name] = buffer
     own = set(self._order)
 
     def earliest(op: Operation) -> float:
@@ -82,11 +80,11 @@ class Update:
       devices,
       gradients,
       purposes.FORESEEN,
-    )
+    ).found
     if not self._are_applied and self._all_wait(found):
       for buffer in gradients.values():
-        buffer.end = end + 2
-    return [*gradients.values(), *found]
+        buffer.end = max(buffer.end, end + 2)
+    return found
 
   def _all_wait(self, found: Sequence[traces.Buffer]) -> bool:
     """Whether the train op's own gradients are held until the last is made."""

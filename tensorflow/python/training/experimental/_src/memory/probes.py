@@ -1,7 +1,7 @@
 """Runs the gradients at one size, and tells a whole step's buffers."""
 
 import math
-from typing import Callable, List, Mapping, Optional, Sequence, Tuple
+from typing import Callable, List, Optional, Sequence
 
 import numpy as np
 from tensorflow.core.protobuf import meta_graph_pb2
@@ -78,26 +78,22 @@ class Prober:
       _, trace = traces.run(self._session, targets, feeds)
     if traces.ran_xla(trace):
       raise ValueError(_XLA)
-    traced = traces.buffers(trace)
-    origin = math.floor(min(b.start for b in traced if b.is_new))
-    for buffer in traced:
+    traced = traces.read(trace)
+    origin = math.floor(min(b.start for b in traced.found if b.is_new))
+    for buffer in traced.found:
       buffer.shift(-origin)
-    made = {k: (t - origin, n) for k, (t, n) in traces.outputs(trace).items()}
-    return self._whole_step(traced, made)
+    return self._whole_step(traced)
 
   def estimate_one(self) -> List[traces.Buffer]:
     """Those of a step on one example, with no run, in the leanest schedule."""
-    size_of = self._sizes_for_one()
     times = {op: float(i) for i, op in enumerate(self.ops)}
-    found = simulation.buffers(times, size_of, self._devices, {})
-    made = {x.name: (times[x.op], size_of(x)) for x in self._update.gradients}
-    return self._whole_step(found, made)
+    return self._whole_step(
+      simulation.buffers(times, self._sizes_for_one(), self._devices, {})
+    )
 
-  def _whole_step(
-    self, found: List[traces.Buffer], made: Mapping[str, Tuple[float, int]]
-  ) -> List[traces.Buffer]:
-    every = residents.with_variables(found, self._graph, self._devices)
-    return every + self._update.buffers(made, self._devices)
+  def _whole_step(self, probe: traces.Timeline) -> List[traces.Buffer]:
+    every = residents.with_variables(probe.found, self._graph, self._devices)
+    return every + self._update.buffers(probe, self._devices)
 
   def _sizes_for_one(self) -> Callable[[Tensor], int]:
     """By Grappler's inference of shapes; a length that it misses is 1."""

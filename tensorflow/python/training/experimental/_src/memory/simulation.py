@@ -54,9 +54,9 @@ def buffers(
   times: Mapping[Operation, float],
   size_of: Callable[[Tensor], int],
   devices: List[str],
-  given: Mapping[str, traces.Buffer],
+  given: Mapping[str, Optional[traces.Buffer]],
   kind: Optional[str] = None,
-) -> List[traces.Buffer]:
+) -> traces.Timeline:
   """The new buffers of a schedule.
 
   Args:
@@ -92,7 +92,7 @@ def buffers(
       )
       buffer.end = max(buffer.end, time if in_place else time + TICK / 2)
       buffer.readers.append(step)
-  return list(filter(None, found))
+  return traces.Timeline(list(filter(None, found)), held)
 
 
 def _new(step: traces.Step, device: str, size: int) -> Optional[traces.Buffer]:
@@ -118,6 +118,6 @@ def _scratch(op: Operation, devices: List[str]) -> int:
   for branch in tf_compat.branches(op):
     order = ancestry.in_order(set(branch.get_operations()))
     each = buffers(at_once(order, lambda _: 0), static_size, devices, {})
-    _, held = traces.held_at_peak(each, until_adopted=True)
+    _, held = traces.held_at_peak(each.found, until_adopted=True)
     peaks.append(sum(buffer.size for buffer in held))
   return max(peaks)

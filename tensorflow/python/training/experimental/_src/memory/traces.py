@@ -65,6 +65,13 @@ class Buffer:
     self.readers = [step._replace(end=step.end + time) for step in self.readers]
 
 
+class Timeline(NamedTuple):
+  """A run's buffers, and the last that each tensor had, by its name."""
+
+  found: List[Buffer]
+  by_name: Dict[str, Optional[Buffer]]
+
+
 def options() -> config_pb2.RunOptions:
   """Has a run traced. A full trace would start NVIDIA's profiler too."""
   return config_pb2.RunOptions(trace_level=config_pb2.RunOptions.SOFTWARE_TRACE)
@@ -85,19 +92,6 @@ def run(
   return results, trace
 
 
-def outputs(trace: config_pb2.RunMetadata) -> Dict[str, Tuple[float, int]]:
-  """By its name, when each tensor was last made, and its bytes."""
-  return {
-    f"{node.node_name}:{output.slot}": (
-      _end(node),
-      output.tensor_description.allocation_description.requested_bytes,
-    )
-    for device in trace.step_stats.dev_stats
-    for node in sorted(device.node_stats, key=_end)
-    for output in node.output
-  }
-
-
 def ran_xla(trace: config_pb2.RunMetadata) -> bool:
   """Whether a trace lacks buffers, since XLA does not report its own."""
   return any(
@@ -109,6 +103,10 @@ def ran_xla(trace: config_pb2.RunMetadata) -> bool:
 
 def buffers(trace: config_pb2.RunMetadata) -> List[Buffer]:
   """Every buffer that the run allocated or read, by its maker's end."""
+  return read(trace).found
+
+
+def read(trace: config_pb2.RunMetadata) -> Timeline:
   nodes = [
     (device.device, node)
     for device in trace.step_stats.dev_stats
@@ -117,7 +115,7 @@ def buffers(trace: config_pb2.RunMetadata) -> List[Buffer]:
   reader = _Reader()
   for device, node in sorted(nodes, key=lambda each: _end(each[1])):
     reader.add(device, node)
-  return reader.found
+  return Timeline(reader.found, reader.by_name)
 
 
 def held_at_peak(
@@ -149,12 +147,12 @@ class _Reader:
 
   def __init__(self) -> None:
     self.found: List[Buffer] = []
-    self._by_name: Dict[str, Optional[Buffer]] = {}
+    self.by_name: Dict[str, Optional[Buffer]] = {}
     self._by_address: Dict[Tuple[str, int], Buffer] = {}
 
   def add(self, device: str, node: step_stats_pb2.NodeExecStats) -> None:
     kind, names = _parse(node)
-    inputs = [self._by_name.get(x if ":" in x else x + ":0") for x in names]
+    inputs = [self.by_name.get(x if ":" in x else x + ":0") for x in names]
     step = Step(node.node_name, kind, _end(node), list(filter(None, inputs)))
     for buffer in step.inputs:
       buffer.readers.append(step)
@@ -177,7 +175,7 @@ class _Reader:
         known = self._lasting(step, device, block.requested_bytes)
       if known is not None and block.ptr:
         self._by_address[address] = known
-      self._by_name[f"{node.node_name}:{output.slot}"] = known
+      self.by_name[f"{node.node_name}:{output.slot}"] = known
 
     for buffer in unclaimed:
       buffer.is_scratch = buffer.end <= step.end
@@ -194,7 +192,7 @@ class _Reader:
 
   def _lasting(self, step: Step, device: str, size: int) -> Buffer:
     """The buffer of a variable, a constant or a feed; a loop meets it again."""
-    earlier = self._by_name.get(step.name + ":0")
+    earlier = self.by_name.get(step.name + ":0")
     if earlier is not None and (earlier.device, earlier.size) == (device, size):
       return earlier
     is_handle = step.type == "VarHandleOp"

@@ -1,8 +1,9 @@
 """Reads a differentiated graph: its two passes, and what may run twice."""
 
+import re
 from typing import Any, Dict, Sequence, Set
 
-from tensorflow.python.framework import ops
+from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import (
   control_flow_util,
   gen_array_ops,
@@ -33,6 +34,9 @@ _ARITHMETIC = frozenset(
   )
   for name in vars(module)
 )
+_RANDOM = re.compile(
+  r"(Stateless)?(Random(Uniform|Normal|StandardNormal)|TruncatedNormal)(V2)?"
+)
 # Fed, random or writing in place, although not marked as stateful.
 _IMPURE = (
   "Placeholder",
@@ -56,10 +60,29 @@ ENTRANCES = ("Enter", "RefEnter", "Switch", "RefSwitch")
 _MERGES = ("Merge", "RefMerge")
 
 
+def is_random(op: Operation) -> bool:
+  """Whether `op` draws floats, with a state or from a seed."""
+  return bool(_RANDOM.fullmatch(op.type))
+
+
+def copy_of(op: Operation, inputs: Sequence[Tensor]) -> Operation:
+  """An op like `op` in the default graph, with these inputs."""
+  copy = ops.get_default_graph().create_op(
+    op.type,
+    inputs,
+    [t.dtype for t in op.outputs],
+    name=op.name,
+    attrs=dict(op.node_def.attr),
+  )
+  for old, new in zip(op.outputs, copy.outputs):
+    new.set_shape(old.shape)
+  return copy
+
+
 def is_pure(op: Operation) -> bool:
   """Whether `op` only maps the values of its inputs to its outputs."""
   return (
-    op.type in _ARITHMETIC
+    (op.type in _ARITHMETIC or is_random(op))
     and not op.type.startswith(_IMPURE)
     and not tf_compat.is_stateful(op)
     and all(
@@ -85,9 +108,13 @@ class Passes:
     position: Each forward op's index.
     certain: The ops that run exactly when `start` does: not those in an inner
       v1 `cond` or `while_loop`, nor their gradients.
-    constant: The forward ops that depend on nothing but constants and shapes.
+    conditional: The others, if they are in no inner loop.
+    constant: The forward ops that depend only on constants and shapes, and
+      do not grow with an unknown length.
     copyable: The forward ops that give the same values when run again later.
     reads: The (backward op, input index) pairs that need a forward value.
+    useful: The backward ops whose values count. Gating has the gradients wait
+      for others too, as that by a constant, and Grappler removes those.
   """
 
   def __init__(
@@ -115,24 +142,27 @@ class Passes:
       and loop_of(op) is loop
       and op.type not in ENTRANCES
     }
+    self.conditional = {
+      op for op in order if op not in self.certain and loop_of(op) is loop
+    }
     self.constant: Set[Operation] = set()
     for op in self.forward:
       if op.type in ancestry.SHAPE_READERS or (
         (is_pure(op) or op.type in ENTRANCES)
+        and not is_random(op)
+        and not any(map(_grows_with_input, op.outputs))
         and all(t.op in self.constant for t in op.inputs)
       ):
         self.constant.add(op)
     changing = self._changing_ops(updated)
-    context = tf_compat.flow_context(start)
     self.copyable = {
       op
       for op in self.forward
-      if op in self.certain
-      and op not in self.constant
-      and tf_compat.flow_context(op) is context
-      and is_pure(op)
+      if op not in self.constant
+      and self._can_run_again(op)
       and not any(t.op in changing for t in _values_read(op))
     }
+    self.useful = _values_used(self.backward, gradients)
     backward = set(self.backward)
     self.reads = [
       (op, index)
@@ -143,6 +173,23 @@ class Passes:
       for index, tensor in enumerate(op.inputs)
       if tensor.op in forward
     ]
+
+  def _can_run_again(self, op: Operation) -> bool:
+    """A copy in a v1 `cond` reads Switch ops, and so runs in the same case."""
+    own, home = map(tf_compat.flow_context, (op, self.start))
+    if op in self.certain and own is home and is_pure(op):
+      return True
+    if tf_compat.in_xla_function() or loop_of(op) is not loop_of(self.start):
+      return False
+    if tf_compat.branches(op):
+      return op in self.certain and own is home
+    is_gate = op.type in ("Merge", "Switch") and op.outputs[0].dtype.is_floating
+    is_inner = op in self.conditional or op.type == "Merge"
+    return (
+      is_inner
+      and (is_gate or is_pure(op))
+      and control_flow_util.IsContainingContext(own, home)
+    )
 
   def _changing_ops(self, updated: Sequence[Tensor]) -> Set[Operation]:
     """Ops whose output may be a buffer that is overwritten during the run.
@@ -173,7 +220,7 @@ class Passes:
           writes.is_reference(t) and t.name not in steady for t in op.outputs
         ):
           changing.add(op)
-      elif any(t.op in changing for t in op.inputs):
+      elif any(t.op in changing for t in op.inputs) and not _allocates(op):
         # Beside a view, `v * 1` or `v[:3]` can share the buffer.
         is_mixed = any(
           t.dtype.is_floating
@@ -187,6 +234,29 @@ class Passes:
         ):
           changing.add(op)
     return changing
+
+
+def _values_used(
+  backward: Sequence[Operation], gradients: Sequence[Operation]
+) -> Set[Operation]:
+  found = {op for op in backward if not is_pure(op)}.union(gradients)
+  for op in reversed(backward):
+    if op in found:
+      found.update(x.op for x in op.inputs)
+  return found
+
+
+def _grows_with_input(x: Tensor) -> bool:
+  """As a causal mask for a length that only a run tells, which none can fold."""
+  is_data = x.dtype.is_floating or x.dtype == dtypes.bool
+  return is_data and not x.shape.is_fully_defined()
+
+
+def _allocates(op: Operation) -> bool:
+  """Whether its output is never an input's buffer, as in a seed from a step."""
+  if op.type == "Cast":
+    return op.inputs[0].dtype.base_dtype != op.outputs[0].dtype
+  return op.type == "Pack" and len(op.inputs) > 1
 
 
 def _values_read(op: Operation) -> Sequence[Tensor]:

@@ -20,7 +20,6 @@ Activation = sizes.Activation
 Plan = List[List[Activation]]
 
 _MAX_CUTS = 512  # The search is quadratic in the places where it may cut.
-_HEAVY_OPS = ("MatMul", "Conv", "Einsum")
 _HEAVY_COST = 20  # Per element, against an elementwise op.
 
 
@@ -84,7 +83,7 @@ def peak(every: Sequence[Activation], plan: Plan) -> int:
 
 
 def _is_heavy(a: Activation) -> bool:
-  return any(word in a.tensor.op.type for word in _HEAVY_OPS)
+  return sizes.is_heavy(a.tensor.op)
 
 
 def _cost(plan: Plan) -> float:

@@ -4,7 +4,7 @@ backward = begin(loss)
 gradients = backward.finish(tape.gradient(loss, variables), variables)
 """
 
-from typing import Dict, List, Optional, Sequence, Union
+from typing import Dict, List, Optional, Sequence, Tuple, Union
 
 from absl import logging
 from tensorflow.python.eager import context
@@ -20,9 +20,9 @@ from ..base import arguments, tf_compat
 from ..base.aliases import Gradient, Graph, Operation, Tensor
 from ..gradients import gradient_ops
 from ..graph import writes
+from . import delays, fleeting, masks, rewire, savings, scopes, sizes
 from . import passes as passes_lib
 from . import plan as plan_lib
-from . import rewire, scopes, sizes
 
 Tensors = Union[Tensor, Sequence[Tensor]]
 Checkpoints = Union[str, Sequence[Tensor]]
@@ -87,22 +87,24 @@ class Backward:
     """
     graph = self.graph
     with graph.as_default():
-      passes = passes_lib.Passes(
-        self._start,
-        _ops_in(graph, self._ys),
-        _ops_in(graph, nest.flatten(list(gradients), expand_composites=True)),
-        [x for x in xs if hasattr(x, "assign")],
-      )
-      buffers = sizes.activations(passes)
-      for x in xs:
-        # From a copy of `x`, a second derivative would find no way back to it.
-        if _ops_in(graph, [x]) and x.name in buffers:
-          buffers[x.name].pinned = True
-      plan = _plan(graph, buffers, self._checkpoints, self._budget)
-      if not plan:
-        return list(gradients)
+      passes, buffers = self._read(gradients, xs)
+      plain = plan_lib.peak(sizes.in_order(buffers), [])
+      packed, remade = masks.Packed(), []
+      is_chosen = not isinstance(self._checkpoints, str) or scopes.any_in(graph)
       with ops.name_scope("recompute"):
-        copies = rewire.rewire(passes, buffers, plan)
+        if self._budget is None and not is_chosen:
+          if fleeting.remake(passes, buffers):
+            passes, buffers = self._read(gradients, xs)
+          remade += fleeting.unpack(passes, buffers, packed)
+        delays.zeros(passes)
+        plan = _plan(graph, buffers, self._checkpoints, self._budget)
+        if self._budget is None:
+          every = sizes.in_order(buffers)
+          savings.warn_if_small(passes, every, plan, plain, is_chosen)
+        copies = rewire.rewire(passes, buffers, plan, packed)
+        delays.draws(passes, [*remade, *(op for each in copies for op in each)])
+        if not plan:
+          return list(gradients)
         # In a function, a placeholder may stand for a reference variable.
         if not graph.building_function and not any(
           writes.is_reference(a.tensor) for a in buffers.values()
@@ -110,6 +112,23 @@ class Backward:
           return list(gradients)
         waits = rewire.waits_for_copies(passes, copies)
         return [_after_readers(g, x, waits) for g, x in zip(gradients, xs)]
+
+  def _read(
+    self, gradients: Sequence[Optional[Gradient]], xs: Sequence[Tensor]
+  ) -> Tuple[passes_lib.Passes, Dict[str, sizes.Activation]]:
+    graph = self.graph
+    passes = passes_lib.Passes(
+      self._start,
+      _ops_in(graph, self._ys),
+      _ops_in(graph, nest.flatten(list(gradients), expand_composites=True)),
+      [x for x in xs if hasattr(x, "assign")],
+    )
+    buffers = sizes.activations(passes, self._budget is None)
+    for x in xs:
+      # From a copy of `x`, a second derivative would find no way back to it.
+      if _ops_in(graph, [x]) and x.name in buffers:
+        buffers[x.name].pinned = True
+    return passes, buffers
 
 
 def check_options(checkpoints: object, memory_budget: object) -> None:
@@ -160,7 +179,7 @@ def _plan(
   budget: Optional[int],
 ) -> plan_lib.Plan:
   """The plan that the options ask for."""
-  every = list(dict.fromkeys(buffers.values()))
+  every = sizes.in_order(buffers)
   # With a guessed size, only the smallest plan's peak is of use: in the error.
   unsized = [a for a in every if a.guessed and a.saved]
   limit = None if unsized else budget
@@ -199,8 +218,8 @@ def _plan(
     raise ValueError(
       "`memory_budget` cannot be checked, since static shapes do not tell how "
       f"much memory {unsized[0].tensor} takes. The least that can be reached "
-      f"is about {least} bytes, if each unknown dimension is "
-      f"{sizes.GUESS} and each loop runs once. Give the inputs full "
+      f"is about {least} bytes, if an unknown first axis is {sizes.BATCH} "
+      f"long, any other {sizes.LENGTH}, and each loop runs once. Give the inputs full "
       "static shapes, or pass memory_budget=None to save as much as possible."
     )
   if least > budget:

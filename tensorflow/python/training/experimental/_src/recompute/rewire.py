@@ -1,27 +1,29 @@
 """Points backward ops at late copies of the forward ops."""
 
 import collections
-import contextlib
-from typing import Dict, Iterator, List, Optional, Sequence, Set
+from typing import Dict, List, Optional, Sequence, Set
 
 from tensorflow.python.framework import dtypes, ops
-from tensorflow.python.ops import array_ops, control_flow_ops, math_ops
+from tensorflow.python.ops import (
+  array_ops,
+  control_flow_ops,
+  gen_control_flow_ops,
+  math_ops,
+)
 
 from ..base import tf_compat
 from ..base.aliases import Operation, Tensor
-from ..graph import ancestry
-from . import bypassed
+from ..graph import ancestry, placement
+from . import bypassed, conds, masks
 from . import passes as passes_lib
 from . import plan as plan_lib
-
-# Dropout draws, stretches, shifts and compares.
-_MASK_DEPTH = 4
 
 
 def rewire(
   passes: passes_lib.Passes,
   buffers: Dict[str, plan_lib.Activation],
   plan: plan_lib.Plan,
+  packed: masks.Packed,
 ) -> List[Dict[Operation, Operation]]:
   """Carries out `plan`; returns each segment's copies, by their originals."""
   index_of = {a: index for index, segment in enumerate(plan) for a in segment}
@@ -39,7 +41,8 @@ def rewire(
   for op in reversed(passes.forward):
     for index in {segment_of[t.name] for t in op.outputs if t.name in needed}:
       originals[index].append(op)
-      needed.update(t.name for t in op.inputs if t.name in segment_of)
+      if not _is_mask(op, buffers):
+        needed.update(t.name for t in op.inputs if t.name in segment_of)
   stages = _Stages(passes, readers)
 
   copies: List[Dict[Operation, Operation]] = [{} for _ in plan]
@@ -51,12 +54,12 @@ def rewire(
     trigger = trigger if newest is None else newest
     one = _one_after(waits + stages.ends(index + 1), trigger)
     waits = [one.op]
-    copier = _Copier(passes, buffers, one)
+    copier = _Copier(passes, buffers, packed, one)
     for op in reversed(originals[index]):
       dropped = [t for t in op.outputs if t.name in needed]
-      copies[index][op] = copy = copier.copy(op, dropped)
-      late.update((t.name, copy.outputs[t.value_index]) for t in dropped)
-      _delay_mask(passes, op)
+      made = copier.copy(op, dropped)
+      copies[index][op] = made[dropped[0].name].op
+      late.update(made)
     # This stage reads the segment's inputs through their gates too, so that
     # the buffer from before the gate can go.
     for op in stages.ops[index]:
@@ -69,6 +72,14 @@ def rewire(
   return copies
 
 
+def _is_mask(op: Operation, buffers: Dict[str, plan_lib.Activation]) -> bool:
+  """Whether its output is unpacked, and not computed again."""
+  a = buffers[op.outputs[0].name]
+  return (
+    a.tensor.op is op and a.residue is not None and not tf_compat.branches(op)
+  )
+
+
 class _Stages:
   """Groups backward ops by the earliest segment that they depend on.
 
@@ -79,14 +90,10 @@ class _Stages:
   def __init__(self, passes: passes_lib.Passes, readers: List[List[Operation]]):
     self._certain = passes.certain
     self._children = collections.defaultdict(list)
-    self._depth: Dict[Operation, int] = {}
+    self._depth = ancestry.depths(passes.backward)
     loops = collections.defaultdict(list)
     for op in passes.backward:
-      above = ancestry.parents(op)
-      self._depth[op] = 1 + max(
-        (self._depth.get(p, 0) for p in above), default=0
-      )
-      for parent in above:
+      for parent in ancestry.parents(op):
         self._children[parent].append(op)
       loops[passes_lib.loop_of(op)].append(op)
     loops.pop(passes_lib.loop_of(passes.start), None)
@@ -129,14 +136,6 @@ class _Stages:
     return max(handed, key=lambda t: self._depth[t.op], default=None)
 
 
-@contextlib.contextmanager
-def _on_device_of(op: Operation) -> Iterator[None]:
-  graph = op.graph
-  with graph.colocate_with(None, ignore_existing=True), graph.device(None):
-    with graph.device(op.device):
-      yield
-
-
 def _one_after(waits: Sequence[Operation], trigger: Optional[Tensor]) -> Tensor:
   """A scalar 1 that no compiler can know before `trigger` has its value.
 
@@ -145,7 +144,7 @@ def _one_after(waits: Sequence[Operation], trigger: Optional[Tensor]) -> Tensor:
   with ops.name_scope("wait"), ops.control_dependencies(waits):
     if trigger is None:
       return array_ops.identity(1.0, name="ready")
-    with _on_device_of(trigger.op):
+    with placement.at(trigger.op.device):
       first = math_ops.cast(array_ops.reshape(trigger, [-1])[:1], "float32")
       bit = math_ops.cast(math_ops.reduce_any(first > 0), "float32")
       return math_ops.maximum(bit, 1.0, name="ready")
@@ -158,37 +157,47 @@ class _Copier:
     self,
     passes: passes_lib.Passes,
     buffers: Dict[str, plan_lib.Activation],
+    packed: masks.Packed,
     one: Tensor,
   ):
+    self._packed = packed
     self._passes, self._buffers, self._one = passes, buffers, one
     self._copied: Dict[str, Tensor] = {}
     self._behind_gate: Set[Operation] = set()
     self.gated: Dict[str, Tensor] = {}
 
-  def copy(self, op: Operation, dropped: Sequence[Tensor]) -> Operation:
-    """Copies `op`; later copies read it in place of the `dropped` outputs."""
-    with _on_device_of(op):
-      if not any(self._late(t).op in self._behind_gate for t in op.inputs):
-        self._gate_an_input(op)
-      inputs = [self._late(t) for t in op.inputs]
-      behind_gate = any(t.op in self._behind_gate for t in inputs)
-      waits = [] if behind_gate else [self._one.op]
-      with ops.control_dependencies(waits + list(op.control_inputs)):
-        copy = op.graph.create_op(
-          op.type,
-          inputs,
-          [t.dtype for t in op.outputs],
-          name=op.name,
-          attrs=dict(op.node_def.attr),
-        )
+  def copy(self, op: Operation, dropped: Sequence[Tensor]) -> Dict[str, Tensor]:
+    """By name, late forms of the `dropped` outputs, which later copies read."""
+    with placement.at(op.device):
+      if _is_mask(op, self._buffers):
+        (mask,) = op.outputs
+        self._copied[mask.name] = self._packed.after(mask, self._one.op)
+        return {mask.name: self._copied[mask.name]}
+      if tf_compat.branches(op):
+        # Nothing of a branch runs before its predicate.
+        test = math_ops.cast(op.inputs[0], dtypes.bool) & (self._one > 0)
+        made = conds.copy(op, dropped, [test, *map(self._late, op.inputs[1:])])
+        self._behind_gate.update(x.op for x in made.values())
+      else:
+        copy = self._plain_copy(op)
+        made = {x.name: copy.outputs[x.value_index] for x in dropped}
+    for tensor in dropped:
+      made[tensor.name].set_shape(tensor.shape)
+      bypassed.guard(tensor, made[tensor.name].op)
+    self._copied.update(made)
+    return made
+
+  def _plain_copy(self, op: Operation) -> Operation:
+    if not any(self._late(t).op in self._behind_gate for t in op.inputs):
+      self._gate_an_input(op)
+    inputs = [self._late(t) for t in op.inputs]
+    behind_gate = any(t.op in self._behind_gate for t in inputs)
+    waits = [] if behind_gate else [self._one.op]
+    with ops.control_dependencies(waits + list(op.control_inputs)):
+      copy = passes_lib.copy_of(op, inputs)
     tf_compat.set_origin(copy, op)
     if behind_gate:
       self._behind_gate.add(copy)
-    for old, new in zip(op.outputs, copy.outputs):
-      new.set_shape(old.shape)
-    for tensor in dropped:
-      self._copied[tensor.name] = copy.outputs[tensor.value_index]
-      bypassed.guard(tensor, copy)
     return copy
 
   def _late(self, tensor: Tensor) -> Tensor:
@@ -204,6 +213,8 @@ class _Copier:
       and t.op not in self._passes.constant
       and (self._buffers[t.name].size or _is_fed(self._buffers[t.name].tensor))
     ]
+    if passes_lib.is_random(op):  # Its seed; a key has no product.
+      choices = [] if op.inputs[1].dtype.is_unsigned else [op.inputs[1]]
     if choices:
       tensor = max(choices, key=lambda t: self._buffers[t.name].size)
       is_mask = tensor.dtype == dtypes.bool
@@ -218,33 +229,6 @@ def _is_fed(tensor: Tensor) -> bool:
   return tensor.op.type == "Placeholder"
 
 
-def _delay_mask(passes: passes_lib.Passes, op: Operation) -> None:
-  """Makes a forward cast of a mask wait for the tensor that it will scale.
-
-  A dropout mask depends on no activation, so every layer's would be cast to
-  floats as the run begins, and use the memory that was to be saved.
-  """
-  if op.type != "Cast" or op.inputs[0].dtype != dtypes.bool:
-    return
-  if not _is_drawn(op.inputs[0].op, _MASK_DEPTH):
-    return  # A padding mask may be fetched without the activation's feeds.
-  users = [u for u in op.outputs[0].consumers() if u in passes.position]
-  if len(users) == 1 and users[0].type == "Mul":
-    for tensor in users[0].inputs:
-      other = tensor.op
-      is_older = passes.position[other] < passes.position[op]
-      if is_older and other in passes.copyable:
-        if other not in op.control_inputs:
-          tf_compat.add_control_input(op, other)
-
-
-def _is_drawn(op: Operation, depth: int) -> bool:
-  """Whether a random op lies at most `depth` ops before `op`."""
-  return "Random" in op.type or (
-    depth > 0 and any(_is_drawn(t.op, depth - 1) for t in op.inputs)
-  )
-
-
 def waits_for_copies(
   passes: passes_lib.Passes, copies: List[Dict[Operation, Operation]]
 ) -> Dict[Optional[Operation], List[Operation]]:
@@ -255,7 +239,14 @@ def waits_for_copies(
   first = {op: len(copies) for op in passes.forward}
   done: List[List[Operation]] = [[]]
   for index in reversed(range(len(copies))):
-    done.insert(0, [control_flow_ops.group(*copies[index].values(), *done[0])])
+    sure = [new for old, new in copies[index].items() if old in passes.certain]
+    unsure = [
+      new for old, new in copies[index].items() if old not in passes.certain
+    ]
+    if unsure:  # Unlike other ops, this one runs after those of an idle branch.
+      with ops.control_dependencies(unsure):
+        sure.append(gen_control_flow_ops.control_trigger())
+    done.insert(0, [control_flow_ops.group(*sure, *done[0])])
     first.update(dict.fromkeys(copies[index], index))
   for op in reversed(passes.forward):
     for tensor in op.inputs:

@@ -1,15 +1,20 @@
 """Lists a forward pass's activations, with their sizes."""
 
-from typing import Dict, List, Sequence, Set
+from typing import Dict, List, Optional, Sequence, Set
 
+from tensorflow.python.framework import dtypes
 from tensorflow.python.ops import control_flow_util
 
+from ..base import tf_compat
 from ..base.aliases import Operation, Tensor
 from ..graph import writes
+from . import conds, masks
 from . import passes as passes_lib
 
-# The length assumed for a dimension that is unknown until the run.
-GUESS = 32
+# The lengths assumed for a first axis and for any other, if they are unknown
+# until the run. A plan for long sequences is nearly right for short ones too.
+BATCH, LENGTH = 32, 512
+_HEAVY_OPS = ("MatMul", "Conv", "Einsum")
 # A tensor this many times smaller than its input is not worth recomputing.
 _NEGLIGIBLE = 32
 # Their outputs exist whether or not the backward pass needs them.
@@ -28,6 +33,8 @@ class Activation:
     readers: The activations whose ops read it.
     saved: Whether the backward pass reads it.
     pinned: Whether it must be kept, if it is needed at all.
+    residue: For a mask or an output of an `If`, the little that is kept of its
+      op, and from which it is made again.
   """
 
   def __init__(self, tensor: Tensor, position: int, elements: float):
@@ -35,55 +42,124 @@ class Activation:
     self.size = 0
     self.readers: List[Activation] = []
     self.guessed = self.saved = self.pinned = False
+    self.residue: Optional[Activation] = None
 
 
-def activations(passes: passes_lib.Passes) -> Dict[str, Activation]:
-  """Maps the name of each forward tensor to its buffer, in forward order."""
+def is_heavy(op: Operation) -> bool:
+  return any(word in op.type for word in _HEAVY_OPS)
+
+
+def in_order(buffers: Dict[str, Activation]) -> List[Activation]:
+  """Each of them once, with their residues."""
+  each = (x for a in buffers.values() for x in (a.residue, a))
+  return list(dict.fromkeys(filter(None, each)))
+
+
+def activations(
+  passes: passes_lib.Passes, for_training: bool
+) -> Dict[str, Activation]:
+  """Maps the name of each forward tensor to its buffer, in forward order.
+
+  With `for_training`, what only the false branch of a `cond` makes counts for
+  nothing, as that of a training flag does not run.
+  """
   found: Dict[str, Activation] = {}
   resident: Set[Operation] = set()
   for position, op in enumerate(passes.forward):
-    inputs = [
-      t for t in op.inputs if t.name in found
-    ]  # Not a loop's back edge.
+    inputs = [t for t in op.inputs if t.name in found]  # Not a back edge.
     sources = [found[t.name] for t in inputs]
-    is_view = op.type in passes_lib.VIEWS
-    if op.type in _RESIDENT or (
-      op.type in passes_lib.VIEWS + passes_lib.ENTRANCES
-      and op.inputs[0].op in resident
-    ):
+    is_view = op.type in passes_lib.VIEWS + passes_lib.ENTRANCES
+    if op.type in _RESIDENT or (is_view and op.inputs[0].op in resident):
       resident.add(op)
     elif any(map(writes.is_reference, op.outputs)):
       resident.add(op)
     if is_view and op in passes.copyable:
-      found[op.outputs[0].name] = sources[0]
+      found.update((tensor.name, sources[0]) for tensor in op.outputs)
       continue
-    for tensor in op.outputs:
-      elements = _elements(tensor, inputs, sources)
+    made = [
+      Activation(tensor, position, _elements(tensor, inputs, sources))
+      for tensor in op.outputs
+    ]
+    is_idle = for_training and _is_in_false_branch(op, passes)
+    for new in made:
+      tensor = new.tensor
+      found[tensor.name] = new
       if is_view and not tensor.shape.is_fully_defined():
-        elements = sources[0].elements
-      new = found[tensor.name] = Activation(tensor, position, elements)
-      if op not in resident and not _is_reserve(tensor):
-        is_numeric = tensor.dtype.is_numpy_compatible
-        new.size = int(elements * (tensor.dtype.size if is_numeric else 4))
-        is_sized = is_numeric and tensor.shape.is_fully_defined()
-        new.guessed = not is_sized or _in_inner_loop(op, passes.start)
+        new.elements = sources[0].elements
+      if not (op in resident or is_idle or _is_reserve(tensor)):
+        new.size = _size(tensor, new.elements)
+        is_sized = (
+          tensor.dtype.is_numpy_compatible and tensor.shape.is_fully_defined()
+        )
+        new.guessed = not is_sized or in_inner_loop(op, passes.start)
+      new.pinned = op not in passes.copyable or not tensor.dtype.is_floating
+    if op in passes.copyable and tf_compat.branches(op):
+      _measure_if(op, made, sources)
+    for new in made:
+      if _is_packed(new, passes):
+        _give_residue([new], new.size / masks.BITS)
+        continue
       for source in sources:
         source.readers.append(new)
-      # Keeping what is not a float keeps dropout's boolean mask, in place of
-      # the random numbers that it came from.
-      new.pinned = (
-        op not in passes.copyable
-        or not tensor.dtype.is_floating
-        or new.size * _NEGLIGIBLE <= max(source.size for source in sources)
-      )
+      if sources:
+        new.pinned |= new.size * _NEGLIGIBLE <= max(a.size for a in sources)
   for op, index in passes.reads:
     read = found[op.inputs[index].name]
-    read.saved = True
-    read.pinned |= op not in passes.certain
+    read.saved |= op in passes.useful
+    read.pinned |= op not in passes.certain and op not in passes.conditional
   return found
 
 
-def _in_inner_loop(op: Operation, start: Operation) -> bool:
+def _size(tensor: Tensor, elements: float) -> int:
+  is_numeric = tensor.dtype.is_numpy_compatible
+  return int(elements * (tensor.dtype.size if is_numeric else 4))
+
+
+def _is_packed(a: Activation, passes: passes_lib.Passes) -> bool:
+  """A mask is kept, in place of the random numbers that it came from."""
+  op = a.tensor.op
+  is_ours = op in passes.copyable and not tf_compat.branches(op)
+  return is_ours and a.size > 0 and masks.is_worth_packing(a.tensor)
+
+
+def _give_residue(made: Sequence[Activation], size: float) -> None:
+  first = made[0]
+  residue = Activation(first.tensor, first.position, size)
+  residue.size, residue.guessed = int(size), first.guessed
+  residue.pinned, residue.readers = True, list(made)
+  for a in made:
+    a.residue, a.pinned = residue, False
+
+
+def _measure_if(
+  op: Operation, made: Sequence[Activation], sources: Sequence[Activation]
+) -> None:
+  """Sizes the outputs by the true branch, and lets the large ones be dropped."""
+  taken = tf_compat.branches(op)[0]
+
+  def size(x: Optional[Tensor]) -> int:
+    if x is None or _is_reserve(x) or x.op.type in _RESIDENT:
+      return 0
+    return _size(x, _elements(x, op.inputs, sources))
+
+  large = []
+  for a, output in zip(made, taken.outputs):
+    a.size = size(conds.content(output))
+    a.elements, a.pinned = a.size / 4, True
+    if a.size * _NEGLIGIBLE > max(source.size for source in sources):
+      large.append(a)
+  if large:
+    kept = conds.Replay(taken, [a.tensor.value_index for a in large]).kept
+    shares = (masks.BITS if masks.is_worth_packing(x) else 1 for x in kept)
+    _give_residue(large, sum(size(x) / n for x, n in zip(kept, shares)))
+
+
+def _is_in_false_branch(op: Operation, passes: passes_lib.Passes) -> bool:
+  context = tf_compat.flow_context(op)
+  return op in passes.conditional and getattr(context, "branch", 1) == 0
+
+
+def in_inner_loop(op: Operation, start: Operation) -> bool:
   """Whether `op` leaves a value per iteration for one backward pass."""
   loop = passes_lib.loop_of(op)
   return not control_flow_util.IsLoopExit(op) and not (
@@ -114,18 +190,21 @@ def _elements(
   Unknown dimensions take their length from the inputs, so that a batch which
   was reshaped to [batch * time, width] still counts for what it is.
   """
-  if tensor.shape.ndims is None:
-    return max((source.elements for source in sources), default=GUESS)
+  if tensor.shape.ndims is None or tensor.dtype == dtypes.variant:
+    return max((source.elements for source in sources), default=BATCH)
   unknown = tensor.shape.as_list().count(None)
   if not unknown:
     return _known(tensor)
   lengths = [
     source.elements
     / max(_known(t), 1)
-    * float(GUESS) ** (unknown - t.shape.as_list().count(None))
+    * float(LENGTH) ** (unknown - t.shape.as_list().count(None))
     for t, source in zip(inputs, sources)
     if t.shape.ndims is not None and not t.shape.is_fully_defined()
   ]
   # The cap stops a guess from compounding layer by layer.
-  length = min(max(lengths, default=GUESS**unknown), GUESS**unknown * 2**16)
+  guess = LENGTH**unknown
+  if tensor.shape.as_list()[0] is None:
+    guess = guess // LENGTH * BATCH
+  length = min(max(lengths, default=guess), guess * 2**16)
   return _known(tensor) * length

@@ -1,0 +1,72 @@
+"""Says so if a plan saves next to nothing, and why."""
+
+import collections
+from typing import Dict, Sequence
+
+from ..base import warn
+from . import passes as passes_lib
+from . import plan as plan_lib
+from . import sizes
+
+_LEAST_SHARE = 0.1
+# What a loop stores is known for one turn.
+_TURNS = sizes.BATCH
+
+_LOOP = (
+  "a `while_loop`, such as `dynamic_rnn`'s, keeps what each turn makes. Pass it "
+  "`swap_memory=True`, unroll it, or use micro-batches"
+)
+_CALL = (
+  "an inner `tf.function` keeps all that it makes. Remove the decorator, or take "
+  "the gradients inside it"
+)
+_IMPURE = (
+  "most of it comes from ops that cannot run twice: random, stateful and custom "
+  "ones, and those that read a reference variable which may change. Use resource "
+  "variables, stateless noise, or micro-batches"
+)
+_FLAT = (
+  "a few large tensors are all needed at once, as in a shallow model or with "
+  "large logits. Use micro-batches, or chunked_softmax_cross_entropy"
+)
+_SCOPES = "little is inside a `recompute_scope`, or between the `checkpoints`"
+
+
+def warn_if_small(
+  passes: passes_lib.Passes,
+  every: Sequence[sizes.Activation],
+  plan: plan_lib.Plan,
+  saved_before: int,
+  is_chosen: bool,
+) -> None:
+  """Judges by static shapes.
+
+  Args:
+    passes: The graph.
+    every: Its activations.
+    plan: What is recomputed.
+    saved_before: The bytes that the backward pass needed as it was built.
+    is_chosen: Whether the user has said what to recompute.
+  """
+  causes: Dict[str, int] = collections.Counter()
+  in_turns = 0
+  for a in plan_lib.kept(every, plan):
+    op, size = a.tensor.op, a.size
+    if sizes.in_inner_loop(op, passes.start):
+      in_turns += size * (_TURNS - 1)
+      cause, size = _LOOP, size * _TURNS
+    elif op.type.endswith("While"):
+      cause = _LOOP
+    elif op.type.endswith("PartitionedCall"):
+      cause = _CALL
+    elif op not in passes.copyable:
+      cause = _IMPURE
+    else:
+      cause = _SCOPES if is_chosen else _FLAT
+    causes[cause] += size
+  before, after = saved_before + in_turns, plan_lib.peak(every, plan) + in_turns
+  if after > (1 - _LEAST_SHARE) * before:
+    cause = max(causes, key=causes.__getitem__)
+    warn.once(
+      f"Recomputation saves under 10% of the activations, since {cause}."
+    )
