@@ -49,14 +49,17 @@ py_library(
         ":chunked_loss",
         ":clipping",
         ":collected",
+        ":conds",
         ":copies",
         ":counters",
+        ":delays",
         ":dependence",
         ":dynamic_embedding",
         ":encoders",
         ":fills",
         ":findings",
         ":finiteness",
+        ":fleeting",
         ":forecast",
         ":foresight",
         ":functional_if",
@@ -77,6 +80,7 @@ py_library(
         ":loss_scale_optimizer",
         ":loss_scaling_gradient_tape",
         ":malloc",
+        ":masks",
         ":master_weights",
         ":micro_batch",
         ":micro_batch_size",
@@ -122,6 +126,7 @@ py_library(
         ":running_sums",
         ":samples",
         ":saver",
+        ":savings",
         ":scaling",
         ":scopes",
         ":search",
@@ -680,6 +685,20 @@ py_library(
     ],
 )
 
+py_library(
+    name = "conds",
+    srcs = ["_src/recompute/conds.py"],
+    deps = [
+        ":aliases",
+        ":ancestry",
+        ":masks",
+        ":passes",
+        ":tf_compat",
+        ":tf_tracing",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
 cuda_py_test(
     name = "conformance_test",
     size = "large",
@@ -732,6 +751,18 @@ py_library(
         ":tf_compat",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
+    ],
+)
+
+py_library(
+    name = "delays",
+    srcs = ["_src/recompute/delays.py"],
+    deps = [
+        ":aliases",
+        ":ancestry",
+        ":passes",
+        ":sizes",
+        ":tf_compat",
     ],
 )
 
@@ -924,6 +955,22 @@ cuda_py_test(
 )
 
 py_library(
+    name = "fleeting",
+    srcs = ["_src/recompute/fleeting.py"],
+    deps = [
+        ":aliases",
+        ":ancestry",
+        ":bypassed",
+        ":masks",
+        ":passes",
+        ":placement",
+        ":sizes",
+        ":tf_compat",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
     name = "forecast",
     srcs = ["_src/memory/forecast.py"],
     deps = [
@@ -942,7 +989,6 @@ py_library(
         ":ancestry",
         ":gradient_ops",
         ":purposes",
-        ":residents",
         ":simulation",
         ":tf_compat",
         ":traces",
@@ -1358,6 +1404,20 @@ cuda_py_test(
 py_library(
     name = "malloc",
     srcs = ["_src/memory/malloc.py"],
+)
+
+py_library(
+    name = "masks",
+    srcs = ["_src/recompute/masks.py"],
+    deps = [
+        ":aliases",
+        ":branching",
+        ":gradient_ops",
+        ":placement",
+        ":tf_compat",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
 )
 
 py_library(
@@ -1947,10 +2007,14 @@ py_library(
     deps = [
         ":aliases",
         ":arguments",
+        ":delays",
+        ":fleeting",
         ":gradient_ops",
+        ":masks",
         ":passes",
         ":plan",
         ":rewire",
+        ":savings",
         ":scopes",
         ":sizes",
         ":tf_compat",
@@ -1984,6 +2048,22 @@ py_library(
         ":tf_compat",
         ":writes",
         "//tensorflow:tensorflow_py",
+    ],
+)
+
+cuda_py_test(
+    name = "recompute_graphs_test",
+    srcs = ["integration/recompute_graphs_test.py"],
+    deps = [
+        ":masks",
+        ":microbatch",
+        ":recompute",
+        ":recompute_testlib",
+        ":recomputing_optimizer",
+        ":training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
     ],
 )
 
@@ -2209,7 +2289,10 @@ py_library(
         ":aliases",
         ":ancestry",
         ":bypassed",
+        ":conds",
+        ":masks",
         ":passes",
+        ":placement",
         ":plan",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
@@ -2263,6 +2346,17 @@ cuda_py_test(
         ":training_testlib",
         "//tensorflow:tensorflow_py",
         "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+py_library(
+    name = "savings",
+    srcs = ["_src/recompute/savings.py"],
+    deps = [
+        ":passes",
+        ":plan",
+        ":sizes",
+        ":warn",
     ],
 )
 
@@ -2363,7 +2457,10 @@ py_library(
     srcs = ["_src/recompute/sizes.py"],
     deps = [
         ":aliases",
+        ":conds",
+        ":masks",
         ":passes",
+        ":tf_compat",
         ":writes",
         "//tensorflow:tensorflow_py",
     ],

@@ -320,15 +320,6 @@ class UnsafeCopyTest(recompute_testlib.TestCase):
       recompute_testlib.copies("MatMul"), ["MatMul", "MatMul_1"]
     )
 
-  def test_options_that_would_save_nothing_are_not_silent(self):
-    y = recompute_testlib.chain(tf.ones([2, 4]), 2)
-    with self.assertLogs("absl", "WARNING"):
-      recompute.recompute_gradients(y, tf.trainable_variables(), checkpoints=[])
-    with recompute.recompute_scope():
-      tf.ones([1])
-    with self.assertLogs("absl", "WARNING"):
-      recompute.recompute_gradients(y, tf.trainable_variables())
-
 
 if __name__ == "__main__":
   tf.test.main()

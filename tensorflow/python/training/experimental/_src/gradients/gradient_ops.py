@@ -107,7 +107,9 @@ def add(a: Gradient, b: Gradient) -> Gradient:
 def padded(rows: Tensor, count: Tensor, value: int = 0) -> Tensor:
   """`rows`, then `count` more. On a GPU, TensorFlow 1.15 cannot `pad` int64."""
   shape = [count, *rows.shape.as_list()[1:]]
-  more = array_ops.fill(shape, constant_op.constant(value, rows.dtype))
+  more = array_ops.fill(
+    shape, constant_op.constant(np.array(value, rows.dtype.as_numpy_dtype))
+  )
   return array_ops.concat([rows, more], 0)
 
 

@@ -50,10 +50,24 @@ def remake(
   for a in sizes.in_order(buffers):
     gradient = None if a.pinned else reads.gradient_before(a)
     steps = gradient and recipe(a.tensor)
-    if gradient and steps and len(steps) <= _MOST_OPS:
+    if gradient and steps and _is_of_one(steps, buffers):
       reads.redirect(a, _copied(steps, gradient))
       gone.add(a)
   return bool(gone)
+
+
+def _is_of_one(
+  steps: List[Operation], buffers: Dict[str, sizes.Activation]
+) -> bool:
+  """Whether a few ops change one activation, unlike a residual sum."""
+  size = buffers[steps[-1].outputs[0].name].size
+  sources = {
+    buffers[x.name]
+    for op in steps
+    for x in op.inputs
+    if x.op not in steps and x.dtype.is_floating
+  }
+  return len(steps) <= _MOST_OPS and sum(a.size >= size for a in sources) <= 1
 
 
 def unpack(
@@ -61,7 +75,7 @@ def unpack(
   buffers: Dict[str, sizes.Activation],
   packed: masks.Packed,
 ) -> List[Operation]:
-  """Has the backward pass read masks from their bits; returns the masks' ops."""
+  """Has the backward pass read masks from their bits; returns their ops."""
   reads, found = _Reads(passes, buffers), []
   for a in sizes.in_order(buffers):
     gradient = reads.gradient_before(a)

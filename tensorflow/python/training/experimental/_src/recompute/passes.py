@@ -247,7 +247,7 @@ def _values_used(
 
 
 def _grows_with_input(x: Tensor) -> bool:
-  """As a causal mask for a length that only a run tells, which none can fold."""
+  """As a causal mask of an unknown length, which Grappler cannot fold."""
   is_data = x.dtype.is_floating or x.dtype == dtypes.bool
   return is_data and not x.shape.is_fully_defined()
 

@@ -6,7 +6,6 @@ gradients = backward.finish(tape.gradient(loss, variables), variables)
 
 from typing import Dict, List, Optional, Sequence, Tuple, Union
 
-from absl import logging
 from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import (
@@ -85,26 +84,26 @@ class Backward:
       gradient is wrapped in an identity that waits for the recomputed ops which
       read it.
     """
-    graph = self.graph
+    graph, budget = self.graph, self._budget
+    is_chosen = not isinstance(self._checkpoints, str) or scopes.any_in(graph)
+    packed, remade, scope = masks.Packed(), [], "recompute"
     with graph.as_default():
       passes, buffers = self._read(gradients, xs)
       plain = plan_lib.peak(sizes.in_order(buffers), [])
-      packed, remade = masks.Packed(), []
-      is_chosen = not isinstance(self._checkpoints, str) or scopes.any_in(graph)
-      with ops.name_scope("recompute"):
-        if self._budget is None and not is_chosen:
+      if budget is None and not is_chosen:
+        with ops.name_scope(scope) as scope:
           if fleeting.remake(passes, buffers):
             passes, buffers = self._read(gradients, xs)
           remade += fleeting.unpack(passes, buffers, packed)
+      plan = _plan(graph, buffers, self._checkpoints, budget)
+      if budget is None:
+        savings.warn_if_small(passes, buffers, plan, plain, is_chosen)
+      if not (plan or remade):
+        return list(gradients)
+      with ops.name_scope(scope):
         delays.zeros(passes)
-        plan = _plan(graph, buffers, self._checkpoints, self._budget)
-        if self._budget is None:
-          every = sizes.in_order(buffers)
-          savings.warn_if_small(passes, every, plan, plain, is_chosen)
         copies = rewire.rewire(passes, buffers, plan, packed)
         delays.draws(passes, [*remade, *(op for each in copies for op in each)])
-        if not plan:
-          return list(gradients)
         # In a function, a placeholder may stand for a reference variable.
         if not graph.building_function and not any(
           writes.is_reference(a.tensor) for a in buffers.values()
@@ -189,9 +188,7 @@ def _plan(
       for t in checkpoints
       if _ops_in(graph, [t]) and t.name in buffers
     ]
-    if not checkpoints:
-      logging.warning("`checkpoints` is empty, which saves no memory.")
-    elif not listed:
+    if checkpoints and not listed:
       raise ValueError(
         f"The loss depends on none of `checkpoints`, such as {checkpoints[0]}."
         ' List tensors of its own forward pass, or use "auto".'
@@ -201,13 +198,7 @@ def _plan(
     cuts = sorted({a.position for a in listed + every[-1:]})
     plan = plan_lib.between(every, cuts)
   elif scopes.any_in(graph):
-    scoped = scopes.indices(graph, every)
-    if not scoped:
-      logging.warning(
-        "Nothing is recomputed: this graph has a `recompute_scope`, and none "
-        "holds a tensor of this loss. Put its blocks in scopes too."
-      )
-    plan = plan_lib.grouped(scoped)
+    plan = plan_lib.grouped(scopes.indices(graph, every))
   else:
     plan = plan_lib.automatic(every, limit)
   if budget is None:
@@ -219,8 +210,9 @@ def _plan(
       "`memory_budget` cannot be checked, since static shapes do not tell how "
       f"much memory {unsized[0].tensor} takes. The least that can be reached "
       f"is about {least} bytes, if an unknown first axis is {sizes.BATCH} "
-      f"long, any other {sizes.LENGTH}, and each loop runs once. Give the inputs full "
-      "static shapes, or pass memory_budget=None to save as much as possible."
+      f"long, any other {sizes.LENGTH}, and each loop runs once. Give the "
+      "inputs full static shapes, or pass memory_budget=None to save as much "
+      "as possible."
     )
   if least > budget:
     raise ValueError(

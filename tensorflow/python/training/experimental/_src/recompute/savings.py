@@ -1,7 +1,7 @@
 """Says so if a plan saves next to nothing, and why."""
 
 import collections
-from typing import Dict, Sequence
+from typing import Dict
 
 from ..base import warn
 from . import passes as passes_lib
@@ -13,28 +13,31 @@ _LEAST_SHARE = 0.1
 _TURNS = sizes.BATCH
 
 _LOOP = (
-  "a `while_loop`, such as `dynamic_rnn`'s, keeps what each turn makes. Pass it "
-  "`swap_memory=True`, unroll it, or use micro-batches"
+  "a `while_loop`, such as `dynamic_rnn`'s, keeps what each turn makes. Pass "
+  "it `swap_memory=True`, unroll it, or use micro-batches"
 )
 _CALL = (
-  "an inner `tf.function` keeps all that it makes. Remove the decorator, or take "
-  "the gradients inside it"
+  "an inner `tf.function` keeps all that it makes. Remove the decorator, or "
+  "take the gradients inside it"
 )
 _IMPURE = (
-  "most of it comes from ops that cannot run twice: random, stateful and custom "
-  "ones, and those that read a reference variable which may change. Use resource "
+  "most come from ops that cannot run twice: random, stateful and custom ones, "
+  "and those that read a reference variable which may change. Use resource "
   "variables, stateless noise, or micro-batches"
 )
 _FLAT = (
   "a few large tensors are all needed at once, as in a shallow model or with "
   "large logits. Use micro-batches, or chunked_softmax_cross_entropy"
 )
-_SCOPES = "little is inside a `recompute_scope`, or between the `checkpoints`"
+_SCOPES = (
+  "little of this loss is inside a `recompute_scope`, or between `checkpoints`."
+  " Mark each block, or none"
+)
 
 
 def warn_if_small(
   passes: passes_lib.Passes,
-  every: Sequence[sizes.Activation],
+  buffers: Dict[str, sizes.Activation],
   plan: plan_lib.Plan,
   saved_before: int,
   is_chosen: bool,
@@ -43,13 +46,13 @@ def warn_if_small(
 
   Args:
     passes: The graph.
-    every: Its activations.
+    buffers: Its activations.
     plan: What is recomputed.
     saved_before: The bytes that the backward pass needed as it was built.
     is_chosen: Whether the user has said what to recompute.
   """
   causes: Dict[str, int] = collections.Counter()
-  in_turns = 0
+  every, in_turns = sizes.in_order(buffers), 0
   for a in plan_lib.kept(every, plan):
     op, size = a.tensor.op, a.size
     if sizes.in_inner_loop(op, passes.start):

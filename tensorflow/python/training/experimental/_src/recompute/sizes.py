@@ -134,7 +134,7 @@ def _give_residue(made: Sequence[Activation], size: float) -> None:
 def _measure_if(
   op: Operation, made: Sequence[Activation], sources: Sequence[Activation]
 ) -> None:
-  """Sizes the outputs by the true branch, and lets the large ones be dropped."""
+  """Sizes the outputs by the true branch; the large ones may be dropped."""
   taken = tf_compat.branches(op)[0]
 
   def size(x: Optional[Tensor]) -> int:
