@@ -966,6 +966,7 @@ py_library(
         ":placement",
         ":sizes",
         ":tf_compat",
+        ":usage",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -2020,7 +2021,6 @@ py_library(
         ":tf_compat",
         ":writes",
         "//tensorflow:tensorflow_py",
-        "@absl_py//absl/logging",
     ],
 )
 
@@ -2353,6 +2353,7 @@ py_library(
     name = "savings",
     srcs = ["_src/recompute/savings.py"],
     deps = [
+        ":aliases",
         ":passes",
         ":plan",
         ":sizes",

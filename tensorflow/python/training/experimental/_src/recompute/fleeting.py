@@ -8,10 +8,11 @@ import collections
 from typing import Dict, List, Optional, Set
 
 from tensorflow.python.framework import dtypes, ops
+from tensorflow.python.ops import control_flow_ops
 
 from ..base import tf_compat
 from ..base.aliases import Operation, Tensor
-from ..graph import ancestry, placement
+from ..graph import ancestry, placement, usage
 from . import bypassed, masks, sizes
 from . import passes as passes_lib
 
@@ -77,6 +78,7 @@ def unpack(
 ) -> List[Operation]:
   """Has the backward pass read masks from their bits; returns their ops."""
   reads, found = _Reads(passes, buffers), []
+  start = control_flow_ops.no_op()
   for a in sizes.in_order(buffers):
     gradient = reads.gradient_before(a)
     is_mask = a.tensor.dtype == dtypes.bool and not a.pinned
@@ -87,6 +89,9 @@ def unpack(
   passes.reads = [
     (op, i) for op, i in passes.reads if op.inputs[i].name in buffers
   ]
+  passes.backward = ancestry.in_order(
+    {*passes.backward, *usage.ops_since(start)}
+  )
   return found
 
 

@@ -4,6 +4,7 @@ import collections
 from typing import Dict
 
 from ..base import warn
+from ..base.aliases import Operation
 from . import passes as passes_lib
 from . import plan as plan_lib
 from . import sizes
@@ -52,9 +53,10 @@ def warn_if_small(
     is_chosen: Whether the user has said what to recompute.
   """
   causes: Dict[str, int] = collections.Counter()
+  otherwise = _SCOPES if is_chosen else _FLAT
   every, in_turns = sizes.in_order(buffers), 0
   for a in plan_lib.kept(every, plan):
-    op, size = a.tensor.op, a.size
+    op, size = _origin(a.tensor.op, passes), a.size
     if sizes.in_inner_loop(op, passes.start):
       in_turns += size * (_TURNS - 1)
       cause, size = _LOOP, size * _TURNS
@@ -65,11 +67,22 @@ def warn_if_small(
     elif op not in passes.copyable:
       cause = _IMPURE
     else:
-      cause = _SCOPES if is_chosen else _FLAT
+      cause = otherwise
     causes[cause] += size
   before, after = saved_before + in_turns, plan_lib.peak(every, plan) + in_turns
+  causes[otherwise] += after - sum(causes.values())
   if after > (1 - _LEAST_SHARE) * before:
     cause = max(causes, key=causes.__getitem__)
     warn.once(
       f"Recomputation saves under 10% of the activations, since {cause}."
     )
+
+
+def _origin(op: Operation, passes: passes_lib.Passes) -> Operation:
+  """The op whose output `op` only stretches or shifts; or else `op`."""
+  while op in passes.copyable and op.type.startswith(("Add", "Mul")):
+    sources = [x.op for x in op.inputs if x.op not in passes.constant]
+    if len(sources) != 1:
+      break
+    (op,) = sources
+  return op
