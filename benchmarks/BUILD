@@ -56,6 +56,20 @@ py_library(
 )
 
 py_library(
+    name = "long_contexts",
+    srcs = ["long_contexts.py"],
+    deps = [
+        ":memory_models",
+        ":timing",
+        "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "//third_party/py/numpy",
+        "@absl_py//absl:app",
+        "@absl_py//absl/flags",
+    ],
+)
+
+py_library(
     name = "memory",
     srcs = ["memory.py"],
     deps = [
@@ -136,6 +150,7 @@ cuda_py_test(
         ":exchange",
         ":growth",
         ":keras_fit",
+        ":long_contexts",
         ":process",
         ":window",
     ],

@@ -1,7 +1,7 @@
 """Peak memory and time of recomputation and of micro-batching.
 
     python benchmarks/memory.py
-    python benchmarks/memory.py --parts=depth,planning,xla
+    python benchmarks/memory.py --parts=depth,graphs,planning,xla
     python benchmarks/memory.py --parts=budgets --plot=docs/memory.png
 
 A step is one run of an SGD train op. Memory is the higher of two traced
@@ -23,21 +23,25 @@ import timing
 import tf_headroom as hr
 
 MIB = 2**20
+TINY = {"depth": 1, "batch": 16}
 PLAIN, OURS = "plain", "RecomputingOptimizer"
 STOCK, GRAPPLER = "tf.recompute_grad", "Grappler's memory optimizer"
+SCOPED = "recompute_scope"
 HEADER = ["Work", "Method", "Peak MiB", "Times less", "Time (quartiles)"]
 
 FLAGS = flags.FLAGS
 flags.DEFINE_bool("quick", False, "Tiny models, as a smoke test.")
 flags.DEFINE_integer("rounds", 5, "Timed steps of each method.")
 flags.DEFINE_list(
-  "parts", "models,micro_batches,two_passes", "Or depth,planning,xla,budgets."
+  "parts",
+  "models,micro_batches,two_passes",
+  "Or depth,graphs,planning,xla,budgets.",
 )
 flags.DEFINE_string("plot", None, "A PNG file for the part `budgets`.")
 
 
 def sized(make, **sizes):
-  return make(**({"depth": 1, "batch": 16} if FLAGS.quick else sizes))
+  return make(**(TINY if FLAGS.quick else sizes))
 
 
 def stock_block(layer, x):
@@ -50,11 +54,26 @@ def stock_block(layer, x):
   return tf.recompute_grad(again)(x)
 
 
+def scoped_block(layer, x):
+  with hr.recompute_scope():
+    return layer(x)
+
+
+BLOCKS = {STOCK: stock_block, SCOPED: scoped_block}
+
+
 class Step:
   """One way to train a model, in a graph and a session of its own."""
 
   def __init__(
-    self, model, method=PLAIN, budget=None, parts=None, xla=None, runs=1
+    self,
+    model,
+    method=PLAIN,
+    budget=None,
+    parts=None,
+    xla=None,
+    runs=1,
+    shape=None,
   ):
     self.runs = runs
     config = tf.ConfigProto()
@@ -65,7 +84,7 @@ class Step:
     if xla == "global_jit_level":
       options.optimizer_options.global_jit_level = tf.OptimizerOptions.ON_1
     opt = tf.train.GradientDescentOptimizer(1e-4)
-    if method == OURS:
+    if method in (OURS, SCOPED):
       opt = hr.RecomputingOptimizer(opt, memory_budget=budget)
 
     def loss(x):
@@ -74,12 +93,12 @@ class Step:
           stack.enter_context(tf.variable_scope("model", use_resource=True))
         if xla == "jit_scope":
           stack.enter_context(tf.xla.experimental.jit_scope())
-        block = stock_block if method == STOCK else lambda layer, x: layer(x)
+        block = BLOCKS.get(method, lambda layer, x: layer(x))
         return model.loss(x, block)
 
     with tf.Graph().as_default():
       batch = model.batch()
-      x = tf.placeholder(batch.dtype, batch.shape)
+      x = tf.placeholder(batch.dtype, shape or batch.shape)
       self.feed = {x: batch}
       if parts:
         size = len(batch) // parts
@@ -181,6 +200,33 @@ def part_depth():
       for name, row, power in zip(names, peaks, powers)
     ],
   )
+
+
+def part_graphs():
+  """Recomputed peaks, against those with a known length or a constant flag."""
+  language, noisy = sized(models.language), sized(models.noisy)
+  open_length = [len(language.batch()), None]
+  pairs = {
+    "an unknown length": [
+      Step(language, OURS, shape=s) for s in (open_length, None)
+    ],
+    "stateless noise, in scopes; against plain gradients": [
+      Step(noisy, method) for method in (SCOPED, PLAIN)
+    ],
+  }
+  for make in models.dense, models.transformer, models.convolutional:
+    both = [
+      make(fed_flag=fed, **(TINY if FLAGS.quick else {}))
+      for fed in (True, False)
+    ]
+    pairs[f"a flag that is a tensor; {both[0].title}"] = [
+      Step(m, OURS) for m in both
+    ]
+  rows = []
+  for name, steps in pairs.items():
+    ours, other = (step.peak() for step in steps)
+    rows.append([name, f"{ours:.1f}", f"{other:.1f}", f"{ours / other:.2f}"])
+  timing.print_table(["Graph", "Peak MiB", "Against", "Ratio"], rows)
 
 
 def part_planning():
@@ -290,6 +336,7 @@ PARTS = {
   "micro_batches": part_micro_batches,
   "two_passes": part_two_passes,
   "depth": part_depth,
+  "graphs": part_graphs,
   "planning": part_planning,
   "xla": part_xla,
   "budgets": part_budgets,

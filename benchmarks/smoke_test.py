@@ -1,4 +1,4 @@
-"""Runs the benchmarks of the window, the process and Keras at tiny sizes."""
+"""Runs the benchmarks that have no test of their own, at tiny sizes."""
 
 import importlib.util
 import os
@@ -14,6 +14,7 @@ class SmokeTest(parameterized.TestCase):
     ("growth.py", 6, "| 500 |"),
     ("exchange.py", 1, "| 16 | every micro-batch |"),
     ("keras_fit.py", 1, "| dense | recompute |", "--works=dense"),
+    ("long_contexts.py", 2, "| 512 |"),
     ("process.py", 2, "| a hand-written Adam in a", "--parts=update,meter"),
   )
   def test_prints_its_tables(self, script, tables, row, *flags):

@@ -132,6 +132,43 @@ cuda_py_test(
 )
 
 py_library(
+    name = "gpt2_model",
+    srcs = ["gpt2_model.py"],
+    deps = [
+        ":pretrained",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
+    name = "gpt2_tuning",
+    srcs = ["gpt2_tuning.py"],
+    deps = [
+        ":gpt2_model",
+        ":memory_cap",
+        ":training_loop",
+        "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_test(
+    name = "gpt2_tuning_test",
+    srcs = ["gpt2_tuning_test.py"],
+    deps = [
+        ":gpt2_model",
+        ":language_model",
+        ":memory_cap",
+        ":recipe_testlib",
+        ":text_corpus",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
     name = "image_classifier",
     srcs = ["image_classifier.py"],
     deps = [
@@ -202,12 +239,16 @@ py_library(
     name = "language_model",
     srcs = ["language_model.py"],
     deps = [
+        ":gpt2_model",
+        ":gpt2_tuning",
+        ":pretrained",
         ":text_corpus",
         ":training_loop",
         ":transformer",
         "//tensorflow:tensorflow_py",
         "//tensorflow/python/training/experimental:tf_headroom",
         "@absl_py//absl/flags",
+        "@absl_py//absl/logging",
     ],
 )
 

@@ -31,20 +31,7 @@ class Config(NamedTuple):
 
 def read_config(files: pretrained.Files) -> Config:
   """Reads config.json, and refuses a model that this module does not build."""
-  settings = {**Config._field_defaults, **files.settings("config.json")}
-  for name, value in _REQUIRED_SETTINGS.items():
-    if settings.get(name, value) != value:
-      raise pretrained.ModelError(
-        f"config.json has {name} = {settings[name]!r}, and only {value!r} is "
-        "supported."
-      )
-  for name, kind in Config.__annotations__.items():
-    if type(settings.get(name)) is not kind or not settings[name] > 0:
-      raise pretrained.ModelError(
-        f"config.json needs a positive {kind.__name__} as {name}, got "
-        f"{settings.get(name)!r}."
-      )
-  config = Config(*(settings[name] for name in Config._fields))
+  config = files.config(Config, _REQUIRED_SETTINGS)
   if config.hidden_size % config.num_attention_heads:
     raise pretrained.ModelError(
       "config.json has a num_attention_heads that does not divide hidden_size."

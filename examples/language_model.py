@@ -2,10 +2,15 @@
 
     python examples/language_model.py --text=book.txt --accumulate=4
 
+With a budget in MiB, it fine-tunes the pretrained GPT-2 on the text instead:
+
+    python examples/language_model.py --text=book.txt --memory_budget=3000
+
 Ctrl-C saves, and the same command resumes. See docs/recipes.md.
 """
 
 import contextlib
+import math
 import os
 import sys
 import tempfile
@@ -13,7 +18,10 @@ import zlib
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
-from absl import flags
+from absl import flags, logging
+import gpt2_model
+import gpt2_tuning
+import pretrained
 import tensorflow.compat.v1 as tf
 import text_corpus
 import training_loop
@@ -45,7 +53,7 @@ flags.DEFINE_enum(
 )
 flags.DEFINE_integer("accumulate", 4, "Micro-batches per update.", 1)
 flags.DEFINE_integer("rows", 2, "Rows per micro-batch.", 1)
-flags.DEFINE_integer("max_length", 256, "Bytes per row.", 1)
+flags.DEFINE_integer("max_length", 256, "Bytes per row, or tokens.", 1)
 flags.DEFINE_integer("updates", 1200, "Updates to train for.", 1)
 flags.DEFINE_integer("layers", 2, "Transformer layers.", 1)
 flags.DEFINE_integer("width", 128, "The model's width.", 1)
@@ -54,6 +62,26 @@ flags.register_validator(
   lambda width: width % transformer.HEAD_WIDTH == 0,
   f"must be a multiple of {transformer.HEAD_WIDTH}",
 )
+flags.DEFINE_integer(
+  "memory_budget",
+  None,
+  "MiB for the whole process, on Linux. If given, --model is fine-tuned, by "
+  "default for 10 updates, on rows of as many tokens as it has positions.",
+  1,
+)
+flags.DEFINE_string(
+  "model", "openai-community/gpt2", "A folder, or a name on huggingface.co."
+)
+flags.DEFINE_integer("batch_size", 4, "Rows per update of --model.", 1)
+flags.DEFINE_float("learning_rate", 1e-4, "Adam's first rate for --model.")
+flags.register_validator(
+  "learning_rate", lambda rate: 0 < rate < math.inf, "must be positive"
+)
+flags.DEFINE_bool("compare", True, "Measure stock TensorFlow on --model too.")
+
+OF_BYTES = "packed compile recompute log_peak_memory_stats precision".split()
+OF_BYTES += "accumulate rows layers width".split()
+OF_PRETRAINED = "model batch_size learning_rate compare".split()
 
 
 def uncompiled(getter, *args, **kwargs):
@@ -133,7 +161,43 @@ def evaluate(lines):
   return total / count
 
 
+def given(name, otherwise=None):
+  return otherwise if FLAGS[name].using_default_value else FLAGS[name].value
+
+
+def fine_tune(checksum, lines, held_out):
+  logging.set_verbosity(logging.WARNING)  # The hub's client logs each request.
+  model = gpt2_model.Pretrained(FLAGS.model)
+  positions = model.config.n_positions
+  job = gpt2_tuning.Job(
+    model,
+    given("max_length", positions),
+    FLAGS.batch_size,
+    given("updates", 10),
+    FLAGS.learning_rate,
+    FLAGS.memory_budget,
+    given("output_dir", FLAGS.output_dir + "_pretrained"),
+  )
+  if job.length > positions:
+    raise pretrained.ModelError(
+      f"it has {positions} positions, fewer than --max_length={job.length}."
+    )
+  training_loop.claim(
+    job.folder,
+    text=checksum,
+    model=model.name,
+    max_length=job.length,
+    batch_size=job.batch_size,
+  )
+  gpt2_tuning.fine_tune(job, lines, held_out, FLAGS.compare)
+
+
 def main():
+  is_tuning = FLAGS.memory_budget is not None
+  for name in OF_BYTES if is_tuning else OF_PRETRAINED:
+    if given(name) is not None:
+      need = "has no effect with" if is_tuning else "needs"
+      sys.exit(f"--{name} {need} --memory_budget.")
   config = session_config()
   try:
     if FLAGS.text is None:
@@ -143,10 +207,16 @@ def main():
     train_lines, held_out = text_corpus.hold_out(lines)
   except text_corpus.TextError as error:
     sys.exit(str(error))
+  checksum = "checksum %08x" % zlib.crc32("\n".join(lines).encode())
+  if is_tuning:
+    try:
+      return fine_tune(checksum, train_lines, held_out)
+    except pretrained.ModelError as error:
+      sys.exit(f"Cannot use --model={FLAGS.model}: {error}")
   fixed = ["packed", "accumulate", "rows", "max_length", "layers", "width"]
   training_loop.claim(
     FLAGS.output_dir,
-    text="checksum %08x" % zlib.crc32("\n".join(lines).encode()),
+    text=checksum,
     **{name: FLAGS[name].value for name in fixed},
   )
   print(f"{len(train_lines)} lines to train on, {len(held_out)} held out.")

@@ -24,9 +24,18 @@ _FASTEST_GROWTH = 50_000  # MiB a second; it sets how often the watcher looks.
 def peak_mib(process: Union[int, str] = "self") -> Optional[float]:
   """The most that a process has had resident; None if the system won't say."""
   # Not getrusage: its peak starts at that of the process that started this one.
+  return _status_mib(process, b"VmHWM")
+
+
+def resident_mib() -> Optional[float]:
+  """What this process has resident now; None if the system won't say."""
+  return _status_mib("self", b"VmRSS")
+
+
+def _status_mib(process: Union[int, str], field: bytes) -> Optional[float]:
   try:
     with open(f"/proc/{process}/status", "rb") as file:
-      found = re.search(rb"VmHWM:\s*(\d+) kB", file.read())
+      found = re.search(field + rb":\s*(\d+) kB", file.read())
   except OSError:
     return None
   return int(found.group(1)) / 1024 if found else None

@@ -2,7 +2,7 @@
 
 import json
 import os
-from typing import Any, Callable, Dict, Sequence
+from typing import Any, Callable, Dict, Mapping, Sequence, Type, TypeVar
 
 import huggingface_hub
 import numpy as np
@@ -10,6 +10,7 @@ import safetensors
 import tensorflow.compat.v1 as tf
 
 _WEIGHTS = "model.safetensors"
+C = TypeVar("C", bound=Any)
 
 
 class ModelError(Exception):
@@ -58,6 +59,28 @@ class Files:
     if not isinstance(settings, dict):
       raise ModelError(f"{file} does not hold a JSON object.")
     return settings
+
+  def config(self, kind: Type[C], required: Mapping[str, object]) -> C:
+    """config.json as a named tuple of positive numbers.
+
+    Args:
+      kind: The tuple's class, whose fields have the names in the file.
+      required: The one value that each of these other settings may have.
+    """
+    settings = {**kind._field_defaults, **self.settings("config.json")}
+    for name, value in required.items():
+      if settings.get(name, value) != value:
+        raise ModelError(
+          f"config.json has {name} = {settings[name]!r}, and only {value!r} is "
+          "supported."
+        )
+    for name, number in kind.__annotations__.items():
+      if type(settings.get(name)) is not number or not settings[name] > 0:
+        raise ModelError(
+          f"config.json needs a positive {number.__name__} as {name}, got "
+          f"{settings.get(name)!r}."
+        )
+    return kind(*(settings[name] for name in kind._fields))
 
 
 class Weights:

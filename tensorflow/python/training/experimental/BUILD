@@ -1285,6 +1285,7 @@ py_library(
         ":barriers",
         ":branching",
         ":gradient_ops",
+        ":mixing",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
     ],
@@ -1475,6 +1476,7 @@ py_library(
         ":probes",
         ":purposes",
         ":report",
+        ":restoring",
         ":samples",
         ":search",
         ":sessions",
@@ -2518,6 +2520,7 @@ cuda_py_test(
     srcs = ["_src/keras_support/split_step_test.py"],
     tags = ["between"],
     deps = [
+        ":chunked_loss",
         ":keras_api",
         ":keras_testlib",
         ":training_testlib",

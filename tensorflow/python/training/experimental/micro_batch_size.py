@@ -9,6 +9,7 @@ from ._src.base.aliases import Feeds, MaybePair, Session, Tensor
 from ._src.gradients import gradient_ops
 from ._src.graph import samples
 from ._src.memory import probes, purposes, report, search, size_plan
+from ._src.window import restoring
 
 
 def find_micro_batch_size(
@@ -75,7 +76,12 @@ def find_micro_batch_size(
         "The tensors of `sample` have a fixed batch size, so no other can be "
         "tried. Build the model with a batch size of None."
       )
-    prober = probes.Prober(session, pairs, inputs, micro_batch_size)
+    steps = {
+      id(variable): window.most_steps
+      for window in restoring.windows(session.graph)
+      for variable in window.weights
+    }
+    prober = probes.Prober(session, pairs, inputs, micro_batch_size, steps)
     size, buffers = search.largest_size(prober, session.graph, budget)
   purpose = purposes.Purposes(buffers, [variable for _, variable in pairs])
   peak = report.Peak(search.fullest(buffers), purpose)

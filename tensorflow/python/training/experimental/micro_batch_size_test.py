@@ -201,6 +201,22 @@ class FindTest(training_testlib.TestCase):
     )
     self.assertEqual(find(100).size, 96)
 
+  @parameterized.parameters(1, 2, 8)
+  def test_sparse_sums_stay_within_the_budget(self, steps):
+    ids = tf.placeholder(tf.int32, [None, 16])
+    table = tf.get_variable("table", [40000, 32], use_resource=True)
+    opt = AccumulatingOptimizer(training_testlib.SGD(0.1), steps)
+    pairs, train_op = applied(
+      opt, tf.reduce_mean(tf.tanh(tf.gather(table, ids)))
+    )
+    session, peaks = self.start(), []
+    plan = find_micro_batch_size(session, pairs, {ids: [range(16)]}, 12 * MIB)
+    for batch in np.arange(steps * plan.size * 16).reshape([steps, -1, 16]):
+      feed = {ids: batch % 40000}
+      report = peak_memory.measure_peak_memory(session, train_op, feed)
+      peaks += report.total_bytes.values()
+    self.assertBetween(max(peaks), 7 * MIB, 12 * MIB)
+
   def test_nothing_moves(self):
     data = tf.data.Dataset.range(100).map(
       lambda i: tf.fill([4, 16], tf.cast(i, tf.float32))

@@ -159,6 +159,15 @@ class GraphsTest(recompute_testlib.TestCase):
 
     self.assertLess(self.peak(build, flag=True), 1.3 * self.peak(build))
 
+  def test_a_flag_after_a_session_has_run(self):
+    self.enter(training_testlib.graph())
+    x, flag = tf.constant(normal(600, WIDTH)), tf.placeholder(tf.bool, [])
+    loss, xs = residual(x, 4, dropout, flag), tf.trainable_variables()
+    plain, session = tf.gradients(loss, xs), self.start()
+    session.run(plain, {flag: True})
+    ours = recompute.recompute_gradients(loss, xs)
+    self.assert_same(session, ours, plain, {flag: True})
+
   def test_dropout_adds_little(self):
     plain = self.peak(lambda x: residual(x, 48, tf.identity))
     self.assertLess(self.peak(lambda x: residual(x, 48, dropout)), 1.2 * plain)

@@ -115,6 +115,14 @@ class KerasLayersTest(lib.TestCase):
         self.assertAllClose(*pair, 1e-5, 1e-5)
 
   @lib.each_keras
+  def test_a_frozen_layer_gets_no_gradient(self, keras):
+    model = lib.dense(keras)
+    model.layers[1].trainable = False
+    for way, _ in WAYS:
+      gradients = tf.function(lambda way=way: [g for g, _ in way(model, X)])()
+      self.assertEqual([g.shape for g in gradients], [(4, 2), (2,)])
+
+  @lib.each_keras
   def test_an_update_by_a_keras_optimizer_with_recomputation(self, keras):
     for way, loss in WAYS:
       model = lib.dense(

@@ -253,6 +253,43 @@ NOISES = {
 
 class RandomnessTest(lib.TestCase):
   @in_main_modes
+  def test_ops_with_one_seed_draw_alike(self, *mode):
+    seen = []
+
+    def encode(x):
+      shape = tf.shape(x)
+      return [
+        x * w + tf.random.uniform(shape, seed=s) for s in (7, 7, None, None)
+      ]
+
+    def loss_fn(outputs):
+      seen[:] = outputs
+      return squared_sum(tf.add_n(outputs))
+
+    with lib.graph(*mode):
+      tf.set_random_seed(1)
+      w = tf.Variable(1.0)
+      two_pass_gradients(encode, loss_fn, tf.ones([4, 8]), 2)
+      with lib.start() as session:
+        image, mask, one, other = session.run(seen)
+    self.assertAllEqual(image, mask)
+    self.assertGreater(np.abs(one - other).max(), 0.1)
+
+  def test_a_table_looked_up_with_two_types_of_ids(self):
+    with lib.graph():
+      table = tf.Variable(np.arange(3.0))
+      _, [(gradient, _)] = two_pass_gradients(
+        lambda ids: tf.gather(table, ids),
+        lambda y: tf.reduce_sum(y * tf.gather(table, np.int32([2, 2]))),
+        np.int64([0, 1]),
+        1,
+      )
+      with lib.start() as session:
+        self.assertAllEqual(
+          session.run(tf.convert_to_tensor(gradient)), [2, 2, 1]
+        )
+
+  @in_main_modes
   def test_both_passes_draw_the_same_and_all_else_draws_afresh(self, *mode):
     seen = {}
 

@@ -6,6 +6,7 @@ underscored TensorFlow name, so a port means reading them and running the tests.
 
 import contextlib
 import copy
+import gc
 import importlib
 from typing import (
   TYPE_CHECKING,
@@ -274,11 +275,29 @@ def function_definition(graph: Graph, name: str) -> Any:
   return getattr(function, "cached_definition", None) or function.definition
 
 
-def branches(op: Operation) -> List[Graph]:
+def has_session(graph: Graph) -> bool:
+  """Whether a Session is open on `graph`, which itself keeps no record."""
+  session = _find("client.session:BaseSession")
+  return any(
+    issubclass(type(x), session) and x.graph is graph and not x._closed
+    for x in gc.get_objects()
+  )
+
+
+def is_if(op: Operation) -> bool:
+  return op.type in ("If", "StatelessIf")
+
+
+def branches(op: Any) -> List[Graph]:
   """The graphs of an `If` op's branches; for any other op, none."""
-  if op.type not in ("If", "StatelessIf"):
+  if not is_if(op):
     return []
-  return list(_find("ops.cond_v2:get_func_graphs")(op))
+  # On 1.15 they are imported anew at each call, which is slow.
+  name, graphs = getattr(op, "headroom_branches", ("", []))
+  if name != op.get_attr("then_branch").name:
+    graphs = list(_find("ops.cond_v2:get_func_graphs")(op))
+    op.headroom_branches = op.get_attr("then_branch").name, graphs
+  return graphs
 
 
 def set_origin(op: Any, original: Operation) -> None:
@@ -345,6 +364,33 @@ def raw_variable(variable: Any) -> Any:
     else getattr(variable, "_value", None)
   )
   return inner if isinstance(inner, Variable) else variable
+
+
+def without_frozen(variables: Sequence[Variable]) -> List[Variable]:
+  """Leaves out the weights of frozen Keras layers.
+
+  Freezing a layer does not change its variables, which do not know their layer.
+  """
+  every = gc.get_objects()
+  kinds = {
+    kind
+    for kind in set(map(type, every))
+    if any("non_trainable_weights" in vars(base) for base in kind.__mro__)
+  }
+  frozen = {
+    id(part.handle)
+    for layer in every
+    if type(layer) in kinds
+    and vars(layer).get("_trainable") is False
+    and layer.built
+    for weight in layer.non_trainable_weights
+    for part in components(raw_variable(weight))
+  }
+  return [
+    v
+    for v in variables
+    if id(getattr(components(v)[0], "handle", v)) not in frozen
+  ]
 
 
 def is_cached(variable: Variable) -> bool:

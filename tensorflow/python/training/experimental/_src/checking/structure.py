@@ -15,6 +15,7 @@ from . import twin as twin_lib
 
 _QUOTIENTS = ("Div", "DivNoNan", "RealDiv")
 _LINEAR = ("Add", "AddN", "AddV2", "Cast", "Identity", "Neg", "Reshape", "Sub")
+_MOVING = ("GatherV2", "ReverseV2", "Roll", "StridedSlice")
 # The most that rounding is taken to change a gradient by.
 _TOLERANCES = (
   (dtypes.bfloat16, 5e-2),
@@ -46,6 +47,9 @@ class Structure:
   Attributes:
     counts: Those that can be fetched.
     hidden: The ops that may hold others: a `cond`, a loop or a function.
+    by_chance: Those that may mix examples for other random numbers than the
+      constants of the check, as mixup does.
+    is_half: Whether the batch passes through a type of 16 bits.
     tolerance: For the narrowest type that the batch passes through.
   """
 
@@ -61,7 +65,10 @@ class Structure:
     self._maybe_dead = _maybe_dead(twin.ops)
     self.counts: List[Count] = []
     self.hidden: List[Operation] = []
+    self.by_chance: List[Operation] = []
     for x in self.behind([loss], floats_only=False):
+      if self._on.of(x) & On.CHANCE and self._may_move_rows(x):
+        self.by_chance.append(x.op)
       count = self._count(x)
       if count is not None and self.can_fetch(count.tensor):
         self.counts.append(count)
@@ -74,6 +81,7 @@ class Structure:
       if self._on.varies(x) and self._on.of(x) & On.WEIGHTS
     }
     types.add(loss.dtype.base_dtype)
+    self.is_half = not types.isdisjoint([dtypes.bfloat16, dtypes.float16])
     self.tolerance = max(value for t, value in _TOLERANCES if t in types)
 
   def can_fetch(self, x: Tensor) -> bool:
@@ -118,6 +126,10 @@ class Structure:
     parts = list(op.inputs[:1] if op.type in ("Mean", "Sum") else op.inputs)
     if op.type in _QUOTIENTS:
       parts = parts[:1]
+      if (
+        self._on.varies(op.inputs[1]) and self._on.of(op.inputs[1]) & On.WEIGHTS
+      ):
+        return op
       if self._counts_examples(op.inputs[1]):
         return op if kind == "sum" else self.unlike(parts[0], "sum")
     elif op.type == "Mul":
@@ -126,6 +138,15 @@ class Structure:
       return op
     found = (self.unlike(t, kind) for t in parts if t.dtype.is_floating)
     return next(filter(None, found), None)
+
+  def _may_move_rows(self, x: Tensor) -> bool:
+    op = x.op
+    if tf_compat.is_if(op) and self._on.of(op.inputs[0]) & On.CHANCE:
+      inner = (y for b in tf_compat.branches(op) for y in b.get_operations())
+      return any(
+        y.type in _MOVING and y.outputs[0].dtype.is_floating for y in inner
+      )
+    return op.type in _MOVING and self._on.varies(x) and self._finder.mixes(x)
 
   def _counts_examples(self, divisor: Tensor) -> bool:
     known = tensor_util.constant_value(divisor)

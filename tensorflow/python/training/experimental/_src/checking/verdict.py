@@ -198,10 +198,23 @@ class Check:
           "Use a sample that reaches it, or leave it out of `grads_and_vars`.",
           [gradient_ops.values(gradient).op.name],
         )
-    if not self._sample.is_fixed:
-      return None
+    if self._structure.by_chance:
+      return self._undecided(
+        "random numbers may mix examples, as in mixup.",
+        "Mix in the input pipeline, or feed those numbers.",
+        [op.name for op in self._structure.by_chance],
+      )
     kind = self._reduction if self._weight is None else "mean"
     unlike = self._structure.unlike(self._loss, kind)
+    if unlike is not None and self._structure.is_half:
+      return self._undecided(
+        f"the ops do not show that the loss is a {kind}, and rounding to 16 "
+        "bits could hide a small error.",
+        "Check the model in float32.",
+        [unlike.name],
+      )
+    if not self._sample.is_fixed:
+      return None
     if unlike is not None:
       return self._undecided(
         "no example affects another, but the batch size is fixed, and the ops "
@@ -257,10 +270,16 @@ class Check:
   def _right_arguments(self) -> Optional[str]:
     """Those with which the loss would accumulate exactly, if there are any."""
     options = [
-      (None, "mean", 'no `weight` but the batch size, and `reduction="mean"`')
+      (None, kind, words)
+      for kind, words in [
+        ("mean", 'no `weight` but the batch size, and `reduction="mean"`'),
+        ("sum", '`reduction="sum"` and no `weight`'),
+      ]
+      # At a fixed size, only the ops tell a sum from a mean.
+      if not (
+        self._sample.is_fixed and self._structure.unlike(self._loss, kind)
+      )
     ]
-    if not self._sample.is_fixed:
-      options.append((None, "sum", '`reduction="sum"` and no `weight`'))
     options += [
       (count, "mean", f"`weight={count}`")  # type: ignore[misc]
       for count in self._structure.counts

@@ -344,6 +344,33 @@ def batch_norm_in_a_branch_that_is_not_taken(b):
   )
 
 
+@case(None, "as in mixup", "Gather", random=True)
+def mixup_by_a_random_order(b):
+  order = tf.argsort(tf.random.uniform(tf.shape(b.y)))
+  b.x = (b.x + tf.gather(b.x, order)) / 2
+  return mse(b, hidden(b))
+
+
+@case(None, "as in mixup", "cond", random=True)
+def mixup_now_and_then(b):
+  x = b.x
+  b.x = tf.cond(tf.random.uniform([]) < 0.5, lambda: x + x[::-1], lambda: x)
+  return mse(b, hidden(b))
+
+
+@case(None, "Check the model in float32", "Sqrt")
+def a_root_whose_error_float16_hides(b):
+  h = tf.cast(tf.cast(hidden(b), tf.float16), tf.float32)
+  return tf.sqrt(1000 + mse(b, h))
+
+
+@case(False, '`reduction="sum"`', size=8)
+def a_weighted_sum_at_a_fixed_size(b):
+  return tf.reduce_sum(token_losses(b) * b.mask), {
+    "weight": tf.reduce_sum(b.mask)
+  }
+
+
 def build(model, size, lengths):
   """The loss, its pairs, a sample and the check's keywords."""
   tf.set_random_seed(1)

@@ -96,6 +96,8 @@ def add(a: Gradient, b: Gradient) -> Gradient:
   a, b = widen(a), widen(b)
   with placement.beside(values(a)):
     if is_sparse(a) and is_sparse(b):
+      if a.indices.dtype != b.indices.dtype:
+        a, b = as_rows(a), as_rows(b)
       return IndexedSlices(
         array_ops.concat([a.values, b.values], 0),
         array_ops.concat([a.indices, b.indices], 0),

@@ -6,7 +6,7 @@ Each case returns a function that makes a compiled model, and `fit`'s arguments.
 import numpy as np
 import tensorflow as tf
 
-from ... import keras_api
+from ... import chunked_loss, keras_api
 from ..testing import keras_testlib as lib
 from ..testing import training_testlib
 
@@ -337,6 +337,32 @@ class SplitStepTest(lib.TestCase):
   def test_equals_plain_fit(self, keras, case):
     make, arguments = case(keras)
     self.assertFitsAlike(keras, make, split, **arguments)
+
+
+class ChunkedLossTest(lib.TestCase):
+  @lib.each_keras
+  def test_it_is_weighed_by_its_tokens(self, keras):
+    class Model(keras.Model):
+      def compute_loss(self, x=None, y=None, y_pred=None, *_, **__):
+        table = self.layers[1].embeddings
+        loss, tokens = chunked_loss.chunked_softmax_cross_entropy(
+          y_pred, table, y, y >= 0, chunk_size=4
+        )
+        self.tracked.update_state(loss, tokens)
+        return loss
+
+    def make():
+      ids = keras.Input([5], dtype="int32")
+      rows = keras.layers.Embedding(9, 4)(ids)
+      model = Model(ids, keras.layers.Dense(4, activation="tanh")(rows))
+      model.tracked = keras.metrics.Mean(name="tracked")
+      model.compile(keras.optimizers.SGD(1.0))
+      return model
+
+    x, y = np.random.RandomState(0).randint(9, size=[2, 17, 5])
+    self.assertFitsAlike(
+      keras, make, lambda m: keras_api.enable_microbatching(m, 2), x, y - 3
+    )
 
 
 if __name__ == "__main__":

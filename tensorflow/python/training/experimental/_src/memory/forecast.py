@@ -24,6 +24,13 @@ class Sizes(NamedTuple):
   fed: int
 
 
+class _Growth(NamedTuple):
+  """The fixed share of a buffer, and the power that the rest grows by."""
+
+  fixed: float
+  power: int = 1
+
+
 class Forecast:
   """The buffers of one probe, with how each grows.
 
@@ -40,45 +47,49 @@ class Forecast:
   ) -> None:
     self.probed = probed
     self._buffers = buffers
-    alone = _lone_scratch(buffers)
-    self._bytes = [b.size * (2 if b in alone else 1) for b in buffers]
+    self._alone = _lone_scratch(buffers)
+    self._bytes = [buffer.size for buffer in buffers]
     keys, turns = _keys(buffers)
     self._largest: Dict[_Key, int] = {}
     for key, buffer in zip(keys, buffers):
       self._largest[key] = max(buffer.size, self._largest.get(key, 0))
     # What a loop makes follows the micro-batch, and the rest the fed batch.
     self._in_loop = [turns[name] > 1 for name, _ in keys]
-    self._powers = [
-      self._power(buffer, key, in_loop, graph, earlier)
-      for buffer, key, in_loop in zip(buffers, keys, self._in_loop)
+    self._growths = [
+      self._growth(key, in_loop, earlier)
+      or _Growth(float(_is_static(b, graph)))
+      for b, key, in_loop in zip(buffers, keys, self._in_loop)
     ]
 
-  def at(self, sizes: Sizes) -> List[traces.Buffer]:
-    """The probe's buffers, which are given the bytes of these sizes."""
-    for buffer, size, in_loop, power in zip(
-      self._buffers, self._bytes, self._in_loop, self._powers
+  def at(self, sizes: Sizes, overlapping: bool = True) -> List[traces.Buffer]:
+    """The probe's buffers, which are given the bytes of these sizes.
+
+    With `overlapping`, scratch space counts twice where it may be held twice.
+    """
+    for buffer, size, in_loop, (fixed, power) in zip(
+      self._buffers, self._bytes, self._in_loop, self._growths
     ):
-      ratio = _ratio(sizes, self.probed, in_loop)
-      buffer.size = math.ceil(size * ratio**power)
+      factor = (
+        fixed + (1 - fixed) * _ratio(sizes, self.probed, in_loop) ** power
+      )
+      copies = 2 if overlapping and buffer in self._alone else 1
+      buffer.size = math.ceil(size * factor) * copies
     return self._buffers
 
-  def _power(
-    self,
-    buffer: traces.Buffer,
-    key: _Key,
-    in_loop: bool,
-    graph: Graph,
-    earlier: Optional["Forecast"],
-  ) -> int:
-    """Rounded up, which errs on the safe side for `a + b * size`."""
-    if earlier is not None and earlier._largest.get(key):
-      ratio = _ratio(self.probed, earlier.probed, in_loop)
-      growth = self._largest[key] / earlier._largest[key]
-      if ratio > 1:
-        power = math.ceil(math.log(max(growth, 1), ratio) - 0.1)
-        # More is no growth, but a kernel's change of algorithm.
-        return max(power, growth > 1) if power <= _HIGHEST_POWER else 1
-    return 0 if _is_static(buffer, graph) else 1
+  def _growth(
+    self, key: _Key, in_loop: bool, earlier: Optional["Forecast"]
+  ) -> Optional[_Growth]:
+    """Through two probes: a line, or else a power, which is rounded up."""
+    if earlier is None or not earlier._largest.get(key):
+      return None
+    ratio = _ratio(self.probed, earlier.probed, in_loop)
+    growth = max(self._largest[key] / earlier._largest[key], 1)
+    if ratio <= 1:
+      return None
+    power = math.ceil(math.log(growth, ratio) - 0.1)
+    if power > 1:  # Above the highest, a kernel has changed its algorithm.
+      return _Growth(0, power if power <= _HIGHEST_POWER else 1)
+    return _Growth(max(1 - (1 - 1 / growth) / (1 - 1 / ratio), 0))
 
 
 def _ratio(sizes: Sizes, base: Sizes, in_loop: bool) -> float:

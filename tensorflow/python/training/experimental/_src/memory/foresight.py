@@ -5,13 +5,16 @@ buffers are simulated, and laid into the timeline of the probe.
 """
 
 import math
-from typing import Dict, List, Sequence, Set
+from typing import Dict, List, Mapping, Sequence, Set
 
 from ..base import tf_compat
-from ..base.aliases import Operation, Pair, Tensor
+from ..base.aliases import Operation, Pair, Tensor, Variable
 from ..gradients import gradient_ops
 from ..graph import ancestry, usage
 from . import purposes, simulation, traces
+
+# By a variable's id, the most micro-batches in its window; perhaps infinity.
+Steps = Mapping[int, float]
 
 # If this share of a train op's gradients exists at once, they all wait.
 _NEARLY_ALL = 0.9
@@ -24,7 +27,14 @@ class Update:
     gradients: The tensors that a probe computes.
   """
 
-  def __init__(self, pairs: Sequence[Pair], probed: Set[Operation]) -> None:
+  def __init__(
+    self, pairs: Sequence[Pair], probed: Set[Operation], steps: Steps
+  ) -> None:
+    self._sparse = [
+      (g.values, v, steps.get(id(v), 1))
+      for g, v in pairs
+      if gradient_ops.is_sparse(g)
+    ]
     self.gradients = list(
       {x.name: x for g, _ in pairs for x in gradient_ops.tensors(g)}.values()
     )
@@ -84,6 +94,11 @@ class Update:
     if not self._are_applied and self._all_wait(found):
       for buffer in gradients.values():
         buffer.end = max(buffer.end, end + 2)
+    for values, table, steps in self._sparse:
+      if values.name in gradients:
+        found += _of_rows(
+          gradients[values.name], table, steps, ready[values.op]
+        )
     return found
 
   def _all_wait(self, found: Sequence[traces.Buffer]) -> bool:
@@ -94,6 +109,27 @@ class Update:
     )
     whole = sum(map(simulation.static_size, self.gradients))
     return sum(buffer.size for buffer in held) >= _NEARLY_ALL * whole
+
+
+def _of_rows(
+  gradient: traces.Buffer, table: Variable, steps: float, time: float
+) -> List[traces.Buffer]:
+  """Bounds for a sparse gradient's sum, and for the work of merging its rows.
+
+  These have no static size. The bounds are reached if no id comes twice.
+  """
+  whole = (table.shape.num_elements() or 2**40) * table.dtype.size
+  # A full buffer is merged, and then gets as much room again.
+  earlier = min(steps * gradient.size, whole) if steps > 2 else 0
+  held = int(2 * (earlier + gradient.size)) if steps > 1 else 0
+  name = table.name.rpartition(":")[0]
+  total = traces.Step(f"{name}/rows", "VarHandleOp", -math.inf, [])
+  merge = traces.Step(f"{name}/merge", purposes.FORESEEN, time, [])
+  work = traces.Buffer(
+    merge, gradient.device, 2 * (held or gradient.size), time
+  )
+  work.end = time + simulation.TICK
+  return [traces.Buffer(total, gradient.device, held), work]
 
 
 def _descendants(

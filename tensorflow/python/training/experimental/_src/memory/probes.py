@@ -35,6 +35,7 @@ class Prober:
     pairs: Sequence[Pair],
     sample: samples.Sample,
     size: Optional[Tensor],
+    steps: foresight.Steps,
   ) -> None:
     self._graph = session.graph
     self._session = sessions.without_hooks(session)
@@ -53,7 +54,7 @@ class Prober:
       )
     if any(_is_compiled(op) for op in self.ops):
       raise ValueError(_XLA)
-    self._update = foresight.Update(pairs, needed)
+    self._update = foresight.Update(pairs, needed, steps)
     self._written = [x.op for x in usage.written_by(self.ops)]
     listed = [device.name for device in self._session.list_devices()]
     self._devices = [name for name in listed if "XLA_" not in name]

@@ -30,7 +30,7 @@ FORESEEN = "foreseen"
 BACKWARD = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/|_grad/")
 RECOMPUTED = re.compile(r"(^|/)recompute(_\d+)?/")
 # The ends of a window's names; see docs/checkpoints.md.
-SUM = re.compile(r"/(sum|rows|ids)(_\d+)?(/replica_\d+)?$")
+_SUM = re.compile(r"/(sum|rows|ids)(_\d+)?(/replica_\d+)?$")
 _CARRIERS = ("Identity", "IdentityN", "If", "StatelessIf", "While", "_Retval")
 
 
@@ -95,4 +95,4 @@ class Purposes:
     }
     if name in self._trained or within.isdisjoint(self._trained):
       return VARIABLES
-    return SUMS if SUM.search(name) else SLOTS
+    return SUMS if _SUM.search(name) else SLOTS

@@ -7,7 +7,7 @@ from ..base.aliases import Graph
 from . import forecast, probes, traces
 
 # What a run holds varies with the order of its ops. So there must be room for
-# its largest tensor once more: at least the first share of what it allocates,
+# its largest tensor twice more: at least the first share of what it allocates,
 # and at most the second of the budget.
 _LEAST_ROOM, _MOST_ROOM = 0.05, 0.08
 # Kernels change their scratch space with the size. So a probe is at most so
@@ -25,9 +25,9 @@ def largest_size(
   if _peak(fullest(estimated)) > budget:
     return 0, estimated
 
-  def in_training(size: int) -> List[traces.Buffer]:
+  def in_training(size: int, overlapping: bool = True) -> List[traces.Buffer]:
     assert known is not None
-    return known.at(forecast.Sizes(size, prober.most or size))
+    return known.at(forecast.Sizes(size, prober.most or size), overlapping)
 
   known, size = None, 1
   while True:
@@ -45,10 +45,11 @@ def largest_size(
     near = -(-best // _LAST_STEP)
     step = best if near <= size else min(near, size * _LONGEST_STEP)
     size = 2 if size == 1 else step
-  if not best and _peak(fullest(in_training(1))) <= budget:
-    best = 1  # There is nothing smaller to be safe with.
-  size = min(size, best)
-  return size, in_training(size or 1)
+  if best:
+    return min(size, best), in_training(min(size, best))
+  # There is nothing smaller to be safe with, so one example gets no room.
+  least = in_training(1, overlapping=False)
+  return int(_peak(fullest(least)) <= budget), least
 
 
 def fullest(buffers: List[traces.Buffer]) -> List[traces.Buffer]:
@@ -71,5 +72,6 @@ def _peak(buffers: List[traces.Buffer]) -> int:
 def _fits_with_room(buffers: List[traces.Buffer], budget: int) -> bool:
   _, held = traces.held_at_peak(buffers, until_adopted=True)
   new = [buffer.size for buffer in held if buffer.is_new]
-  room = min(max([_LEAST_ROOM * sum(new), *new]), _MOST_ROOM * budget)
+  room = max(_LEAST_ROOM * sum(new), 2 * max(new, default=0))
+  room = min(room, _MOST_ROOM * budget)
   return sum(buffer.size for buffer in held) + room <= budget

@@ -86,6 +86,8 @@ def buffers(
         held[tensor.name] = _new(step, device, sizes[-1])
         found.append(held[tensor.name])
     found.append(_new(step, device, sizes[0]))
+    if op.type == "AssignVariableOp" and inputs[1] is not None:
+      inputs[1].adopted = min(inputs[1].adopted, time)
     for buffer in step.inputs:
       in_place = buffer.size in sizes[1:] and not _NEVER_IN_PLACE.search(
         op.type

@@ -25,10 +25,6 @@ _CHUNK = "Never hold all the logits: use chunked_softmax_cross_entropy."
 _SHRINK = (
   "The variables alone do not fit. Use a smaller model, or more devices."
 )
-_SPARSE = (
-  "Not counted: the sums of sparse gradients, which hold up to twice the rows "
-  "that a window looks up."
-)
 
 
 class Plan:
@@ -50,8 +46,6 @@ class Plan:
       lines[0] = f"Not even one example fits in {room}."
       remedies = _remedies(peak, budget, probed)
       lines += ["What would help:", *("- " + each for each in remedies)]
-    if any(map(_is_sparse_sum, probed[0].graph.get_operations())):
-      lines.append(_SPARSE)
     self._text = "\n".join(lines)
 
   def __repr__(self) -> str:
@@ -93,10 +87,3 @@ def _is_of_loss(step: traces.Step) -> bool:
     ("SoftmaxCrossEntropyWithLogits", "LogSoftmax")
   )
   return is_softmax and "chunked_loss" not in step.name
-
-
-def _is_sparse_sum(op: Operation) -> bool:
-  is_variable = op.type in traces.VARIABLE_OPS
-  return (
-    is_variable and "/rows" in op.name and bool(purposes.SUM.search(op.name))
-  )

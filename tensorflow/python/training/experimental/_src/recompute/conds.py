@@ -89,6 +89,8 @@ class Replay:
 def _is_made_again(x: Tensor) -> bool:
   if x.dtype == dtypes.variant:
     return x.op.type in (_WRAPS, _IS_EMPTY, "Identity")
+  if "_gradient_op_type" in x.op.node_def.attr:
+    return False  # A custom gradient may hold on to tensors of its own branch.
   return passes_lib.is_pure(x.op) and not masks.is_worth_packing(x)
 
 

@@ -82,7 +82,7 @@ def _anchor(
 
   Other noise, such as a generator's input, may be used without that op's feeds.
   """
-  if tf_compat.branches(draw):
+  if tf_compat.is_if(draw):
     return _deepest(draw, depth) if draw in wanted else None
   op, is_wanted = draw, draw in wanted
   for _ in range(_LONGEST_WAY):

@@ -1,7 +1,7 @@
 """Reads a differentiated graph: its two passes, and what may run twice."""
 
 import re
-from typing import Any, Dict, Sequence, Set
+from typing import Any, Container, Dict, Sequence, Set
 
 from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import (
@@ -123,8 +123,17 @@ class Passes:
     ys: Sequence[Operation],
     gradients: Sequence[Operation],
     updated: Sequence[Tensor],
+    fixed: Container[Operation],
   ):
-    """`updated` lists the variables whose update can be made to wait."""
+    """Reads the graph.
+
+    Args:
+      start: See above.
+      ys: The ops of the losses.
+      gradients: The ops of the gradients.
+      updated: The variables whose update can be made to wait.
+      fixed: The `If` ops that can be given no more outputs.
+    """
     self.start = start
     forward = ancestry.ancestors(ys)
     order = ancestry.in_order(forward | ancestry.ancestors([start, *gradients]))
@@ -159,6 +168,7 @@ class Passes:
       op
       for op in self.forward
       if op not in self.constant
+      and op not in fixed
       and self._can_run_again(op)
       and not any(t.op in changing for t in _values_read(op))
     }
@@ -181,7 +191,7 @@ class Passes:
       return True
     if tf_compat.in_xla_function() or loop_of(op) is not loop_of(self.start):
       return False
-    if tf_compat.branches(op):
+    if tf_compat.is_if(op):
       return op in self.certain and own is home
     is_gate = op.type in ("Merge", "Switch") and op.outputs[0].dtype.is_floating
     is_inner = op in self.conditional or op.type == "Merge"

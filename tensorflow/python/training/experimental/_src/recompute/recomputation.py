@@ -67,6 +67,10 @@ class Backward:
     self._ys = ys
     self._checkpoints = checkpoints
     self._budget = budget
+    # A Session that has run sees no change to an op, and then fails for good.
+    ifs = list(filter(tf_compat.is_if, graph.get_operations()))
+    is_held = bool(ifs) and tf_compat.has_session(graph)
+    self._outputs = {op: len(op.outputs) for op in ifs if is_held}
     with graph.as_default():
       self._start = control_flow_ops.no_op(name="backward_pass")
 
@@ -121,6 +125,8 @@ class Backward:
       _ops_in(graph, self._ys),
       _ops_in(graph, nest.flatten(list(gradients), expand_composites=True)),
       [x for x in xs if hasattr(x, "assign")],
+      # No Session holds one that this backward pass could change.
+      {op for op, count in self._outputs.items() if len(op.outputs) == count},
     )
     buffers = sizes.activations(passes, self._budget is None)
     for x in xs:

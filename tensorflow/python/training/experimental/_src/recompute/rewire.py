@@ -75,9 +75,7 @@ def rewire(
 def _is_mask(op: Operation, buffers: Dict[str, plan_lib.Activation]) -> bool:
   """Whether its output is unpacked, and not computed again."""
   a = buffers[op.outputs[0].name]
-  return (
-    a.tensor.op is op and a.residue is not None and not tf_compat.branches(op)
-  )
+  return a.tensor.op is op and a.residue is not None and not tf_compat.is_if(op)
 
 
 class _Stages:
@@ -173,7 +171,7 @@ class _Copier:
         (mask,) = op.outputs
         self._copied[mask.name] = self._packed.after(mask, self._one.op)
         return {mask.name: self._copied[mask.name]}
-      if tf_compat.branches(op):
+      if tf_compat.is_if(op):
         # Nothing of a branch runs before its predicate.
         test = math_ops.cast(op.inputs[0], dtypes.bool) & (self._one > 0)
         made = conds.copy(op, dropped, [test, *map(self._late, op.inputs[1:])])

@@ -93,7 +93,7 @@ def activations(
         )
         new.guessed = not is_sized or in_inner_loop(op, passes.start)
       new.pinned = op not in passes.copyable or not tensor.dtype.is_floating
-    if op in passes.copyable and tf_compat.branches(op):
+    if op in passes.copyable and tf_compat.is_if(op):
       _measure_if(op, made, sources)
     for new in made:
       if _is_packed(new, passes):
@@ -118,7 +118,7 @@ def _size(tensor: Tensor, elements: float) -> int:
 def _is_packed(a: Activation, passes: passes_lib.Passes) -> bool:
   """A mask is kept, in place of the random numbers that it came from."""
   op = a.tensor.op
-  is_ours = op in passes.copyable and not tf_compat.branches(op)
+  is_ours = op in passes.copyable and not tf_compat.is_if(op)
   return is_ours and a.size > 0 and masks.is_worth_packing(a.tensor)
 
 

@@ -87,7 +87,7 @@ def trained(var_list: VarList, tensors: Sequence[Tensor]) -> List[Variable]:
   if var_list is not None:
     found = list(map(tf_compat.raw_variable, nest.flatten(var_list)))
   elif in_function:
-    found = usage.trainable(usage.needed_by(tensors))
+    found = tf_compat.without_frozen(usage.trainable(usage.needed_by(tensors)))
   else:
     found = variables.trainable_variables()
   lost = usage.trained_outside(tensors, found) if in_function else None

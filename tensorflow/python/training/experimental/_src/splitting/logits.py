@@ -20,6 +20,7 @@ from ..base import tf_compat
 from ..base.aliases import Tensor
 from ..gradients import barriers, gradient_ops
 from ..graph import branching
+from . import mixing
 
 # No loss scale reaches the loop, and a probability of 1 / 32,000 is subnormal
 # in float16. So the logits' gradient is multiplied by `_BOOST`. The other
@@ -104,7 +105,9 @@ class _Sweep:
     ]
     most = _largest(given.hidden) * _largest(given.weights)
     unit = most * math_ops.cast(self._size, self._wide) / _REACH
-    self._unit = math_ops.maximum(unit, gradient_ops.tiny(self._wide))
+    self._unit = math_ops.maximum(
+      unit, gradient_ops.tiny(self._wide), mixing.NEUTRAL
+    )
 
   def run(self) -> Tokens:
     """The gradients of the summed loss. That by `weights` is each loss."""

@@ -14,6 +14,9 @@ from .dependence import (
   names_first_axis,
 )
 
+# The name of a tensor that is multiplied in and divided out again.
+NEUTRAL = "changes_only_rounding"
+
 _POOLING = (*REDUCING, "L2Loss", "UnsortedSegmentSum")
 _PRODUCTS = ("BatchMatMulV2", "BatchMatMulV3", "Einsum", "MatMul")
 _FUSED_NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
@@ -61,6 +64,8 @@ class Finder:
       if x.name in seen or x.name in self._apart or not self.on.of(x) & matters:
         continue
       seen.add(x.name)
+      if NEUTRAL in x.op.name:
+        continue
       if x.name in self._shortcuts:
         pending += self._shortcuts[x.name]
         continue
@@ -69,7 +74,7 @@ class Finder:
         counting = self._counting(x)
         if counting is not None:
           return counting
-      if self.on.of(x) & On.VALUES and self._mixes(x):
+      if self.on.of(x) & On.VALUES and self.mixes(x):
         return x.op
       if x.op.type == "RaggedTensorToTensor" and None in self.on.dims(x)[1:]:
         self.padding.append(x.op)
@@ -118,7 +123,8 @@ class Finder:
       and any(None in on.dims(t) for t in sources)
     )
 
-  def _mixes(self, x: Tensor) -> bool:
+  def mixes(self, x: Tensor) -> bool:
+    """Whether examples meet in the op of `x` itself."""
     op, on = x.op, self.on
     if op.type in _FUSED_NORMS:
       # Layer norm uses this op too, on [1, rows, width, 1].

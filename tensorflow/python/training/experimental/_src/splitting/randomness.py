@@ -13,6 +13,7 @@ from typing import (
   Callable,
   ContextManager,
   Dict,
+  Hashable,
   Iterable,
   List,
   Optional,
@@ -90,6 +91,7 @@ class Draws:
     self._index = index
     self._earlier = record
     self._places = itertools.count()
+    self._seeded: Dict[Hashable, int] = {}
     self._loops = tf_tracing.LoopCounters()
     self._results: List[Tensor] = []
 
@@ -110,7 +112,7 @@ class Draws:
     if turns is None:  # Another function's trace, which may outlive this call.
       return None
     if op.type in _TWINS:
-      drawn = _TWINS[op.type](op, self._seed(turns))
+      drawn = _TWINS[op.type](op, self._seed(self._place(op), turns))
       drawn.set_shape(op.outputs[0].shape)
       return [drawn]
     if not self._loops.is_home():
@@ -125,9 +127,19 @@ class Draws:
       texts = [self._earlier[i] for i in range(place, len(self._results))]
     return list(map(_read_back, op.outputs, texts))
 
-  def _seed(self, turns: Sequence[Tensor]) -> Tensor:
+  def _place(self, op: Operation) -> int:
+    """Ops with one seed draw alike, as the flips of an image and its mask."""
+    place, seeds = (
+      next(self._places),
+      (op.get_attr("seed"), op.get_attr("seed2")),
+    )
+    if not any(seeds):
+      return place
+    return self._seeded.setdefault((op.graph, *seeds), place)
+
+  def _seed(self, place: int, turns: Sequence[Tensor]) -> Tensor:
     with placement.on_host():
-      seed = self._key + tf_compat.stack([self._index, next(self._places)])
+      seed = self._key + tf_compat.stack([self._index, place])
       for turn in turns:
         seed = stateless.stateless_random_uniform_int([2], seed, 0, _SEED_LIMIT)
         seed += math_ops.cast(turn, dtypes.int32)

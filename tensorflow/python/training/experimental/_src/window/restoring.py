@@ -1,5 +1,6 @@
 """Sees that a window is restored whole or not at all, by name or by object."""
 
+import math
 from typing import Any, Callable, Dict, List, Optional, Sequence, Set, Tuple
 import weakref
 
@@ -32,6 +33,7 @@ class OpenWindow:
     weights: The variables that their sums belong to.
     named: Its scalars and the counts since training began, by short name.
     kinds: For the micro-batches seen so far, whether they had a `weight`.
+    most_steps: The most micro-batches that it holds; infinity if not known.
   """
 
   def __init__(self, saved: bool) -> None:
@@ -40,6 +42,7 @@ class OpenWindow:
     self.weights: List[Variable] = []
     self.named: Dict[str, Variable] = {}
     self.kinds: Set[bool] = set()
+    self.most_steps = math.inf
     # For each Session, the last file that had its weights, and the counts then.
     self._agreed: Any = weakref.WeakKeyDictionary()
     self._ready: List[Tensor] = []

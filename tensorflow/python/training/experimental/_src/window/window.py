@@ -158,6 +158,8 @@ class Window:
     )
     self._state = state.State(settings.name, where, saved)
     self._state.window.kinds = self._kinds
+    if isinstance(settings.steps, int):
+      self._state.window.most_steps = settings.steps
     self._buffers = self._met_workers = None
     if settings.accumulates:
       self._buffers = buffers.Buffers(self._state, where, wanted)

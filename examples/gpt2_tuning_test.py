@@ -1,0 +1,138 @@
+"""GPT-2's fine-tuning, on a tiny model with random weights."""
+
+import json
+import os
+import re
+import tempfile
+
+import gpt2_model
+import language_model
+import memory_cap
+import numpy as np
+import recipe_testlib
+import safetensors.numpy
+import tensorflow.compat.v1 as tf
+import text_corpus
+
+LINES = [f"{n % 7} and {n % 5} and {n}" for n in range(60)]
+WORDS = ["?", "and", *map(str, range(60))]
+WIDTH, HEADS, LENGTH = 8, 2, 16
+CONFIG = dict(
+  vocab_size=len(WORDS),
+  n_embd=WIDTH,
+  n_layer=1,
+  n_head=HEADS,
+  n_positions=LENGTH,
+  layer_norm_epsilon=1e-2,  # Large enough to show in the results.
+)
+
+
+def random_weights():
+  shapes = {"wte.weight": [len(WORDS), WIDTH], "wpe.weight": [LENGTH, WIDTH]}
+  for name, shape in [
+    *((name, [WIDTH]) for name in ("h.0.ln_1", "h.0.ln_2", "ln_f")),
+    ("h.0.attn.c_attn", [WIDTH, 3 * WIDTH]),
+    ("h.0.attn.c_proj", [WIDTH, WIDTH]),
+    ("h.0.mlp.c_fc", [WIDTH, 4 * WIDTH]),
+    ("h.0.mlp.c_proj", [4 * WIDTH, WIDTH]),
+  ]:
+    shapes.update({f"{name}.weight": shape, f"{name}.bias": shape[-1:]})
+  random = np.random.RandomState(0)
+  return {k: np.float32(random.normal(0, 0.5, s)) for k, s in shapes.items()}
+
+
+def oracle(w, row):
+  """The loss of each label of an unpadded row, in NumPy."""
+
+  def dense(name, x):
+    return x @ w[f"{name}.weight"] + w[f"{name}.bias"]
+
+  def norm(name, x):
+    deviation = np.sqrt(x.var(1, keepdims=True) + CONFIG["layer_norm_epsilon"])
+    x = (x - x.mean(1, keepdims=True)) / deviation
+    return x * w[f"{name}.weight"] + w[f"{name}.bias"]
+
+  def attend(query, key, value):
+    scores = np.tril(np.exp(query @ key.T / np.sqrt(key.shape[1])))
+    return scores / scores.sum(1, keepdims=True) @ value
+
+  x = np.float64(w["wte.weight"][row[:-1]] + w["wpe.weight"][: len(row) - 1])
+  parts = np.hsplit(dense("h.0.attn.c_attn", norm("h.0.ln_1", x)), 3)
+  heads = map(attend, *(np.hsplit(part, HEADS) for part in parts))
+  x += dense("h.0.attn.c_proj", np.hstack(list(heads)))
+  h = dense("h.0.mlp.c_fc", norm("h.0.ln_2", x))
+  h *= (1 + np.tanh(np.sqrt(2 / np.pi) * (h + 0.044715 * h**3))) / 2
+  logits = norm("ln_f", x + dense("h.0.mlp.c_proj", h)) @ w["wte.weight"].T
+  return np.log(np.exp(logits).sum(1)) - logits[np.arange(len(x)), row[1:]]
+
+
+def number(output, label):
+  return float(re.search(label + r" ([\d.,]+\d)", output)[1].replace(",", ""))
+
+
+class Gpt2Test(tf.test.TestCase):
+  def setUp(self):
+    super().setUp()
+    self.folder = tempfile.mkdtemp(dir=self.get_temp_dir())
+    vocabulary = {word: i for i, word in enumerate(WORDS)}
+    tokenizer = dict(
+      version="1.0",
+      added_tokens=[],
+      pre_tokenizer=dict(type="Whitespace"),
+      model=dict(type="WordLevel", vocab=vocabulary, unk_token="?"),
+    )
+    self.write("tokenizer.json", json.dumps(tokenizer))
+    self.write("config.json", json.dumps(CONFIG))
+    self.write("text.txt", "\n".join(LINES))
+    safetensors.numpy.save_file(
+      random_weights(), self.path("model.safetensors")
+    )
+
+  def path(self, name):
+    return os.path.join(self.folder, name)
+
+  def write(self, name, text):
+    with open(self.path(name), "w") as file:
+      file.write(text)
+
+  def recipe(self, **flags):
+    usual = dict(model=self.folder, text=self.path("text.txt"))
+    usual.update(output_dir=self.path("run"), updates=20, learning_rate=0.03)
+    return recipe_testlib.run(language_model, **{**usual, **flags})
+
+  def test_it_learns_within_its_budget_and_resumes(self):
+    # Most of the room is in the reserve, so that the search stays short.
+    budget = int(memory_cap.peak_mib()) + 250
+    output = self.recipe(memory_budget=budget, interrupt_after=3)
+    self.assertRegex(output, r"A micro-batch of [1-9]\d* fits")
+    _, held_out = text_corpus.hold_out(LINES)
+    rows = gpt2_model.Pretrained(self.folder).rows(held_out, LENGTH)
+    losses = [oracle(random_weights(), row[row >= 0]) for row in rows]
+    before = np.exp(np.concatenate(losses).mean())
+    self.assertNear(number(output, "before:"), before, 0.01)
+
+    output = self.recipe(memory_budget=budget)
+    self.assertIn("Resuming at update 3", output)
+    self.assertLess(number(output, "after:"), before / 2)
+    self.assertLessEqual(number(output, "of the process:"), budget)
+    self.assertGreater(number(output, "1 row per update, needs"), 100)
+
+  def test_unusable_input_gets_its_cause(self):
+    for flags, message in [
+      (dict(), "--model needs --memory_budget"),
+      (dict(memory_budget=9999, rows=3), "--rows has no effect"),
+      (dict(memory_budget=9999, max_length=17), "it has 16 positions"),
+    ]:
+      with self.assertRaisesRegex(SystemExit, message):
+        self.recipe(**flags)
+    self.write("tokenizer.json", "{}")
+    with self.assertRaisesRegex(SystemExit, "tokenizer.json cannot be read"):
+      self.recipe(memory_budget=9999)
+    self.write("config.json", json.dumps(dict(CONFIG, model_type="bert")))
+    with self.assertRaisesRegex(SystemExit, "only 'gpt2' is supported"):
+      self.recipe(memory_budget=9999)
+
+
+if __name__ == "__main__":
+  tf.disable_eager_execution()
+  tf.test.main()
