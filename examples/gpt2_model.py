@@ -83,7 +83,7 @@ class Gpt2:
     self.table = tf.convert_to_tensor(self._variable("wte.weight", *shape))
 
   def hidden(self, ids: tf.Tensor) -> tf.Tensor:
-    """The last layer's [rows * length, width] outputs for [rows, length] ids."""
+    """The last layer's outputs, a row for each of the [rows, length] ids."""
     config, length = self._config, int(ids.shape[1])
     places = self._variable("wpe.weight", config.n_positions, config.n_embd)
     x = tf.gather(self.table, tf.maximum(ids, 0)) + places[:length]

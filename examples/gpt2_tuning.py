@@ -166,8 +166,8 @@ def fine_tune(
   if report.items_per_second:
     print(f"Tokens per second: {report.items_per_second:.0f}")
   print(
-    f"Peak memory of the process: {memory_cap.peak_mib():,.0f} MiB, of a budget "
-    f"of {job.budget_mib:,}, at {job.batch_size} rows per update",
+    f"Peak memory of the process: {memory_cap.peak_mib():,.0f} MiB, of a "
+    f"budget of {job.budget_mib:,}, at {job.batch_size} rows per update",
     flush=True,
   )
   if compare:

@@ -19,8 +19,10 @@ MAY_KNOW_VERSIONS = {
   "__init__",  # It refuses those that `tf_compat` could not be imported on.
   "_src.base.tf_callers",
   "_src.base.tf_compat",
+  "_src.base.tf_graphs",
   "_src.base.tf_restores",
   "_src.base.tf_tracing",
+  "_src.base.tf_variables",
   "_src.keras_support.hooks",
   # It is loaded so early in a fork that it cannot import those.
   "mixed_precision_global_state",

@@ -10,7 +10,7 @@ from tensorflow.python.ops import math_ops
 from tensorflow.python.training import optimizer
 
 from . import loss_scale as loss_scale_lib
-from ._src.base import notes, tf_compat
+from ._src.base import notes, tf_compat, tf_graphs, tf_variables
 from ._src.base.aliases import (
   Effect,
   Effects,
@@ -117,7 +117,7 @@ class AccumulatingOptimizer(owner.Owner, wrapper.Wrapper):
     if use.train_op is not None:
       found += use.train_op.run.window.variables()
     if use.loss_scale is not None:
-      found += tf_compat.scale_weights(use.loss_scale)
+      found += tf_variables.scale_weights(use.loss_scale)
     return found
 
   @tf_compat.no_autograph
@@ -224,7 +224,7 @@ class AccumulatingOptimizer(owner.Owner, wrapper.Wrapper):
       scaled = scaling.differentiate(inner, loss, policy, foreign)
       pairs = list(scaled.unscaled)
       use.scaled = None if context.executing_eagerly() else scaled
-    use.loss_divisor = tf_compat.estimator_loss_divisor()
+    use.loss_divisor = tf_graphs.estimator_loss_divisor()
     return pairs
 
   def _window(self, use: uses.Use) -> window.Window:
@@ -241,13 +241,13 @@ class AccumulatingOptimizer(owner.Owner, wrapper.Wrapper):
     if use.loss_scale is None and self._scale_spec is not None:
       with state.at_top_level():
         policy = loss_scale_lib.get(self._scale_spec)
-      for variable in tf_compat.scale_weights(policy):
-        if not tf_compat.belongs_to(variable, tf_compat.outer_graph()):
+      for variable in tf_variables.scale_weights(policy):
+        if not tf_variables.belongs_to(variable, tf_graphs.outer_graph()):
           raise ValueError(
             "`loss_scale` has its variables in another graph. Make it in this "
             'one, or pass "dynamic", which serves any graph.'
           )
-      tf_compat.track(self, policy, "loss_scale")
+      tf_variables.track(self, policy, "loss_scale")
       use.loss_scale = policy
     return use.loss_scale
 
@@ -259,7 +259,7 @@ class AccumulatingOptimizer(owner.Owner, wrapper.Wrapper):
 
   def _check_can_accumulate(self, use: uses.Use) -> None:
     self._check_callers()
-    if use.train_op is not None and tf_compat.in_session_graph():
+    if use.train_op is not None and tf_graphs.in_session_graph():
       raise ValueError(
         "This optimizer already has a train op in this graph, and a second "
         "would share its window. Make a second AccumulatingOptimizer."
@@ -290,7 +290,7 @@ def _with_loss_divisor(
   scale: Optional[Tensor], divisor: Optional[int]
 ) -> Optional[Tensor]:
   """Adds Estimator's division by the replica count to what must be undone."""
-  if divisor is None and tf_compat.estimator_loss_divisor() > 1:
+  if divisor is None and tf_graphs.estimator_loss_divisor() > 1:
     raise ValueError(
       "Under Estimator another optimizer's `compute_gradients` has divided a "
       "loss by the replica count, and `weight` must know if these gradients "

@@ -5,7 +5,7 @@ from typing import Iterable, Optional
 
 from tensorflow.python.eager import context
 
-from ._src.base import arguments, tf_compat
+from ._src.base import arguments, tf_graphs, tf_variables
 from ._src.base.aliases import Feeds, MaybePair, Session, Tensor
 from ._src.checking import findings, twin, verdict
 from ._src.gradients import gradient_ops
@@ -55,12 +55,14 @@ def check_accumulation(
   reduction = arguments.choice("reduction", reduction, "mean", "sum")
   graph = getattr(session, "graph", None)
   pairs = [
-    (g, tf_compat.raw_variable(v)) for g, v in grads_and_vars if g is not None
+    (g, tf_variables.raw_variable(v))
+    for g, v in grads_and_vars
+    if g is not None
   ]
   fetched = [x for g, _ in pairs for x in gradient_ops.tensors(g)]
   scalars = [loss] if weight is None else [loss, weight]
   for x in (*scalars, *fetched):
-    if not tf_compat.is_symbolic(x) or x.graph is not graph:
+    if not tf_graphs.is_symbolic(x) or x.graph is not graph:
       raise ValueError(
         "`loss`, `weight` and the gradients must be tensors of the graph of "
         f"`session`, got {x!r}. Leave out a `weight` that is a constant."

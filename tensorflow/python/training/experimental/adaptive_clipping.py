@@ -17,7 +17,7 @@ from tensorflow.python.framework import dtypes
 from tensorflow.python.ops import array_ops, math_ops
 from tensorflow.python.ops import variables as variables_lib
 
-from ._src.base import arguments, tf_compat
+from ._src.base import arguments, tf_compat, tf_variables
 from ._src.base.aliases import Gradient, Tensor, Transform, Variable
 from ._src.gradients import gradient_ops, norms, transforms
 from ._src.graph import placement
@@ -78,7 +78,7 @@ def adaptive_clip(
     """Puts together the shards that hold parts of the same units."""
     if is_excluded(variable):
       return None
-    info = tf_compat.slice_info(variable)
+    info = tf_variables.slice_info(variable)
     offsets = [] if info is None else info.var_offset
     spanned = axes_of(variable)
     place = tuple(x for axis, x in enumerate(offsets) if axis not in spanned)
@@ -146,7 +146,7 @@ def _aligned_rows(
 
 
 def _require_whole_units(shards: List[Variable], axes: List[int]) -> None:
-  infos = [tf_compat.slice_info(shard) for shard in shards]
+  infos = [tf_variables.slice_info(shard) for shard in shards]
   if infos[0] is None:
     return
   held = sum(np.prod([info.var_shape[a] for a in axes]) for info in infos)

@@ -9,7 +9,7 @@ from tensorflow.python.framework import dtypes, ops, tensor_util
 from tensorflow.python.ops import array_ops, init_ops, math_ops, variable_scope
 from tensorflow.python.training import optimizer as optimizer_lib
 
-from ._src.base import arguments, tf_compat
+from ._src.base import arguments, tf_compat, tf_graphs, tf_variables
 from ._src.base.aliases import Effect, Tensor, Variable
 from ._src.gradients import gradient_ops
 from ._src.graph import branching
@@ -160,7 +160,7 @@ def _move(
   variance = math_ops.maximum(squares / count - math_ops.square(mean), 0)
   moved = []
   for variable, target in zip(moving, (mean, variance)):
-    for copy in tf_compat.components(variable):
+    for copy in tf_variables.components(variable):
       gap = copy.read_value() - math_ops.cast(target, copy.dtype.base_dtype)
       change = _select(count > 0, gap, array_ops.zeros_like(gap))
       moved.append(copy.assign_sub(change * (1 - momentum)))
@@ -217,7 +217,7 @@ def _registry(optimizer: object) -> layer_statistics.Registry:
       "While training, `optimizer` must be the AccumulatingOptimizer that "
       f"trains this layer, or wrap it, got {optimizer!r}."
     )
-  if not tf_compat.in_session_graph() or tf_compat.control_flow_scope():
+  if not tf_graphs.in_session_graph() or tf_graphs.control_flow_scope():
     raise ValueError(
       "batch_normalization can train only at the top level of a Session's "
       "graph: not eagerly, nor in a tf.function, `cond` or loop. In place of a "

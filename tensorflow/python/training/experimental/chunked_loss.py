@@ -7,7 +7,7 @@ import numpy as np
 from tensorflow.python.framework import dtypes, ops, tensor_util
 from tensorflow.python.ops import array_ops, math_ops
 
-from ._src.base import arguments, tf_compat
+from ._src.base import arguments, tf_compat, tf_graphs
 from ._src.base.aliases import Tensor, TensorLike
 from ._src.gradients import gradient_ops
 from ._src.graph import branching, placement
@@ -126,7 +126,7 @@ def _labels(value: TensorLike, hidden: Tensor) -> Tensor:
   if not labels.shape.is_compatible_with(wanted):
     raise ValueError(f"{_UNPAIRED} {labels.shape} and {hidden.shape}.")
   is_known = wanted.is_fully_defined() and labels.shape.is_fully_defined()
-  if is_known or tf_compat.in_xla_function():
+  if is_known or tf_graphs.in_xla_function():
     return labels
   shapes = [array_ops.shape(labels), array_ops.shape(hidden)]
   with placement.on_host():
@@ -159,7 +159,7 @@ def _in_range(
   is_row = (labels >= 0) & (labels < words)
   is_wrong = ~is_row & math_ops.not_equal(weights, 0)
   safe = array_ops.where_v2(is_row, labels, array_ops.zeros_like(labels))
-  if tf_compat.in_xla_function():  # It drops assertions.
+  if tf_graphs.in_xla_function():  # It drops assertions.
     nan = math_ops.cast(np.nan, weights.dtype)
     return safe, array_ops.where_v2(is_wrong, nan, weights)
   with placement.on_host():

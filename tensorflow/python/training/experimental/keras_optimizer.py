@@ -10,7 +10,7 @@ import numpy as np
 from tensorflow.python.eager import backprop
 
 from . import loss_scale as loss_scale_lib
-from ._src.base import tf_compat, tf_tracing
+from ._src.base import tf_tracing, tf_variables
 from ._src.base.aliases import (
   Gradient,
   Loss,
@@ -116,8 +116,8 @@ class AccumulatingOptimizer:
     self._inner, self._accumulator = inner, core
     self._options, self._policy = options, policy
     self._lost: List[str] = []
-    tf_compat.track(self, inner, "inner_optimizer")
-    tf_compat.track(self, core, "accumulator")
+    tf_variables.track(self, inner, "inner_optimizer")
+    tf_variables.track(self, core, "accumulator")
 
   @property
   def inner_optimizer(self) -> hooks.Optimizer:

@@ -21,7 +21,7 @@ from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, control_flow_ops, math_ops
 from tensorflow.python.util import nest
 
-from ._src.base import arguments, notes, tf_compat
+from ._src.base import arguments, notes, tf_compat, tf_graphs, tf_variables
 from ._src.base.aliases import (
   DType,
   Effect,
@@ -99,13 +99,13 @@ class LossScale(tf_compat.Trackable):
     self, name: str, initial_value: TensorLike, dtype: Optional[DType] = None
   ) -> Variable:
     """Makes a variable that is saved with this policy."""
-    key = (name, tf_compat.outer_graph())
+    key = (name, tf_graphs.outer_graph())
     if key in self._weights:
       raise RuntimeError(f"Duplicate variables detected. {key}")
     self._weights[key] = tf_compat.VariableV1(
       initial_value, name=name, dtype=dtype, trainable=False, use_resource=True
     )
-    tf_compat.track(self, self._weights[key], name)
+    tf_variables.track(self, self._weights[key], name)
     return self._weights[key]
 
 
@@ -297,7 +297,7 @@ def get(identifier: Optional[PolicyLike]) -> Optional[LossScale]:
   >>> hr.loss_scale.get(8)
   FixedLossScale(8.0)
   """
-  if identifier is None or tf_compat.is_policy(identifier, LossScale):
+  if identifier is None or tf_variables.is_policy(identifier, LossScale):
     return cast(Optional[LossScale], identifier)
   if isinstance(identifier, (int, float)):
     return FixedLossScale(identifier)
@@ -311,17 +311,17 @@ def get(identifier: Optional[PolicyLike]) -> Optional[LossScale]:
 
 def get_loss_scale_weights(loss_scale: LossScale) -> List[Variable]:
   """Returns a policy's variables. TensorFlow 1.15's Keras calls this."""
-  return tf_compat.scale_weights(loss_scale)
+  return tf_variables.scale_weights(loss_scale)
 
 
 def _assign(variable: Variable, value: Number) -> Effect:
-  copies = tf_compat.components(variable)
+  copies = tf_variables.components(variable)
   return control_flow_ops.group([copy.assign(value) for copy in copies])
 
 
 def _count(variable: Variable) -> Tensor:
   """Adds 1 to a counter and returns its new value."""
-  copies = tf_compat.components(variable)
+  copies = tf_variables.components(variable)
   with ops.control_dependencies([copy.assign_add(1) for copy in copies]):
     return copies[0].read_value()
 

@@ -16,7 +16,13 @@ from tensorflow.python.ops import array_ops, math_ops
 from tensorflow.python.training import optimizer
 
 from . import loss_scale as loss_scale_lib
-from ._src.base import notes, per_graph, subclasses, tf_compat
+from ._src.base import (
+  notes,
+  per_graph,
+  subclasses,
+  tf_compat,
+  tf_variables,
+)
 from ._src.base.aliases import (
   Effect,
   Loss,
@@ -85,7 +91,7 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
   def _new_scale(self) -> loss_scale_lib.LossScale:
     policy: Any = loss_scale_lib.get(self._scale_spec)
     self._scales.current().append(policy)
-    tf_compat.track(self, policy, "loss_scale")
+    tf_variables.track(self, policy, "loss_scale")
     return policy
 
   @property
@@ -111,7 +117,7 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
     return latest[0].get()
 
   def variables(self) -> List[Variable]:
-    return super().variables() + tf_compat.scale_weights(self._loss_scale)
+    return super().variables() + tf_variables.scale_weights(self._loss_scale)
 
   def _traits(self) -> wrapper.Traits:
     return wrapper.Traits(
@@ -150,7 +156,7 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
     elif wrapper.accumulates(self):
       advice.about_gradients(gradient for gradient, _ in pairs)
     own = notes.find(grads_and_vars, wrapper.Own)
-    restoring.allow_absent(tf_compat.scale_weights(self._loss_scale))
+    restoring.allow_absent(tf_variables.scale_weights(self._loss_scale))
 
     def apply(op_name: Optional[str] = None) -> Effect:
       extra = wrapper.with_weight(keywords, weight)

@@ -10,7 +10,7 @@ from tensorflow.python.ops.unconnected_gradients import UnconnectedGradients
 from tensorflow.python.util import nest
 
 from . import loss_scale as loss_scale_lib
-from ._src.base import tf_compat
+from ._src.base import tf_compat, tf_variables
 from ._src.base.aliases import Gradient, Nest, Policy, Tensor
 from ._src.gradients import gradient_ops
 from ._src.graph import writes
@@ -57,7 +57,7 @@ class LossScaleGradientTape(backprop.GradientTape):
     watch_accessed_variables: bool = True,
   ) -> None:
     super().__init__(True, watch_accessed_variables)  # Every try replays it.
-    if not tf_compat.is_policy(loss_scale, loss_scale_lib.LossScale):
+    if not tf_variables.is_policy(loss_scale, loss_scale_lib.LossScale):
       raise ValueError(
         f"`loss_scale` must be an instance of LossScale, but got: {loss_scale}."
         " Make one, such as DynamicLossScale(), outside the training step."

@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.eager import context
 
 from . import loss_scale, loss_scaling_gradient_tape
-from ._src.base import tf_compat
+from ._src.base import tf_graphs
 
 Tape = loss_scaling_gradient_tape.LossScaleGradientTape
 _MODES = ("eager", "function", "graph", "graph_v1_loops")
@@ -62,7 +62,7 @@ class TapeTest(tf.test.TestCase, parameterized.TestCase):
     if mode.startswith("graph"):
       scopes.enter_context(tf.Graph().as_default())
       if mode == "graph_v1_loops":
-        scopes.enter_context(tf_compat.control_flow_v1())
+        scopes.enter_context(tf_graphs.control_flow_v1())
     else:
       scopes.enter_context(context.eager_mode())
     if replicas > 1:

@@ -4,7 +4,7 @@ from typing import Iterable, Optional
 
 from tensorflow.python.eager import context
 
-from ._src.base import arguments, sessions, tf_compat
+from ._src.base import arguments, sessions, tf_graphs, tf_variables
 from ._src.base.aliases import Feeds, MaybePair, Session, Tensor
 from ._src.gradients import gradient_ops
 from ._src.graph import samples
@@ -60,11 +60,14 @@ def find_micro_batch_size(
   sessions.check(session)
   budget = arguments.positive_int("memory_budget", memory_budget, " (bytes)")
   pairs = [
-    (g, tf_compat.raw_variable(v)) for g, v in grads_and_vars if g is not None
+    (g, tf_variables.raw_variable(v))
+    for g, v in grads_and_vars
+    if g is not None
   ]
-  tensors = [x for g, _ in pairs for x in gradient_ops.tensors(g)] or [None]
-  for x in tensors + [micro_batch_size] * (micro_batch_size is not None):
-    if not tf_compat.is_symbolic(x) or x.graph is not session.graph:
+  tensors = [x for g, _ in pairs for x in gradient_ops.tensors(g)]
+  sizes = [] if micro_batch_size is None else [micro_batch_size]
+  for x in [*tensors, *sizes] if tensors else [None]:
+    if not tf_graphs.is_symbolic(x) or x.graph is not session.graph:
       raise ValueError(
         "The gradients and `micro_batch_size` must be tensors of the graph of "
         f"`session`, got {x!r}."

@@ -266,7 +266,8 @@ class FindTest(training_testlib.TestCase):
     flush, session = opt.flush(), self.start()
     feed = {x: models.normal(1, 8)}
     plan = find_micro_batch_size(session, pairs, feed, MIB)
-    session.run(train_op, feed)
+    for op in train_op, flush, train_op:
+      session.run(op, feed)
     report = peak_memory.measure_peak_memory(session, flush)
     self.assertBetween(
       max(report.total_bytes.values()) / plan.peak_bytes, 0.7, 1.01

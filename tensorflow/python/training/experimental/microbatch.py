@@ -5,7 +5,7 @@ from typing import Any, Callable, Optional, Tuple, Union
 from tensorflow.python.eager import context
 from tensorflow.python.training import optimizer as optimizer_lib
 
-from ._src.base import tf_compat, tf_tracing
+from ._src.base import tf_compat, tf_graphs, tf_tracing
 from ._src.base.aliases import Nest, Pairs, Tensor, VarList
 from ._src.optimizers import wrapper
 from ._src.splitting import batches, one_pass, two_passes
@@ -100,7 +100,7 @@ def two_pass_gradients(
     The whole batch's loss, and its (gradient, variable) pairs.
   """
   _check("two_pass_gradients", optimizer, encode_fn=encode_fn, loss_fn=loss_fn)
-  if tf_compat.in_xla_function():
+  if tf_graphs.in_xla_function():
     raise ValueError(
       "Under XLA nothing can check that the two passes agree. Compile without "
       "`jit_compile`, or recompute the whole batch instead."

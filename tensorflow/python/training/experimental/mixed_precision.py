@@ -9,7 +9,7 @@ from tensorflow.python.training import optimizer
 from . import loss_scale as loss_scale_lib
 from . import loss_scale_optimizer, precision_config
 from . import mixed_precision_global_state as flags
-from ._src.base import tf_compat
+from ._src.base import tf_compat, tf_variables
 from ._src.base.aliases import PolicyLike
 from ._src.optimizers import nesting, wrapper
 
@@ -169,8 +169,8 @@ def _as_stock(policy: PolicyLike) -> PolicyLike:
   arguments = policy.get_config()
   if stock is loss_scale_lib or arguments.keys() - _STOCK_ARGUMENTS:
     return policy
-  made = {v.dtype: v for v in tf_compat.scale_weights(policy)}
-  with tf_compat.creating_variables(
+  made = {v.dtype: v for v in tf_variables.scale_weights(policy)}
+  with tf_variables.creating_variables(
     ops.get_default_graph(), lambda _, dtype, **rest: made[dtype]
   ):
     return stock.DynamicLossScale(**arguments)

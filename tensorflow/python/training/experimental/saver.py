@@ -11,7 +11,7 @@ from tensorflow.python.training import checkpoint_utils
 from tensorflow.python.training import saver as saver_lib
 from tensorflow.python.training.saving import saveable_object
 
-from ._src.base import tf_compat, tf_restores
+from ._src.base import tf_restores, tf_variables
 from ._src.base.aliases import Session, Tensor, Variable
 from ._src.window import restoring
 
@@ -46,7 +46,7 @@ class Saver(saver_lib.Saver, restoring.MindsWindows):
       graph = ops.get_default_graph()
       self._groups = [[v] for v in restoring.may_be_absent(graph)]
       self._groups += [w.variables for w in restoring.windows(graph) if w.saved]
-      tf_compat.wrap_bulk_restore(self, self._restore_apart)
+      tf_variables.wrap_bulk_restore(self, self._restore_apart)
     super().build()
 
   def _restore_apart(
@@ -92,7 +92,7 @@ class Saver(saver_lib.Saver, restoring.MindsWindows):
       if not stored.issuperset(name for name, _ in places):
         fresh.update(places)
     feeds = sess.run(
-      {p: tf_compat.components(v)[0].initial_value for p, v in fresh.items()}
+      {p: tf_variables.components(v)[0].initial_value for p, v in fresh.items()}
     )
     for name, other in _renamed_powers(wanted, stored).items():
       feeds[name, ""] = reader.get_tensor(other)
@@ -133,11 +133,11 @@ def _reader(save_path: str) -> Optional[Any]:
     reader = checkpoint_utils.load_checkpoint(save_path)
   except (errors.OpError, TypeError, ValueError):
     return None
-  return None if tf_compat.is_object_based(reader) else reader
+  return None if tf_variables.is_object_based(reader) else reader
 
 
 def _place(variable: Variable) -> Tuple[str, str]:
-  info = tf_compat.slice_info(variable)
+  info = tf_variables.slice_info(variable)
   return restoring.checkpoint_key(variable), info.spec if info else ""
 
 

@@ -25,7 +25,7 @@ from tensorflow.python.training import optimizer as optimizer_lib
 from tensorflow.python.training import saver, session_run_hook, training_util
 from tensorflow.python.util import nest
 
-from ._src.base import arguments, tf_callers, tf_compat
+from ._src.base import arguments, tf_callers, tf_graphs, tf_variables
 from ._src.base.aliases import Graph, Operation, Session, Tensor
 from ._src.graph import ancestry, branching, placement
 from ._src.memory import malloc, traces
@@ -145,7 +145,7 @@ class StatusHook(session_run_hook.SessionRunHook):
       step = report.updates
     else:
       with branching.following([report.updates]):
-        step = tf_compat.components(step)[0].read_value()
+        step = tf_variables.components(step)[0].read_value()
     numbers = [*report, step]
     copies = placement.to_host([*numbers, *more])
     with placement.on_host():
@@ -189,7 +189,7 @@ class StatusHook(session_run_hook.SessionRunHook):
       for op in flushes
       if op in self._flushes
       and op.graph is self._graph
-      and tf_compat.flow_context(op) is None
+      and tf_graphs.flow_context(op) is None
     ]
 
   def _is_worth_a_trace(self) -> bool:
@@ -339,7 +339,7 @@ class StatusHook(session_run_hook.SessionRunHook):
     """The stock hook would not save if the global step has stood still."""
     folder: Any = self._folder
     chosen = (_savers(self._graph) or [self._spare_saver])[0]
-    earlier = tf_compat.get_checkpoint_state(folder)
+    earlier = tf_variables.get_checkpoint_state(folder)
     if earlier and not chosen.last_checkpoints:
       chosen.recover_last_checkpoints(earlier.all_model_checkpoint_paths)
     chosen.save(session, os.path.join(folder, "model.ckpt"), global_step=step)

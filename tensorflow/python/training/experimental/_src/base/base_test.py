@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 from tensorflow.python.eager import context
 
-from . import arguments, notes, per_graph, tf_compat
+from . import arguments, notes, per_graph, tf_graphs
 
 
 class NotesTest(parameterized.TestCase):
@@ -89,7 +89,7 @@ class CompatTest(parameterized.TestCase):
   def test_the_version_of_control_flow_is_put_back(self):
     was = tf.control_flow_v2_enabled()
     with tf.Graph().as_default() as graph, self.assertRaises(KeyError):
-      with tf_compat.control_flow_v1():
+      with tf_graphs.control_flow_v1():
         tf.cond(tf.placeholder(tf.bool, []), lambda: 1, lambda: 2)
         raise KeyError
     self.assertIn("Switch", [op.type for op in graph.get_operations()])

@@ -5,7 +5,7 @@ import weakref
 
 from tensorflow.python.framework import ops
 
-from . import tf_compat
+from . import tf_graphs
 from .aliases import Graph
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ class PerGraph(Generic[T]):
 
   def current(self) -> T:
     """The default graph's value, made on first use."""
-    graph = tf_compat.outer_graph()
+    graph = tf_graphs.outer_graph()
     values = self._values(graph)
     if self not in values:
       values[self] = self._make()
@@ -38,7 +38,7 @@ class PerGraph(Generic[T]):
 
   def find(self) -> Optional[T]:
     """The default graph's value; outside any graph's block, the newest."""
-    found = self._values(tf_compat.outer_graph()).get(self)
+    found = self._values(tf_graphs.outer_graph()).get(self)
     if found is not None or ops.has_default_graph():
       return found
     for reference in reversed(self._served):

@@ -5,7 +5,7 @@ from typing import Iterator, Sequence
 
 import numpy as np
 
-from . import tf_compat
+from . import tf_graphs
 from .aliases import Operation, Session, Tensor
 
 
@@ -49,4 +49,4 @@ def putting_back(
 
 def _oldest_user(holder: Operation, *types: str) -> Operation:
   users = (op for op in holder.outputs[0].consumers() if op.type in types)
-  return min(users, key=tf_compat.op_id)
+  return min(users, key=tf_graphs.op_id)

@@ -9,7 +9,7 @@ from tensorflow.python.ops import resource_variable_ops, variables
 from tensorflow.python.training import checkpoint_utils, saver
 from tensorflow.python.util import nest
 
-from . import call_stack, tf_compat
+from . import call_stack, tf_compat, tf_variables
 from .aliases import Operation, Variable
 
 # By name: `tf.train.Saver` and `tf.train.warm_start`.
@@ -96,7 +96,7 @@ class Stored:
     known = self._objects()
     return [
       (
-        tf_compat.raw_variable(known[slot.original_variable_node_id]),
+        tf_variables.raw_variable(known[slot.original_variable_node_id]),
         slot.slot_name,
         Stored(self._restore, slot.slot_variable_node_id),
       )

@@ -93,7 +93,7 @@ def pruned(
 
 
 def add_outputs_to_if(
-  op: Operation, branches: Sequence[Graph], added: Sequence[Sequence[Tensor]]
+  op: Operation, branches: Sequence[Any], added: Sequence[Sequence[Tensor]]
 ) -> List[Tensor]:
   """Has an `If` op put out these tensors of its branches too."""
   for attribute, branch, tensors in zip(

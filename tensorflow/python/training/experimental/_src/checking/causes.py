@@ -12,7 +12,7 @@ from typing import List, Mapping, Sequence, Set
 
 import numpy as np
 
-from ..base import tf_compat
+from ..base import tf_graphs
 from ..base.aliases import Operation, Tensor
 from . import structure as structure_lib
 from . import trials as trials_lib
@@ -82,7 +82,7 @@ class Search:
         found.add(x.op)
       pending += [t for t in earlier if t.name not in seen]
       seen.update(t.name for t in earlier)
-    return sorted(found, key=tf_compat.op_id)
+    return sorted(found, key=tf_graphs.op_id)
 
   def _next_broken(
     self, tensors: Sequence[Tensor], kept: Set[str], broken: Set[str]

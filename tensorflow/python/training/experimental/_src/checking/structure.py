@@ -5,7 +5,7 @@ from typing import List, NamedTuple, Optional, Sequence, Set
 import numpy as np
 from tensorflow.python.framework import dtypes, tensor_util
 
-from ..base import tf_compat
+from ..base import tf_graphs
 from ..base.aliases import DType, Operation, Tensor
 from ..graph import samples
 from ..splitting import mixing
@@ -141,8 +141,8 @@ class Structure:
 
   def _may_move_rows(self, x: Tensor) -> bool:
     op = x.op
-    if tf_compat.is_if(op) and self._on.of(op.inputs[0]) & On.CHANCE:
-      inner = (y for b in tf_compat.branches(op) for y in b.get_operations())
+    if tf_graphs.is_if(op) and self._on.of(op.inputs[0]) & On.CHANCE:
+      inner = (y for b in tf_graphs.branches(op) for y in b.get_operations())
       return any(
         y.type in _MOVING and y.outputs[0].dtype.is_floating for y in inner
       )
@@ -191,7 +191,7 @@ def _maybe_dead(each: Sequence[Operation]) -> Set[Operation]:
   """Those that stand in a v1 loop, or in a branch that may not be taken."""
   found: Set[Operation] = set()
   for op in each:
-    scope, kind = tf_compat.flow_context(op), op.type.replace("Ref", "")
+    scope, kind = tf_graphs.flow_context(op), op.type.replace("Ref", "")
     if kind == "Exit" and scope is not None:
       scope = scope.outer_context
     is_after = kind not in ("Exit", "Merge") and any(

@@ -19,7 +19,7 @@ from tensorflow.python.ops import (
   state_ops,
 )
 
-from ..base import sessions, tf_compat
+from ..base import sessions, tf_variables
 from ..base.aliases import Operation, Session, Tensor, Variable
 from ..graph import ancestry, samples, usage
 from . import stillness
@@ -87,7 +87,7 @@ class Twin:
     Those in `jittered` get noise, since a layer that starts at zero would hide
     what is behind it.
     """
-    noisy = {part.op for v in jittered for part in tf_compat.components(v)}
+    noisy = {part.op for v in jittered for part in tf_variables.components(v)}
     written = {x.op for x in usage.written_by(self.ops)}
     holders = [
       op for op in self.ops if op.type in ("VarHandleOp", "VariableV2")

@@ -12,7 +12,7 @@ from tensorflow.python.ops import (
   variable_scope,
 )
 
-from ..base import tf_compat
+from ..base import tf_graphs
 from ..base.aliases import Effect, Gradient, IndexedSlices, Tensor, Variable
 from ..gradients import gradient_ops
 from ..gradients.totals import Totals
@@ -121,7 +121,7 @@ def _prepared(totals: Sequence[Gradient], are_stored: bool) -> List[Gradient]:
   it merges two whose inputs are equal, as they may be in one process alone.
   Totals that are read from variables are neither, and must not be copied.
   """
-  if context.executing_eagerly() or tf_compat.in_xla_function():
+  if context.executing_eagerly() or tf_graphs.in_xla_function():
     return list(totals)
   count = 2 * len(totals)
   if not are_stored:

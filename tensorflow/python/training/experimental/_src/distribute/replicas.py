@@ -19,7 +19,7 @@ from tensorflow.python.framework import device as device_lib
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import array_ops
 
-from ..base import tf_compat
+from ..base import tf_compat, tf_graphs
 from ..base.aliases import (
   DType,
   Effect,
@@ -113,7 +113,7 @@ class Replicas:
       self.strategy = tf_compat.distribute.get_strategy()
       self.devices = list(self.strategy.extended.worker_devices)
       self.count = self.strategy.num_replicas_in_sync
-    elif tf_compat.outer_graph() is not None:
+    elif tf_graphs.outer_graph() is not None:
       here = placement.here()
       hosts = {_host(device) for device in variable_devices}
       self.uses_servers = bool(hosts - {_host(""), _host(here)})
@@ -181,7 +181,7 @@ class Replicas:
     """The first device's result. A collective hangs unless all of them run."""
     strategy = tf_compat.distribute.get_strategy()
     first, *others = strategy.experimental_local_results(reduced)
-    if not (others and tf_compat.is_symbolic(gradient_ops.values(first))):
+    if not (others and tf_graphs.is_symbolic(gradient_ops.values(first))):
       return first
     sources = [
       _source(x)

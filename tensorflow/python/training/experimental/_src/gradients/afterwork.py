@@ -3,7 +3,7 @@
 import re
 from typing import Callable, Iterable, List, Optional, Set
 
-from ..base import tf_compat
+from ..base import tf_graphs
 from ..base.aliases import Gradient, Operation, Tensor
 from . import gradient_ops
 
@@ -40,7 +40,7 @@ def is_backward(op: Operation) -> bool:
 def leading_to(gradients: Iterable[Optional[Gradient]]) -> Set[Operation]:
   """The ops by which numbers get from a backward pass to `gradients`."""
   values = [gradient_ops.values(g) for g in gradients if g is not None]
-  pending = [x.op for x in values if tf_compat.is_symbolic(x)]
+  pending = [x.op for x in values if tf_graphs.is_symbolic(x)]
   seen: Set[Operation] = set()
   while pending:
     op = pending.pop()

@@ -6,7 +6,7 @@ import numpy as np
 from tensorflow.python.framework import dtypes
 from tensorflow.python.ops import array_ops, custom_gradient, math_ops
 
-from ..base import tf_compat
+from ..base import tf_graphs
 from ..base.aliases import Tensor
 from ..graph import assertions
 
@@ -35,7 +35,7 @@ def tripwire(inputs: Sequence[Tensor]) -> Tensor:
   """
 
   def gradients(upstream: Tensor) -> List[Tensor]:
-    if not tf_compat.in_xla_function():  # XLA drops assertions.
+    if not tf_graphs.in_xla_function():  # XLA drops assertions.
       upstream = _FIRST_ORDER.checked(upstream)
     poison = array_ops.where_v2(_FIRST_ORDER.holds(upstream), 0.0, np.nan)
     return [

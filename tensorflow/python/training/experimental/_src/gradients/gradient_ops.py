@@ -6,7 +6,7 @@ import numpy as np
 from tensorflow.python.framework import constant_op, dtypes, ops
 from tensorflow.python.ops import array_ops, gen_math_ops, math_ops
 
-from ..base import tf_compat
+from ..base import tf_graphs
 from ..base.aliases import DType, Gradient, IndexedSlices, Tensor
 from ..graph import placement
 
@@ -85,7 +85,7 @@ def widen(gradient: G) -> G:
 def _widened(x: Tensor) -> Tensor:
   # A rewrite spreads a half type from a product to the elementwise ops after
   # it, but not across a Cast. A later pass removes one that changes nothing.
-  if tf_compat.is_symbolic(x) and x.dtype.base_dtype == dtypes.float32:
+  if tf_graphs.is_symbolic(x) and x.dtype.base_dtype == dtypes.float32:
     is_safe = x.op.type in ("Cast", "ReadVariableOp")
     return x if is_safe else gen_math_ops.cast(x, dtypes.float32)
   return cast(x, wide_dtype(x.dtype))
@@ -127,7 +127,7 @@ def as_rows(gradient: Gradient) -> IndexedSlices:
 def was_float16(gradient: Gradient) -> bool:
   """Whether a graph shows that a gradient was widened from float16."""
   x = values(gradient)
-  if not tf_compat.is_symbolic(x):
+  if not tf_graphs.is_symbolic(x):
     return False
   if x.op.type in ("AddN", "Identity"):
     return any(map(was_float16, x.op.inputs))

@@ -4,7 +4,7 @@ from typing import Iterable, List
 
 from tensorflow.python.framework import ops
 
-from ..base import tf_compat
+from ..base import tf_variables
 from ..base.aliases import MaybePair, Pair, Pairs
 from . import gradient_ops
 
@@ -17,7 +17,7 @@ def converted(grads_and_vars: Iterable[MaybePair]) -> Pairs:
       raise ValueError(
         f"`grads_and_vars` must hold (gradient, variable) pairs, got {pair!r}."
       )
-    gradient, variable = pair[0], tf_compat.raw_variable(pair[1])
+    gradient, variable = pair[0], tf_variables.raw_variable(pair[1])
     if not hasattr(variable, "assign"):
       raise ValueError(
         "`grads_and_vars` must hold (gradient, variable) pairs, in that order, "

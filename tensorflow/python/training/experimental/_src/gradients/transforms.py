@@ -6,7 +6,7 @@ import weakref
 
 from tensorflow.python.framework import dtypes, ops
 
-from ..base import tf_compat
+from ..base import tf_variables
 from ..base.aliases import (
   Gradient,
   MaybePair,
@@ -64,7 +64,7 @@ def grouped(
 
 def whole_variable(variable: Variable) -> Hashable:
   """A key that only the shards of one partitioned variable share."""
-  info = tf_compat.slice_info(variable)
+  info = tf_variables.slice_info(variable)
   return id(variable) if info is None else info.full_name
 
 

@@ -6,7 +6,7 @@ micro-batches, they would have a momentum move rows that nobody looked up.
 
 from tensorflow.python.ops import array_ops, math_ops
 
-from ..base import tf_compat
+from ..base import tf_graphs
 from ..base.aliases import Gradient, IndexedSlices, Tensor
 from . import gradient_ops
 
@@ -42,7 +42,7 @@ def without_filler(gradient: Gradient) -> Gradient:
 
 
 def _may_come_from_a_branch(ids: Tensor) -> bool:
-  pending = [ids] if tf_compat.is_symbolic(ids) else []
+  pending = [ids] if tf_graphs.is_symbolic(ids) else []
   for tensor in pending:
     if tensor.op.type.endswith(_BRANCHING):
       return True

@@ -2,7 +2,7 @@
 
 from typing import Dict, Iterable, List, Optional, Sequence, Set
 
-from ..base import tf_compat
+from ..base import tf_graphs, tf_variables
 from ..base.aliases import Operation, Variable
 
 SHAPE_READERS = ("Rank", "Shape", "ShapeN", "Size")
@@ -19,7 +19,7 @@ def in_order(unordered: Set[Operation]) -> List[Operation]:
   """The order of creation, mended where an op was given a younger input."""
   order: List[Operation] = []
   seen = set()
-  newest_first = sorted(unordered, key=tf_compat.op_id, reverse=True)
+  newest_first = sorted(unordered, key=tf_graphs.op_id, reverse=True)
   stack = [(op, False) for op in newest_first]
   while stack:
     op, parents_done = stack.pop()
@@ -58,7 +58,7 @@ def variable_behind(
   tensor: object, variables: Sequence[Variable]
 ) -> Optional[Variable]:
   """One of `variables` whose value, and not only its shape, `tensor` needs."""
-  if not tf_compat.is_symbolic(tensor):
+  if not tf_graphs.is_symbolic(tensor):
     return None
   graph = tensor.graph
   captures = {
@@ -67,7 +67,7 @@ def variable_behind(
   sources = {
     id(copy.handle if hasattr(copy, "handle") else copy.op.outputs[0]): variable
     for variable in variables
-    for copy in tf_compat.components(variable)
+    for copy in tf_variables.components(variable)
   }
   seen: Set[Operation] = set()
   pending = [tensor]

@@ -21,7 +21,7 @@ from tensorflow.python.ops import (
 )
 from tensorflow.python.util import nest
 
-from ..base import tf_compat
+from ..base import tf_compat, tf_graphs, tf_variables
 from ..base.aliases import Effect, Effects, Operation, Tensor, TensorLike
 from . import functional_if, placement
 
@@ -41,7 +41,7 @@ def following(inputs: Iterable[Effect]) -> ContextManager[None]:
 def _ops(inputs: Iterable[Effect]) -> List[Effect]:
   # In TensorFlow 2.3 a branch can wait for an op outside it, but no tensor.
   present = (x for x in inputs if x is not None)
-  return [x.op if tf_compat.is_symbolic(x) else x for x in present]
+  return [x.op if tf_graphs.is_symbolic(x) else x for x in present]
 
 
 def after(inputs: Iterable[Effect], value: TensorLike = True) -> Tensor:
@@ -70,12 +70,12 @@ def cond(
     return tf_compat.cond(predicate, true_fn, false_fn)
 
   def branch(fn: Callable[[], Tensor]) -> Tensor:
-    if not large or tf_compat.in_xla_function():
+    if not large or tf_graphs.in_xla_function():
       return fn()
-    with tf_compat.without_switches(placement.here()):
+    with tf_graphs.without_switches(placement.here()):
       return fn()
 
-  with tf_compat.control_flow_v1():
+  with tf_graphs.control_flow_v1():
     return tf_compat.cond(
       predicate, lambda: branch(true_fn), lambda: branch(false_fn)
     )
@@ -121,10 +121,10 @@ def loop(
     result = body(i, current)
     return after(nest.flatten(result), i + 1), result
 
-  known = tf_compat.all_variables()
+  known = tf_variables.all_variables()
   with contextlib.ExitStack() as scopes:
     if not all(map(resource_variable_ops.is_resource_variable, known)):
-      scopes.enter_context(tf_compat.control_flow_v1())
+      scopes.enter_context(tf_graphs.control_flow_v1())
     result = tf_compat.while_loop(
       lambda i, _: i < count,
       iterate,
@@ -147,5 +147,5 @@ def is_unconditional() -> bool:
   """Whether a new op stands in no `cond` or loop, and waits for nothing."""
   if context.executing_eagerly():
     return True
-  in_scope = tf_compat.control_flow_scope() is not None
+  in_scope = tf_graphs.control_flow_scope() is not None
   return not in_scope and not control_flow_ops.no_op().control_inputs

@@ -17,7 +17,7 @@ from tensorflow.python.ops import (
   math_ops,
 )
 
-from ..base import tf_compat
+from ..base import tf_graphs, tf_variables
 from ..base.aliases import DType, Tensor, TensorShape, Variable
 from . import ordering
 
@@ -38,7 +38,7 @@ class Filler:
 
   def full(self, shape: TensorShape, dtype: DType, value: float = 0) -> Tensor:
     """A tensor of a static shape that holds `value` throughout."""
-    is_kept = not (context.executing_eagerly() or tf_compat.in_xla_function())
+    is_kept = not (context.executing_eagerly() or tf_graphs.in_xla_function())
     if not (is_kept and ordering.is_large(shape, dtype)):
       return constant_op.constant(value, dtype, shape)
     if self._zero is None:
@@ -55,12 +55,12 @@ def full(shape: TensorShape, dtype: DType, value: float = 0) -> Tensor:
 @contextlib.contextmanager
 def for_new_variables() -> Iterator[None]:
   """In the block, large variables that start at one value start by `full`."""
-  outer = tf_compat.outer_graph()
+  outer = tf_graphs.outer_graph()
   with contextlib.ExitStack() as scopes:
     if outer is not None:
       # Slots are made under `init_scope`, in the graph around any branch.
       for graph in dict.fromkeys([outer, ops.get_default_graph()]):
-        scopes.enter_context(tf_compat.creating_variables(graph, _create))
+        scopes.enter_context(tf_variables.creating_variables(graph, _create))
     yield
 
 
@@ -80,7 +80,7 @@ def _create(create: Callable[..., Variable], **kwargs: Any) -> Variable:
 def only_value(tensor: object) -> Optional[float]:
   """The number that a large constant holds throughout, if it is such a one."""
   if not (
-    tf_compat.is_symbolic(tensor)
+    tf_graphs.is_symbolic(tensor)
     and tensor.dtype.is_floating
     and tensor.shape.is_fully_defined()
     and ordering.is_large(tensor.shape, tensor.dtype)

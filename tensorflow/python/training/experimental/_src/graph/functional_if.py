@@ -18,7 +18,7 @@ from tensorflow.python.ops import (
   resource_variable_ops,
 )
 
-from ..base import tf_compat, tf_restores
+from ..base import tf_compat, tf_graphs, tf_restores, tf_variables
 from ..base.aliases import Graph, Tensor
 from . import placement
 
@@ -44,7 +44,7 @@ def can_stand_here() -> bool:
   return (
     control_flow_util.EnableControlFlowV2(graph)
     and tf_compat.resource_variables_enabled()
-    and tf_compat.control_flow_scope() is None
+    and tf_graphs.control_flow_scope() is None
     and kinds <= {"CPU", "XLA_CPU"}
     and not placement.is_accelerator(placement.here())
     and _variables_suit(graph)
@@ -66,13 +66,13 @@ def cond(
   result = tf_compat.cond(
     predicate, lambda: branch(true_fn), lambda: branch(false_fn), name=name
   )
-  tf_compat.keep_functional(result.op.inputs[0].op)
+  tf_graphs.keep_functional(result.op.inputs[0].op)
   return result
 
 
 def _variables_suit(graph: Graph) -> bool:
   """Whether all are plain resource variables on one CPU of this process."""
-  known = tf_compat.all_variables()
+  known = tf_variables.all_variables()
   count, suit = _verdicts.get(graph, (0, True))
   if count != len(known):  # Not for each `cond`, as each sparse sum builds one.
     suit = (

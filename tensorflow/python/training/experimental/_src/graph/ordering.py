@@ -20,7 +20,7 @@ from typing import (
 
 from tensorflow.python.ops import control_flow_ops
 
-from ..base import tf_compat
+from ..base import tf_graphs
 from ..base.aliases import (
   DType,
   Effect,
@@ -110,9 +110,9 @@ def stagger(start: Optional[Operation], variables: Sequence[Variable]) -> None:
   ]
   if start is None or not runs:
     return
-  first = tf_compat.op_id(start)
+  first = tf_graphs.op_id(start)
   new = [
-    op for op in start.graph.get_operations() if tf_compat.op_id(op) > first
+    op for op in start.graph.get_operations() if tf_graphs.op_id(op) > first
   ]
   parents = {op: [t.op for t in op.inputs] + op.control_inputs for op in new}
   written = [
@@ -128,18 +128,18 @@ def stagger(start: Optional[Operation], variables: Sequence[Variable]) -> None:
     ],
     parents,
   )
-  context = tf_compat.flow_context(start)
+  context = tf_graphs.flow_context(start)
   gates = [
     [
       op
       for op in each
-      if op not in late and tf_compat.flow_context(op) is context
+      if op not in late and tf_graphs.flow_context(op) is context
     ]
     for each in written
   ]
   work: List[List[Operation]] = [[] for _ in runs]
   for op in new:
-    if op in stage and tf_compat.flow_context(op) is context:
+    if op in stage and tf_graphs.flow_context(op) is context:
       work[stage[op]] += [op] * _makes_large_buffer(op)
   # An op that lies in a branch, as its gradient's do, may never run.
   all_run = not any(op.type.endswith("Merge") for op in new)
@@ -157,9 +157,9 @@ def stagger(start: Optional[Operation], variables: Sequence[Variable]) -> None:
 def _wait(op: Operation, gates: Sequence[Operation]) -> None:
   for gate in gates:
     # A tf.function adds edges of its own, from older ops to younger ones.
-    is_older = tf_compat.op_id(gate) < tf_compat.op_id(op)
-    if is_older or tf_compat.in_session_graph():
-      tf_compat.add_control_input(op, gate)
+    is_older = tf_graphs.op_id(gate) < tf_graphs.op_id(op)
+    if is_older or tf_graphs.in_session_graph():
+      tf_graphs.add_control_input(op, gate)
 
 
 _Parents = Dict[Operation, List[Operation]]
@@ -198,7 +198,7 @@ def _stages(
 
 def _makes_large_buffer(op: Operation) -> bool:
   if op.type in _FREE or (
-    tf_compat.is_stateful(op) and "Random" not in op.type
+    tf_graphs.is_stateful(op) and "Random" not in op.type
   ):
     return False
   return any(

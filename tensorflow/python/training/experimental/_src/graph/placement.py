@@ -8,7 +8,7 @@ from tensorflow.python.framework import device as device_lib
 from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import control_flow_ops, gen_array_ops, math_ops
 
-from ..base import tf_compat
+from ..base import tf_compat, tf_graphs
 from ..base.aliases import Tensor, Variable
 
 
@@ -43,7 +43,7 @@ def beside(value: Union[Tensor, Variable]) -> ContextManager[None]:
 
 def on_host() -> ContextManager[None]:
   """The CPU of this task. Strings, as in an `Assert`, have no GPU kernel."""
-  if context.executing_eagerly() or tf_compat.in_xla_function():
+  if context.executing_eagerly() or tf_graphs.in_xla_function():
     return contextlib.nullcontext()
   spec = device_lib.DeviceSpec.from_string(here())
   if spec.device_type != "CPU":
@@ -57,5 +57,5 @@ def to_host(scalars: Sequence[Tensor]) -> List[Tensor]:
   if len(wide) < 2:  # It must still wait for what an op built here waits for.
     return list(map(gen_array_ops.identity, wide))
   packed = tf_compat.stack(wide)
-  with on_host(), tf_compat.without_control_inputs():
+  with on_host(), tf_graphs.without_control_inputs():
     return gen_array_ops.unpack(packed, len(wide))

@@ -7,7 +7,7 @@ from typing import Any, Callable, ContextManager, Dict, Iterator, List, Optional
 from tensorflow.python.framework import tensor_util
 from tensorflow.python.ops import variable_scope
 
-from ..base import tf_compat
+from ..base import tf_graphs, tf_variables
 from ..base.aliases import Tensor, Variable
 
 
@@ -26,18 +26,18 @@ class SharedVariables:
 
   def building(self) -> ContextManager[Any]:
     """The scope to build each copy in."""
-    if not tf_compat.in_session_graph():
+    if not tf_graphs.in_session_graph():
       return contextlib.nullcontext()
     if self._scope is not None:
       return self._replaying()
     self._scope = variable_scope.get_variable_scope()
-    self._counts = dict(tf_compat.scope_counts())
+    self._counts = dict(tf_variables.scope_counts())
     return variable_scope.variable_creator_scope_v1(self._record)
 
   def _record(self, create: Callable[..., Variable], **kwargs: Any) -> Variable:
     # A tensor from inside a cond cannot initialise a variable; its value can.
     initial = kwargs["initial_value"]
-    if isinstance(initial, Tensor) and tf_compat.control_flow_scope():
+    if isinstance(initial, Tensor) and tf_graphs.control_flow_scope():
       known = tensor_util.constant_value(initial)
       kwargs["initial_value"] = initial if known is None else known
     variable = create(**kwargs)
@@ -59,8 +59,8 @@ class SharedVariables:
       self._scope, reuse=variable_scope.AUTO_REUSE, auxiliary_name_scope=False
     ):
       # Default scope names repeat. Leaving the scope undoes this.
-      tf_compat.scope_counts().clear()
-      tf_compat.scope_counts().update(self._counts)
+      tf_variables.scope_counts().clear()
+      tf_variables.scope_counts().update(self._counts)
       with variable_scope.variable_creator_scope_v1(replay):
         yield
     for name, count in taken.items():

@@ -9,7 +9,7 @@ from typing import Dict, Iterable, List, Optional, Sequence, Set, Tuple
 
 from tensorflow.python.framework import dtypes, ops
 
-from ..base import tf_compat, tf_tracing
+from ..base import tf_graphs, tf_tracing, tf_variables
 from ..base.aliases import Operation, Tensor, Variable
 from . import ancestry, writes
 
@@ -19,7 +19,7 @@ _HOLDERS = ("Placeholder", "VarHandleOp", "VariableV2")
 def ops_since(start: Operation) -> List[Operation]:
   """The ops made after `start`, in its graph."""
   every = start.graph.get_operations()
-  return [op for op in every if tf_compat.op_id(op) > tf_compat.op_id(start)]
+  return [op for op in every if tf_graphs.op_id(op) > tf_graphs.op_id(start)]
 
 
 def needed_by(tensors: Iterable[Tensor]) -> List[Tensor]:
@@ -28,7 +28,7 @@ def needed_by(tensors: Iterable[Tensor]) -> List[Tensor]:
   holders = [op for op in needed if op.type in _HOLDERS]
   return _sources(
     x
-    for op in sorted(holders, key=tf_compat.op_id)
+    for op in sorted(holders, key=tf_graphs.op_id)
     for x in op.outputs
     if x.dtype == dtypes.resource or writes.is_reference(x)
   )
@@ -58,7 +58,7 @@ def trainable(sources: Iterable[Tensor]) -> List[Variable]:
   """The trainable variables that have these sources."""
   known = _known()
   parts = [known[id(x)] for x in sources if id(x) in known]
-  found = [tf_compat.container_of(part) for part in parts if part.trainable]
+  found = [tf_variables.container_of(part) for part in parts if part.trainable]
   return list({id(variable): variable for variable in found}.values())
 
 
@@ -77,7 +77,7 @@ def trained_outside(
     x, has_left = pending.pop()
     if has_left and id(x) in owners:
       return owners[id(x)]
-    if (id(x), has_left) in seen or not tf_compat.is_symbolic(x):
+    if (id(x), has_left) in seen or not tf_graphs.is_symbolic(x):
       continue
     seen.add((id(x), has_left))
     outer = _outer(x)
@@ -96,13 +96,13 @@ def _has_gradient(x: Tensor) -> bool:
 
 def _known() -> Dict[int, Variable]:
   """Each copy of each variable that is listed somewhere, by its source's id."""
-  listed = tf_compat.all_variables()
+  listed = tf_variables.all_variables()
   listed += tf_tracing.variables_read(ops.get_default_graph())
   return {id(_source_of(p)): p for whole in listed for p in _parts(whole)}
 
 
 def _parts(variable: Variable) -> List[Variable]:
-  return tf_compat.components(tf_compat.raw_variable(variable))
+  return tf_variables.components(tf_variables.raw_variable(variable))
 
 
 def _source_of(part: Variable) -> Tensor:
@@ -112,7 +112,7 @@ def _source_of(part: Variable) -> Tensor:
 def _sources(tensors: Iterable[Tensor]) -> List[Tensor]:
   found = {}
   for x in tensors:
-    while tf_compat.is_symbolic(x):
+    while tf_graphs.is_symbolic(x):
       outer = x.op.inputs[0] if writes.is_carrier(x.op) else _outer(x)
       if outer is None:
         break

@@ -6,7 +6,7 @@ from typing import Iterator, List, Tuple
 from tensorflow.core.framework import node_def_pb2
 from tensorflow.python.framework import dtypes
 
-from ..base import tf_compat
+from ..base import tf_graphs
 from ..base.aliases import DType, Graph, Operation, Tensor, Variable
 
 _CARRIERS = ("Switch", "Enter", "Identity")
@@ -53,7 +53,7 @@ def _uses_since(
   """Yields each op with the tensor by which it gets the variable."""
   graph = start.graph
   if not is_reference(variable):
-    pending = tf_compat.captured(graph, variable.handle)
+    pending = tf_graphs.captured(graph, variable.handle)
   elif graph.building_function:
     return  # A function gets only its value.
   else:
@@ -63,7 +63,7 @@ def _uses_since(
     for op in tensor.consumers():
       if is_carrier(op):
         pending += op.outputs
-      elif tf_compat.op_id(op) > tf_compat.op_id(start):
+      elif tf_graphs.op_id(op) > tf_graphs.op_id(start):
         if op is not getattr(variable, "initializer", None):
           yield op, tensor
 
@@ -89,7 +89,7 @@ def _writes_handle(
     return False
   called = [f.name for a in node.attr.values() for f in (a.func, *a.list.func)]
   for name in filter(None, called):
-    function = tf_compat.function_definition(graph, name)
+    function = tf_graphs.function_definition(graph, name)
     # From the end, since a `cond` does not pass its predicate on.
     arguments = zip(reversed(function.signature.input_arg), reversed(inputs))
     handles = {argument.name for argument, marked in arguments if marked}

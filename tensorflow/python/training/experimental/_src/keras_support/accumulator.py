@@ -11,7 +11,7 @@ from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import math_ops
 from tensorflow.python.platform import tf_logging
 
-from ..base import tf_compat, tf_restores
+from ..base import tf_compat, tf_graphs, tf_restores, tf_variables
 from ..base.aliases import (
   Effect,
   Gradient,
@@ -62,7 +62,7 @@ class Accumulator(owner.Owner):
     self._taken = 0  # How many of those are in place, and may have changed.
     self._for_window: Arrays = {}
     if policy is not None:
-      tf_compat.track(self, policy, "loss_scale")
+      tf_variables.track(self, policy, "loss_scale")
 
   def build(self, variables: Sequence[Variable]) -> None:
     """Makes the inner optimizer's state. The window waits for gradients."""
@@ -184,7 +184,9 @@ class Accumulator(owner.Owner):
     return {name: int(x) for name, x in held.items() if x is not None}
 
   def _scale_variables(self) -> Mapping[str, Variable]:
-    named = {} if self._policy is None else tf_compat.scale_names(self._policy)
+    named = (
+      {} if self._policy is None else tf_variables.scale_names(self._policy)
+    )
     return {_SCALE + name: variable for name, variable in named.items()}
 
   def _scale_in(self, pairs: Sequence[Pair]) -> Optional[Tensor]:
@@ -217,7 +219,7 @@ class Accumulator(owner.Owner):
     wanted = self._is_sparse.get(self._place(variable))
     if not gradient_ops.is_sparse(gradient):
       return pair
-    if not (wanted is False or tf_compat.in_xla_function()):
+    if not (wanted is False or tf_graphs.in_xla_function()):
       return pair
     if wanted:
       raise ValueError(
@@ -305,7 +307,7 @@ class Accumulator(owner.Owner):
 
 def _assign(variable: Variable, value: np.ndarray) -> None:
   """Sets every replica's copy, from any context."""
-  for copy in tf_compat.components(hooks.raw(variable)):
+  for copy in tf_variables.components(hooks.raw(variable)):
     copy.assign(value)
 
 

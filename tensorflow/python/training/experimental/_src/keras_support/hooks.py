@@ -27,7 +27,7 @@ from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, math_ops
 from tensorflow.python.util import nest
 
-from ..base import tf_compat, tf_tracing
+from ..base import tf_compat, tf_graphs, tf_tracing
 from ..base.aliases import Number, Protocol, Tensor, Variable
 from . import patches
 
@@ -147,7 +147,7 @@ def keras_of(instance: object, name: str, kind: str) -> ModuleType:
       "`hr.keras` needs Keras 2.15 or later, on TensorFlow. With an older one, "
       "use its layers with the `tf.compat.v1.train` wrappers."
     )
-  if tf_compat.outer_graph() is not None:
+  if tf_graphs.outer_graph() is not None:
     raise ValueError(
       "`hr.keras` needs eager execution to be enabled, since Keras calls no "
       "`train_step` without. In a Session, use the `tf.compat.v1.train` "
@@ -338,7 +338,7 @@ def _reduce_3(
 def _ignores_mask(losses: Tensor, weights: object, reduction: str) -> bool:
   """A mask's weights average to 1, so they leave one scalar loss as it is."""
   is_mean = reduction in ("auto", "mean", "sum_over_batch_size")
-  is_scalar = tf_compat.is_symbolic(losses) and losses.shape.ndims == 0
+  is_scalar = tf_graphs.is_symbolic(losses) and losses.shape.ndims == 0
   return is_mean and is_scalar and weights is None
 
 
@@ -366,7 +366,7 @@ def _mask_2(
   reduction: str,
 ) -> Optional[Tensor]:
   # `compile`'s losses get the mask as their weight too.
-  is_mask = tf_compat.is_symbolic(sw) and any(
+  is_mask = tf_graphs.is_symbolic(sw) and any(
     x is mask for x in (sw, *(sw.op.inputs if sw.op.type == "Cast" else ()))
   )
   if _ignores_mask(losses, None if is_mask else sw, reduction):
@@ -406,7 +406,7 @@ def _bound_mean_update(
   is_static_size: bool = False,
 ) -> object:
   if (
-    _is_scalar(sample_weight) and tf_compat.is_symbolic(values) and to.is_here()
+    _is_scalar(sample_weight) and tf_graphs.is_symbolic(values) and to.is_here()
   ):
     values, sample_weight = to.on_mean(values, sample_weight, is_static_size)
   with patches.directed_to(None):
@@ -440,7 +440,7 @@ def _is_scalar(weight: Optional[Number]) -> bool:
 
 def _is_batch(values: Tensor) -> bool:
   """Keras 3's `Mean` averages such values before a scalar weight applies."""
-  return tf_compat.is_symbolic(values) and values.shape.ndims != 0
+  return tf_graphs.is_symbolic(values) and values.shape.ndims != 0
 
 
 def _stays_in_replica(to: Listener, stock: Stock) -> bool:

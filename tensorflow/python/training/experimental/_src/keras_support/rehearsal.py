@@ -22,7 +22,7 @@ from tensorflow.python.ops import array_ops, control_flow_ops, math_ops
 from tensorflow.python.platform import tf_logging
 from tensorflow.python.util import nest
 
-from ..base import tf_compat, tf_tracing
+from ..base import tf_graphs, tf_tracing, tf_variables
 from ..base.aliases import Gradient, Number, Operation, Tensor, TensorShape
 from ..gradients import afterwork
 from ..graph import ancestry, writes
@@ -156,7 +156,7 @@ class Rehearsal:
     try:
       if is_pooled and self._on.varies(values):
         of_values = self._reader.read(values)
-      if tf_compat.is_symbolic(weight) and self._on.varies(weight):
+      if tf_graphs.is_symbolic(weight) and self._on.varies(weight):
         of_weight = self._reader.read_whole(weight)
     except reweighing.MixingError:
       self._unaveraged.append(values.op.name)
@@ -247,7 +247,7 @@ class Rehearsal:
         continue
       if not (
         named is logs
-        and tf_compat.is_symbolic(value)
+        and tf_graphs.is_symbolic(value)
         and value.dtype.is_floating
         and value.shape.is_fully_defined()
       ):
@@ -276,7 +276,7 @@ class Rehearsal:
     """A micro-batch may change only metrics and random state."""
     tallies = set(map(id, hooks.metric_variables(self._model)))
     for variable in self._graph.variables:
-      whole = tf_compat.container_of(variable)
+      whole = tf_variables.container_of(variable)
       if id(whole) in tallies or hooks.is_random_state(variable.name):
         continue
       if not all(map(_initializes, writes.since(self._start, variable))):

@@ -11,7 +11,7 @@ from tensorflow.python.eager import backprop, context
 from tensorflow.python.platform import tf_logging
 from tensorflow.python.util import nest
 
-from ..base import tf_compat, tf_tracing
+from ..base import tf_graphs, tf_tracing
 from ..base.aliases import Nest, Tensor
 from ..recompute import recomputation
 from . import hooks, patches, split_step
@@ -121,7 +121,7 @@ class _Backward:
     # All micro-batches but the last, which is traced first, have one size.
     is_looped = options.splitting is not None and self._passes > 1
     shapes: List[bool] = [
-      tf_compat.is_symbolic(x) and x.shape[int(is_looped) :].is_fully_defined()
+      tf_graphs.is_symbolic(x) and x.shape[int(is_looped) :].is_fully_defined()
       for x in self._data
     ]
     if all(shapes):

@@ -7,7 +7,7 @@ buffers are simulated, and laid into the timeline of the probe.
 import math
 from typing import Dict, List, Mapping, Sequence, Set
 
-from ..base import tf_compat
+from ..base import tf_graphs, tf_variables
 from ..base.aliases import Operation, Pair, Tensor, Variable
 from ..gradients import gradient_ops
 from ..graph import ancestry, usage
@@ -45,11 +45,11 @@ class Update:
     # Else they are a second set, beside those that `minimize` made.
     self._are_applied = bool(roots)
     for _, variable in pairs:
-      for part in tf_compat.components(variable):
+      for part in tf_variables.components(variable):
         own = set(writers.get(part.op, ())) - {part.initializer}
         own = {op for op in own if not _is_restore(op)}
         if own and not own & later:
-          roots.add(min(own, key=tf_compat.op_id))
+          roots.add(min(own, key=tf_graphs.op_id))
     if not roots:
       raise ValueError(
         "No op of the graph trains the variables of `grads_and_vars`. Build "

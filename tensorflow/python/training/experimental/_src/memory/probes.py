@@ -69,8 +69,8 @@ class Prober:
   def run(self, size: int) -> List[traces.Buffer]:
     """The buffers of a step, with the gradients' own from a traced run."""
     rows = np.arange(self.rows(size)) % self._sample.size
-    feeds = {x: array[rows] for x, array in self._sample.arrays.items()}
-    feeds.update(self._sample.others)
+    feeds = dict(self._sample.others)
+    feeds.update((x, array[rows]) for x, array in self._sample.arrays.items())
     if self._size is not None:
       feeds[self._size] = size
     # As ops, so that each gradient is freed once it is made.
@@ -99,7 +99,7 @@ class Prober:
   def _sizes_for_one(self) -> Callable[[Tensor], int]:
     """By Grappler's inference of shapes; a length that it misses is 1."""
     meta = meta_graph_pb2.MetaGraphDef(graph_def=self._graph.as_graph_def())
-    shapes = {x: np.shape(v) for x, v in self._sample.others.items()}
+    shapes = {x: np.asarray(v).shape for x, v in self._sample.others.items()}
     for x, array in self._sample.arrays.items():
       shapes[x] = (self.rows(1), *array.shape[1:])
     # Not placeholders, whose shapes Grappler does not trust.

@@ -7,7 +7,7 @@ from and who reads it. Only the backward pass is known by its name scope.
 import re
 from typing import Dict, Iterable, Set
 
-from ..base import tf_compat
+from ..base import tf_variables
 from ..base.aliases import Variable
 from . import residents, traces
 
@@ -44,7 +44,7 @@ class Purposes:
     self._trained: Set[str] = {
       copy.name.rpartition(":")[0]
       for variable in trained
-      for copy in tf_compat.components(variable)
+      for copy in tf_variables.components(variable)
     }
     self._origins: Dict[traces.Buffer, str] = {}
     for buffer in each:

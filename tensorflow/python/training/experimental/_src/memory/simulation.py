@@ -5,7 +5,7 @@ from typing import Callable, Dict, List, Mapping, Optional, Sequence
 
 from tensorflow.python.framework import dtypes
 
-from ..base import tf_compat
+from ..base import tf_graphs
 from ..base.aliases import Operation, Tensor
 from ..graph import ancestry, writes
 from . import residents, traces
@@ -117,7 +117,7 @@ def _source(tensor: Tensor) -> Optional[int]:
 def _scratch(op: Operation, devices: List[str]) -> int:
   """The most that a branch of `op` holds, if it is an `If`."""
   peaks = [0]
-  for branch in tf_compat.branches(op):
+  for branch in tf_graphs.branches(op):
     order = ancestry.in_order(set(branch.get_operations()))
     each = buffers(at_once(order, lambda _: 0), static_size, devices, {})
     _, held = traces.held_at_peak(each.found, until_adopted=True)

@@ -4,7 +4,7 @@ from typing import Iterator, Optional
 
 from tensorflow.python.training import optimizer
 
-from ..base import call_stack, tf_compat
+from ..base import call_stack, tf_compat, tf_variables
 from ..base.aliases import Policy, Variable
 from . import wrapper
 
@@ -94,7 +94,7 @@ def check_inside_window(opt: optimizer.Optimizer) -> None:
         "would never see an overflow. Remove it, and pass `loss_scale=` to "
         "AccumulatingOptimizer."
       )
-    if tf_compat.syncs_by_itself(layer):
+    if tf_variables.syncs_by_itself(layer):
       raise ValueError(
         "DynamicEmbeddingOptimizer(synchronous=True) reduces over Horovod by "
         "itself, so it cannot be accumulated. Use synchronous=False, in one "

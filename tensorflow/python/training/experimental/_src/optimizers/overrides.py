@@ -2,7 +2,7 @@
 
 from typing import Callable, List, Optional, Sequence, Set
 
-from ..base import tf_compat
+from ..base import tf_graphs
 from ..base.aliases import Gradient, Operation, Tensor
 from ..gradients import afterwork, gradient_ops
 from ..graph import ancestry
@@ -36,7 +36,7 @@ def mend(
     return any(test(op, scaled.__contains__) for test in tests)
 
   before = afterwork.reached([loss], lambda op: not afterwork.is_backward(op))
-  used = needed | set(map(tf_compat.origin, needed))
+  used = needed | set(map(tf_graphs.origin, needed))
   if any(breaks(op) and not _only_reports(op, used) for op in before):
     raise ValueError(
       f"{owner}.compute_gradients changes the loss, which is scaled by then. "
@@ -48,10 +48,10 @@ def mend(
       op is None or op in scaled or bool(ancestry.ancestors([op]) & scaled)
       for op in makers
     ]
-  for op in sorted(work, key=tf_compat.op_id):
+  for op in sorted(work, key=tf_graphs.op_id):
     for i, x in enumerate(op.inputs):
       if x.dtype.is_floating and x.op in scaled and afterwork.is_backward(x.op):
-        tf_compat.replace_input(op, i, gradient_ops.cast(unscale(x), x.dtype))
+        tf_graphs.replace_input(op, i, gradient_ops.cast(unscale(x), x.dtype))
   return [op is None or afterwork.is_backward(op) for op in makers]
 
 

@@ -5,7 +5,7 @@ from typing import Any, Callable, NamedTuple, Optional, Tuple
 from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import math_ops
 
-from ..base import tf_compat, warn
+from ..base import tf_graphs, warn
 from ..base.aliases import Loss, MaybePair, Pairs, Policy, Tensor
 from ..gradients import gradient_ops
 from . import overrides
@@ -81,7 +81,7 @@ def differentiate(
       (lambda: scaled(loss())) if callable(loss) else scaled(loss)
     )
   )
-  if foreign and (callable(loss) or not tf_compat.is_symbolic(used)):
+  if foreign and (callable(loss) or not tf_graphs.is_symbolic(used)):
     warn.once(
       f"{foreign}.compute_gradients is given a scaled loss. If it adds to the "
       "loss or the gradients, or clips them, the result is wrong: do that in "

@@ -19,7 +19,7 @@ from typing import (
 from tensorflow.python.eager import context
 from tensorflow.python.training import optimizer
 
-from ..base import notes, subclasses, tf_compat, warn
+from ..base import notes, subclasses, tf_compat, tf_variables, warn
 from ..base.aliases import (
   Effect,
   Loss,
@@ -99,9 +99,9 @@ class Wrapper(optimizer.Optimizer):
     self, opt: optimizer.Optimizer, name: Optional[str] = None
   ) -> None:
     check_optimizer(opt)
-    super().__init__(tf_compat.uses_locking(opt), name or opt.get_name())
+    super().__init__(tf_variables.uses_locking(opt), name or opt.get_name())
     self._optimizer = opt
-    tf_compat.track(self, opt, "base_optimizer")
+    tf_variables.track(self, opt, "base_optimizer")
 
   @property
   def inner_optimizer(self) -> optimizer.Optimizer:
@@ -204,13 +204,13 @@ class Wrapper(optimizer.Optimizer):
 
   def get_slot(self, var: Variable, name: str) -> Optional[Variable]:
     """The inner optimizer's slot."""
-    return self._optimizer.get_slot(tf_compat.raw_variable(var), name)
+    return self._optimizer.get_slot(tf_variables.raw_variable(var), name)
 
   def get_slot_names(self) -> List[str]:
     # A Checkpoint asks every optimizer, and refuses a slot that two list. It
     # asks as a user does, so only the caller's name tells the two apart.
     frame: Any = inspect.currentframe()
-    if tf_compat.lists_slots_to_save(frame.f_back.f_code.co_name):
+    if tf_variables.lists_slots_to_save(frame.f_back.f_code.co_name):
       return []
     return self._optimizer.get_slot_names()
 
@@ -279,7 +279,7 @@ def traits(opt: object) -> Traits:
   """What `opt` does: a wrapper of ours, the stock one, or anything else."""
   if isinstance(opt, Wrapper):
     return opt._traits()
-  parts = tf_compat.stock_scale_parts(opt)
+  parts = tf_variables.stock_scale_parts(opt)
   return Traits() if parts is None else Traits(None, True, parts[1])
 
 
@@ -320,5 +320,5 @@ def without_loss_scale(
   """
   if isinstance(opt, Wrapper):
     return opt._without_loss_scale()
-  is_plain = type(opt).__name__ == tf_compat.STOCK_SCALE_OPTIMIZER
-  return (is_plain and tf_compat.stock_scale_parts(opt)) or (opt, None)
+  is_plain = type(opt).__name__ == tf_variables.STOCK_SCALE_OPTIMIZER
+  return (is_plain and tf_variables.stock_scale_parts(opt)) or (opt, None)

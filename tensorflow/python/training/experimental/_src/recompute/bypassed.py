@@ -6,7 +6,7 @@ from typing import Dict, FrozenSet, List, NamedTuple, Optional
 from tensorflow.core.framework import attr_value_pb2
 from tensorflow.python.framework import ops
 
-from ..base import per_graph, tf_callers, tf_compat
+from ..base import per_graph, tf_callers, tf_graphs
 from ..base.aliases import Operation, Tensor
 from ..graph import ancestry
 
@@ -29,7 +29,7 @@ def guard(tensor: Tensor, copy: Operation) -> None:
 
 def _guarded(pair: _Pair) -> _Pair:
   def check(ys: List[Tensor]) -> None:
-    needed = ancestry.ancestors(y.op for y in ys if tf_compat.is_symbolic(y))
+    needed = ancestry.ancestors(y.op for y in ys if tf_graphs.is_symbolic(y))
     if pair.copy in needed:
       raise ValueError(
         f"{pair.tensor.name} is recomputed, so a gradient cannot be "

@@ -12,7 +12,7 @@ from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import cond_v2
 from tensorflow.python.util import nest
 
-from ..base import tf_compat, tf_tracing
+from ..base import tf_compat, tf_graphs, tf_tracing
 from ..base.aliases import Graph, Operation, Tensor
 from ..graph import ancestry
 from . import masks
@@ -99,7 +99,7 @@ def copy(
 ) -> Dict[str, Tensor]:
   """By name, the `wanted` outputs of `op`, made again from these inputs."""
   slots = [x.value_index for x in wanted]
-  branches = tf_compat.branches(op)
+  branches = tf_graphs.branches(op)
   replays = [Replay(branch, slots) for branch in branches]
   held = [replay.keep() for replay in replays]
   count, kept = max(map(len, held)), []

@@ -6,7 +6,7 @@ run begins, and would use the memory that was to be saved.
 
 from typing import Dict, Iterable, Optional, Set
 
-from ..base import tf_compat
+from ..base import tf_graphs
 from ..base.aliases import Operation
 from ..graph import ancestry
 from . import passes as passes_lib
@@ -27,11 +27,9 @@ def draws(passes: passes_lib.Passes, remade: Iterable[Operation]) -> None:
       anchor in passes.certain and passes.position[anchor] < passes.position[op]
     ):
       anchor = _deepest(anchor, depth)
-    is_near = anchor is not None and passes_lib.loop_of(
-      anchor
-    ) is passes_lib.loop_of(op)
-    if is_near and anchor not in op.control_inputs:
-      tf_compat.add_control_input(op, anchor)
+    if anchor is not None and anchor not in op.control_inputs:
+      if passes_lib.loop_of(anchor) is passes_lib.loop_of(op):
+        tf_graphs.add_control_input(op, anchor)
 
 
 def zeros(passes: passes_lib.Passes) -> None:
@@ -57,14 +55,14 @@ def zeros(passes: passes_lib.Passes) -> None:
     gradient: Optional[Operation] = others[0]
     while gradient is not None and gradient not in passes.certain:
       gradient = deepest(gradient)
-    if gradient is not None and tf_compat.op_id(gradient) < tf_compat.op_id(
+    if gradient is not None and tf_graphs.op_id(gradient) < tf_graphs.op_id(
       fills[0]
     ):
-      tf_compat.add_control_input(fills[0], gradient)
+      tf_graphs.add_control_input(fills[0], gradient)
 
 
 def _draws(op: Operation) -> bool:
-  inner = (x for b in tf_compat.branches(op) for x in b.get_operations())
+  inner = (x for b in tf_graphs.branches(op) for x in b.get_operations())
   return passes_lib.is_random(op) or any(map(passes_lib.is_random, inner))
 
 
@@ -82,7 +80,7 @@ def _anchor(
 
   Other noise, such as a generator's input, may be used without that op's feeds.
   """
-  if tf_compat.is_if(draw):
+  if tf_graphs.is_if(draw):
     return _deepest(draw, depth) if draw in wanted else None
   op, is_wanted = draw, draw in wanted
   for _ in range(_LONGEST_WAY):
@@ -92,7 +90,7 @@ def _anchor(
       for user in x.consumers()
       if user.type not in ancestry.SHAPE_READERS
       and (
-        user in depth or tf_compat.op_id(user) < tf_compat.op_id(passes.start)
+        user in depth or tf_graphs.op_id(user) < tf_graphs.op_id(passes.start)
       )
     }
     user = users.pop() if len(users) == 1 else None
@@ -100,7 +98,7 @@ def _anchor(
       return None
     is_wanted |= user in wanted
     other = _deepest(user, depth)
-    if depth[other] > depth[op]:
+    if other is not None and depth[other] > depth[op]:
       return other if is_wanted else None
     op = user
   return None

@@ -10,7 +10,7 @@ from typing import Dict, List, Optional, Set
 from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import control_flow_ops
 
-from ..base import tf_compat
+from ..base import tf_graphs
 from ..base.aliases import Operation, Tensor
 from ..graph import ancestry, placement, usage
 from . import bypassed, masks, sizes
@@ -122,7 +122,7 @@ class _Reads:
 
   def redirect(self, a: sizes.Activation, late: Tensor) -> None:
     for op, slot in self._of[a]:
-      tf_compat.replace_input(op, slot, late)
+      tf_graphs.replace_input(op, slot, late)
 
 
 def _copied(steps: List[Operation], gradient: Operation) -> Tensor:
@@ -130,7 +130,7 @@ def _copied(steps: List[Operation], gradient: Operation) -> Tensor:
   for op in steps:
     with placement.at(op.device), ops.control_dependencies([gradient]):
       copy = passes_lib.copy_of(op, [late.get(x.name, x) for x in op.inputs])
-    tf_compat.set_origin(copy, op)
+    tf_graphs.set_origin(copy, op)
     late[op.outputs[0].name] = copy.outputs[0]
     bypassed.guard(op.outputs[0], copy)
   return copy.outputs[0]

@@ -6,7 +6,7 @@ import numpy as np
 from tensorflow.python.framework import dtypes
 from tensorflow.python.ops import array_ops, gen_bitwise_ops, math_ops
 
-from ..base import tf_compat
+from ..base import tf_graphs
 from ..base.aliases import Operation, Tensor
 from ..gradients import gradient_ops
 from ..graph import branching, placement
@@ -26,13 +26,13 @@ def is_worth_packing(tensor: Tensor) -> bool:
   return (
     tensor.dtype == dtypes.bool
     and (units is None or units >= _FEWEST_UNITS)
-    and not tf_compat.in_xla_function()  # It plans its own memory.
+    and not tf_graphs.in_xla_function()  # It plans its own memory.
   )
 
 
 def pack(mask: Tensor) -> List[Tensor]:
   """The mask's bits, and its shape."""
-  with tf_compat.outside_xla():
+  with tf_graphs.outside_xla():
     flat, units = array_ops.reshape(mask, [-1]), mask.shape.num_elements()
     if units is None or units % (BITS * _WORD):
       flat = gradient_ops.padded(flat, -array_ops.size(flat) % (BITS * _WORD))
@@ -46,7 +46,7 @@ def pack(mask: Tensor) -> List[Tensor]:
 
 
 def unpack(bits: Tensor, shape: Tensor) -> Tensor:
-  with tf_compat.outside_xla():
+  with tf_graphs.outside_xla():
     words = gen_bitwise_ops.right_shift(bits[None], _SHIFTS)
     words = gen_bitwise_ops.bitwise_and(words, _LOW_BITS)
     flat = math_ops.cast(array_ops.bitcast(words, dtypes.uint8), dtypes.bool)

@@ -15,7 +15,7 @@ from tensorflow.python.ops import (
   gen_spectral_ops,
 )
 
-from ..base import tf_compat
+from ..base import tf_graphs
 from ..base.aliases import Operation, Tensor
 from ..graph import ancestry, writes
 
@@ -84,7 +84,7 @@ def is_pure(op: Operation) -> bool:
   return (
     (op.type in _ARITHMETIC or is_random(op))
     and not op.type.startswith(_IMPURE)
-    and not tf_compat.is_stateful(op)
+    and not tf_graphs.is_stateful(op)
     and all(
       t.dtype.is_numpy_compatible and not writes.is_reference(t)
       for t in (*op.inputs, *op.outputs)
@@ -94,7 +94,7 @@ def is_pure(op: Operation) -> bool:
 
 def loop_of(op: Operation) -> Any:
   """The innermost v1 `while_loop` around `op`, or None."""
-  context = tf_compat.flow_context(op)
+  context = tf_graphs.flow_context(op)
   return control_flow_util.GetContainingWhileContext(context)
 
 
@@ -137,10 +137,10 @@ class Passes:
     self.start = start
     forward = ancestry.ancestors(ys)
     order = ancestry.in_order(forward | ancestry.ancestors([start, *gradients]))
-    first = tf_compat.op_id(start)
+    first = tf_graphs.op_id(start)
     self.forward = [op for op in order if op in forward]
     self.backward = [
-      op for op in order if op not in forward and tf_compat.op_id(op) > first
+      op for op in order if op not in forward and tf_graphs.op_id(op) > first
     ]
     self.position = {op: index for index, op in enumerate(self.forward)}
     depth, loop = _cond_depths(order), loop_of(start)
@@ -186,12 +186,12 @@ class Passes:
 
   def _can_run_again(self, op: Operation) -> bool:
     """A copy in a v1 `cond` reads Switch ops, and so runs in the same case."""
-    own, home = map(tf_compat.flow_context, (op, self.start))
+    own, home = map(tf_graphs.flow_context, (op, self.start))
     if op in self.certain and own is home and is_pure(op):
       return True
-    if tf_compat.in_xla_function() or loop_of(op) is not loop_of(self.start):
+    if tf_graphs.in_xla_function() or loop_of(op) is not loop_of(self.start):
       return False
-    if tf_compat.is_if(op):
+    if tf_graphs.is_if(op):
       return op in self.certain and own is home
     is_gate = op.type in ("Merge", "Switch") and op.outputs[0].dtype.is_floating
     is_inner = op in self.conditional or op.type == "Merge"

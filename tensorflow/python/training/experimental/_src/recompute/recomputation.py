@@ -15,7 +15,7 @@ from tensorflow.python.ops import (
 )
 from tensorflow.python.util import nest
 
-from ..base import arguments, tf_compat
+from ..base import arguments, tf_graphs
 from ..base.aliases import Gradient, Graph, Operation, Tensor
 from ..gradients import gradient_ops
 from ..graph import writes
@@ -41,10 +41,10 @@ def begin(
   graph = ops.get_default_graph()
   if not graph.building_function:
     graph = (
-      next((y.graph for y in targets if tf_compat.is_symbolic(y)), None)
+      next((y.graph for y in targets if tf_graphs.is_symbolic(y)), None)
       or graph
     )
-  if not any(map(tf_compat.is_symbolic, targets)):
+  if not any(map(tf_graphs.is_symbolic, targets)):
     require_graph()
   return Backward(graph, targets, checkpoints, memory_budget)
 
@@ -68,8 +68,8 @@ class Backward:
     self._checkpoints = checkpoints
     self._budget = budget
     # A Session that has run sees no change to an op, and then fails for good.
-    ifs = list(filter(tf_compat.is_if, graph.get_operations()))
-    is_held = bool(ifs) and tf_compat.has_session(graph)
+    ifs = list(filter(tf_graphs.is_if, graph.get_operations()))
+    is_held = bool(ifs) and tf_graphs.has_session(graph)
     self._outputs = {op: len(op.outputs) for op in ifs if is_held}
     with graph.as_default():
       self._start = control_flow_ops.no_op(name="backward_pass")
@@ -153,7 +153,7 @@ def check_options(checkpoints: object, memory_budget: object) -> None:
 
 
 def _ops_in(graph: Graph, values: Sequence[Tensor]) -> List[Operation]:
-  return [v.op for v in values if tf_compat.is_symbolic(v) and v.graph is graph]
+  return [v.op for v in values if tf_graphs.is_symbolic(v) and v.graph is graph]
 
 
 def require_graph() -> None:

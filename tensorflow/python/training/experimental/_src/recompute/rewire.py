@@ -11,7 +11,7 @@ from tensorflow.python.ops import (
   math_ops,
 )
 
-from ..base import tf_compat
+from ..base import tf_graphs
 from ..base.aliases import Operation, Tensor
 from ..graph import ancestry, placement
 from . import bypassed, conds, masks
@@ -66,16 +66,16 @@ def rewire(
       for slot in reads[op]:
         name = op.inputs[slot].name
         if name in late:
-          tf_compat.replace_input(op, slot, late[name])
+          tf_graphs.replace_input(op, slot, late[name])
         elif name in copier.gated and op in passes.certain:
-          tf_compat.replace_input(op, slot, copier.gated[name])
+          tf_graphs.replace_input(op, slot, copier.gated[name])
   return copies
 
 
 def _is_mask(op: Operation, buffers: Dict[str, plan_lib.Activation]) -> bool:
   """Whether its output is unpacked, and not computed again."""
   a = buffers[op.outputs[0].name]
-  return a.tensor.op is op and a.residue is not None and not tf_compat.is_if(op)
+  return a.tensor.op is op and a.residue is not None and not tf_graphs.is_if(op)
 
 
 class _Stages:
@@ -171,7 +171,7 @@ class _Copier:
         (mask,) = op.outputs
         self._copied[mask.name] = self._packed.after(mask, self._one.op)
         return {mask.name: self._copied[mask.name]}
-      if tf_compat.is_if(op):
+      if tf_graphs.is_if(op):
         # Nothing of a branch runs before its predicate.
         test = math_ops.cast(op.inputs[0], dtypes.bool) & (self._one > 0)
         made = conds.copy(op, dropped, [test, *map(self._late, op.inputs[1:])])
@@ -193,7 +193,7 @@ class _Copier:
     waits = [] if behind_gate else [self._one.op]
     with ops.control_dependencies(waits + list(op.control_inputs)):
       copy = passes_lib.copy_of(op, inputs)
-    tf_compat.set_origin(copy, op)
+    tf_graphs.set_origin(copy, op)
     if behind_gate:
       self._behind_gate.add(copy)
     return copy

@@ -9,7 +9,7 @@ import weakref
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import control_flow_ops
 
-from ..base import tf_compat
+from ..base import tf_graphs
 from ..base.aliases import Graph
 from . import sizes
 
@@ -45,7 +45,7 @@ def indices(
   starts = [start for start, _ in spans]
   found = {}
   for a in every:
-    made = tf_compat.op_id(a.tensor.op)
+    made = tf_graphs.op_id(a.tensor.op)
     index = bisect.bisect_left(starts, made) - 1
     if index >= 0 and made <= spans[index][1]:
       found[a] = index
@@ -55,4 +55,4 @@ def indices(
 def _mark(graph: Graph) -> int:
   """An id above that of every op so far. `Graph.version` lags on 2.x."""
   with graph.as_default():
-    return tf_compat.op_id(control_flow_ops.no_op("recompute_scope"))
+    return tf_graphs.op_id(control_flow_ops.no_op("recompute_scope"))

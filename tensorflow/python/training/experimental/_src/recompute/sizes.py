@@ -5,7 +5,7 @@ from typing import Dict, List, Optional, Sequence, Set
 from tensorflow.python.framework import dtypes
 from tensorflow.python.ops import control_flow_util
 
-from ..base import tf_compat
+from ..base import tf_graphs
 from ..base.aliases import Operation, Tensor
 from ..graph import writes
 from . import conds, masks
@@ -93,7 +93,7 @@ def activations(
         )
         new.guessed = not is_sized or in_inner_loop(op, passes.start)
       new.pinned = op not in passes.copyable or not tensor.dtype.is_floating
-    if op in passes.copyable and tf_compat.is_if(op):
+    if op in passes.copyable and tf_graphs.is_if(op):
       _measure_if(op, made, sources)
     for new in made:
       if _is_packed(new, passes):
@@ -118,7 +118,7 @@ def _size(tensor: Tensor, elements: float) -> int:
 def _is_packed(a: Activation, passes: passes_lib.Passes) -> bool:
   """A mask is kept, in place of the random numbers that it came from."""
   op = a.tensor.op
-  is_ours = op in passes.copyable and not tf_compat.is_if(op)
+  is_ours = op in passes.copyable and not tf_graphs.is_if(op)
   return is_ours and a.size > 0 and masks.is_worth_packing(a.tensor)
 
 
@@ -135,7 +135,7 @@ def _measure_if(
   op: Operation, made: Sequence[Activation], sources: Sequence[Activation]
 ) -> None:
   """Sizes the outputs by the true branch; the large ones may be dropped."""
-  taken = tf_compat.branches(op)[0]
+  taken = tf_graphs.branches(op)[0]
 
   def size(x: Optional[Tensor]) -> int:
     if x is None or _is_reserve(x) or x.op.type in _RESIDENT:
@@ -155,7 +155,7 @@ def _measure_if(
 
 
 def _is_in_false_branch(op: Operation, passes: passes_lib.Passes) -> bool:
-  context = tf_compat.flow_context(op)
+  context = tf_graphs.flow_context(op)
   return op in passes.conditional and getattr(context, "branch", 1) == 0
 
 

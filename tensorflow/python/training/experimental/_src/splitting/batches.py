@@ -6,7 +6,7 @@ from tensorflow.python.framework import dtypes, ops, tensor_util
 from tensorflow.python.ops import array_ops, math_ops
 from tensorflow.python.util import nest
 
-from ..base import arguments, tf_compat
+from ..base import arguments, tf_compat, tf_graphs
 from ..base.aliases import Nest, Tensor, TensorLike
 from ..graph import assertions, branching, placement
 
@@ -44,7 +44,7 @@ class Batch:
       raise ValueError(f"{_DISAGREE} {known}.")
     self._micro_size = micro_size
     self.static_size = None
-    self._is_compiled = tf_compat.in_xla_function()
+    self._is_compiled = tf_graphs.in_xla_function()
     size: Any = known[0]
     if None in known:
       sizes = tf_compat.stack([array_ops.shape(t)[0] for t in self._tensors])

@@ -17,7 +17,7 @@ from tensorflow.python.ops import control_flow_ops, gradients_impl, variables
 from tensorflow.python.training import optimizer as optimizer_lib
 from tensorflow.python.util import nest
 
-from ..base import tf_compat, tf_tracing
+from ..base import tf_graphs, tf_tracing, tf_variables
 from ..base.aliases import Nest, Pairs, Tensor, Variable, VarList
 from ..graph import shared_variables, usage
 from . import batches, copies, isolation
@@ -39,7 +39,7 @@ class Calls:
     self._batch = batch
     self._shared = shared_variables.SharedVariables()
     self._changing: List[Variable] = []
-    self.in_function = not tf_compat.in_session_graph()
+    self.in_function = not tf_graphs.in_session_graph()
     # A function would run the writes of any copy that stood in it.
     self._scratch = tf_tracing.scratch_graph() if self.in_function else None
     with self.rehearsing():
@@ -83,11 +83,13 @@ class Calls:
 
 def trained(var_list: VarList, tensors: Sequence[Tensor]) -> List[Variable]:
   """What to differentiate `tensors` by; Keras 3's variables come unwrapped."""
-  in_function = not tf_compat.in_session_graph()
+  in_function = not tf_graphs.in_session_graph()
   if var_list is not None:
-    found = list(map(tf_compat.raw_variable, nest.flatten(var_list)))
+    found = list(map(tf_variables.raw_variable, nest.flatten(var_list)))
   elif in_function:
-    found = tf_compat.without_frozen(usage.trainable(usage.needed_by(tensors)))
+    found = tf_variables.without_frozen(
+      usage.trainable(usage.needed_by(tensors))
+    )
   else:
     found = variables.trainable_variables()
   lost = usage.trained_outside(tensors, found) if in_function else None
@@ -113,5 +115,5 @@ def differentiate(
 def as_given(pairs: Pairs, var_list: VarList) -> Pairs:
   """The pairs, with the very objects that the user listed."""
   listed = [] if var_list is None else nest.flatten(var_list)
-  given = {id(tf_compat.raw_variable(v)): v for v in listed}
+  given = {id(tf_variables.raw_variable(v)): v for v in listed}
   return [(g, given.get(id(v), v)) for g, v in pairs]

@@ -7,7 +7,7 @@ from tensorflow.python.framework import ops
 from tensorflow.python.ops import array_ops
 from tensorflow.python.util import nest
 
-from ..base import tf_compat, warn
+from ..base import tf_graphs, tf_variables, warn
 from ..base.aliases import Effect, Nest, Operation, Pairs, Tensor
 from ..gradients import gradient_ops
 from ..graph import ancestry, writes
@@ -62,7 +62,7 @@ def with_moving_statistics(copy: Copy) -> Copy:
   running = ancestry.ancestors(roots)
   more = []
   for variable in ops.get_collection(ops.GraphKeys.GLOBAL_VARIABLES):
-    first = tf_compat.components(variable)[0]
+    first = tf_variables.components(variable)[0]
     if first.trainable:
       continue
     idle = [op for op in writes.since(copy.start, first) if op not in running]
@@ -88,10 +88,10 @@ def _exit_of(op: Operation, outside: Operation) -> Operation:
   """`op`, or the op by which the `cond` that holds it ends."""
   pending = [op]
   for each in pending:
-    if tf_compat.flow_context(each) is tf_compat.flow_context(outside):
+    if tf_graphs.flow_context(each) is tf_graphs.flow_context(outside):
       return each
     pending += [user for x in each.outputs for user in x.consumers()]
-    pending += tf_compat.control_outputs(each)
+    pending += tf_graphs.control_outputs(each)
   return outside
 
 
@@ -134,9 +134,9 @@ def check_no_leak(first: Copy, second: Copy) -> None:
   if any(kind.endswith(("If", "While")) for kind in then - now):
     return  # The loop has v1 control flow, whose ops stand in the open.
   surplus = now - then
-  for op in sorted(old & new, key=tf_compat.op_id):
+  for op in sorted(old & new, key=tf_graphs.op_id):
     is_of_call = op.graph is first.start.graph and (
-      tf_compat.op_id(op) > tf_compat.op_id(first.start)
+      tf_graphs.op_id(op) > tf_graphs.op_id(first.start)
     )
     if is_of_call and surplus[op.type]:
       raise _differs(

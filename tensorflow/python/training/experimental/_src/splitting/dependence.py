@@ -11,7 +11,7 @@ from typing import Dict, Iterable, List, Optional, Set
 import numpy as np
 from tensorflow.python.framework import dtypes, tensor_util
 
-from ..base import tf_compat
+from ..base import tf_graphs
 from ..base.aliases import Graph, Operation, Tensor
 from ..graph import ancestry
 
@@ -58,7 +58,7 @@ class Dependence:
 
   def varies(self, value: object) -> bool:
     """Whether `value` is a tensor of this graph that the batch changes."""
-    is_ours = tf_compat.is_symbolic(value) and value.graph is self._graph
+    is_ours = tf_graphs.is_symbolic(value) and value.graph is self._graph
     return is_ours and bool(self.of(value) & On.BATCH)  # type: ignore[arg-type]
 
   def dims(self, tensor: Tensor) -> List[Optional[int]]:

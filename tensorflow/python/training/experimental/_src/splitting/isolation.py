@@ -6,7 +6,7 @@ from typing import Any, Dict, Iterator, List, Sequence
 from tensorflow.python.framework import ops
 from tensorflow.python.util import nest
 
-from ..base import tf_compat
+from ..base import tf_variables
 from ..base.aliases import Nest, Operation, Tensor, Variable
 from ..graph import ancestry, writes
 
@@ -53,10 +53,10 @@ def kept_out_of_collections(
 
 def snapshots_outdated_since(start: Operation) -> List[Variable]:
   """The variables with a snapshot that an op made after `start` may write."""
-  known = tf_compat.all_variables()
-  parts = [part for whole in known for part in tf_compat.components(whole)]
+  known = tf_variables.all_variables()
+  parts = [part for whole in known for part in tf_variables.components(whole)]
   return [
-    v for v in parts if tf_compat.has_snapshot(v) and writes.since(start, v)
+    v for v in parts if tf_variables.has_snapshot(v) and writes.since(start, v)
   ]
 
 
@@ -71,5 +71,5 @@ def seeing_earlier_writes(
   """
   with contextlib.ExitStack() as scopes:
     with ops.control_dependencies([start]):
-      scopes.enter_context(tf_compat.reading_afresh(written))
+      scopes.enter_context(tf_variables.reading_afresh(written))
     yield

@@ -11,7 +11,7 @@ import numpy as np
 from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, list_ops, math_ops
 
-from ..base import tf_compat
+from ..base import tf_graphs
 from ..base.aliases import Gradient, IndexedSlices, Tensor, TensorShape
 from ..gradients import gradient_ops
 
@@ -31,7 +31,7 @@ def begin(first: Gradient, more: Union[int, Tensor]) -> Sum:
   if not gradient_ops.is_sparse(first):
     return gradient_ops.cast(first, gradient_ops.wide_dtype(first.dtype))
   # XLA compiles `add` even if it never runs. `end` drops the spare item.
-  room = math_ops.maximum(more, int(tf_compat.in_xla_function()))
+  room = math_ops.maximum(more, int(tf_graphs.in_xla_function()))
   return Lists(
     *(
       list_ops.tensor_list_reserve(_rows(x), room, x.dtype)

@@ -16,7 +16,7 @@ from tensorflow.python.ops import (
   nn_ops,
 )
 
-from ..base import tf_compat
+from ..base import tf_compat, tf_graphs
 from ..base.aliases import Tensor
 from ..gradients import barriers, gradient_ops
 from ..graph import branching
@@ -33,7 +33,7 @@ _BLOCKS = 8
 
 
 class Tokens(NamedTuple):
-  """The differentiable inputs, with one axis of tokens; or their gradients."""
+  """The differentiable inputs, with one axis of tokens."""
 
   hidden: Tensor
   weights: Tensor
@@ -56,7 +56,7 @@ def summed_loss(tokens: Tokens, labels: Tensor, options: Options) -> Tensor:
 
   def weighted(*inputs: Tensor) -> Tuple[Tensor, Callable[..., List[Tensor]]]:
     given = Tokens(*map(barriers.cut_off, inputs))
-    early = _Sweep(given, labels, options, options.training).run()
+    losses, early = _Sweep(given, labels, options, options.training).run()
 
     def gradients(upstream: Tensor) -> List[Tensor]:
       # Only the sum below uses the result, so all of `upstream` is alike.
@@ -64,14 +64,14 @@ def summed_loss(tokens: Tokens, labels: Tensor, options: Options) -> Tensor:
       made = early
       if not options.training:
         late = branching.after([factor], labels)
-        made = _Sweep(given, late, options, True).run()
+        _, made = _Sweep(given, late, options, True).run()
       factor += math_ops.cast(tripwire, factor.dtype)
       return [
         array_ops.ensure_shape(math_ops.cast(g * factor, x.dtype), x.shape)
-        for g, x in zip(made.tensors(), inputs)
+        for g, x in zip(made, inputs)
       ]
 
-    return early.weights * given.weights, gradients
+    return losses * given.weights, gradients
 
   losses = custom_gradient.custom_gradient(weighted)(*tokens.tensors())
   return math_ops.reduce_sum(losses)
@@ -109,8 +109,8 @@ class _Sweep:
       unit, gradient_ops.tiny(self._wide), mixing.NEUTRAL
     )
 
-  def run(self) -> Tokens:
-    """The gradients of the summed loss. That by `weights` is each loss."""
+  def run(self) -> Tuple[Tensor, List[Tensor]]:
+    """Each token's loss, and the sum's gradients in the order of `Tokens`."""
     given, width = self._given, self._given.hidden.shape.as_list()[1]
     shapes, sums = [[self._size]], []
     if self._with_gradients:
@@ -132,15 +132,15 @@ class _Sweep:
     ]
     losses.set_shape(given.weights.shape)
     if not self._with_gradients:
-      return Tokens(None, losses, None)
+      return losses, []
     table, *bias = end.sums
-    return Tokens(hidden[0], losses, table * (self._unit / _BOOST), *bias)
+    return losses, [hidden[0], losses, table * (self._unit / _BOOST), *bias]
 
   def _zeros(self, like: Tensor) -> Tensor:
     """A buffer that nothing else shares, since it is added to in place."""
-    if tf_compat.in_xla_function():
+    if tf_graphs.in_xla_function():
       return array_ops.zeros_like(like, self._wide)
-    with tf_compat.outside_xla():
+    with tf_graphs.outside_xla():
       zeros = gen_array_ops.empty(array_ops.shape(like), self._wide, init=True)
     zeros.set_shape(like.shape)
     return zeros
@@ -196,13 +196,13 @@ class _Sweep:
     def product(part: Tensor) -> Tensor:
       return gradient_ops.widen(math_ops.matmul(part, rows, transpose_a=True))
 
-    if tf_compat.in_xla_function():
+    if tf_graphs.in_xla_function():
       return total + product(slopes)
     for block in range(_BLOCKS):
       start, end = (self._words * i // _BLOCKS for i in (block, block + 1))
       with branching.following([total]):
         term = product(slopes[:, start:end])
-      with tf_compat.outside_xla():
+      with tf_graphs.outside_xla():
         total = gen_array_ops.inplace_add(
           total, math_ops.range(start, end), term
         )

@@ -6,7 +6,7 @@ from tensorflow.python.framework import ops
 from tensorflow.python.ops import array_ops, math_ops
 from tensorflow.python.util import nest
 
-from ..base import tf_compat
+from ..base import tf_compat, tf_graphs
 from ..base.aliases import Effect, Nest, Tensor, TensorLike
 from ..graph import placement
 from . import batches
@@ -45,7 +45,7 @@ def check_static(outputs: Sequence[Tensor], batch: batches.Batch) -> None:
 
 def check(outputs: Sequence[Tensor], size: Tensor) -> Optional[Effect]:
   """An op that fails the run unless each of `outputs` has `size` rows."""
-  if not outputs or tf_compat.in_xla_function():
+  if not outputs or tf_graphs.in_xla_function():
     return None
   rows = tf_compat.stack([array_ops.shape(x)[0] for x in outputs])
   with placement.on_host():

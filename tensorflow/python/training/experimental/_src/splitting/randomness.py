@@ -32,7 +32,7 @@ from tensorflow.python.ops import (
 )
 from tensorflow.python.ops import gen_stateless_random_ops as stateless
 
-from ..base import tf_compat, tf_tracing
+from ..base import tf_compat, tf_graphs, tf_tracing
 from ..base.aliases import Graph, Operation, Tensor
 from ..graph import placement
 
@@ -164,9 +164,9 @@ def _read_back(output: Tensor, text: Tensor) -> Tensor:
 def reseed(made: Iterable[Operation]) -> None:
   """Gives these seeded random ops other numbers than their twins elsewhere."""
   for op in made:
-    if tf_compat.is_stateful(op) and "seed2" in op.node_def.attr:
+    if tf_graphs.is_stateful(op) and "seed2" in op.node_def.attr:
       if op.get_attr("seed") or op.get_attr("seed2"):
-        tf_compat.set_int_attr(op, "seed2", op.get_attr("seed2") + 2**32)
+        tf_graphs.set_int_attr(op, "seed2", op.get_attr("seed2") + 2**32)
 
 
 def check_in_reach(made: Iterable[Operation]) -> None:
@@ -185,7 +185,7 @@ def _random_below(
   is_called = is_called or node.op.endswith("PartitionedCall")
   called = [f.name for a in node.attr.values() for f in (a.func, *a.list.func)]
   for name in filter(None, called):
-    for inner in tf_compat.function_definition(graph, name).node_def:
+    for inner in tf_graphs.function_definition(graph, name).node_def:
       found = _random_below(graph, inner, is_called)
       if found is not None:
         return found

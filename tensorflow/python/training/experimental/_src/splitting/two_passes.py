@@ -17,7 +17,7 @@ from tensorflow.python.ops import (
 from tensorflow.python.training import optimizer as optimizer_lib
 from tensorflow.python.util import nest
 
-from ..base import tf_compat
+from ..base import tf_graphs
 from ..base.aliases import (
   Effect,
   Gradient,
@@ -84,7 +84,7 @@ class TwoPasses:
 
     like = self._rehearse(slopes, sources)
     divisor = (
-      1 if self._optimizer is None else tf_compat.estimator_loss_divisor()
+      1 if self._optimizer is None else tf_graphs.estimator_loss_divisor()
     )
     found = [
       gradient_ops.values(g) for g in (*slopes, *direct) if g is not None

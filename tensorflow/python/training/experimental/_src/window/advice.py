@@ -5,7 +5,7 @@ from typing import Iterable, Optional, Sequence
 from tensorflow.python.framework import ops
 from tensorflow.python.training import moving_averages, training_util
 
-from ..base import tf_callers, tf_compat, warn
+from ..base import tf_callers, tf_graphs, tf_variables, warn
 from ..base.aliases import Gradient, Operation, Variable
 from ..gradients import afterwork
 from ..graph import ancestry, writes
@@ -40,18 +40,18 @@ def about_missing_step() -> None:
 
 def about_followers(train_op: Operation) -> None:
   """For a finished graph, in which ops may have been chained to `train_op`."""
-  first = tf_compat.op_id(train_op)
+  first = tf_graphs.op_id(train_op)
   later = {train_op}
   for op in train_op.graph.get_operations():
-    if tf_compat.op_id(op) > first:
+    if tf_graphs.op_id(op) > first:
       parents = [x.op for x in op.inputs] + op.control_inputs
       later.update([] if later.isdisjoint(parents) else [op])
 
   def always_written(variables: Sequence[Variable]) -> bool:
     return any(
-      op in later and tf_compat.flow_context(op) is None and "If" not in op.type
+      op in later and tf_graphs.flow_context(op) is None and "If" not in op.type
       for variable in variables
-      for op in writes.since(train_op, tf_compat.components(variable)[0])
+      for op in writes.since(train_op, tf_variables.components(variable)[0])
     )
 
   every = ops.get_collection(ops.GraphKeys.GLOBAL_VARIABLES)

@@ -5,7 +5,7 @@ from typing import Any, Callable, List, Optional, Sequence
 from tensorflow.python.ops import control_flow_ops
 from tensorflow.python.util import nest
 
-from ..base import tf_compat
+from ..base import tf_graphs, tf_variables
 from ..base.aliases import Effect, Effects, Operation, Pair, Transform, Variable
 from ..distribute import replicas
 from ..gradients import pairs as pairs_lib
@@ -46,7 +46,7 @@ def once(
   def update() -> Operation:
     start = ordering.mark()
     applied = where.apply_once(lambda: apply_fn(list(pairs), global_step))
-    copies = [copy for _, v in pairs for copy in tf_compat.components(v)]
+    copies = [copy for _, v in pairs for copy in tf_variables.components(v)]
     ordering.stagger(start, copies)
     return applied
 
@@ -55,7 +55,7 @@ def once(
 
 def on_update_op(on_update: Callable[[], Effects]) -> Effect:
   """Calls `on_update`, and refuses a result that would run out of order."""
-  if not tf_compat.in_session_graph():
+  if not tf_graphs.in_session_graph():
     return branching.group(on_update())
   marker = control_flow_ops.no_op()
   result = [x for x in nest.flatten(on_update()) if x is not None]
@@ -68,10 +68,10 @@ def on_update_op(on_update: Callable[[], Effects]) -> Effect:
     if op not in marker.control_inputs
     and (
       op.graph is not marker.graph
-      or tf_compat.op_id(op) < tf_compat.op_id(marker)
+      or tf_graphs.op_id(op) < tf_graphs.op_id(marker)
     )
   ]
-  older += [x for x in tf_compat.outer_control_inputs() if not _is_cache(x)]
+  older += [x for x in tf_graphs.outer_control_inputs() if not _is_cache(x)]
   if not result or older:
     raise ValueError(
       "`on_update` must build its op when it is called, and return it, as in "

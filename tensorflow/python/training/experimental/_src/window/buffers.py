@@ -6,7 +6,7 @@ import numpy as np
 from tensorflow.python.framework import dtypes, ops, tensor_shape
 from tensorflow.python.ops import array_ops
 
-from ..base import tf_compat
+from ..base import tf_graphs, tf_variables
 from ..base.aliases import Effect, Gradient, Tensor, Variable
 from ..distribute import replicas
 from ..gradients import gradient_ops, weighting
@@ -47,7 +47,7 @@ class Buffers:
         "tally",  # A key of checkpoint format 1.
         value.shape,
         value.dtype,
-        tf_compat.device_of(owner),
+        tf_variables.device_of(owner),
       )
       for owner, value, _ in summed.statistics
     ]
@@ -140,12 +140,12 @@ class Buffers:
 
 def _dense_sum(store: state.State, variable: Variable) -> sums.DenseSum:
   dtype = gradient_ops.wide_dtype(variable.dtype)
-  device = tf_compat.device_of(variable)
+  device = tf_variables.device_of(variable)
   return sums.DenseSum(store, variable, "sum", variable.shape, dtype, device)
 
 
 def _sparse_sum(store: state.State, variable: Variable) -> sums.SparseSum:
-  if tf_compat.in_xla_function():
+  if tf_graphs.in_xla_function():
     raise ValueError(
       f"The gradient of {variable.name} is sparse, and its sum changes size, "
       "which XLA cannot compile. Compile only the loss and its gradients, or "
@@ -157,7 +157,7 @@ def _sparse_sum(store: state.State, variable: Variable) -> sums.SparseSum:
     return sums.SparseSum(
       store, variable, table.name, [None, table.dim], id_dtype
     )
-  name, part = restoring.plain_name(variable), tf_compat.slice_info(variable)
+  name, part = restoring.plain_name(variable), tf_variables.slice_info(variable)
   if part:
     # Ids count from the part's start, so they suit this partitioning alone.
     bounds = "_".join(map(str, [*part.var_offset, *part.var_shape]))

@@ -6,7 +6,7 @@ import numpy as np
 from tensorflow.python.framework import constant_op, dtypes, ops
 from tensorflow.python.ops import array_ops, math_ops
 
-from ..base import notes, tf_compat
+from ..base import notes, tf_compat, tf_graphs, tf_variables
 from ..base.aliases import Effect, Effects, Gradient, Policy, Tensor, Variable
 from ..gradients import finiteness, gradient_ops
 from ..graph import branching, placement
@@ -49,7 +49,7 @@ class Counters:
     self._updates = store.total("updates", device)
     self._skipped = store.total("skipped_updates", device)
     if loss_scale is not None:
-      restoring.allow_absent(tf_compat.scale_weights(loss_scale))
+      restoring.allow_absent(tf_variables.scale_weights(loss_scale))
 
   @property
   def device(self) -> str:
@@ -135,7 +135,7 @@ class Counters:
 
   def record_drop(self, steps: settings_lib.Steps) -> Effect:
     """Counts a micro-batch that never came, and fails the run at the limit."""
-    if self._max_skips is None or tf_compat.in_xla_function():
+    if self._max_skips is None or tf_graphs.in_xla_function():
       return None
     with branching.following([_add(self._in_a_row, 1)]):
       dropped = self._in_a_row.read_value()
@@ -153,7 +153,7 @@ class Counters:
 
   def check_skips(self, alarm: Tensor, owners: Sequence[Variable]) -> Effect:
     """Fails the run if `alarm[0]` is 1; the rest marks `owners` to name."""
-    if self._max_skips is None or tf_compat.in_xla_function():
+    if self._max_skips is None or tf_graphs.in_xla_function():
       return None  # XLA drops assertions, and compiles no strings.
     with placement.on_host():
       alarm = alarm > 0

@@ -9,17 +9,19 @@ from typing import Any
 from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, math_ops
 
-from ..base import tf_compat
+from ..base import tf_compat, tf_graphs, tf_variables
 from ..base.aliases import DType, Gradient, IndexedSlices, Pair, Variable
 from ..graph import branching
 
 
 def table_of(variable: Variable) -> Any:
   """The table that `variable` stands in for; None for an ordinary variable."""
-  if not tf_compat.is_a(tf_compat.components(variable)[0], "TrainableWrapper"):
+  if not tf_compat.is_a(
+    tf_variables.components(variable)[0], "TrainableWrapper"
+  ):
     return None
   in_plain_graph = (
-    tf_compat.in_session_graph()
+    tf_graphs.in_session_graph()
     and not ops.get_default_graph().building_function
     and not tf_compat.distribute.has_strategy()
   )

@@ -5,7 +5,7 @@ from typing import Callable, Optional
 from tensorflow.python.framework import tensor_util
 from tensorflow.python.ops import control_flow_ops, math_ops, state_ops
 
-from ..base import tf_compat
+from ..base import tf_graphs, tf_variables
 from ..base.aliases import Operation, Variable
 from ..graph import ancestry, branching, writes
 
@@ -34,13 +34,13 @@ def counted(
   """
   if global_step is None:
     return update()
-  copies = tf_compat.components(global_step)
+  copies = tf_variables.components(global_step)
   read = getattr(copies[0], "read_value", lambda: copies[0])
   target = None if on_servers else math_ops.add(read(), 1)
   start = control_flow_ops.no_op()
   with branching.following([target]):
     applied = update()
-  if tf_compat.outer_graph() is not None:  # No op shows an eager write.
+  if tf_graphs.outer_graph() is not None:  # No op shows an eager write.
     moves = writes.since(start, copies[0])
     sure = ancestry.ancestors([applied]).intersection(moves) if moves else set()
     if sure and (on_servers or (len(moves) == 1 and _adds_one(start, *moves))):
@@ -58,6 +58,6 @@ def _adds_one(start: Operation, op: Operation) -> bool:
   """Whether `op` adds 1 in every run in which `start` runs."""
   return (
     op.type in _ADDS
-    and tf_compat.flow_context(op) is tf_compat.flow_context(start)
+    and tf_graphs.flow_context(op) is tf_graphs.flow_context(start)
     and tensor_util.constant_value(op.inputs[1]) == 1
   )

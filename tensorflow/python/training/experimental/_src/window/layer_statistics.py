@@ -2,7 +2,7 @@
 
 from typing import Callable, Dict, List, NamedTuple, Optional, Set, Tuple
 
-from ..base import tf_compat
+from ..base import tf_graphs
 from ..base.aliases import Effect, Loss, Operation, Pairs, Tensor, Variable
 from ..gradients import gradient_ops
 from ..graph import ancestry
@@ -52,7 +52,7 @@ class Registry:
       return []
     ends = [gradient_ops.values(g) for g, _ in pairs if g is not None]
     needed = ancestry.ancestors(tensor.op for tensor in ends + self._losses)
-    needed.update(list(map(tf_compat.origin, needed)))  # Recomputed ops.
+    needed.update(list(map(tf_graphs.origin, needed)))  # Recomputed ops.
     self._losses = []
     found: Dict[int, Statistic] = {}
     for statistic, witness in self._offered:

@@ -2,7 +2,7 @@
 
 from typing import Sequence
 
-from ..base import tf_compat
+from ..base import tf_variables
 from ..base.aliases import Variable
 from . import layer_statistics
 
@@ -41,7 +41,7 @@ class Layout:
 
   def home(self) -> str:
     """The device of the window's scalars: that of its first variable."""
-    return tf_compat.device_of(self.variables[0])
+    return tf_variables.device_of(self.variables[0])
 
   def check_same(self, other: "Layout") -> None:
     """Refuses a layout that differs from this one by more than its order."""

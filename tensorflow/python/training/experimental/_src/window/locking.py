@@ -10,7 +10,7 @@ from typing import Callable, Optional
 from tensorflow.python.framework import dtypes
 from tensorflow.python.ops import gen_resource_variable_ops, gen_state_ops
 
-from ..base import tf_compat
+from ..base import tf_graphs
 from ..base.aliases import Effect, Tensor
 from ..graph import branching, placement
 
@@ -49,7 +49,7 @@ class Lock:
     The train op releases its claim and a flush does not, so a run that has both
     fails unless the flush comes second.
     """
-    if not _is_run_op_by_op() or tf_compat.in_loop():
+    if not _is_run_op_by_op() or tf_graphs.in_loop():
       return None
     with placement.at(self._device):
       return gen_state_ops.temporary_variable(
@@ -71,4 +71,4 @@ class Lock:
 
 
 def _is_run_op_by_op() -> bool:
-  return tf_compat.in_session_graph() and not tf_compat.in_xla_function()
+  return tf_graphs.in_session_graph() and not tf_graphs.in_xla_function()

@@ -2,7 +2,7 @@
 
 from typing import Dict
 
-from ..base import tf_compat, tf_restores
+from ..base import tf_graphs, tf_restores
 from . import restoring, state
 
 
@@ -18,7 +18,7 @@ class Owner(tf_restores.Watched):
 
   def _more_to_save(self) -> Dict[str, object]:
     """What was restored, and waits for the first step to build its owner."""
-    if tf_compat.outer_graph() is not None:
+    if tf_graphs.outer_graph() is not None:
       return {}
     made = self.__dict__.setdefault("_stand_ins", {})
     for name in "window", "loss_scale":

@@ -9,7 +9,7 @@ from typing import Dict, List, Optional, Sequence
 from tensorflow.python.framework import constant_op, dtypes
 from tensorflow.python.ops import math_ops
 
-from ..base import tf_compat
+from ..base import tf_compat, tf_graphs
 from ..base.aliases import Tensor
 from ..distribute import replicas
 from . import window
@@ -18,7 +18,7 @@ from . import window
 def of_each_replica(loss: object) -> List[Tensor]:
   """A user's `loss`; in replica context, with those of the other replicas."""
   losses = list(getattr(loss, "values", [loss]))
-  if not all(tf_compat.is_symbolic(x) and x.dtype.is_floating for x in losses):
+  if not all(tf_graphs.is_symbolic(x) and x.dtype.is_floating for x in losses):
     raise ValueError(f"`loss` must be a floating tensor or None, got {loss!r}.")
   if tf_compat.distribute.in_cross_replica_context() or replicas.in_sync() == 1:
     return losses

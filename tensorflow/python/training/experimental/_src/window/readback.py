@@ -10,7 +10,7 @@ from typing import List, Optional, Sequence
 from tensorflow.python.framework import dtypes
 from tensorflow.python.ops import math_ops
 
-from ..base import tf_compat
+from ..base import tf_graphs
 from ..base.aliases import Effect, Tensor
 from ..gradients import weighting
 from ..graph import branching, placement
@@ -40,7 +40,7 @@ class Readback:
     """The arguments are as the run finds them; the last two, per replica."""
     unknown = [w for w in weights if not (w is None or weighting.is_known(w))]
     self.admitted: Optional[Tensor] = None
-    if unknown and not tf_compat.in_xla_function():  # XLA drops assertions.
+    if unknown and not tf_graphs.in_xla_function():  # XLA drops assertions.
       for good in map(weighting.WEIGHT_RULE.holds, unknown):
         self.admitted = good if self.admitted is None else self.admitted & good
 
@@ -50,7 +50,7 @@ class Readback:
     copies = dict(zip(map(id, wanted), placement.to_host(wanted)))
 
     # A control edge from the device would be one more copy, of nothing.
-    with placement.on_host(), tf_compat.without_control_inputs():
+    with placement.on_host(), tf_graphs.without_control_inputs():
       self.steps_checked: Effect = None
       if isinstance(steps, Tensor):
         steps = settings.STEPS_RULE.checked(copies[id(steps)])

@@ -9,7 +9,7 @@ from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.training import checkpoint_utils
 
-from ..base import tf_compat, tf_restores, warn
+from ..base import tf_graphs, tf_restores, tf_variables, warn
 from ..base.aliases import Graph, Session, Tensor, Variable
 from . import unweighted
 
@@ -70,7 +70,7 @@ class OpenWindow:
   def finish(self) -> None:
     """Makes the ops that a restore needs, since the graph may be finalized."""
     has_sums = self.saved and "micro_step" in self.named
-    if has_sums and tf_compat.outer_graph() is not None:
+    if has_sums and tf_graphs.outer_graph() is not None:
       self._ready = [self.named[name].is_initialized() for name in _COUNTS]
 
   def note_agreement(self, session: Session, path: Optional[str]) -> None:
@@ -129,12 +129,12 @@ class OpenWindow:
       log_drop("The checkpoint", "micro_step", count)
     for variable in self.variables:
       restore.leave_out(variable)
-    if tf_compat.outer_graph() is not None:
+    if tf_graphs.outer_graph() is not None:
       restore.also_run([variable.initializer for variable in self.variables])
       return
     with ops.init_scope():
       for variable, empty in zip(self.variables, self._empty):
-        for copy in tf_compat.components(variable):
+        for copy in tf_variables.components(variable):
           copy.assign(empty())
 
   def check_listing(self, listing: tf_restores.Listing) -> None:
@@ -157,7 +157,7 @@ class OpenWindow:
     self, listing: tf_restores.Listing, is_part: bool
   ) -> None:
     reader = checkpoint_utils.load_checkpoint(listing.path)
-    if tf_compat.is_object_based(reader):
+    if tf_variables.is_object_based(reader):
       return
 
     def key(variable: Variable) -> str:
@@ -179,7 +179,7 @@ class OpenWindow:
 
 
 def checkpoint_key(variable: Variable) -> str:
-  info = tf_compat.slice_info(variable)
+  info = tf_variables.slice_info(variable)
   return info.full_name if info else plain_name(variable)
 
 
@@ -217,17 +217,17 @@ def stand_in(stored: tf_restores.Stored) -> object:
   def variable(each: tf_restores.Stored) -> Variable:
     return resource_variable_ops.ResourceVariable(each.value(), trainable=False)
 
-  made = tf_compat.SlotKeeper()
+  made = tf_variables.SlotKeeper()
   with ops.init_scope(), ops.device("/cpu:0"):
     for name, child in stored.children().items():
       if child.value() is not None:
-        tf_compat.track(made, variable(child), name)
+        tf_variables.track(made, variable(child), name)
     for owner, name, slot in stored.slots():
       made.keep(owner, name, variable(slot))
   return made
 
 
 def _register(key: Tuple[str, str], item: object) -> None:
-  graph = tf_compat.outer_graph()
+  graph = tf_graphs.outer_graph()
   if graph is not None:
     graph.get_collection_ref(key).append(item)

@@ -8,7 +8,7 @@ from typing import Dict, List, NamedTuple, Optional
 
 from tensorflow.python.ops import math_ops
 
-from ..base import tf_compat
+from ..base import tf_variables
 from ..base.aliases import Gradient, Tensor
 from ..gradients import gradient_ops
 from . import buffers, restoring, state, unweighted
@@ -54,5 +54,5 @@ def put(
       restoring.log_drop("The file", "micro_step", count)
       counts = {name: counts[name] for name in _TOTALS}
   for name in filter(named.__contains__, _TOTALS + _OF_WINDOW):
-    for copy in tf_compat.components(named[name]):
+    for copy in tf_variables.components(named[name]):
       copy.assign(counts.get(name, 0))

@@ -12,7 +12,7 @@ from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, resource_variable_ops, variables
 from tensorflow.python.training.saving import saveable_object
 
-from ..base import tf_compat, tf_restores
+from ..base import tf_compat, tf_graphs, tf_restores, tf_variables
 from ..base.aliases import DType, Effect, Tensor, TensorShape, Variable
 from ..distribute import replicas
 from ..graph import branching
@@ -22,7 +22,7 @@ from . import restoring
 _PREFIXES = ("tf_headroom", "prefixes")
 
 
-class State(tf_compat.SlotKeeper):
+class State(tf_variables.SlotKeeper):
   """The variables of one optimizer in one graph.
 
   Attributes:
@@ -39,7 +39,7 @@ class State(tf_compat.SlotKeeper):
     self.made: List[Variable] = []
     self._replicas = where
     self.window = restoring.OpenWindow(saved)
-    graph = tf_compat.outer_graph()
+    graph = tf_graphs.outer_graph()
     # Numbered apart from ops, whose names must not change a checkpoint's keys.
     taken = [] if graph is None else graph.get_collection_ref(_PREFIXES)
     numbered = (f"{name}_{i}" if i else name for i in itertools.count())
@@ -57,7 +57,7 @@ class State(tf_compat.SlotKeeper):
       )
 
     variable = self._make(name, zero, device, saved=True)
-    tf_compat.track(self, variable, name)
+    tf_variables.track(self, variable, name)
     restoring.allow_absent([variable])
     self.window.named[name] = variable
     return variable
@@ -103,7 +103,7 @@ class State(tf_compat.SlotKeeper):
     else:
       variable = self._make_distributed(path, empty, shape, pool)
     self._add_to_window(variable, owner, name, empty)
-    return tf_compat.components(variable)
+    return tf_variables.components(variable)
 
   def _devices(self, preferred: str) -> List[str]:
     if self._replicas.strategy is None and not self._replicas.uses_servers:
@@ -120,7 +120,7 @@ class State(tf_compat.SlotKeeper):
     self.window.add(variable, owner, name, empty)
     if self.saved:
       if owner is None:
-        tf_compat.track(self, variable, name)
+        tf_variables.track(self, variable, name)
       else:
         self.keep(owner, name, variable)
 
@@ -133,7 +133,7 @@ class State(tf_compat.SlotKeeper):
     shape: Optional[TensorShape] = None,
   ) -> Variable:
     keys = ops.GraphKeys
-    by_name = saved and tf_compat.outer_graph() is not None
+    by_name = saved and tf_graphs.outer_graph() is not None
     plain = resource_variable_ops.ResourceVariable
     # Made directly, so that no strategy, getter or partitioner takes part.
     with at_top_level(), ops.device(None), ops.device(device):
@@ -167,7 +167,7 @@ class State(tf_compat.SlotKeeper):
         aggregation=variables.VariableAggregation.SUM,
       )
     key = restoring.plain_name(variable)
-    tf_compat.set_saveable(
+    tf_variables.set_saveable(
       variable, lambda name=key: _Pooled(variable, name, pool, empty)
     )
     self.made.append(variable)
@@ -184,7 +184,7 @@ class _Pooled(saveable_object.SaveableObject):
     pool: Callable[[], Tensor],
     empty: Callable[[], Tensor],
   ) -> None:
-    self._first, *self._others = tf_compat.components(variable)
+    self._first, *self._others = tf_variables.components(variable)
     self._empty = empty
     spec = saveable_object.SaveSpec(
       pool, "", name, dtype=variable.dtype, device=self._first.device

@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, Optional, TypeVar
 from tensorflow.python.eager import context
 from tensorflow.python.framework import constant_op, dtypes, ops
 
-from ..base import tf_compat
+from ..base import tf_graphs
 from ..base.aliases import Graph, Tensor
 
 
@@ -86,12 +86,12 @@ class Published(Generic[T]):
     """`conditional` marks an eager call that another wrapper may leave out."""
     self._value = value
     self._conditional = conditional
-    self._scope = tf_compat.control_flow_scope()
+    self._scope = tf_graphs.control_flow_scope()
     self._function = _function()
 
   def get(self) -> T:
     scope = self._scope
-    if self._conditional or scope not in (None, tf_compat.control_flow_scope()):
+    if self._conditional or scope not in (None, tf_graphs.control_flow_scope()):
       raise ValueError(
         "`status` was built inside another wrapper's `cond` or a loop, and "
         "cannot be read outside it. Read `counters`, or the outer wrapper's "

@@ -12,7 +12,7 @@ from tensorflow.python.ops import (
   variables,
 )
 
-from ..base import tf_compat
+from ..base import tf_compat, tf_graphs, tf_variables
 from ..base.aliases import (
   DType,
   Effect,
@@ -49,7 +49,7 @@ class DenseSum:
       device,
       "" if owner is None else restoring.plain_name(owner),
     )
-    part = None if owner is None else tf_compat.slice_info(owner)
+    part = None if owner is None else tf_variables.slice_info(owner)
     if part and store.saved:
       # Saved as one tensor, like a slot, so that the partitioning may change.
       whole = variables.Variable.SaveSliceInfo(
@@ -58,7 +58,7 @@ class DenseSum:
         part.var_offset,
         part.var_shape,
       )
-      tf_compat.set_slice_info(self._copies[0], whole)
+      tf_variables.set_slice_info(self._copies[0], whole)
 
   def add(
     self, replica: int, gradient: Gradient, weighting: weighting_lib.Weighting
@@ -109,7 +109,7 @@ class SparseSum:
     self._dtype = gradient_ops.wide_dtype(owner.dtype)
     self._id_dtype = id_dtype
     self._table_shape = None if table_shape[0] is None else table_shape
-    device = tf_compat.device_of(owner)
+    device = tf_variables.device_of(owner)
 
     def make(
       name: str,
@@ -160,7 +160,7 @@ class SparseSum:
     used: Tensor,
   ) -> Effect:
     """`used` is the value of that method, as int32."""
-    with tf_compat.outside_xla(), placement.beside(gradient.values):
+    with tf_graphs.outside_xla(), placement.beside(gradient.values):
       term = weighting.weigh(untaken.without_filler(gradient))
     with self._placed(replica):
       return self._append(replica, term, used)
@@ -169,7 +169,7 @@ class SparseSum:
     ids, rows = self._ids[replica], self._rows[replica]
     count = array_ops.size(term.indices)
 
-    @tf_compat.outside_xla()
+    @tf_graphs.outside_xla()
     def make_room() -> Tensor:
       held = gradient_ops.merge_rows(self._first(replica, used))
       distinct = array_ops.size(held.indices)
@@ -230,7 +230,7 @@ class SparseSum:
 
   @contextlib.contextmanager
   def _placed(self, replica: int) -> Iterator[None]:
-    with tf_compat.outside_xla(), placement.beside(self._rows[replica]):
+    with tf_graphs.outside_xla(), placement.beside(self._rows[replica]):
       yield
 
   def _count(self, replica: int) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Callable, Iterator, List, Optional, Sequence
 from tensorflow.python.framework import dtypes
 from tensorflow.python.ops import array_ops, math_ops
 
-from ..base import tf_compat
+from ..base import tf_compat, tf_variables
 from ..base.aliases import Effect, Effects, Gradient, Tensor, Variable
 from ..distribute import all_reduce
 from ..gradients import finiteness, gradient_ops, transforms, weighting
@@ -180,8 +180,8 @@ class Update:
     )
 
   def _after(self, on_update: Callable[[], Effects]) -> Effect:
-    cached = filter(tf_compat.is_cached, tf_compat.all_variables())
-    with self._users_scope(), tf_compat.reading_afresh(cached):
+    cached = filter(tf_variables.is_cached, tf_variables.all_variables())
+    with self._users_scope(), tf_variables.reading_afresh(cached):
       return apply.on_update_op(on_update)
 
   @contextlib.contextmanager

@@ -4,7 +4,7 @@ from typing import Dict, Optional
 
 from tensorflow.python.framework import ops
 
-from ..base import per_graph, tf_compat
+from ..base import per_graph, tf_graphs
 from ..base.aliases import Effect, Policy
 from ..graph import branching
 from ..optimizers import scaling, wrapper
@@ -23,7 +23,7 @@ class TrainOp:
     """`may_be_dropped` marks an eager call that a wrapper may leave out."""
     self.run = run
     self.status = status.Published(run.status, may_be_dropped)
-    self._graph = tf_compat.outer_graph()
+    self._graph = tf_graphs.outer_graph()
     self._flush_op = run.flush
 
   def flush(self) -> Effect:
@@ -78,7 +78,7 @@ class Uses(per_graph.PerGraph[Use]):
 
   def loss_divisor(self) -> int:
     """What Estimator has made `compute_gradients` divide the loss by."""
-    return self.current().loss_divisor or tf_compat.estimator_loss_divisor()
+    return self.current().loss_divisor or tf_graphs.estimator_loss_divisor()
 
   def built(self, what: str) -> TrainOp:
     """The train op that `what` needs."""

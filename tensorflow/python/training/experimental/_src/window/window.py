@@ -16,7 +16,7 @@ from absl import logging
 from tensorflow.python.framework import constant_op, dtypes, ops
 from tensorflow.python.ops import array_ops, math_ops
 
-from ..base import tf_compat, tf_restores
+from ..base import tf_graphs, tf_restores, tf_variables
 from ..base.aliases import (
   Effect,
   MaybePair,
@@ -81,7 +81,7 @@ class Run:
       self.status = status.Status.of(outcome, window.counters())
     self.flush: Effect = None
     self.counters: Optional[status.Counters] = None
-    if tf_compat.outer_graph() is not None:
+    if tf_graphs.outer_graph() is not None:
       with ops.init_scope():
         self.counters = window.counters()
 
@@ -149,7 +149,7 @@ class Window:
     found = map(dynamic_embedding.table_of, variables)
     tables = [table for table in found if table is not None]
     self._replicas = where = replicas.Replicas(
-      [tf_compat.device_of(variable) for variable in variables]
+      [tf_variables.device_of(variable) for variable in variables]
       + [device for table in tables for device in table.devices]
     )
     self._reducer = all_reduce.Reducer(where, settings.all_reduce, bool(tables))
@@ -191,7 +191,7 @@ class Window:
       stored = tf_restores.waiting_for(self._owner, "window")
       if stored is not None:
         self._state.window.before_object_restore(stored, stored)
-      tf_compat.track(self._owner, self._state, "window")
+      tf_variables.track(self._owner, self._state, "window")
 
   @property
   def steps(self) -> settings_lib.Steps:
@@ -272,7 +272,7 @@ class Window:
         batch.sort_as(self._layout)
       outcome = self._add(batches)
       run = Run(self, outcome, batches, name or self._state.prefix + "/train")
-      if self.steps is None and tf_compat.outer_graph() is not None:
+      if self.steps is None and tf_graphs.outer_graph() is not None:
         run.flush = self._make_slots()
       return run
 
@@ -298,7 +298,7 @@ class Window:
     def build() -> Effect:
       outcome = self._lock.hold(self._lock.claim_run(), update_unless_empty)
       op = branching.group(outcome, self._state.prefix + "/flush")
-      if tf_compat.in_session_graph():
+      if tf_graphs.in_session_graph():
         self.flushes[op] = outcome
       return op
 
@@ -306,7 +306,7 @@ class Window:
 
   def _make_slots(self) -> Effect:
     """Builds an update now, before any saver; returns it if it can be run."""
-    is_pruned = tf_compat.in_session_graph() and not tf_compat.in_xla_function()
+    is_pruned = tf_graphs.in_session_graph() and not tf_graphs.in_xla_function()
     if is_pruned and branching.is_unconditional():
       return self.flush()
     # XLA and `tf.function` run an op though nothing asks for it.
@@ -339,7 +339,7 @@ class Window:
       inputs.append([steps])
 
     # A stock Saver restores a Session's window without telling us.
-    is_exposed = self._state.saved and tf_compat.in_session_graph()
+    is_exposed = self._state.saved and tf_graphs.in_session_graph()
     kinds = self._kinds if is_exposed else set()
 
     def add_and_update() -> Tensor:
