@@ -24,7 +24,7 @@ _LIBRARY = {
   "_src/base/__init__.py": "",
   "_src/base/tf_compat.py": (
     "if TYPE_CHECKING:\n  from tensorflow import Tensor\nelse:\n"
-    '  cond = _find("ops.cond:cond", "framework.ops:cond")\n'
+    '  cond = first_found("ops.cond:cond", "framework.ops:cond")\n'
     "from tensorflow.python.ops import gen_logging_ops\n"
   ),
   "window.py": "from tensorflow.python.training import optimizer\n",

@@ -16,7 +16,7 @@ class Source:
     dotted: Its module name below the folder, such as `_src.base.arguments`.
     relative: What it imports relatively, as dotted names below the folder.
     imports: Its other imports, as dotted names. Each is a tuple of which any
-      one will do, since `tf_compat._find` takes alternatives.
+      one will do, since `first_found` takes alternatives.
   """
 
   def __init__(self, folder: pathlib.Path, file: pathlib.Path) -> None:
@@ -39,7 +39,7 @@ class Source:
         self.relative.update(".".join((*start, a.name)) for a in node.names)
       elif isinstance(node, ast.ImportFrom):
         self.imports.update((f"{node.module}.{a.name}",) for a in node.names)
-      elif calls(node, "_find") and all(map(is_literal, node.args)):
+      elif calls(node, "first_found") and all(map(is_literal, node.args)):
         paths = [ast.literal_eval(arg).partition(":")[0] for arg in node.args]
         self.imports.add(tuple("tensorflow.python." + path for path in paths))
 

@@ -18,7 +18,7 @@ from typing import (
 from tensorflow.python.framework import config, ops, versions
 
 
-def find(*paths: str) -> Any:
+def first_found(*paths: str) -> Any:
   """Returns the first of these `module:name` paths that this version has."""
   for path in paths:
     module, _, name = path.partition(":")
@@ -41,44 +41,46 @@ if TYPE_CHECKING:
     Variable,
   )
 else:
-  DType = find("framework.dtypes:DType")
-  Graph = find("framework.ops:Graph")
-  IndexedSlices = find("framework.indexed_slices:IndexedSlices")
-  Operation = find("framework.ops:Operation")
-  Tensor = find("framework.tensor:Tensor", "framework.ops:Tensor")
-  TensorShape = find("framework.tensor_shape:TensorShape")
-  Variable = find("ops.variables:Variable")
-Trackable: Any = find(
+  DType = first_found("framework.dtypes:DType")
+  Graph = first_found("framework.ops:Graph")
+  IndexedSlices = first_found("framework.indexed_slices:IndexedSlices")
+  Operation = first_found("framework.ops:Operation")
+  Tensor = first_found("framework.tensor:Tensor", "framework.ops:Tensor")
+  TensorShape = first_found("framework.tensor_shape:TensorShape")
+  Variable = first_found("ops.variables:Variable")
+Trackable: Any = first_found(
   "trackable.base:Trackable", "training.tracking.base:Trackable"
 )
-TrackableReference: Any = find(
+TrackableReference: Any = first_found(
   "trackable.base:TrackableReference",
   "training.tracking.base:TrackableReference",
 )
-VariableV1: Any = find("ops.variable_v1:VariableV1", "ops.variables:VariableV1")
-cond = find("ops.cond:cond", "ops.control_flow_ops:cond")
-while_loop = find(
+VariableV1: Any = first_found(
+  "ops.variable_v1:VariableV1", "ops.variables:VariableV1"
+)
+cond = first_found("ops.cond:cond", "ops.control_flow_ops:cond")
+while_loop = first_found(
   "ops.while_loop:while_loop", "ops.control_flow_ops:while_loop"
 )
-stack = find("ops.array_ops_stack:stack", "ops.array_ops:stack")
+stack = first_found("ops.array_ops_stack:stack", "ops.array_ops:stack")
 # get_strategy, has_strategy, get_replica_context, in_cross_replica_context.
-distribute = find(
+distribute = first_found(
   "distribute.distribution_strategy_context", "distribute.distribute_lib"
 )
 # optional_from_value, optional_get_value, optional_none.
-optionals = find("ops.gen_optional_ops", "ops.gen_dataset_ops")
+optionals = first_found("ops.gen_optional_ops", "ops.gen_dataset_ops")
 # could_possibly_record, stop_recording.
-recording = find("eager.record", "eager.tape")
+recording = first_found("eager.record", "eager.tape")
 # Marks an entry point, so that a tf.function does not rewrite our source.
-no_autograph = find("autograph.impl.api:do_not_convert")
+no_autograph = first_found("autograph.impl.api:do_not_convert")
 # Unlike tf.Assert, this builds no `cond` around itself.
-assert_op = find("ops.gen_logging_ops:_assert")
+assert_op = first_found("ops.gen_logging_ops:_assert")
 # handle -= alpha * delta, in place and in one pass.
-subtract_scaled = find(
+subtract_scaled = first_found(
   "ops.gen_training_ops:resource_apply_gradient_descent",
   "training.gen_training_ops:resource_apply_gradient_descent",
 )
-resource_variables_enabled = find(
+resource_variables_enabled = first_found(
   "ops.resource_variables_toggle:resource_variables_enabled",
   "ops.variable_scope:resource_variables_enabled",
 )
@@ -86,7 +88,7 @@ resource_variables_enabled = find(
 
 def stock(module: str) -> Any:
   """TensorFlow's own module of this name; inside a fork, that is ours."""
-  return find("training.experimental." + module)
+  return first_found("training.experimental." + module)
 
 
 def is_a(value: object, class_name: str) -> bool:
@@ -170,5 +172,5 @@ def scan(
   if hasattr(dataset, "scan"):
     return dataset.scan(initial_state, step)
   return dataset.apply(
-    find("data.experimental.ops.scan_ops:scan")(initial_state, step)
+    first_found("data.experimental.ops.scan_ops:scan")(initial_state, step)
   )

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 from typing import (
+  TYPE_CHECKING,
   Any,
   Iterator,
   List,
@@ -16,6 +17,9 @@ from tensorflow.python.ops import control_flow_util
 
 from . import tf_compat
 from .aliases import Graph, Operation, Tensor
+
+if TYPE_CHECKING:
+  from typing_extensions import TypeGuard
 
 
 def outer_graph() -> Optional[Graph]:
@@ -186,7 +190,7 @@ def function_definition(graph: Graph, name: str) -> Any:
 
 def has_session(graph: Graph) -> bool:
   """Whether a Session is open on `graph`, which itself keeps no record."""
-  session = tf_compat.find("client.session:BaseSession")
+  session = tf_compat.first_found("client.session:BaseSession")
   return any(
     issubclass(type(x), session) and x.graph is graph and not x._closed
     for x in gc.get_objects()
@@ -204,7 +208,7 @@ def branches(op: Any) -> List[Graph]:
   # On 1.15 they are imported anew at each call, which is slow.
   name, graphs = getattr(op, "headroom_branches", ("", []))
   if name != op.get_attr("then_branch").name:
-    graphs = list(tf_compat.find("ops.cond_v2:get_func_graphs")(op))
+    graphs = list(tf_compat.first_found("ops.cond_v2:get_func_graphs")(op))
     op.headroom_branches = op.get_attr("then_branch").name, graphs
   return graphs
 

@@ -148,7 +148,7 @@ def set_saveable(variable: Any, factory: Callable[..., object]) -> None:
 
 
 def get_checkpoint_state(folder: str) -> Any:
-  return tf_compat.find(
+  return tf_compat.first_found(
     "checkpoint.checkpoint_management", "training.checkpoint_management"
   ).get_checkpoint_state(folder)
 
@@ -160,7 +160,7 @@ def is_object_based(reader: Any) -> bool:
 
 def wrap_bulk_restore(saver: Any, wrap: Callable[..., List[Any]]) -> None:
   """Has an unbuilt Saver read through `wrap(read, saveables)`."""
-  default = tf_compat.find("training.saver:BulkSaverBuilder")
+  default = tf_compat.first_found("training.saver:BulkSaverBuilder")
   builder = saver._builder or default(saver._write_version)
 
   def bulk_restore(
@@ -191,12 +191,12 @@ def syncs_by_itself(opt: optimizer.Optimizer) -> bool:
 
 
 def is_policy(value: object, ours: type) -> bool:
-  """Whether `value` is a LossScale, ours or tf_compat.stock."""
+  """Whether `value` is a LossScale, ours or stock."""
   return isinstance(value, (ours, tf_compat.stock("loss_scale").LossScale))
 
 
 def scale_weights(loss_scale: Any) -> List[Variable]:
-  """The variables of a LossScale, ours or tf_compat.stock."""
+  """The variables of a LossScale, ours or stock."""
   return list(getattr(loss_scale, "_weights", {}).values())
 
 

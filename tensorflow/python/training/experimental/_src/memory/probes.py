@@ -105,7 +105,9 @@ class Prober:
     # Not placeholders, whose shapes Grappler does not trust.
     with ops.Graph().as_default() as made, ops.name_scope("stand_in_for_size"):
       stand_ins = {
-        x.name: gen_array_ops.empty(np.int32(shape), x.dtype.base_dtype).name
+        x.name: gen_array_ops.empty(
+          np.array(shape, np.int32), x.dtype.base_dtype
+        ).name
         for x, shape in shapes.items()
       }
     meta.graph_def.node.extend(made.as_graph_def().node)

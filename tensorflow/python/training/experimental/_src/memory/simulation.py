@@ -87,7 +87,8 @@ def buffers(
         found.append(held[tensor.name])
     found.append(_new(step, device, sizes[0]))
     if op.type == "AssignVariableOp" and inputs[1] is not None:
-      inputs[1].adopted = min(inputs[1].adopted, time)
+      # Nothing need wait for it, so the next ops may come first.
+      inputs[1].adopted = min(inputs[1].adopted, time + 2 * TICK)
     for buffer in step.inputs:
       in_place = buffer.size in sizes[1:] and not _NEVER_IN_PLACE.search(
         op.type
