@@ -4,13 +4,12 @@
 update with stock TensorFlow, on one row, and prints the process's peak.
 """
 
-import gc
 import json
 import math
 import os
 import subprocess
 import sys
-from typing import Any, List, NamedTuple, Optional, Tuple
+from typing import List, NamedTuple, Optional
 
 import gpt2_model
 import memory_cap
@@ -22,7 +21,7 @@ import tf_headroom as hr
 
 MIB = 2**20
 # For what a session adds at the train op's first run, beside its tensors.
-_RESERVE_MIB = 150
+_RESERVE_MIB = 220
 
 
 class Job(NamedTuple):
@@ -35,106 +34,95 @@ class Job(NamedTuple):
   folder: str
 
 
-def loss_and_tokens(
-  job: Job, rows: tf.Tensor, training: bool
-) -> Tuple[tf.Tensor, tf.Tensor]:
-  model = gpt2_model.Gpt2(job.model)
-  labels = tf.reshape(rows[:, 1:], [-1])
-  return hr.chunked_softmax_cross_entropy(
-    model.hidden(rows[:, :-1]),
-    model.table,
-    labels,
-    tf.not_equal(labels, gpt2_model.IGNORED),
-    training=training,
-  )
+class Training:
+  """The one graph that is searched, trained and evaluated."""
 
-
-def minimize(
-  job: Job, rows: tf.Tensor, steps: int
-) -> Tuple[Any, tf.Tensor, tf.Tensor]:
-  """Returns the optimizer, a micro-batch's loss and its tokens."""
-  loss, tokens = loss_and_tokens(job, rows, training=True)
-  step = tf.train.get_or_create_global_step()  # Counts updates.
-  rate = tf.train.polynomial_decay(job.learning_rate, step, job.updates, 0)
-  optimizer = hr.AccumulatingOptimizer(
-    hr.RecomputingOptimizer(tf.train.AdamOptimizer(rate, epsilon=1e-6)),
-    steps,
-    transform=hr.clip_by_global_norm(1.0),
-  )
-  optimizer.minimize(loss, step, weight=tokens)
-  return optimizer, loss, tokens
-
-
-def find_size(job: Job, sample: np.ndarray) -> int:
-  """The rows in a micro-batch. A resumed run keeps the size that it had."""
-  path = os.path.join(job.folder, "micro_batch_size.json")
-  if tf.train.latest_checkpoint(job.folder):
-    with open(path) as file:
-      return json.load(file)
-  rows = tf.placeholder(tf.int32, [None, job.length + 1])
-  optimizer, loss, _ = minimize(job, rows, steps=2)
-  pairs = optimizer.compute_gradients(loss)
-  beside = math.ceil(memory_cap.resident_mib() or 0) + _RESERVE_MIB
-  print(f"{beside:,} MiB of the budget go to TensorFlow and the graph.")
-  held = sum(v.shape.num_elements() or 0 for v in tf.global_variables()) * 4
-  for_tensors = (job.budget_mib - beside) * MIB
-  with tf.Session() as session:
-    if held < for_tensors:  # Or else the plan says so, and runs nothing.
-      session.run(tf.global_variables_initializer())
-    plan = hr.find_micro_batch_size(
-      session, pairs, {rows: sample[:1]}, max(for_tensors, 1)
+  def __init__(self, job: Job, rows: np.ndarray) -> None:
+    self._job, self._sample = job, rows[:1]
+    rows_in = tf.placeholder(tf.int32, [None, job.length + 1])
+    self._size = size = tf.placeholder(tf.int64, [])
+    data = tf.data.Dataset.from_tensor_slices(rows_in).shuffle(
+      len(rows), seed=1
     )
-  print(plan, flush=True)
-  if not plan.size:
-    least = beside + math.ceil(plan.peak_bytes / MIB)
-    sys.exit(f"Raise --memory_budget to about {least}, or lower --max_length.")
-  size = min(plan.size, job.batch_size)
-  with open(path, "w") as file:
-    json.dump(size, file)
-  return size
+    data = data.repeat().batch(job.batch_size)
+    data = data.flat_map(
+      lambda batch: tf.data.Dataset.from_tensor_slices(batch).batch(size)
+    )
+    data = data.map(lambda part: (part, (job.batch_size + size - 1) // size))
+    self._feed = {rows_in: rows}
+    self._source = training_loop.Input(data, self._feed)
+    self._rows, steps = self._source.batch
 
+    model = gpt2_model.Gpt2(job.model)
+    labels = tf.reshape(self._rows[:, 1:], [-1])
+    self._loss, self._tokens = hr.chunked_softmax_cross_entropy(
+      model.hidden(self._rows[:, :-1]),
+      model.table,
+      labels,
+      tf.not_equal(labels, gpt2_model.IGNORED),
+    )
+    step = tf.train.get_or_create_global_step()  # Counts updates.
+    rate = tf.train.polynomial_decay(job.learning_rate, step, job.updates, 0)
+    self._optimizer = hr.AccumulatingOptimizer(
+      hr.RecomputingOptimizer(tf.train.AdamOptimizer(rate, epsilon=1e-6)),
+      steps,
+      transform=hr.clip_by_global_norm(1.0),
+    )
+    self._optimizer.minimize(self._loss, step, weight=self._tokens)
+    self._weights = tf.trainable_variables()
+    self._saver = tf.train.Saver(self._weights)
 
-def train(job: Job, rows: np.ndarray, size: int) -> training_loop.Report:
-  rows_in = tf.placeholder(tf.int32, [None, job.length + 1])
-  data = tf.data.Dataset.from_tensor_slices(rows_in).shuffle(len(rows), seed=1)
-  data = data.repeat().batch(job.batch_size)
-  data = data.flat_map(
-    lambda x: tf.data.Dataset.from_tensor_slices(x).batch(size)
-  )
-  source = training_loop.Input(data, {rows_in: rows})
-  steps = math.ceil(job.batch_size / size)
-  optimizer, loss, tokens = minimize(job, source.batch, steps)
-  return training_loop.train(
-    optimizer,
-    source,
-    loss,
-    tokens,
-    steps=steps,
-    updates=job.updates,
-    directory=job.folder,
-    large=True,
-  )
+  def find_size(self) -> int:
+    """The rows in a micro-batch. A resumed run keeps the size that it had."""
+    path = os.path.join(self._job.folder, "micro_batch_size.json")
+    if tf.train.latest_checkpoint(self._job.folder):
+      with open(path) as file:
+        return json.load(file)
+    pairs = self._optimizer.compute_gradients(self._loss)
+    beside = math.ceil(memory_cap.resident_mib() or 0) + _RESERVE_MIB
+    print(f"{beside:,} MiB of the budget go to TensorFlow and the graph.")
+    budget = max((self._job.budget_mib - beside) * MIB, 1)
+    with tf.Session() as session:
+      # The gradients need no slots and no sums, but the plan counts them.
+      if sum(v.shape.num_elements() * 4 for v in self._weights) < budget:
+        session.run(tf.variables_initializer(self._weights))
+      sample = {self._rows: self._sample}
+      plan = hr.find_micro_batch_size(session, pairs, sample, budget)
+    print(plan, flush=True)
+    if not plan.size:
+      least = beside + math.ceil(plan.peak_bytes / MIB)
+      sys.exit(f"Raise --memory_budget to {least}, or lower --max_length.")
+    size = min(plan.size, self._job.batch_size)
+    with open(path, "w") as file:
+      json.dump(size, file)
+    return size
 
+  def train(self, size: int) -> training_loop.Report:
+    self._feed[self._size] = size
+    return training_loop.train(
+      self._optimizer,
+      self._source,
+      self._loss,
+      self._tokens,
+      steps=math.ceil(self._job.batch_size / size),
+      updates=self._job.updates,
+      directory=self._job.folder,
+      large=True,
+    )
 
-def perplexity(job: Job, rows: np.ndarray, checkpoint: Optional[str]) -> float:
-  """By the checkpoint, or else by the pretrained weights."""
-  row_in = tf.placeholder(tf.int32, [1, job.length + 1])
-  fetches = loss_and_tokens(job, row_in, training=False)
-  with tf.Session() as session:
-    if checkpoint:
-      tf.train.Saver().restore(session, checkpoint)
-    else:
-      session.run(tf.global_variables_initializer())
-    losses, tokens = zip(*(session.run(fetches, {row_in: [x]}) for x in rows))
-  return math.exp(np.average(losses, weights=tokens))
-
-
-def in_a_graph(function: Any, *arguments: object) -> Any:
-  """Calls `function` in a graph of its own, whose memory is then freed."""
-  with tf.Graph().as_default():
-    result = function(*arguments)
-  gc.collect()
-  return result
+  def perplexity(self, rows: np.ndarray, checkpoint: Optional[str]) -> float:
+    """By the checkpoint, or else by the pretrained weights."""
+    with tf.Session() as session:
+      if checkpoint:
+        self._saver.restore(session, checkpoint)
+      else:
+        session.run([v.initializer for v in self._weights])
+      runs = [
+        session.run([self._loss, self._tokens], {self._rows: [row]})
+        for row in rows
+      ]
+    losses, tokens = zip(*runs)
+    return math.exp(np.average(losses, weights=tokens))
 
 
 def stock_peak(job: Job) -> str:
@@ -155,12 +143,16 @@ def fine_tune(
   print(f"{len(rows)} rows of {job.length} tokens, {len(test_rows)} held out.")
   memory_cap.return_freed_blocks()
   with memory_cap.enforced(job.budget_mib, "Raise --memory_budget."):
-    size = in_a_graph(find_size, job, rows)
-    before = in_a_graph(perplexity, job, test_rows, None)
-    print(f"Held-out perplexity before: {before:.2f}", flush=True)
-    report = in_a_graph(train, job, rows, size)
-    checkpoint = tf.train.latest_checkpoint(job.folder)
-    after = in_a_graph(perplexity, job, test_rows, checkpoint)
+    with tf.Graph().as_default():
+      training = Training(job, rows)
+      size = training.find_size()
+      before = training.perplexity(test_rows, None)
+      print(f"Held-out perplexity before: {before:.2f}", flush=True)
+      memory_cap.trim()
+      report = training.train(size)
+      after = training.perplexity(
+        test_rows, tf.train.latest_checkpoint(job.folder)
+      )
   training_loop.write_summary(job.folder, "held_out_perplexity", after)
   print(f"Held-out perplexity after: {after:.2f}")
   if report.items_per_second:
@@ -195,5 +187,6 @@ def stock_update(model: gpt2_model.Pretrained, length: int) -> None:
 if __name__ == "__main__":
   tf.logging.set_verbosity(tf.logging.ERROR)
   memory_cap.return_freed_blocks()
-  in_a_graph(stock_update, gpt2_model.Pretrained(sys.argv[1]), int(sys.argv[2]))
+  with tf.Graph().as_default():
+    stock_update(gpt2_model.Pretrained(sys.argv[1]), int(sys.argv[2]))
   print(memory_cap.peak_mib())

@@ -102,7 +102,7 @@ class Gpt2Test(tf.test.TestCase):
 
   def test_it_learns_within_its_budget_and_resumes(self):
     # Most of the room is in the reserve, so that the search stays short.
-    budget = int(memory_cap.peak_mib()) + 250
+    budget = int(memory_cap.peak_mib()) + 330
     output = self.recipe(memory_budget=budget, interrupt_after=3)
     self.assertRegex(output, r"A micro-batch of [1-9]\d* fits")
     _, held_out = text_corpus.hold_out(LINES)

@@ -52,6 +52,13 @@ def return_freed_blocks() -> None:
       libc.mallopt(_M_MMAP_THRESHOLD, 128 * 1024)
 
 
+def trim() -> None:
+  """Has glibc give back the small blocks that a closed session has freed."""
+  libc = ctypes.CDLL(None)
+  if hasattr(libc, "malloc_trim"):
+    libc.malloc_trim(0)
+
+
 @contextlib.contextmanager
 def enforced(cap_mib: int, advice: str) -> Iterator[None]:
   """Within this, a peak over the cap ends in a message and SIGKILL.

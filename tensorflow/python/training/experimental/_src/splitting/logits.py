@@ -29,7 +29,7 @@ from . import mixing
 _BOOST, _REACH = 2.0**8, 2.0**7
 # The table's gradient is added up in this many blocks of words, so that no
 # second tensor of its size is needed.
-_BLOCKS = 8
+_BLOCKS = 16
 
 
 class Tokens(NamedTuple):
@@ -95,6 +95,7 @@ class _Sweep:
     self._wide = given.weights.dtype
     self._table = math_ops.cast(given.table, given.hidden.dtype)
     self._words = array_ops.shape(given.table)[0]
+    self._block = -(-self._words // _BLOCKS)
     self._total = array_ops.size(labels)
     self._count = math_ops.maximum(-(-self._total // options.chunk_size), 1)
     self._size = -(-self._total // self._count)
@@ -115,7 +116,8 @@ class _Sweep:
     shapes, sums = [[self._size]], []
     if self._with_gradients:
       shapes.append([self._size, width])
-      sums = [self._zeros(x) for x in given.tensors()[2:]]
+      bias = [array_ops.zeros_like(x, self._wide) for x in given.tensors()[3:]]
+      sums = [self._empty_table(), *bias]
     lists = [
       list_ops.tensor_list_reserve(
         tf_compat.stack(shape), self._count, self._wide
@@ -134,16 +136,16 @@ class _Sweep:
     if not self._with_gradients:
       return losses, []
     table, *bias = end.sums
+    table = array_ops.reshape(table, [-1, width])[: self._words]
     return losses, [hidden[0], losses, table * (self._unit / _BOOST), *bias]
 
-  def _zeros(self, like: Tensor) -> Tensor:
+  def _empty_table(self) -> Tensor:
     """A buffer that nothing else shares, since it is added to in place."""
     if tf_graphs.in_xla_function():
-      return array_ops.zeros_like(like, self._wide)
+      return array_ops.zeros_like(self._table, self._wide)
+    shape = [_BLOCKS, self._block, self._table.shape.as_list()[1]]
     with tf_graphs.outside_xla():
-      zeros = gen_array_ops.empty(array_ops.shape(like), self._wide, init=True)
-    zeros.set_shape(like.shape)
-    return zeros
+      return gen_array_ops.empty(tf_compat.stack(shape), self._wide, init=True)
 
   def _turn(self, index: Tensor, carried: _Carried) -> _Carried:
     hidden, weights, labels = (
@@ -198,15 +200,17 @@ class _Sweep:
 
     if tf_graphs.in_xla_function():
       return total + product(slopes)
-    for block in range(_BLOCKS):
-      start, end = (self._words * i // _BLOCKS for i in (block, block + 1))
-      with branching.following([total]):
-        term = product(slopes[:, start:end])
+    words = self._table.shape.as_list()[0]
+    totals = [total, total]
+    for i in range(_BLOCKS):
+      # Two blocks at a time, so that one is copied while one is multiplied.
+      with branching.following([totals[i]]):
+        term = product(slopes[:, i * self._block : (i + 1) * self._block])
+      if words is None or (i + 1) * -(-words // _BLOCKS) > words:
+        term = gradient_ops.padded(term, self._block - array_ops.shape(term)[0])
       with tf_graphs.outside_xla():
-        total = gen_array_ops.inplace_add(
-          total, math_ops.range(start, end), term
-        )
-    return total
+        totals.append(gen_array_ops.inplace_add(totals[-1], [i], term[None]))
+    return totals[-1]
 
 
 def _slice(x: Tensor, start: Tensor, size: Tensor) -> Tensor:
