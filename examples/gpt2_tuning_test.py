@@ -14,9 +14,9 @@ import safetensors.numpy
 import tensorflow.compat.v1 as tf
 import text_corpus
 
-LINES = [f"{n % 7} and {n % 5} and {n}" for n in range(60)]
+LINES = [f"{n % 7} and {n % 5} and {n % 59}" for n in range(600)]
 WORDS = ["?", "and", *map(str, range(60))]
-WIDTH, HEADS, LENGTH = 8, 2, 16
+WIDTH, HEADS, LENGTH = 8, 4, 256
 CONFIG = dict(
   vocab_size=len(WORDS),
   n_embd=WIDTH,
@@ -97,7 +97,7 @@ class Gpt2Test(tf.test.TestCase):
 
   def recipe(self, **flags):
     usual = dict(model=self.folder, text=self.path("text.txt"))
-    usual.update(output_dir=self.path("run"), updates=20, learning_rate=0.03)
+    usual.update(output_dir=self.path("run"), updates=12, learning_rate=0.1)
     return recipe_testlib.run(language_model, **{**usual, **flags})
 
   def test_it_learns_within_its_budget_and_resumes(self):
@@ -121,7 +121,7 @@ class Gpt2Test(tf.test.TestCase):
     for flags, message in [
       (dict(), "--model needs --memory_budget"),
       (dict(memory_budget=9999, rows=3), "--rows has no effect"),
-      (dict(memory_budget=9999, max_length=17), "it has 16 positions"),
+      (dict(memory_budget=9999, max_length=257), "it has 256 positions"),
     ]:
       with self.assertRaisesRegex(SystemExit, message):
         self.recipe(**flags)

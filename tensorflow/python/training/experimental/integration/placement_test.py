@@ -99,6 +99,28 @@ def two_passes():
   )
 
 
+def chunked():
+  x, labels = batch(), tf.placeholder(tf.int32, [None])
+  table = tf.get_variable("table", [200, WIDTH])
+  losses = [
+    hr.chunked_softmax_cross_entropy(
+      x, table, labels, labels >= 0, bias=table[:, 0], label_smoothing=smoothing
+    )[0]
+    for smoothing in (0, 0.1)
+  ]
+  return [tf.gradients(losses, x), sgd().minimize(tf.add_n(losses))]
+
+
+def with_dropout():
+  flag = tf.placeholder(tf.bool, [])
+
+  def drop(h):
+    h = tf.nn.dropout(h, rate=0.1)
+    return tf.cond(flag, lambda: tf.nn.dropout(h, rate=0.1), lambda: h)
+
+  return train(hr.RecomputingOptimizer(sgd()), layers=6, between=drop)
+
+
 def in_scopes():
   x = batch()
   for i in range(3):
@@ -142,6 +164,8 @@ CLIPS = [
   hr.adaptive_clip(0.01),
 ]
 FEATURES = {
+  "chunked_loss": chunked,
+  "recomputed_dropout": with_dropout,
   "default": window,
   "one_step": lambda: window(steps=1, weighted=True, loss_scale="dynamic"),
   "no_steps": lambda: window(sgd, None, True, SPARSE),

@@ -20,9 +20,9 @@ _VIEWS = re.compile(
   r"|StopGradient|Switch)"
 )
 _RESIDENT = ("Const", "Placeholder", "ReadVariableOp", *traces.VARIABLE_OPS)
-# Other ops write over an input of their output's size, if they read it last.
+# Other ops take over an input of about their output's size, if they are last.
 _NEVER_IN_PLACE = re.compile(
-  r"MatMul|Conv|Einsum|Transpose|Concat|Gather|Segment|Tile|Pad|Slice|Cast|Like"
+  r"MatMul|Conv|Einsum|Transpose|Concat|Gather|Segment|Tile|Pad|Cast|Like"
 )
 
 
@@ -90,9 +90,8 @@ def buffers(
       # Nothing need wait for it, so the next ops may come first.
       inputs[1].adopted = min(inputs[1].adopted, time + 2 * TICK)
     for buffer in step.inputs:
-      in_place = buffer.size in sizes[1:] and not _NEVER_IN_PLACE.search(
-        op.type
-      )
+      fits = any(0.99 * buffer.size <= n <= buffer.size for n in sizes[1:])
+      in_place = fits and not _NEVER_IN_PLACE.search(op.type)
       buffer.end = max(buffer.end, time if in_place else time + TICK / 2)
       buffer.readers.append(step)
   return traces.Timeline(list(filter(None, found)), held)
@@ -109,7 +108,7 @@ def _new(step: traces.Step, device: str, size: int) -> Optional[traces.Buffer]:
 def _source(tensor: Tensor) -> Optional[int]:
   """The index of the input whose buffer `tensor` is, if any."""
   op = tensor.op
-  if op.type == "IdentityN":
+  if op.type in ("IdentityN", "StatelessWhile", "While"):
     return tensor.value_index
   is_idle_cast = op.type == "Cast" and op.inputs[0].dtype == tensor.dtype
   return 0 if is_idle_cast or _VIEWS.fullmatch(op.type) else None

@@ -66,10 +66,7 @@ def summed_loss(tokens: Tokens, labels: Tensor, options: Options) -> Tensor:
         late = branching.after([factor], labels)
         _, made = _Sweep(given, late, options, True).run()
       factor += math_ops.cast(tripwire, factor.dtype)
-      return [
-        array_ops.ensure_shape(math_ops.cast(g * factor, x.dtype), x.shape)
-        for g, x in zip(made, inputs)
-      ]
+      return [_like(x, g * factor) for g, x in zip(made, inputs)]
 
     return losses * given.weights, gradients
 
@@ -111,7 +108,7 @@ class _Sweep:
     )
 
   def run(self) -> Tuple[Tensor, List[Tensor]]:
-    """Each token's loss, and the sum's gradients in the order of `Tokens`."""
+    """Each token's loss, and the sum's padded gradients, as in `Tokens`."""
     given, width = self._given, self._given.hidden.shape.as_list()[1]
     shapes, sums = [[self._size]], []
     if self._with_gradients:
@@ -136,7 +133,7 @@ class _Sweep:
     if not self._with_gradients:
       return losses, []
     table, *bias = end.sums
-    table = array_ops.reshape(table, [-1, width])[: self._words]
+    table = array_ops.reshape(table, [-1, width])
     return losses, [hidden[0], losses, table * (self._unit / _BOOST), *bias]
 
   def _empty_table(self) -> Tensor:
@@ -211,6 +208,12 @@ class _Sweep:
       with tf_graphs.outside_xla():
         totals.append(gen_array_ops.inplace_add(totals[-1], [i], term[None]))
     return totals[-1]
+
+
+def _like(x: Tensor, gradient: Tensor) -> Tensor:
+  """Cuts padding off last, since no op can work in place on a slice."""
+  rows = math_ops.cast(gradient, x.dtype)[: array_ops.shape(x)[0]]
+  return array_ops.ensure_shape(rows, x.shape)
 
 
 def _slice(x: Tensor, start: Tensor, size: Tensor) -> Tensor:
