@@ -273,6 +273,8 @@ py_test(
     srcs = ["memory_cap_test.py"],
     deps = [
         ":memory_cap",
+        "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:tf_headroom",
         "@absl_py//absl/testing:absltest",
     ],
 )

@@ -20,8 +20,8 @@ import training_loop
 import tf_headroom as hr
 
 MIB = 2**20
-# For what a session adds at the train op's first run, beside its tensors.
-_RESERVE_MIB = 220
+# What sessions hold beside tensors: mostly their copies of the graph.
+_SESSION_BYTES, _SESSION_BYTES_PER_OP = 100 * MIB, 16 * 1024
 
 
 class Job(NamedTuple):
@@ -79,7 +79,9 @@ class Training:
       with open(path) as file:
         return json.load(file)
     pairs = self._optimizer.compute_gradients(self._loss)
-    beside = math.ceil(memory_cap.resident_mib() or 0) + _RESERVE_MIB
+    ops = len(self._loss.graph.get_operations())
+    reserve = (_SESSION_BYTES + ops * _SESSION_BYTES_PER_OP) / MIB
+    beside = math.ceil((memory_cap.resident_mib() or 0) + reserve)
     print(f"{beside:,} MiB of the budget go to TensorFlow and the graph.")
     budget = max((self._job.budget_mib - beside) * MIB, 1)
     with tf.Session() as session:

@@ -4,7 +4,7 @@
 
 With a budget in MiB, it fine-tunes the pretrained GPT-2 on the text instead:
 
-    python examples/language_model.py --text=book.txt --memory_budget=3000
+    python examples/language_model.py --text=book.txt --memory_budget=3400
 
 Ctrl-C saves, and the same command resumes. See docs/recipes.md.
 """

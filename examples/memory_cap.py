@@ -50,6 +50,8 @@ def return_freed_blocks() -> None:
     libc = ctypes.CDLL(None)
     if hasattr(libc, "mallopt"):
       libc.mallopt(_M_MMAP_THRESHOLD, 128 * 1024)
+      # glibc has no getter, so only this keeps the meter from resetting it.
+      os.environ["MALLOC_MMAP_THRESHOLD_"] = str(128 * 1024)
 
 
 def trim() -> None:

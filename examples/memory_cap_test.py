@@ -7,6 +7,9 @@ import sys
 
 from absl.testing import absltest
 import memory_cap
+import tensorflow.compat.v1 as tf
+
+import tf_headroom as hr
 
 PROGRAM = """
 import sys, time, memory_cap
@@ -41,6 +44,15 @@ class MemoryCapTest(absltest.TestCase):
       result = allocate(cap, size=100)
       self.assertEqual((result.returncode, result.stderr), (0, ""))
       self.assertBetween(float(result.stdout), 100, 150)
+
+  def test_freed_blocks_are_still_returned_after_a_traced_run(self):
+    memory_cap.return_freed_blocks()
+    with tf.Graph().as_default(), tf.Session() as session:
+      hr.measure_peak_memory(session, tf.random_normal([8]))
+    block = b"x" * (24 << 20)
+    with_block = memory_cap.resident_mib()
+    del block
+    self.assertGreater(with_block - memory_cap.resident_mib(), 20)
 
 
 if __name__ == "__main__":

@@ -190,7 +190,8 @@ def train(
     hooks=hooks,
     config=config,
     save_checkpoint_secs=None,
-    save_summaries_steps=5,
+    # A session keeps a copy of the graph for each set of fetches.
+    save_summaries_steps=1 if large else 5,
     log_step_count_steps=None,
   ) as session:
     now, memory, timed = checkpoints.counters, None, []
