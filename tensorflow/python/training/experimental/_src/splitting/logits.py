@@ -4,7 +4,7 @@ A chunk's gradients are made while its logits exist, and kept in float32. They
 are multiplied by the incoming gradient last, so each logit is computed once.
 """
 
-from typing import Callable, List, NamedTuple, Optional, Tuple
+from typing import Any, Callable, List, NamedTuple, Optional, Tuple, Union
 
 from tensorflow.python.ops import (
   array_ops,
@@ -92,7 +92,7 @@ class _Sweep:
     self._wide = given.weights.dtype
     self._table = math_ops.cast(given.table, given.hidden.dtype)
     self._words = array_ops.shape(given.table)[0]
-    self._block = -(-self._words // _BLOCKS)
+    self._block = _block_size(self._words)
     self._total = array_ops.size(labels)
     self._count = math_ops.maximum(-(-self._total // options.chunk_size), 1)
     self._size = -(-self._total // self._count)
@@ -203,11 +203,16 @@ class _Sweep:
       # Two blocks at a time, so that one is copied while one is multiplied.
       with branching.following([totals[i]]):
         term = product(slopes[:, i * self._block : (i + 1) * self._block])
-      if words is None or (i + 1) * -(-words // _BLOCKS) > words:
+      if words is None or (i + 1) * _block_size(words) > words:
         term = gradient_ops.padded(term, self._block - array_ops.shape(term)[0])
       with tf_graphs.outside_xla():
         totals.append(gen_array_ops.inplace_add(totals[-1], [i], term[None]))
     return totals[-1]
+
+
+def _block_size(words: Union[int, Tensor]) -> Any:
+  """A multiple of 8: a float16 product may sum its odd rows less exactly."""
+  return 8 * -(-words // (8 * _BLOCKS))
 
 
 def _like(x: Tensor, gradient: Tensor) -> Tensor:
