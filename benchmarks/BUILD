@@ -74,6 +74,7 @@ py_library(
     srcs = ["memory.py"],
     deps = [
         ":memory_models",
+        ":process_jobs",
         ":timing",
         "//tensorflow:tensorflow_py",
         "//tensorflow/python/training/experimental:tf_headroom",

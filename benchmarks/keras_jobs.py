@@ -96,13 +96,16 @@ def measure(*job: Any) -> Dict[str, float]:
   """The first update's seconds, and the MiB by which two raise the peak."""
   update_of(job[0], "plain", "dense", 16, 1, 8)()  # Starts threads and pools.
   update = update_of(*job)
-  with open("/proc/self/clear_refs", "w") as file:
-    file.write("5")  # Lowers the kernel's record of the peak to the present.
-  before, start = process_jobs.resident_mib("VmRSS"), time.perf_counter()
-  update()
-  first = time.perf_counter() - start
-  update()
-  return {"first": first, "growth": process_jobs.resident_mib("VmHWM") - before}
+  seconds = []
+
+  def two_updates() -> None:
+    for _ in range(2):
+      start = time.perf_counter()
+      update()
+      seconds.append(time.perf_counter() - start)
+
+  growth = process_jobs.resident_growth(two_updates)
+  return {"first": seconds[0], "growth": growth}
 
 
 if __name__ == "__main__":

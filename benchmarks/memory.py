@@ -17,6 +17,7 @@ import time
 from absl import app, flags
 import memory_models as models
 import numpy as np
+import process_jobs
 import tensorflow.compat.v1 as tf
 import timing
 
@@ -244,20 +245,6 @@ def part_planning():
   timing.print_table(header, [[count, *seconds]])
 
 
-def resident_growth(step):
-  """The MiB by which a step raises this process's resident set, on Linux."""
-
-  def read(field):
-    with open("/proc/self/status") as status:
-      return next(int(x.split()[1]) for x in status if x.startswith(field))
-
-  with open("/proc/self/clear_refs", "w") as high_water_mark:
-    high_water_mark.write("5")
-  before = read("VmRSS")
-  step()
-  return (read("VmHWM") - before) / 1024
-
-
 def part_xla():
   # The trace misses XLA's buffers. The resident set shows them, if glibc gives
   # each large block back at once; the rows without XLA check that it does.
@@ -282,7 +269,7 @@ def part_xla():
       step()  # Compiles.
       report = hr.measure_peak_memory(step.session, step.op, step.feed)
       traced = sum(report.peak_bytes.values()) / MIB
-      mib = resident[method] = resident_growth(step)
+      mib = resident[method] = process_jobs.resident_growth(step)
       less = resident[PLAIN] / max(mib, 1e-3)
       figures = [f"{traced:.0f}", f"{mib:.0f}", f"{less:.1f}"]
       rows.append([xla or "none", method, not report.complete, *figures])

@@ -131,6 +131,15 @@ def resident_mib(field: str) -> float:
     return next(int(x.split()[1]) for x in status if x.startswith(field)) / 1024
 
 
+def resident_growth(work: Callable[[], object]) -> float:
+  """The MiB by which `work` raises the resident memory, at its peak."""
+  with open("/proc/self/clear_refs", "w") as file:
+    file.write("5")  # Lowers the kernel's record of the peak to the present.
+  before = resident_mib("VmRSS")
+  work()
+  return resident_mib("VmHWM") - before
+
+
 def measure(build: Callable[[], Job], meter: bool) -> Dict[str, float]:
   """Runs a job. Memory is in MiB. Times are CPU time, but for `update`."""
   tf.logging.set_verbosity(tf.logging.ERROR)

@@ -1,5 +1,6 @@
 """GPT-2 and its tokenizer, from a model's files. It has no dropout."""
 
+import json
 import math
 import re
 from typing import Dict, NamedTuple, Sequence
@@ -47,7 +48,9 @@ class Pretrained:
     )
     text = files.text("tokenizer.json")
     try:
-      parts = tokenizers.Tokenizer.from_str(text)
+      # Saved settings of these two would cut lines, or add labels.
+      settings = dict(json.loads(text), truncation=None, padding=None)
+      parts = tokenizers.Tokenizer.from_str(json.dumps(settings))
     except Exception as error:  # The library raises no narrower class.
       raise pretrained.ModelError(
         f"tokenizer.json cannot be read: {error}."

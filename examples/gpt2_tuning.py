@@ -83,21 +83,26 @@ class Training:
     reserve = (_SESSION_BYTES + ops * _SESSION_BYTES_PER_OP) / MIB
     beside = math.ceil((memory_cap.resident_mib() or 0) + reserve)
     print(f"{beside:,} MiB of the budget go to TensorFlow and the graph.")
-    budget = max((self._job.budget_mib - beside) * MIB, 1)
+    budget = (self._job.budget_mib - beside) * MIB
+    weights = sum(v.shape.num_elements() * 4 for v in self._weights)
+    if budget < 4 * weights:  # With Adam's two slots, and the sums.
+      _ask_for_more(beside + 4 * weights / MIB, ", plus room for a row.")
     with tf.Session() as session:
       # The gradients need no slots and no sums, but the plan counts them.
-      if sum(v.shape.num_elements() * 4 for v in self._weights) < budget:
-        session.run(tf.variables_initializer(self._weights))
-      sample = {self._rows: self._sample}
-      plan = hr.find_micro_batch_size(session, pairs, sample, budget)
+      session.run(tf.variables_initializer(self._weights))
+      plan = hr.find_micro_batch_size(
+        session,
+        pairs,
+        {self._rows: self._sample},
+        budget,
+        max_size=self._job.batch_size,
+      )
     print(plan, flush=True)
     if not plan.size:
-      least = beside + math.ceil(plan.peak_bytes / MIB)
-      sys.exit(f"Raise --memory_budget to {least}, or lower --max_length.")
-    size = min(plan.size, self._job.batch_size)
+      _ask_for_more(beside + plan.peak_bytes / MIB, ", or lower --max_length.")
     with open(path, "w") as file:
-      json.dump(size, file)
-    return size
+      json.dump(plan.size, file)
+    return plan.size
 
   def train(self, size: int) -> training_loop.Report:
     self._feed[self._size] = size
@@ -124,7 +129,13 @@ class Training:
         for row in rows
       ]
     losses, tokens = zip(*runs)
-    return math.exp(np.average(losses, weights=tokens))
+    with np.errstate(over="ignore"):
+      return float(np.exp(np.average(losses, weights=tokens)))
+
+
+def _ask_for_more(mib: float, ending: str) -> None:
+  """Leaves a margin, since resident memory varies from run to run."""
+  sys.exit(f"Raise --memory_budget to at least {math.ceil(1.02 * mib)}{ending}")
 
 
 def stock_peak(job: Job) -> str:
@@ -144,7 +155,9 @@ def fine_tune(
     sys.exit("The text has too few tokens. Give a longer one.")
   print(f"{len(rows)} rows of {job.length} tokens, {len(test_rows)} held out.")
   memory_cap.return_freed_blocks()
-  with memory_cap.enforced(job.budget_mib, "Raise --memory_budget."):
+  resumed = tf.train.latest_checkpoint(job.folder)
+  advice = "Raise --memory_budget.", "Only the byte model runs without one."
+  with memory_cap.enforced(job.budget_mib, *advice):
     with tf.Graph().as_default():
       training = Training(job, rows)
       size = training.find_size()
@@ -152,11 +165,15 @@ def fine_tune(
       print(f"Held-out perplexity before: {before:.2f}", flush=True)
       memory_cap.trim()
       report = training.train(size)
-      after = training.perplexity(
-        test_rows, tf.train.latest_checkpoint(job.folder)
-      )
+      checkpoint = tf.train.latest_checkpoint(job.folder)
+      after = training.perplexity(test_rows, checkpoint)
   training_loop.write_summary(job.folder, "held_out_perplexity", after)
   print(f"Held-out perplexity after: {after:.2f}")
+  if not after < before:
+    print("That is no better. Try a lower --learning_rate.")
+  if checkpoint == resumed:
+    print("This run had already ended. For a new one, change --output_dir.")
+    return
   if report.items_per_second:
     print(f"Tokens per second: {report.items_per_second:.0f}")
   print(

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import tempfile
+from unittest import mock
 
 import gpt2_model
 import language_model
@@ -101,7 +102,6 @@ class Gpt2Test(tf.test.TestCase):
     return recipe_testlib.run(language_model, **{**usual, **flags})
 
   def test_it_learns_within_its_budget_and_resumes(self):
-    # Most of the room is in the reserve, so that the search stays short.
     budget = int(memory_cap.peak_mib()) + 330
     output = self.recipe(memory_budget=budget, interrupt_after=3)
     self.assertRegex(output, r"A micro-batch of [1-9]\d* fits")
@@ -116,6 +116,40 @@ class Gpt2Test(tf.test.TestCase):
     self.assertLess(number(output, "after:"), before / 2)
     self.assertLessEqual(number(output, "of the process:"), budget)
     self.assertGreater(number(output, "1 row per update, needs"), 100)
+
+    output = self.recipe(memory_budget=budget)
+    self.assertIn("had already ended", output)
+    self.assertNotIn("Peak memory", output)
+    with self.assertRaisesRegex(SystemExit, "another --learning_rate"):
+      self.recipe(memory_budget=budget, learning_rate=0.2)
+
+  def test_a_refused_budget_leaves_the_folder_free_and_divergence_is_told(self):
+    with mock.patch.object(memory_cap, "resident_mib", return_value=9990):
+      with self.assertRaisesRegex(SystemExit, r"to at least 10\d+, plus"):
+        self.recipe(memory_budget=9999)
+    flags = dict(max_length=64, learning_rate=1e3, updates=2, compare=False)
+    output = self.recipe(memory_budget=9999, **flags)
+    self.assertIn("A micro-batch of 4 fits", output)
+    self.assertIn("Try a lower --learning_rate", output)
+
+  def test_a_tokenizer_saved_with_truncation_and_padding(self):
+    want = gpt2_model.Pretrained(self.folder).rows(LINES[:9], 8)
+    with open(self.path("tokenizer.json")) as file:
+      settings = json.load(file)
+    settings["truncation"] = dict(
+      direction="Right", max_length=2, strategy="LongestFirst", stride=0
+    )
+    settings["padding"] = dict(
+      strategy=dict(Fixed=8),
+      direction="Right",
+      pad_to_multiple_of=None,
+      pad_id=0,
+      pad_type_id=0,
+      pad_token="?",
+    )
+    self.write("tokenizer.json", json.dumps(settings))
+    got = gpt2_model.Pretrained(self.folder).rows(LINES[:9], 8)
+    self.assertAllEqual(got, want)
 
   def test_unusable_input_gets_its_cause(self):
     for flags, message in [

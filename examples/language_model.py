@@ -37,7 +37,8 @@ flags.DEFINE_string("encoding", None, "The file's encoding, if not UTF-8.")
 flags.DEFINE_string(
   "output_dir",
   os.path.join(tempfile.gettempdir(), "tf_headroom", "language_model"),
-  "Where checkpoints and summaries go. A run that is there is resumed.",
+  "Where checkpoints and summaries go. A run that is there is resumed. With "
+  "--memory_budget, the default ends in _pretrained.",
 )
 flags.DEFINE_bool("packed", True, "Pack lines into rows instead of padding.")
 flags.DEFINE_bool("compile", False, "Compile the model with XLA.")
@@ -188,7 +189,10 @@ def fine_tune(checksum, lines, held_out):
     model=model.name,
     max_length=job.length,
     batch_size=job.batch_size,
+    updates=job.updates,
+    learning_rate=job.learning_rate,
   )
+  print(f"Checkpoints go to {job.folder}")
   gpt2_tuning.fine_tune(job, lines, held_out, FLAGS.compare)
 
 

@@ -62,18 +62,21 @@ def trim() -> None:
 
 
 @contextlib.contextmanager
-def enforced(cap_mib: int, advice: str) -> Iterator[None]:
+def enforced(
+  cap_mib: int, advice: str, way_out: str = "Pass --memory_cap=0."
+) -> Iterator[None]:
   """Within this, a peak over the cap ends in a message and SIGKILL.
 
   Args:
     cap_mib: The cap, or 0 for none.
     advice: The message's last sentence.
+    way_out: How to run without a cap, if none can be set.
   """
   if not cap_mib:
     yield
     return
   if peak_mib() is None:
-    sys.exit("A cap on memory needs Linux's /proc. Pass --memory_cap=0.")
+    sys.exit(f"A cap on memory needs Linux's /proc. {way_out}")
   command = [sys.executable, "-I", "-S", os.path.abspath(__file__)]
   # In a session of its own, so that Ctrl-C does not end it. Leaving the block
   # closes its input, and waits for its last look.
@@ -84,7 +87,7 @@ def enforced(cap_mib: int, advice: str) -> Iterator[None]:
     start_new_session=True,
   ) as watcher:
     if not watcher.stdout.readline():
-      sys.exit("The watcher of memory did not start. Pass --memory_cap=0.")
+      sys.exit(f"The watcher of memory did not start. {way_out}")
     yield
 
 

@@ -234,12 +234,16 @@ def write_summary(directory, tag, value):
   writer.flush()
 
 
+def _has_checkpoint(directory):
+  return any("checkpoint" in files for _, _, files in os.walk(directory))
+
+
 def claim(directory, **settings):
   """Makes `directory`, unless it holds a run with other `settings`."""
   path = os.path.join(directory, "settings.json")
   try:
     os.makedirs(directory, exist_ok=True)
-    if not os.path.exists(path):
+    if not (os.path.exists(path) and _has_checkpoint(directory)):
       with open(path, "w") as file:
         json.dump(settings, file, indent=2)
     with open(path) as file:

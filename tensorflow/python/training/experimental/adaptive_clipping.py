@@ -64,8 +64,8 @@ def adaptive_clip(
   Returns:
     A transform, for `AccumulatingOptimizer` or to call on pairs.
   """
-  clip_factor = arguments.number_above("clip_factor", clip_factor)
-  eps = arguments.number_above("eps", eps)
+  clip_factor = arguments.positive_number("clip_factor", clip_factor)
+  eps = arguments.positive_number("eps", eps)
   is_excluded = _as_predicate(exclude)
   if not callable(axes):
     axes = _as_ints(axes)

@@ -69,7 +69,7 @@ def batch_normalization(
   inputs = ops.convert_to_tensor(inputs)
   shape = _statistics_shape(inputs, axis)
   training = _checked_training(training)
-  epsilon = arguments.number_above("epsilon", epsilon)
+  epsilon = arguments.positive_number("epsilon", epsilon)
   if not isinstance(momentum, numbers.Real) or not 0 <= momentum <= 1:
     raise ValueError(
       f"`momentum` must be a number in [0, 1], got {momentum!r}."

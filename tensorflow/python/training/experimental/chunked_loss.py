@@ -50,7 +50,7 @@ def chunked_softmax_cross_entropy(
     labels: Integers of the shape [...]: for each token, a row of `table`.
     weights: Each token's weight, or a mask; 1 by default. It is a scalar, or
       has the rank of `labels` and broadcasts to them. A token of weight 0 may
-      have any label.
+      have any label, but needs a finite row of `hidden`.
     bias: Floats of the shape [words], or None.
     label_smoothing: The share of the target that is spread over all words.
     chunk_size: The most tokens in a chunk.

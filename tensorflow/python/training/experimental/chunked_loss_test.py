@@ -68,10 +68,10 @@ class ChunkedLossTest(training_testlib.TestCase):
       self.assertGreater(np.abs(b).max(), 0)
       self.assertAllClose(a, b, rtol=0, atol=tolerance * np.abs(b).max())
 
-  def tied_model(self, dtype=tf.float64):
+  def tied_model(self):
     self.xs = [
-      variable(normal(WORDS, WIDTH), dtype),
-      variable(normal(WIDTH, WIDTH, seed=1), dtype),
+      variable(normal(WORDS, WIDTH), tf.float64),
+      variable(normal(WIDTH, WIDTH, seed=1), tf.float64),
     ]
     labels = np.where(ids(6, 7, seed=2) < 4, -100, ids(6, 7, seed=1))
     self.batch = tf.constant(ids(6, 7)), tf.constant(labels)

@@ -27,7 +27,7 @@ def clip_by_global_norm(clip_norm: float) -> Transform:
   Returns:
     A transform, for `AccumulatingOptimizer` or to call on pairs.
   """
-  bound = arguments.number_above("clip_norm", clip_norm)
+  bound = arguments.positive_number("clip_norm", clip_norm)
   return transforms.grouped(
     "clip_by_global_norm",
     lambda variable: "all",
@@ -52,7 +52,7 @@ def clip_by_norm(clip_norm: float) -> Transform:
   Returns:
     A transform, for `AccumulatingOptimizer` or to call on pairs.
   """
-  bound = arguments.number_above("clip_norm", clip_norm)
+  bound = arguments.positive_number("clip_norm", clip_norm)
   return transforms.grouped(
     "clip_by_norm",
     transforms.whole_variable,
@@ -77,7 +77,7 @@ def clip_by_value(clip_value: float) -> Transform:
   Returns:
     A transform, for `AccumulatingOptimizer` or to call on pairs.
   """
-  bound = arguments.number_above("clip_value", clip_value)
+  bound = arguments.positive_number("clip_value", clip_value)
 
   def clamp(x: Tensor) -> Tensor:
     clamped = math_ops.maximum(math_ops.minimum(x, bound), -bound)

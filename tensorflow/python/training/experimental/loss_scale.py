@@ -43,7 +43,7 @@ _FLOAT32 = np.finfo(np.float32)
 
 
 def _checked_scale(name: str, value: object) -> float:
-  scale = arguments.number_above(name, value)
+  scale = arguments.positive_number(name, value)
   if not float(_FLOAT32.tiny) <= scale <= float(_FLOAT32.max):
     raise ValueError(f"`{name}` must fit a float32, got {value!r}.")
   return scale
@@ -181,7 +181,7 @@ class DynamicLossScale(LossScale):
     self._increment_period = arguments.positive_int(
       "increment_period", increment_period
     )
-    self._multiplier = arguments.number_above("multiplier", multiplier)
+    self._multiplier = arguments.positive_number("multiplier", multiplier)
     self._min = _checked_scale("min_loss_scale", min_loss_scale)
     self._max = max_loss_scale
     if max_loss_scale is not None:

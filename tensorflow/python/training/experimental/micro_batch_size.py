@@ -20,6 +20,7 @@ def find_micro_batch_size(
   feed_dict: Optional[Feeds] = None,
   *,
   micro_batch_size: Optional[Tensor] = None,
+  max_size: Optional[int] = None,
 ) -> size_plan.Plan:
   """Finds the largest micro-batch with which a training step fits.
 
@@ -52,6 +53,7 @@ def find_micro_batch_size(
     feed_dict: Any other feeds.
     micro_batch_size: The tensor that `microbatch_gradients` or
       `two_pass_gradients` was given. If None, the fed batch's size is varied.
+    max_size: No larger size is tried. Pass the size of the whole batch.
 
   Returns:
     A plan to print, with `size` (0 if not even one example fits) and
@@ -59,6 +61,8 @@ def find_micro_batch_size(
   """
   sessions.check(session)
   budget = arguments.positive_int("memory_budget", memory_budget, " (bytes)")
+  if max_size is not None:
+    max_size = arguments.positive_int("max_size", max_size, " or None")
   pairs = [
     (g, tf_variables.raw_variable(v))
     for g, v in grads_and_vars
@@ -85,7 +89,7 @@ def find_micro_batch_size(
       for variable in window.weights
     }
     prober = probes.Prober(session, pairs, inputs, micro_batch_size, steps)
-    size, buffers = search.largest_size(prober, session.graph, budget)
+    size, buffers = search.largest_size(prober, session.graph, budget, max_size)
   purpose = purposes.Purposes(buffers, [variable for _, variable in pairs])
   peak = report.Peak(search.fullest(buffers), purpose)
   return size_plan.Plan(size, budget, peak, prober.ops)

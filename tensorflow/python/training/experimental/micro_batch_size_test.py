@@ -217,6 +217,21 @@ class FindTest(training_testlib.TestCase):
       peaks += report.total_bytes.values()
     self.assertBetween(max(peaks), 7 * MIB, 12 * MIB)
 
+  @parameterized.parameters(1, 3, 101)
+  def test_no_size_above_max_size_is_run(self, most):
+    x = tf.placeholder(tf.float32, [None, 128])
+    sizes = []
+    with tf.control_dependencies(
+      [tf.py_func(sizes.append, [tf.shape(x)[0]], [])]
+    ):
+      seen = tf.identity(x)
+    pairs, _ = applied(Adam(), dense(seen))
+    sample = {x: models.normal(3, 128)}
+    plan = find_micro_batch_size(
+      self.start(), pairs, sample, 2**30, max_size=most
+    )
+    self.assertEqual((plan.size, max(sizes)), (most, most))
+
   def test_nothing_moves(self):
     data = tf.data.Dataset.range(100).map(
       lambda i: tf.fill([4, 16], tf.cast(i, tf.float32))

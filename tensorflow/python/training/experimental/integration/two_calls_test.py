@@ -25,9 +25,9 @@ in_main_modes = parameterized.named_parameters(lib.MAIN_MODES)
 IMAGES = np.random.RandomState(0).randn(4, 8, 8, 3).astype(np.float32)
 
 
-def resnet_loss(images, training=True):
+def resnet_loss(images):
   blocks = [resnet_v1.resnet_v1_block("block", 2, num_units=1, stride=2)]
-  logits, _ = resnet_v1.resnet_v1(images, blocks, 2, training, scope="net")
+  logits, _ = resnet_v1.resnet_v1(images, blocks, 2, True, scope="net")
   tf.losses.add_loss(tf.reduce_mean(tf.square(logits - 1)))
   return tf.losses.get_total_loss()
 

@@ -18,16 +18,16 @@ def positive_int(name: str, value: object, otherwise: str = "") -> int:
   return int(value)
 
 
-def number_above(name: str, value: object, bound: float = 0) -> float:
-  """Returns `value` as a float, if it is finite and greater than `bound`."""
+def positive_number(name: str, value: object) -> float:
+  """Returns `value` as a float, if it is finite and positive."""
   is_bool = isinstance(value, bool)
   if (
     is_bool
     or not isinstance(value, numbers.Real)
-    or not bound < cast(float, value) < math.inf
+    or not 0 < cast(float, value) < math.inf
   ):
     raise ValueError(
-      f"`{name}` must be a finite number above {bound}, got {value!r}."
+      f"`{name}` must be a finite number above 0, got {value!r}."
     )
   return float(value)
 

@@ -71,11 +71,11 @@ class PerGraphTest(parameterized.TestCase):
 class ArgumentsTest(parameterized.TestCase):
   def test_numpy_numbers_become_pythons(self):
     self.assertIs(type(arguments.positive_int("n", np.int8(3))), int)
-    self.assertIs(type(arguments.number_above("x", np.float32(2))), float)
+    self.assertIs(type(arguments.positive_number("x", np.float32(2))), float)
 
   @parameterized.parameters(0, -1, True, "1", None, np.nan, np.inf)
   def test_the_message_names_the_argument(self, value):
-    for check in arguments.positive_int, arguments.number_above:
+    for check in arguments.positive_int, arguments.positive_number:
       with self.assertRaisesRegex(ValueError, "`size` must be"):
         check("size", value)
 

@@ -49,17 +49,17 @@ def rows(b):
   return tf.gather(tf.get_variable("table", [9, 4]), b.ids)
 
 
-def token_losses(b, h=None):
-  logits = dense(rows(b) if h is None else h, 9)
+def token_losses(b):
+  logits = dense(rows(b), 9)
   return tf.nn.sparse_softmax_cross_entropy_with_logits(
     labels=b.ids, logits=logits
   )
 
 
-def masked_mean(b, h=None):
+def masked_mean(b):
   count = tf.reduce_sum(b.mask, name="tokens")
   return tf.divide(
-    tf.reduce_sum(token_losses(b, h) * b.mask), count, "ratio"
+    tf.reduce_sum(token_losses(b) * b.mask), count, "ratio"
   ), count
 
 

@@ -1,7 +1,7 @@
 """Climbs to the largest micro-batch that fits: probe, predict, probe again."""
 
 import collections
-from typing import Dict, List, Tuple
+from typing import Dict, List, Optional, Tuple
 
 from ..base.aliases import Graph
 from . import forecast, probes, traces
@@ -18,7 +18,7 @@ _MOST = 2**31 - 1
 
 
 def largest_size(
-  prober: probes.Prober, graph: Graph, budget: int
+  prober: probes.Prober, graph: Graph, budget: int, max_size: Optional[int]
 ) -> Tuple[int, List[traces.Buffer]]:
   """The size, or 0; and a step's buffers at that size, or at 1."""
   estimated = prober.estimate_one()
@@ -29,18 +29,19 @@ def largest_size(
     assert known is not None
     return known.at(forecast.Sizes(size, prober.most or size), overlapping)
 
+  most = min(prober.most or _MOST, max_size or _MOST)
   known, size = None, 1
   while True:
     probed = forecast.Sizes(size, prober.rows(size))
     known = forecast.Forecast(prober.run(size), probed, graph, known)
-    best, too_many = 0, min(prober.most or _MOST, 32 * size) + 1
+    best, too_many = 0, min(most, 32 * size) + 1
     while best + 1 < too_many:
       middle = (best + too_many) // 2
       if _fits_with_room(fullest(in_training(middle)), budget):
         best = middle
       else:
         too_many = middle
-    if best <= size * _WORTH_A_PROBE:
+    if best <= size or (best <= size * _WORTH_A_PROBE and best < most):
       break
     near = -(-best // _LAST_STEP)
     step = best if near <= size else min(near, size * _LONGEST_STEP)

@@ -132,9 +132,9 @@ def wait_for(condition, what):
     time.sleep(0.02)
 
 
-def barrier(folder, name, rank, count=2):
-  """Waits until `count` processes have come here."""
-  paths = [os.path.join(folder, f"{name}.{i}") for i in range(count)]
+def barrier(folder, name, rank):
+  """Waits until both processes have come here."""
+  paths = [os.path.join(folder, f"{name}.{i}") for i in range(2)]
   open(paths[rank], "w").close()
   wait_for(lambda: all(map(os.path.exists, paths)), name)
 
