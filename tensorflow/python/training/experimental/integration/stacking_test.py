@@ -292,7 +292,9 @@ class AdviceTest(lib.TestCase):
       tf.Variable([1.0, 2.0]),
       tf.placeholder(tf.float32, [None, 2]),
     )
-    self.y = self.w * self.x
+    self.y = self.x
+    for _ in range(6):  # Or recomputation would warn that it saves nothing.
+      self.y = tf.tanh(self.w * self.y)
     self.loss = tf.reduce_mean(tf.square(self.y))
 
   def assertWarned(self, words):

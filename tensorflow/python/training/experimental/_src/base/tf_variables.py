@@ -72,10 +72,12 @@ def without_frozen(variables: Sequence[Variable]) -> List[Variable]:
   Freezing a layer does not change its variables, which do not know their layer.
   """
   every = gc.get_objects()
+  # TensorFlow's wrappers of tuples and dicts have the second name too.
+  names = {"add_weight", "non_trainable_weights"}
   kinds = {
     kind
     for kind in set(map(type, every))
-    if any("non_trainable_weights" in vars(base) for base in kind.__mro__)
+    if any(names.issubset(vars(base)) for base in kind.__mro__)
   }
   frozen = {
     id(part.handle)
