@@ -23,6 +23,7 @@ MAY_KNOW_VERSIONS = {
   "_src.base.tf_restores",
   "_src.base.tf_tracing",
   "_src.base.tf_variables",
+  "_src.keras_support.compat",
   "_src.keras_support.hooks",
   # It is loaded so early in a fork that it cannot import those.
   "mixed_precision_global_state",

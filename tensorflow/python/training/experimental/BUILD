@@ -49,6 +49,7 @@ py_library(
         ":chunked_loss",
         ":clipping",
         ":collected",
+        ":compat",
         ":conds",
         ":copies",
         ":counters",
@@ -253,8 +254,8 @@ py_library(
     srcs = ["_src/keras_support/accumulator.py"],
     deps = [
         ":aliases",
+        ":compat",
         ":gradient_ops",
-        ":hooks",
         ":owner",
         ":pairs",
         ":replicas",
@@ -705,6 +706,16 @@ py_library(
 )
 
 py_library(
+    name = "compat",
+    srcs = ["_src/keras_support/compat.py"],
+    deps = [
+        ":aliases",
+        ":tf_compat",
+        ":tf_graphs",
+    ],
+)
+
+py_library(
     name = "conds",
     srcs = ["_src/recompute/conds.py"],
     deps = [
@@ -1137,8 +1148,8 @@ py_library(
     srcs = ["_src/keras_support/hooks.py"],
     deps = [
         ":aliases",
+        ":compat",
         ":patches",
-        ":tf_compat",
         ":tf_graphs",
         ":tf_tracing",
         "//tensorflow:tensorflow_py",
@@ -1194,7 +1205,7 @@ py_library(
     visibility = ["//visibility:public"],
     deps = [
         ":arguments",
-        ":hooks",
+        ":compat",
         ":keras_optimizer",
         ":recomputation",
         ":split_step",
@@ -1209,7 +1220,7 @@ py_library(
     deps = [
         ":accumulator",
         ":aliases",
-        ":hooks",
+        ":compat",
         ":loss_scale",
         ":settings",
         ":status",
@@ -1643,6 +1654,7 @@ py_library(
     srcs = ["_src/keras_support/moving_statistics.py"],
     deps = [
         ":aliases",
+        ":compat",
         ":hooks",
         ":replicas",
         ":tf_compat",
@@ -2201,6 +2213,7 @@ py_library(
         ":afterwork",
         ":aliases",
         ":ancestry",
+        ":compat",
         ":dependence",
         ":hooks",
         ":mixing",
@@ -2550,6 +2563,7 @@ py_library(
         ":aliases",
         ":batches",
         ":branching",
+        ":compat",
         ":hooks",
         ":joined_sums",
         ":moving_statistics",
@@ -2723,6 +2737,7 @@ py_library(
     srcs = ["_src/keras_support/steps.py"],
     deps = [
         ":aliases",
+        ":compat",
         ":hooks",
         ":patches",
         ":recomputation",

@@ -6,7 +6,7 @@ Importing it imports no Keras.
 from typing import Optional, TypeVar
 
 from ._src.base import arguments
-from ._src.keras_support import hooks, split_step, steps
+from ._src.keras_support import compat, split_step, steps
 from ._src.recompute import recomputation
 from .keras_optimizer import AccumulatingOptimizer
 
@@ -17,7 +17,7 @@ __all__ = [
   "enable_recomputation",
 ]
 
-_Model = TypeVar("_Model", bound=hooks.Model)
+_Model = TypeVar("_Model", bound=compat.Model)
 
 
 def enable_microbatching(
@@ -45,7 +45,7 @@ def enable_microbatching(
   Returns:
     `model`.
   """
-  hooks.keras_of(model, "model", "model")
+  compat.keras_of(model, "model", "model")
   options = split_step.Options(
     arguments.positive_int("micro_batch_size", micro_batch_size),
     arguments.choice("batch_norm", batch_norm, "refuse", "per_micro_batch"),
@@ -75,7 +75,7 @@ def enable_recomputation(
   Returns:
     `model`.
   """
-  hooks.keras_of(model, "model", "model")
+  compat.keras_of(model, "model", "model")
   recomputation.check_options("auto", memory_budget)
   steps.enable(model, recomputes=True, memory_budget=memory_budget)
   return model
@@ -88,6 +88,6 @@ def disable(model: _Model) -> _Model:
   >>> hr.keras.disable(model).train_step.__name__
   'train_step'
   """
-  hooks.keras_of(model, "model", "model")
+  compat.keras_of(model, "model", "model")
   steps.disable(model)
   return model

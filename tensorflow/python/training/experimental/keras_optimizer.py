@@ -21,7 +21,7 @@ from ._src.base.aliases import (
   Tensor,
   Variable,
 )
-from ._src.keras_support import accumulator, hooks
+from ._src.keras_support import accumulator, compat
 from ._src.window import settings, status
 
 _POLICIES = {
@@ -77,12 +77,12 @@ class AccumulatingOptimizer:
 
   def __new__(cls, opt: Any = None, *args: object, **kwargs: object) -> Any:
     if not hasattr(cls, "_keras"):
-      cls = _joined(cls, hooks.keras_of(opt, "opt", "optimizer"))  # type: ignore[arg-type]
+      cls = _joined(cls, compat.keras_of(opt, "opt", "optimizer"))  # type: ignore[arg-type]
     return object.__new__(cls)
 
   def __init__(
     self,
-    opt: hooks.Optimizer,
+    opt: compat.Optimizer,
     steps: Optional[int],
     *,
     loss_scale: Optional[PolicyLike] = None,
@@ -91,7 +91,7 @@ class AccumulatingOptimizer:
     max_consecutive_skips: Optional[int] = 100,
     name: Optional[str] = None,
   ) -> None:
-    keras = hooks.keras_of(opt, "opt", "optimizer")
+    keras = compat.keras_of(opt, "opt", "optimizer")
     options = settings.checked(
       steps,
       transform=transform,
@@ -100,7 +100,7 @@ class AccumulatingOptimizer:
       name=name,
     )
     _check_bare(opt)
-    inner, scale, period = hooks.without_loss_scale(opt)
+    inner, scale, period = compat.without_loss_scale(opt)
     _check_bare(inner)
     if scale is not None and loss_scale is not None:
       raise _two_scales_error()
@@ -111,7 +111,7 @@ class AccumulatingOptimizer:
     if loss_scale is None and is_half:
       loss_scale = "dynamic"
     policy = loss_scale_lib.get(loss_scale)
-    hooks.init_optimizer(self, keras, options.name)
+    compat.init_optimizer(self, keras, options.name)
     core = accumulator.Accumulator(inner, options, policy)
     self._inner, self._accumulator = inner, core
     self._options, self._policy = options, policy
@@ -120,7 +120,7 @@ class AccumulatingOptimizer:
     tf_variables.track(self, core, "accumulator")
 
   @property
-  def inner_optimizer(self) -> hooks.Optimizer:
+  def inner_optimizer(self) -> compat.Optimizer:
     """The optimizer that makes the updates, and counts them in `iterations`."""
     return self._inner
 
@@ -223,7 +223,7 @@ class AccumulatingOptimizer:
     self._accumulator.load({key: np.array(store[key]) for key in store.keys()})
 
   def get_config(self) -> Dict[str, object]:
-    keras = hooks.package_of(self._inner)
+    keras = compat.package_of(self._inner)
     options, kind = self._options, type(self._policy).__name__
     scale, lost = None, list(self._lost)
     if self._policy is not None and kind in _POLICIES:
@@ -251,7 +251,7 @@ class AccumulatingOptimizer:
     custom_objects: Optional[Dict[str, object]] = None,
   ) -> "AccumulatingOptimizer":
     config = dict(config)
-    keras = getattr(cls, "_keras", None) or hooks.calling_package()
+    keras = getattr(cls, "_keras", None) or compat.calling_package()
     inner = keras.saving.deserialize_keras_object(
       config.pop("opt"), custom_objects=custom_objects
     )
@@ -266,7 +266,7 @@ class AccumulatingOptimizer:
 
   def __reduce__(self) -> Any:
     # Its class has no name by which pickle could find it.
-    base, keras = type(self).__bases__[0], hooks.package_of(self._inner)
+    base, keras = type(self).__bases__[0], compat.package_of(self._inner)
     stored = self.get_config(), self._accumulator.arrays()
     return _unpickled, (base, keras.__name__, *stored)
 
@@ -287,7 +287,7 @@ class AccumulatingOptimizer:
       vars(self)[name] = value  # Past Keras's tracking.
     elif "_inner" not in vars(self):
       super().__setattr__(name, value)
-    elif name in hooks.SET_BY_SCALING:
+    elif name in compat.SET_BY_SCALING:
       raise _two_scales_error()
     elif name in _FORWARDED or (
       not name.startswith("_")
@@ -305,7 +305,7 @@ class AccumulatingOptimizer:
 @functools.lru_cache(maxsize=None)
 def _joined(cls: type, keras: ModuleType) -> type:
   """`cls` as an optimizer of one Keras."""
-  bases = hooks.optimizer_bases(keras)
+  bases = compat.optimizer_bases(keras)
   members = {"_keras": keras, "__module__": cls.__module__}
   joined = type(bases[0])(cls.__name__, (cls, *bases), members)
   if cls is AccumulatingOptimizer:
@@ -322,7 +322,7 @@ def _unpickled(
   return made
 
 
-def _check_bare(opt: hooks.Optimizer) -> None:
+def _check_bare(opt: compat.Optimizer) -> None:
   if isinstance(opt, AccumulatingOptimizer) or getattr(
     opt, "gradient_accumulation_steps", None
   ):
@@ -349,6 +349,6 @@ def _unscaling_error() -> ValueError:
 
 
 # Keras 3 loads only registered classes. Keras 2 imports this module by itself.
-for _package in filter(None, map(sys.modules.get, hooks.PACKAGES)):
-  if hooks.is_supported(_package):
+for _package in filter(None, map(sys.modules.get, compat.PACKAGES)):
+  if compat.is_supported(_package):
     _joined(AccumulatingOptimizer, _package)

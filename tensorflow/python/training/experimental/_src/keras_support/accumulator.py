@@ -26,7 +26,7 @@ from ..distribute import replicas
 from ..gradients import gradient_ops
 from ..gradients import pairs as pairs_lib
 from ..window import owner, settings, snapshots, status, window
-from . import hooks
+from . import compat
 
 Arrays = Dict[str, np.ndarray]
 _WINDOW, _SCALE, _SUM, _ROWS, _IDS = (
@@ -45,7 +45,7 @@ class Accumulator(owner.Owner):
 
   def __init__(
     self,
-    inner: hooks.Optimizer,
+    inner: compat.Optimizer,
     options: settings.Settings,
     policy: Optional[Policy],
   ) -> None:
@@ -69,9 +69,9 @@ class Accumulator(owner.Owner):
     if self._known:
       return
     with ops.init_scope():
-      hooks.build_optimizer(self._inner, variables)
+      compat.build_optimizer(self._inner, variables)
       self._known = list(variables)
-      self._places = {id(hooks.raw(v)): i for i, v in enumerate(self._known)}
+      self._places = {id(compat.raw(v)): i for i, v in enumerate(self._known)}
       if self._for_inner:
         self._restore_inner()
 
@@ -131,7 +131,7 @@ class Accumulator(owner.Owner):
 
   def arrays(self) -> Arrays:
     """What a file holds. Numbers are the keys that the inner would use."""
-    inner = [v.numpy() for v in hooks.optimizer_variables(self._inner)]
+    inner = [v.numpy() for v in compat.optimizer_variables(self._inner)]
     if self._for_inner:
       inner[self._taken :] = self._for_inner[self._taken :]
     found = {str(i): value for i, value in enumerate(inner)}
@@ -161,7 +161,7 @@ class Accumulator(owner.Owner):
     if self._known:
       self._restore_inner()
     else:  # The rate is there already, and may be set before the first step.
-      present = hooks.optimizer_variables(self._inner)
+      present = compat.optimizer_variables(self._inner)
       for variable, value in zip(present, self._for_inner):
         if tuple(variable.shape) or value.shape:
           break
@@ -230,7 +230,7 @@ class Accumulator(owner.Owner):
 
   def _build_window(self, is_sparse: Dict[int, bool]) -> None:
     self._summed, self._is_sparse = list(is_sparse), is_sparse
-    raw = [hooks.raw(self._known[i]) for i in self._summed]
+    raw = [compat.raw(self._known[i]) for i in self._summed]
     sparse = [v for v, flag in zip(raw, is_sparse.values()) if flag]
     self._check_saved_sums()
     self._window.build(raw, sparse)
@@ -278,7 +278,7 @@ class Accumulator(owner.Owner):
     self._for_window = {}
 
   def _restore_inner(self) -> None:
-    variables = hooks.optimizer_variables(self._inner)
+    variables = compat.optimizer_variables(self._inner)
     shapes = [tuple(v.shape) for v in variables][: len(self._for_inner)]
     # An optimizer that was saved before it was built has only its scalars.
     is_whole = len(self._for_inner) == len(variables) or not any(shapes)
@@ -288,7 +288,7 @@ class Accumulator(owner.Owner):
       _assign(variable, value)
     self._for_inner = []
 
-  def _anywhere(self, fn: hooks.Stock) -> None:
+  def _anywhere(self, fn: compat.Stock) -> None:
     """Calls `fn` in cross-replica context, whatever the present one."""
     if tf_compat.distribute.has_strategy():
       is_across = tf_compat.distribute.in_cross_replica_context()
@@ -307,7 +307,7 @@ class Accumulator(owner.Owner):
 
 def _assign(variable: Variable, value: np.ndarray) -> None:
   """Sets every replica's copy, from any context."""
-  for copy in tf_variables.components(hooks.raw(variable)):
+  for copy in tf_variables.components(compat.raw(variable)):
     copy.assign(value)
 
 

@@ -1,24 +1,13 @@
-"""Every hook into Keras, and every difference between Keras 2 and Keras 3.
-
-Only this module tests Keras's version or touches its private names. `keras`,
-`tf_keras` and `tf.keras` may be three packages, so each function takes Keras
-from the object that it is given.
-"""
+"""What is patched into Keras while a step is traced, and who is told of it."""
 
 import contextlib
 import functools
-import importlib
-import sys
-import traceback
-from types import ModuleType
 from typing import (
   Any,
-  Callable,
   Iterator,
   List,
   NamedTuple,
   Optional,
-  Sequence,
   Tuple,
 )
 
@@ -27,27 +16,10 @@ from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, math_ops
 from tensorflow.python.util import nest
 
-from ..base import tf_compat, tf_graphs, tf_tracing
-from ..base.aliases import Number, Protocol, Tensor, Variable
-from . import patches
-
-PACKAGES = ("keras", "tf_keras")
-# What the `LossScaleOptimizer` of Keras 3 and of Keras 2 sets on its inner one.
-SET_BY_SCALING = ("loss_scale_factor", "_is_wrapped_by_loss_scale_optimizer")
-
-# Keras has no type annotations, and is not imported.
-Stock = Callable[..., Any]
-
-
-class Model(Protocol):
-  """A model of any Keras."""
-
-  def __getattr__(self, name: str) -> Any: ...
-
-
-Layer = Model
-Metric = Model
-Optimizer = Model
+from ..base import tf_graphs, tf_tracing
+from ..base.aliases import Number, Protocol, Tensor
+from . import compat, patches
+from .compat import Layer, Metric, Model, Stock
 
 
 class Moments(NamedTuple):
@@ -111,110 +83,6 @@ class Listener(Differentiator, Protocol):
     """Is told of an update that was held back."""
 
 
-def package_of(instance: object) -> Any:
-  """The Keras that an object's class comes from, if any."""
-  for cls in type(instance).__mro__:
-    root = cls.__module__.partition(".")[0]
-    if root in PACKAGES:
-      return sys.modules[root]
-  return None
-
-
-def calling_package() -> ModuleType:
-  """The Keras that called, or else `tf_keras` or `keras`, as imported."""
-  modules = (
-    frame.f_globals.get("__name__", "")
-    for frame, _ in traceback.walk_stack(None)
-  )
-  roots = [name.partition(".")[0] for name in modules]
-  roots += filter(sys.modules.__contains__, reversed(PACKAGES))
-  return sys.modules[next(root for root in roots if root in PACKAGES)]
-
-
-def keras_of(instance: object, name: str, kind: str) -> ModuleType:
-  """The Keras of the argument `name`, a `kind` of "model" or "optimizer"."""
-  keras = package_of(instance)
-  is_model = tf_compat.is_a(instance, "Model")
-  if keras is None or not (
-    is_model if kind == "model" else is_optimizer(instance)
-  ):
-    raise ValueError(
-      f"`{name}` must be a Keras {kind}, of Keras 3, `tf_keras` or "
-      f"Keras 2.15, got {instance!r}."
-    )
-  if not is_supported(keras):
-    raise ValueError(
-      "`hr.keras` needs Keras 2.15 or later, on TensorFlow. With an older one, "
-      "use its layers with the `tf.compat.v1.train` wrappers."
-    )
-  if tf_graphs.outer_graph() is not None:
-    raise ValueError(
-      "`hr.keras` needs eager execution to be enabled, since Keras calls no "
-      "`train_step` without. In a Session, use the `tf.compat.v1.train` "
-      "wrappers."
-    )
-  return keras
-
-
-def is_supported(keras: ModuleType) -> bool:
-  if _release(keras) < (2, 15):
-    return False
-  return keras.backend.backend() == "tensorflow"
-
-
-def is_keras_3(keras: ModuleType) -> bool:
-  return _release(keras) >= (3,)
-
-
-def _release(keras: ModuleType) -> Tuple[int, ...]:
-  return tuple(map(int, getattr(keras, "__version__", "0").split(".")[:2]))
-
-
-def _inside(keras: ModuleType, path: str) -> ModuleType:
-  return importlib.import_module(f"{keras.__name__}.src.{path}")
-
-
-def raw(variable: Any) -> Variable:
-  """The `tf.Variable` behind a Keras variable."""
-  return variable.value if _is_wrapped(variable) else variable
-
-
-def is_variable(value: object) -> bool:
-  return isinstance(value, Variable) or _is_wrapped(value)
-
-
-def _is_wrapped(value: object) -> bool:
-  return tf_compat.is_a(value, "Variable") and not isinstance(value, Variable)
-
-
-def forget_traces(model: Model) -> None:
-  """Makes `fit` and `evaluate` look the model's steps up again."""
-  for name in ("train_function", "test_function", "train_tf_function"):
-    if name in vars(model):
-      vars(model)[name] = None
-
-
-def metrics_of(model: Model) -> List[Metric]:
-  """Every metric of a model, also those that its `metrics` leaves out."""
-  found = list(model.metrics)
-  is_keras_2 = not is_keras_3(package_of(model))
-  if is_keras_2 and model.compiled_loss:  # It lists this one only once used.
-    found.append(model.compiled_loss._total_loss_mean)
-  for layer in model._flatten_layers():
-    found += layer._metrics
-  return list({id(metric): metric for metric in found}.values())
-
-
-def metric_variables(model: Model) -> List[Variable]:
-  """Without what Keras 2 wraps them in under a mixed policy."""
-  found = (raw(v) for metric in metrics_of(model) for v in metric.variables)
-  return [getattr(v, "_variable", v) for v in found]
-
-
-def is_random_state(variable_name: str) -> bool:
-  return "seed_generator" in variable_name or "StateVar" in variable_name
-
-
 @contextlib.contextmanager
 def differentiating(target: Differentiator) -> Iterator[None]:
   """In the block, this thread's tapes leave their work to `target`."""
@@ -236,7 +104,7 @@ def listening(model: Model, listener: Listener) -> Iterator[None]:
 
 def hooks_for(model: Model) -> List[Tuple[object, str, Stock]]:
   """Each method that `listening` replaces, with its owner and its handler."""
-  keras = package_of(model)
+  keras = compat.package_of(model)
   norm = keras.layers.BatchNormalization
   hooks: List[Tuple[object, str, Stock]] = [
     (keras.losses.Loss, "__call__", _loss),
@@ -245,46 +113,47 @@ def hooks_for(model: Model) -> List[Tuple[object, str, Stock]]:
   hooks.append(
     (keras.metrics.Mean, "update_state", functools.partial(_mean_update, model))
   )
-  if is_keras_3(keras):
+  if compat.is_keras_3(keras):
     hooks += [
       (keras.metrics.Sum, "update_state", _sum_update),
-      (_inside(keras, "losses.loss"), "apply_mask", _mask_3),
-      (_inside(keras, "losses.loss"), "reduce_weighted_values", _reduce_3),
+      (compat.inside(keras, "losses.loss"), "apply_mask", _mask_3),
+      (
+        compat.inside(keras, "losses.loss"),
+        "reduce_weighted_values",
+        _reduce_3,
+      ),
       (norm, "call", _batch_norm),
     ]
   else:
-    distribute = _inside(
+    distribute = compat.inside(
       keras, "utils.metrics_utils"
     ).tf.__internal__.distribute
     hooks += [
-      (_inside(keras, "utils.losses_utils"), "apply_valid_mask", _mask_2),
+      (compat.inside(keras, "utils.losses_utils"), "apply_valid_mask", _mask_2),
       (norm.__base__, "call", _batch_norm),
       (distribute, "strategy_supports_no_merge_call", _stays_in_replica),
       (distribute, "variable_sync_on_read_context", _reads_locally),
     ]
     # Keras 2 binds a metric's methods when it is made.
-    means = [m for m in metrics_of(model) if type(m) is keras.metrics.Mean]
+    means = [
+      m for m in compat.metrics_of(model) if type(m) is keras.metrics.Mean
+    ]
     hooks += [(metric, "update_state", _bound_mean_update) for metric in means]
     hooks += [
       (metric, "update_state", functools.partial(_bound_sum_update, metric))
-      for metric in metrics_of(model)
+      for metric in compat.metrics_of(model)
       if type(metric) is keras.metrics.Sum
     ]
   held = nest.flatten([model.optimizer, *_attributes(model)])
-  for optimizer in filter(is_optimizer, held):
+  for optimizer in filter(compat.is_optimizer, held):
     names = [n for n in ("apply_gradients", "apply") if hasattr(optimizer, n)]
     hooks += [(optimizer, name, _update) for name in names]
   return hooks
 
 
-def is_optimizer(value: object) -> bool:
-  kinds = ("BaseOptimizer", "_BaseOptimizer", "OptimizerV2", "TFOptimizer")
-  return any(tf_compat.is_a(value, kind) for kind in kinds)
-
-
 def _attributes(model: Model) -> Iterator[object]:
   for name, value in vars(model).items():
-    if not name.startswith("_") or is_optimizer(value):
+    if not name.startswith("_") or compat.is_optimizer(value):
       is_dict = isinstance(value, dict)
       yield list(value.values()) if is_dict else value
 
@@ -391,7 +260,9 @@ def _mean_update(
   is_static_size = any(metric is each for each in of_outputs)
   has_weight = is_static_size or sample_weight is not None
   if (
-    is_keras_3(package_of(metric)) and has_weight and _is_scalar(sample_weight)
+    compat.is_keras_3(compat.package_of(metric))
+    and has_weight
+    and _is_scalar(sample_weight)
   ):
     values = math_ops.reduce_mean(values) if _is_batch(values) else values
   bound = functools.partial(stock, metric)
@@ -481,7 +352,7 @@ def _batch_norm(
     raise unpoolable_error(layer, "has `renorm`")  # It uses what it assigns.
   with contextlib.ExitStack() as scopes:
     scopes.enter_context(patches.shadowed(layer, momentum=0.0))
-    if _is_wrapped(layer.moving_mean):
+    if compat.is_wrapped(layer.moving_mean):
       for moving in (layer.moving_mean, layer.moving_variance):
         assign = functools.partial(keep, moving)
         scopes.enter_context(patches.shadowed(moving, assign=assign))
@@ -493,7 +364,7 @@ def _batch_norm(
     is_fused = bool(getattr(layer, "fused", False))
     if mask is None or is_fused:
       size = array_ops.size(inputs, out_type=dtypes.int64)
-      count = size // raw(layer.moving_mean).shape.num_elements()
+      count = size // compat.raw(layer.moving_mean).shape.num_elements()
     else:
       count = math_ops.count_nonzero(mask)
     moments = Moments(layer, count, assigned[0], assigned[1], is_fused)
@@ -513,42 +384,3 @@ def unpoolable_error(layer: Layer, cause: str) -> ValueError:
     f"since it {cause}. Do without that, or use "
     "`hr.keras.enable_recomputation` alone."
   )
-
-
-def build_optimizer(
-  optimizer: Optimizer, variables: Sequence[Variable]
-) -> None:
-  """Makes an optimizer's state, unless it has."""
-  if tf_compat.is_a(optimizer, "OptimizerV2"):
-    optimizer._create_all_weights(list(variables))
-  elif not any(getattr(optimizer, x, False) for x in ("built", "_built")):
-    optimizer.build(list(variables))
-
-
-def optimizer_variables(optimizer: Optimizer) -> List[Variable]:
-  found = optimizer.variables
-  return list(found() if callable(found) else found)
-
-
-def optimizer_bases(keras: ModuleType) -> Tuple[type, ...]:
-  """Those of an optimizer that `compile` wraps in no loss-scale optimizer."""
-  scaling = keras.mixed_precision.LossScaleOptimizer
-  return (
-    (scaling,) if is_keras_3(keras) else (keras.optimizers.Optimizer, scaling)
-  )
-
-
-def init_optimizer(optimizer: object, keras: ModuleType, name: str) -> None:
-  """Runs the constructor of Keras's plain optimizer, and of no wrapper."""
-  more = {"learning_rate": 0.0} if is_keras_3(keras) else {}
-  keras.optimizers.Optimizer.__init__(optimizer, name=name, **more)
-
-
-def without_loss_scale(
-  optimizer: Optimizer,
-) -> Tuple[Optimizer, Optional[float], Optional[int]]:
-  """The bare optimizer, its scale, and the period of a dynamic one."""
-  if not hasattr(optimizer, "inner_optimizer"):
-    return optimizer, None, None
-  period = optimizer.dynamic_growth_steps
-  return optimizer.inner_optimizer, optimizer.initial_scale, period

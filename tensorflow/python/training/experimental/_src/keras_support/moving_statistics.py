@@ -8,7 +8,7 @@ from tensorflow.python.ops import array_ops, math_ops
 from ..base import tf_compat
 from ..base.aliases import Tensor
 from ..distribute import replicas
-from . import hooks
+from . import compat, hooks
 
 
 def check(moments: hooks.Moments, mode: str, is_nested: bool) -> None:
@@ -56,7 +56,7 @@ def move(calls: Sequence[hooks.Moments], sums: Sequence[Tensor]) -> None:
       (layer.moving_mean, mean),
       (layer.moving_variance, variance),
     ]:
-      old = ops.convert_to_tensor(hooks.raw(moving))
+      old = ops.convert_to_tensor(compat.raw(moving))
       wide = math_ops.cast(old, dtypes.float64)
       step = array_ops.reshape(rate, old.shape) * (
         array_ops.reshape(new, old.shape) - wide

@@ -27,7 +27,7 @@ from ..base.aliases import Gradient, Number, Operation, Tensor, TensorShape
 from ..gradients import afterwork
 from ..graph import ancestry, writes
 from ..splitting import dependence, mixing, reweighing
-from . import hooks, moving_statistics, patches
+from . import compat, hooks, moving_statistics, patches
 
 _ABOUT_NONE = re.compile(r"None values|NoneType|convert.*\[None")
 Step = Callable[[Sequence[Tensor]], object]
@@ -63,7 +63,7 @@ class Rehearsal:
 
   def __init__(
     self,
-    model: hooks.Model,
+    model: compat.Model,
     step: Step,
     batch: Sequence[Tensor],
     batch_norm: str,
@@ -180,7 +180,7 @@ class Rehearsal:
 
   def on_gradient(
     self,
-    stock: hooks.Stock,
+    stock: compat.Stock,
     tape: backprop.GradientTape,
     target: Tensor,
     sources: object,
@@ -192,7 +192,7 @@ class Rehearsal:
     if self.is_here():
       for loss in nest.flatten(target):
         self.rewrites.append(self._read_target(loss))
-    if not self.is_here() or not any(map(hooks.is_variable, flat)):
+    if not self.is_here() or not any(map(compat.is_variable, flat)):
       with patches.directed_to(None):
         found = stock(tape, target, sources, output_gradients, *args, **kwargs)
       for gradient, source in zip(nest.flatten(found), flat):
@@ -274,10 +274,10 @@ class Rehearsal:
 
   def _check_writes(self) -> None:
     """A micro-batch may change only metrics and random state."""
-    tallies = set(map(id, hooks.metric_variables(self._model)))
+    tallies = set(map(id, compat.metric_variables(self._model)))
     for variable in self._graph.variables:
       whole = tf_variables.container_of(variable)
-      if id(whole) in tallies or hooks.is_random_state(variable.name):
+      if id(whole) in tallies or compat.is_random_state(variable.name):
         continue
       if not all(map(_initializes, writes.since(self._start, variable))):
         raise _unsplittable(
@@ -342,7 +342,7 @@ def _initializes(op: Operation) -> bool:
 
 def _stand_in(source: object) -> Gradient:
   """For a gradient, which it would take long to trace."""
-  like = hooks.raw(source)
+  like = compat.raw(source)
   unknown = array_ops.placeholder_with_default(0.0, [])
   return array_ops.broadcast_to(
     math_ops.cast(unknown, getattr(like, "true_dtype", like.dtype)),

@@ -29,7 +29,7 @@ from ..base import tf_tracing
 from ..base.aliases import Gradient, Nest, Number, Tensor
 from ..graph import branching
 from ..splitting import batches, joined_sums, randomness, reweighing
-from . import hooks, moving_statistics, patches, rehearsal
+from . import compat, hooks, moving_statistics, patches, rehearsal
 
 T = TypeVar("T")
 
@@ -40,11 +40,11 @@ class Options(NamedTuple):
 
 
 def run(
-  model: hooks.Model,
+  model: compat.Model,
   step: Callable[[Nest], object],
   data: Nest,
   options: Options,
-  differentiate: hooks.Stock,
+  differentiate: compat.Stock,
 ) -> object:
   """What `step(data)` would return, with the same effects.
 
@@ -77,11 +77,11 @@ class _Split:
 
   def __init__(
     self,
-    model: hooks.Model,
+    model: compat.Model,
     step: rehearsal.Step,
     batch: batches.Batch,
     options: Options,
-    differentiate: hooks.Stock,
+    differentiate: compat.Stock,
   ) -> None:
     self.differentiate = differentiate
     self.static_size = batch.size if isinstance(batch.size, int) else None
@@ -248,7 +248,7 @@ class _MicroBatch:
 
   def on_gradient(
     self,
-    stock: hooks.Stock,
+    stock: compat.Stock,
     tape: backprop.GradientTape,
     target: Tensor,
     sources: object,
@@ -263,7 +263,7 @@ class _MicroBatch:
     with contextlib.nullcontext() if tf_tracing.is_recording(tape) else tape:
       target = nest.map_structure(self._weighed, target)
     flat = nest.flatten(sources)
-    if not any(map(hooks.is_variable, flat)):
+    if not any(map(compat.is_variable, flat)):
       with patches.directed_to(None):
         return stock(tape, target, sources, output_gradients, *args, **kwargs)
     found = self._split.differentiate(
@@ -272,7 +272,7 @@ class _MicroBatch:
     summed = [
       i
       for i, g in enumerate(found)
-      if g is not None and hooks.is_variable(flat[i])
+      if g is not None and compat.is_variable(flat[i])
     ]
     self.gradients = [found[i] for i in summed]
     if self._complete is not None:

@@ -14,7 +14,7 @@ from tensorflow.python.util import nest
 from ..base import tf_graphs, tf_tracing
 from ..base.aliases import Nest, Tensor
 from ..recompute import recomputation
-from . import hooks, patches, split_step
+from . import compat, hooks, patches, split_step
 
 _NAMES = ("train_step", "test_step")
 
@@ -27,7 +27,7 @@ class Options(NamedTuple):
   memory_budget: Optional[int] = None
 
 
-def enable(model: hooks.Model, **changes: object) -> None:
+def enable(model: compat.Model, **changes: object) -> None:
   """Changes some of the model's `Options`."""
   current = vars(model).get("train_step")
   options = getattr(current, "headroom_options", Options())
@@ -36,17 +36,17 @@ def enable(model: hooks.Model, **changes: object) -> None:
     vars(model)[name] = _replacement(model, name, options._replace(**changes))  # type: ignore[arg-type]
 
 
-def disable(model: hooks.Model) -> None:
+def disable(model: compat.Model) -> None:
   for name in _NAMES:
     before = getattr(vars(model).get(name), "headroom_replaced", None)
     if before is not None:
       del vars(model)[name]
       vars(model).update(before)
-  hooks.forget_traces(model)
+  compat.forget_traces(model)
 
 
 def _replacement(
-  model: hooks.Model, name: str, options: Options
+  model: compat.Model, name: str, options: Options
 ) -> Callable[[Nest], object]:
   stock = getattr(model, name)
 
@@ -93,7 +93,7 @@ class _Backward:
 
   def on_gradient(
     self,
-    stock: hooks.Stock,
+    stock: compat.Stock,
     tape: backprop.GradientTape,
     target: Tensor,
     sources: object,
@@ -103,12 +103,12 @@ class _Backward:
     flat = nest.flatten(sources)
     differentiate = functools.partial(stock, tape, target)
     with patches.directed_to(None):
-      if not (self._options.recomputes and any(map(hooks.is_variable, flat))):
+      if not (self._options.recomputes and any(map(compat.is_variable, flat))):
         return differentiate(sources, *args, **kwargs)
       self.was_used = True
       backward = recomputation.begin(target, memory_budget=self._budget())
       gradients = backward.finish(
-        differentiate(flat, *args, **kwargs), list(map(hooks.raw, flat))
+        differentiate(flat, *args, **kwargs), list(map(compat.raw, flat))
       )
     return nest.pack_sequence_as(sources, gradients)
 
