@@ -96,6 +96,16 @@ def clipped(opt, loss):
   return pairs, opt.apply_gradients(list(zip(gradients, variables)))
 
 
+def true_peak(session, train_op, feed):
+  # The meter counts a copy twice in the first update, which makes it.
+  for _ in range(2):
+    session.run(train_op, feed)
+  reports = [
+    peak_memory.measure_peak_memory(session, train_op, feed) for _ in range(2)
+  ]
+  return max(max(report.total_bytes.values()) for report in reports)
+
+
 @training_testlib.cpu_only("The budgets are those of the CPU's kernels.")
 class FindTest(training_testlib.TestCase):
   def setUp(self):
@@ -112,26 +122,28 @@ class FindTest(training_testlib.TestCase):
     self.enter(mock.patch.object(traces, "run", recorded))
 
   def start(self):
-    # With one thread, ops come in the same order in each run.
+    # With one thread, ops come in the same order in each run of a session.
     session = training_testlib.start(inter_op_parallelism_threads=1)
     return self.enter(contextlib.closing(session))
 
-  def assertFills(self, budget, plan, session, train_op, feed):
-    graph = session.graph
-    for trace in list(self.probes):
-      probed = peak_memory.report.of(trace, graph).total_bytes
-      self.assertLessEqual(max(probed.values()), budget)
-    # The meter counts a copy twice in the first update, which makes it.
-    for _ in range(2):
-      session.run(train_op, feed)
-    peak = max(
-      max(
-        peak_memory.measure_peak_memory(
-          session, train_op, feed
-        ).total_bytes.values()
-      )
-      for _ in range(2)
+  def find_and_check(self, model, width, optimizer, train, mib, sessions=1):
+    x = tf.placeholder(tf.float32, [None, width])
+    pairs, train_op = train(optimizer(), model(x))
+    each = [self.start() for _ in range(sessions)]
+    sample = {x: models.normal(3, width)}
+    plan = find_micro_batch_size(each[0], pairs, sample, mib * MIB)
+    self.assertIn(
+      f"A micro-batch of {plan.size} fits in {mib}.0 MiB", str(plan)
     )
+    self.assertIn("optimizer slots", str(plan))
+    feed = {x: models.normal(plan.size, width)}
+    self.assertFills(mib * MIB, plan, each, train_op, feed)
+
+  def assertFills(self, budget, plan, sessions, train_op, feed):
+    for trace in list(self.probes):
+      probed = peak_memory.report.of(trace, train_op.graph).total_bytes
+      self.assertLessEqual(max(probed.values()), budget)
+    peak = max(true_peak(session, train_op, feed) for session in sessions)
     self.assertBetween(peak / budget, 0.85, 1)
     self.assertBetween(plan.peak_bytes / budget, 0.85, 1)
 
@@ -157,22 +169,16 @@ class FindTest(training_testlib.TestCase):
       minimized,
       64,
     ),
-    ("hand_written", wide, 8, HandWrittenAdam, clipped, 100),
-    ("hand_written_minimize", wide, 8, HandWrittenAdam, minimized, 100),
     ("gradients_that_wait", top_heavy, 128, Adam, clipped, 130),
   )
-  def test_it_fills_the_budget(self, model, width, optimizer, train, mib):
-    x = tf.placeholder(tf.float32, [None, width])
-    pairs, train_op = train(optimizer(), model(x))
-    session = self.start()
-    sample = {x: models.normal(3, width)}
-    plan = find_micro_batch_size(session, pairs, sample, mib * MIB)
-    self.assertIn(
-      f"A micro-batch of {plan.size} fits in {mib}.0 MiB", str(plan)
-    )
-    self.assertIn("optimizer slots", str(plan))
-    feed = {x: models.normal(plan.size, width)}
-    self.assertFills(mib * MIB, plan, session, train_op, feed)
+  def test_it_fills_the_budget(self, *case):
+    self.find_and_check(*case)
+
+  @parameterized.parameters(clipped, minimized)
+  def test_a_hand_written_update_fills_it_in_its_fullest_order(self, train):
+    # Each session orders anew the 16 ops that wait for no gradient, and those
+    # that run early hold 1% of the budget each. The size must fit every order.
+    self.find_and_check(wide, 8, HandWrittenAdam, train, 100, sessions=6)
 
   @parameterized.parameters(None, 96)
   def test_the_size_of_a_loops_micro_batches(self, static_size):
@@ -197,7 +203,7 @@ class FindTest(training_testlib.TestCase):
 
     plan = find(8)
     self.assertFills(
-      8 * MIB, plan, session, train_op, {**batch, size: plan.size}
+      8 * MIB, plan, [session], train_op, {**batch, size: plan.size}
     )
     self.assertEqual(find(100).size, 96)
 
