@@ -175,9 +175,9 @@ class FindTest(training_testlib.TestCase):
     self.find_and_check(*case)
 
   @parameterized.parameters(clipped, minimized)
-  def test_a_hand_written_update_fills_it_in_its_fullest_order(self, train):
+  def test_a_hand_written_update_fills_it_over_several_orders(self, train):
     # Each session orders anew the 16 ops that wait for no gradient, and those
-    # that run early hold 1% of the budget each. The size must fit every order.
+    # that run early hold 1% of the budget each. The size must fit each order.
     self.find_and_check(wide, 8, HandWrittenAdam, train, 100, sessions=6)
 
   @parameterized.parameters(None, 96)
