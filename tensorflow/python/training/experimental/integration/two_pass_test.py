@@ -164,6 +164,20 @@ class ExactnessTest(lib.TestCase):
     # The loss is log(2 + 2 exp(-2 w^2)); each micro-batch alone gives 0.
     self.assertAllClose(got, [-4 / (1 + np.exp(2)), 7])
 
+  def test_in_batch_softmax_against_a_fixed_tower(self):
+    def softmax(out):
+      scores = tf.matmul(*out, transpose_b=True)
+      return -tf.reduce_mean(tf.linalg.diag_part(tf.nn.log_softmax(scores)))
+
+    with lib.graph():
+      w, rows = tf.Variable(0.0), tf.constant([[1.0], [1], [-1], [-1]])
+      _, [(gradient, _)] = two_pass_gradients(
+        lambda x: (w * x, x), softmax, rows, 2
+      )
+      got = self.enter(lib.start()).run(gradient)
+    # The loss is log(2 + 2 exp(-2 w)); each micro-batch alone gives 0.
+    self.assertAllClose(got, -1)
+
   @parameterized.parameters("window", "wrapper")
   def test_the_scale_saves_float16_gradients_in_both_functions(self, kind):
     def encode(x):
