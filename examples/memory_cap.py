@@ -42,10 +42,15 @@ def _status_mib(process: Union[int, str], field: bytes) -> Optional[float]:
 
 
 def return_freed_blocks() -> None:
-  """Does what MALLOC_MMAP_THRESHOLD_=131072 does, unless that is set.
+  """Has the memory of a freed tensor go back to the system.
 
-  Otherwise glibc keeps freed blocks of up to 32 MiB, and they stay resident.
+  Two allocators would keep it resident. glibc keeps freed blocks of up to
+  32 MiB. With oneDNN on, TensorFlow takes large tensors from a pool that never
+  shrinks, even when a session closes. A choice in the environment is kept.
+
+  Call this before TensorFlow makes its first tensor, when it chooses the pool.
   """
+  os.environ.setdefault("TF_ONEDNN_USE_SYSTEM_ALLOCATOR", "1")
   if sys.platform == "linux" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
     libc = ctypes.CDLL(None)
     if hasattr(libc, "mallopt"):

@@ -20,6 +20,18 @@ with memory_cap.enforced(cap, "Use less."):
 print(memory_cap.peak_mib())
 """
 
+LARGE_TENSOR = """
+import memory_cap, tensorflow.compat.v1 as tf
+memory_cap.return_freed_blocks()
+with tf.Graph().as_default(), tf.Session() as session:
+  length = tf.placeholder(tf.int32, [])
+  total = tf.reduce_sum(tf.fill([length], 1.0))
+  session.run(total, {length: 1})
+  before = memory_cap.resident_mib()
+  session.run(total, {length: 200 << 18})  # 200 MiB
+  print(memory_cap.peak_mib() - before, memory_cap.resident_mib() - before)
+"""
+
 
 def allocate(cap, size, seconds=0):
   return subprocess.run(
@@ -53,6 +65,18 @@ class MemoryCapTest(absltest.TestCase):
     with_block = memory_cap.resident_mib()
     del block
     self.assertGreater(with_block - memory_cap.resident_mib(), 20)
+
+  def test_a_freed_tensor_is_returned_with_onednn_on(self):
+    environment = dict(os.environ, TF_ENABLE_ONEDNN_OPTS="1")
+    environment.pop("TF_ONEDNN_USE_SYSTEM_ALLOCATOR", None)
+    printed = subprocess.check_output(
+      [sys.executable, "-c", LARGE_TENSOR],
+      cwd=os.path.dirname(memory_cap.__file__),
+      env=environment,
+    )
+    at_the_peak, afterwards = map(float, printed.split())
+    self.assertGreater(at_the_peak, 190)
+    self.assertLess(afterwards, 20)
 
 
 if __name__ == "__main__":
