@@ -11,6 +11,8 @@ from .. import headroom as hr
 from .._src.testing import gpu_testlib as gpu
 from .._src.testing import training_testlib as lib
 
+# The remapper then fuses batch norm for cuDNN. It reads this only once.
+os.environ["TF_USE_CUDNN_BATCHNORM_SPATIAL_PERSISTENT"] = "1"
 WIDTH = 128  # A weight is then large enough to be filled in the run.
 ADAM = tf.train.AdamOptimizer
 FORCE_REWRITE = {
@@ -128,6 +130,24 @@ def in_scopes():
       x = tf.tanh(tf.matmul(x, tf.get_variable(f"w{i}", [WIDTH, WIDTH])))
       x = tf.nn.dropout(x, rate=0.1)
   return hr.recompute_gradients(tf.reduce_sum(x), tf.trainable_variables())
+
+
+def half_convnet_loss(residual):
+  # Grappler does not trust the shape of a fed tensor, and fuses by shapes.
+  h = tf.reshape(tf.cast(batch(), tf.float16), [1, 4, 4, 8])
+
+  def normalized(h, name):
+    kernel = tf.get_variable(name + "/kernel", [3, 3, 8, 8])
+    h = tf.nn.conv2d(h, tf.cast(kernel, h.dtype), 1, "SAME")
+    scale, offset = (tf.get_variable(name + x, [8]) for x in ("/a", "/b"))
+    return tf.nn.fused_batch_norm(h, scale, offset)[0]
+
+  for i in range(9):
+    # The shortcut is built last, so it may lie in a later segment.
+    branch = normalized(h, f"branch{i}")
+    shortcut = tf.tanh(h * tf.cast(tf.get_variable(f"gain{i}", []), h.dtype))
+    h = tf.nn.relu(branch + shortcut if residual else branch)
+  return tf.reduce_mean(tf.square(tf.cast(h, tf.float32)))
 
 
 def tape():
@@ -262,6 +282,27 @@ class PlacementTest(lib.TestCase):
     half = [n.op for n in layout.nodes.values() if n.attr["T"].type == tf.half]
     self.assertIn("MatMul", half)
     self.assertNoCommonElements(half, ["MulNoNan", "RealDiv", "IsFinite"])
+
+  @parameterized.product(
+    residual=[False, True], kept=["auto", "Relu", "Conv2D"], gate=[0, 1]
+  )
+  def test_batch_norm_that_cudnn_fuses_in_recomputation(
+    self, residual, kept, gate
+  ):
+    if lib.IS_TF1:
+      self.skipTest("1.15 does not fuse the gradient of batch norm.")
+    with lib.graph() as graph, tf.device("/GPU:0"):
+      loss = half_convnet_loss(residual)
+      listed = [
+        op.outputs[0] for op in graph.get_operations() if op.type == kept
+      ]
+      opt = hr.RecomputingOptimizer(sgd(), checkpoints=listed[::3] or "auto")
+      layout = gpu.lay_out(opt.minimize(loss, gate_gradients=gate))
+    self.assertNotEmpty(layout.of_type("_FusedBatchNormEx"))
+    self.assertEmpty(layout.never_ready())
+    for fused in layout.of_type("_FusedBatchNormGradEx"):
+      reserve_space = layout.nodes[fused.input[5].partition(":")[0]]
+      self.assertEqual(reserve_space.op, "_FusedBatchNormEx")
 
   @parameterized.product(weighted=[False, True], tables=[0, 1])
   def test_mirrored(self, weighted, tables):

@@ -1,12 +1,25 @@
 """Like `tf_compat`, for what only TensorFlow's own running frames can tell."""
 
-from typing import Any, Callable, FrozenSet, List
+import contextlib
+from typing import (
+  Any,
+  Callable,
+  ContextManager,
+  FrozenSet,
+  List,
+  Optional,
+  Tuple,
+)
 
+from tensorflow.python.client import session as session_lib
+from tensorflow.python.eager import context, def_function
 from tensorflow.python.training import monitored_session, session_run_hook
 from tensorflow.python.util import nest
 
 from . import call_stack, tf_compat
 from .aliases import Operation, Session, Tensor
+
+Watcher = Callable[[], ContextManager[None]]
 
 
 class _AtEnd(session_run_hook.SessionRunHook):
@@ -80,3 +93,60 @@ def guard_feeds(
     return is_feedable(tensor) and may_feed(tensor, fetched)
 
   graph.is_feedable = checked
+
+
+def guard_fetches(graph: Any, check: Callable[[Operation], None]) -> None:
+  """Has `Session.run` call `check` with the op of each fetch, beforehand."""
+  is_fetchable = graph.is_fetchable
+
+  def checked(fetch: Any) -> bool:
+    check(getattr(fetch, "op", fetch))
+    return is_fetchable(fetch)
+
+  graph.is_fetchable = checked
+
+
+def fetch_along(tensor_for: Callable[[Operation], Optional[Tensor]]) -> None:
+  """Has every Session fetch `tensor_for(op)`, if any, with each fetched op.
+
+  The caller of `Session.run` gets None for the op, as ever.
+  """
+
+  class Matcher(type):
+    def __instancecheck__(cls, fetch: object) -> bool:
+      return isinstance(fetch, Operation) and tensor_for(fetch) is not None
+
+  def expand(op: Operation) -> Tuple[List[object], Callable[..., None]]:
+    return [op, tensor_for(op)], lambda values: None
+
+  session_lib.register_session_run_conversion_functions(
+    Matcher("WatchedOperation", (), {}), expand
+  )
+
+
+def around_later_calls(watcher: Watcher) -> None:
+  """Runs each later eager call of the `tf.function`s being traced in `watcher`.
+
+  That holds too for any `tf.function` that calls one of them.
+  """
+  for function in call_stack.owners(def_function.Function):
+    if hasattr(function, "_call"):  # Not on 1.15, which has no `jit_compile`.
+      if not isinstance(function._call, _WatchedCall):
+        function._call = _WatchedCall(function._call)
+      if watcher not in function._call.watchers:
+        function._call.watchers.append(watcher)
+
+
+class _WatchedCall:
+  def __init__(self, stock: Callable[..., object]) -> None:
+    self._stock = stock
+    self.watchers: List[Watcher] = []
+
+  def __call__(self, *args: object, **kwargs: object) -> object:
+    with contextlib.ExitStack() as watching:
+      for watcher in list(self.watchers):
+        if context.executing_eagerly():
+          watching.enter_context(watcher())
+        else:
+          around_later_calls(watcher)
+      return self._stock(*args, **kwargs)

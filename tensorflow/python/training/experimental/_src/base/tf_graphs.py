@@ -1,7 +1,6 @@
 """TensorFlow's private means for graphs, ops and control flow."""
 
 import contextlib
-import gc
 from typing import (
   TYPE_CHECKING,
   Any,
@@ -15,7 +14,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import control_flow_util
 
-from . import tf_compat
+from . import heap, tf_compat
 from .aliases import Graph, Operation, Tensor
 
 if TYPE_CHECKING:
@@ -128,6 +127,21 @@ def without_control_inputs() -> Iterator[None]:
     yield
 
 
+@contextlib.contextmanager
+def adding_to(graph: Any) -> Iterator[None]:
+  """Builds at the top of `graph`, in no scope, even if it is finalized."""
+  with contextlib.ExitStack() as scopes:
+    if graph.finalized:
+      graph._unsafe_unfinalize()
+      scopes.callback(graph.finalize)
+    scopes.enter_context(graph.as_default())
+    scopes.enter_context(graph.control_dependencies(None))
+    scopes.enter_context(graph.name_scope(None))
+    scopes.enter_context(graph.colocate_with(None, ignore_existing=True))
+    scopes.enter_context(graph.device(None))
+    yield
+
+
 def keep_functional(if_op: Operation) -> None:
   """Stops an `If` op from being lowered to Switch and Merge, or compiled."""
   if_op._set_attr("_XlaCompile", attr_value_pb2.AttrValue(b=False))
@@ -188,12 +202,15 @@ def function_definition(graph: Graph, name: str) -> Any:
   return getattr(function, "cached_definition", None) or function.definition
 
 
-def has_session(graph: Graph) -> bool:
-  """Whether a Session is open on `graph`, which itself keeps no record."""
+def may_have_session(graph: Graph) -> bool:
+  """Whether a Session may be open on `graph`, which itself keeps no record."""
+  if graph.building_function:
+    return False
   session = tf_compat.first_found("client.session:BaseSession")
-  return any(
+  objects = heap.live_objects()
+  return objects is None or any(
     issubclass(type(x), session) and x.graph is graph and not x._closed
-    for x in gc.get_objects()
+    for x in objects
   )
 
 

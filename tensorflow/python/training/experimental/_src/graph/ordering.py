@@ -29,7 +29,7 @@ from ..base.aliases import (
   TensorShape,
   Variable,
 )
-from . import branching, writes
+from . import branching, fusions, writes
 
 E = TypeVar("E", bound=Effect)
 
@@ -158,7 +158,8 @@ def _wait(op: Operation, gates: Sequence[Operation]) -> None:
   for gate in gates:
     # A tf.function adds edges of its own, from older ops to younger ones.
     is_older = tf_graphs.op_id(gate) < tf_graphs.op_id(op)
-    if is_older or tf_graphs.in_session_graph():
+    may_wait = is_older or tf_graphs.in_session_graph()
+    if may_wait and not fusions.may_fuse_with_its_reader(gate):
       tf_graphs.add_control_input(op, gate)
 
 

@@ -8,7 +8,7 @@ from typing import Dict, Iterable, Optional, Set
 
 from ..base import tf_graphs
 from ..base.aliases import Operation
-from ..graph import ancestry
+from ..graph import ancestry, fusions
 from . import passes as passes_lib
 from . import sizes
 
@@ -24,7 +24,9 @@ def draws(passes: passes_lib.Passes, remade: Iterable[Operation]) -> None:
     anchor = _anchor(op, passes, depth, wanted)
     # An older op cannot depend on the draw, and a certain one always runs.
     while anchor is not None and not (
-      anchor in passes.certain and passes.position[anchor] < passes.position[op]
+      anchor in passes.certain
+      and passes.position[anchor] < passes.position[op]
+      and not fusions.may_fuse_with_its_reader(anchor)
     ):
       anchor = _deepest(anchor, depth)
     if anchor is not None and anchor not in op.control_inputs:

@@ -18,7 +18,7 @@ from tensorflow.python.util import nest
 from ..base import arguments, tf_graphs
 from ..base.aliases import Gradient, Graph, Operation, Tensor
 from ..gradients import gradient_ops
-from ..graph import writes
+from ..graph import completion, usage, writes
 from . import delays, fleeting, masks, rewire, savings, scopes, sizes
 from . import passes as passes_lib
 from . import plan as plan_lib
@@ -69,7 +69,7 @@ class Backward:
     self._budget = budget
     # A Session that has run sees no change to an op, and then fails for good.
     ifs = list(filter(tf_graphs.is_if, graph.get_operations()))
-    is_held = bool(ifs) and tf_graphs.has_session(graph)
+    is_held = bool(ifs) and tf_graphs.may_have_session(graph)
     self._outputs = {op: len(op.outputs) for op in ifs if is_held}
     with graph.as_default():
       self._start = control_flow_ops.no_op(name="backward_pass")
@@ -108,6 +108,7 @@ class Backward:
         delays.zeros(passes)
         copies = rewire.rewire(passes, buffers, plan, packed)
         delays.draws(passes, [*remade, *(op for each in copies for op in each)])
+        completion.guard(usage.ops_since(self._start))
         # In a function, a placeholder may stand for a reference variable.
         if not graph.building_function and not any(
           writes.is_reference(a.tensor) for a in buffers.values()

@@ -13,7 +13,7 @@ from tensorflow.python.ops import (
 
 from ..base import tf_graphs
 from ..base.aliases import Operation, Tensor
-from ..graph import ancestry, placement
+from ..graph import ancestry, fusions, placement
 from . import bypassed, conds, masks
 from . import passes as passes_lib
 from . import plan as plan_lib
@@ -69,7 +69,19 @@ def rewire(
           tf_graphs.replace_input(op, slot, late[name])
         elif name in copier.gated and op in passes.certain:
           tf_graphs.replace_input(op, slot, copier.gated[name])
+    for op in stages.ops[index]:
+      _keep_unfused(op, one)
   return copies
+
+
+def _keep_unfused(op: Operation, one: Tensor) -> None:
+  """Hides a `Relu` from the remapper, if it would fuse the gradient wrongly."""
+  relu_gradient = fusions.relu_gradient_of(op)
+  if relu_gradient is not None and fusions.mixes_two_batch_norms(op):
+    with placement.at(relu_gradient.device):
+      features = relu_gradient.inputs[1]
+      hidden = features * math_ops.cast(one, features.dtype)
+    tf_graphs.replace_input(relu_gradient, 1, hidden)
 
 
 def _is_mask(op: Operation, buffers: Dict[str, plan_lib.Activation]) -> bool:
@@ -82,7 +94,8 @@ class _Stages:
   """Groups backward ops by the earliest segment that they depend on.
 
   Stage `len(readers)` depends on none. Segment i waits only for stages above
-  i, which cannot depend on it, so rewiring makes no cycle.
+  i, which cannot depend on it, so rewiring makes no cycle. Ops that TensorFlow
+  may fuse share a stage, so fusing them makes none either.
   """
 
   def __init__(self, passes: passes_lib.Passes, readers: List[List[Operation]]):
@@ -95,6 +108,7 @@ class _Stages:
         self._children[parent].append(op)
       loops[passes_lib.loop_of(op)].append(op)
     loops.pop(passes_lib.loop_of(passes.start), None)
+    partners = fusions.partners(passes.backward)
     self._stage: Dict[Operation, int] = {}
     for index, first in enumerate([*readers, passes.backward]):
       stack = list(first)
@@ -102,7 +116,7 @@ class _Stages:
         op = stack.pop()
         if op not in self._stage:
           self._stage[op] = index
-          stack += self._children[op]
+          stack += self._children[op] + partners.get(op, [])
           # An inner loop stalls until all of its inputs have come.
           stack += loops.pop(passes_lib.loop_of(op), [])
     self.ops: List[List[Operation]] = [[] for _ in range(len(readers) + 1)]
@@ -162,6 +176,7 @@ class _Copier:
     self._passes, self._buffers, self._one = passes, buffers, one
     self._copied: Dict[str, Tensor] = {}
     self._behind_gate: Set[Operation] = set()
+    self._waiting: Set[Operation] = set()
     self.gated: Dict[str, Tensor] = {}
 
   def copy(self, op: Operation, dropped: Sequence[Tensor]) -> Dict[str, Tensor]:
@@ -190,12 +205,13 @@ class _Copier:
       self._gate_an_input(op)
     inputs = [self._late(t) for t in op.inputs]
     behind_gate = any(t.op in self._behind_gate for t in inputs)
-    waits = [] if behind_gate else [self._one.op]
+    # oneDNN aborts on a `Conv2D` and its `BiasAdd` with the same control input.
+    is_late = behind_gate or any(t.op in self._waiting for t in inputs)
+    waits = [] if is_late else [self._one.op]
     with ops.control_dependencies(waits + list(op.control_inputs)):
       copy = passes_lib.copy_of(op, inputs)
     tf_graphs.set_origin(copy, op)
-    if behind_gate:
-      self._behind_gate.add(copy)
+    (self._behind_gate if behind_gate else self._waiting).add(copy)
     return copy
 
   def _late(self, tensor: Tensor) -> Tensor:

@@ -147,6 +147,18 @@ class Layout:
       >= 2**14
     ]
 
+  def never_ready(self):
+    """The nodes that are in a cycle, or behind one, in a graph with no loop."""
+    waiting = {
+      name: {self._source(x)[0].name for x in node.input}
+      for name, node in self.nodes.items()
+    }
+    while True:
+      ready = {name for name, inputs in waiting.items() if not inputs}
+      if not ready:
+        return sorted(waiting)
+      waiting = {n: x - ready for n, x in waiting.items() if n not in ready}
+
   def copies_to_host(self):
     """What a run that takes no true branch sends from a GPU to the host.
 
