@@ -44,6 +44,25 @@ def map_values(fn: Callable[[Tensor], Tensor], gradient: G) -> G:
   return result
 
 
+def local(gradient: Gradient) -> Gradient:
+  """`gradient` as tensors of the branch being built, not of a graph around it.
+
+  `tf.custom_gradient` refuses a mixture of both, and Keras's optimizers use it
+  to sum gradients over replicas.
+  """
+
+  def own(x: Any) -> Any:
+    if not tf_graphs.is_symbolic(x) or x.graph is ops.get_default_graph():
+      return x
+    with placement.beside(x):
+      return array_ops.identity(x)
+
+  if not is_sparse(gradient):
+    return own(gradient)
+  parts = gradient.values, gradient.indices, gradient.dense_shape
+  return IndexedSlices(*map(own, parts))
+
+
 def wide_dtype(dtype: DType) -> DType:
   """The type to compute in: float32, or float64 for float64."""
   if dtype.is_complex:  # A cast would drop the imaginary part.

@@ -44,7 +44,7 @@ class Staging:
   def reread(self, gradients: Sequence[Gradient]) -> List[Gradient]:
     """The result of `mapped`, for a branch. An `If` holds what it is handed."""
     return [
-      self._read(i) if i in self._holders else gradient
+      self._read(i) if i in self._holders else gradient_ops.local(gradient)
       for i, gradient in enumerate(gradients)
     ]
 

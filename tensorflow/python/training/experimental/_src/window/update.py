@@ -151,9 +151,10 @@ class Update:
     pairs = [(gradient_ops.cast(g, v.dtype), v) for g, v in pairs]
 
     def apply_all() -> Effect:
+      own = [(gradient_ops.local(g), v) for g, v in pairs]
       with self._users_scope():
         applied = apply.once(
-          self._apply_fn, pairs, global_step, self._reducer.replicas
+          self._apply_fn, own, global_step, self._reducer.replicas
         )
       with branching.following([applied]):
         moved = [
