@@ -1,5 +1,6 @@
 """Enabling and disabling, recomputation, batch norm, float16 and files."""
 
+import importlib
 import threading
 import zipfile
 
@@ -32,6 +33,18 @@ def deep(keras, *extra):
 def step_graph(model, size=7):
   specs = tuple(tf.TensorSpec([size, width]) for width in (3, 2))
   return tf.function(model.train_step).get_concrete_function(specs).graph
+
+
+def compiled_bytes(model, data):
+  """The buffers that XLA plans for a step: arguments, results, temporaries."""
+  model.optimizer.build(model.trainable_variables)
+  model.test_on_batch(*(x[:1] for x in data))  # It makes the metrics.
+  step = tf.function(model.train_step, jit_compile=True)
+  ir = step.experimental_get_compiler_ir(data)
+  hlo = importlib.import_module("tensorflow.compiler.xla.service.hlo_pb2")
+  plan = hlo.HloProto.FromString(ir(stage="optimized_hlo_proto_serialized"))
+  buffers = plan.buffer_assignment.buffer_allocations
+  return sum(each.size for each in buffers if not each.is_thread_local)
 
 
 def recomputed(graph):
@@ -297,6 +310,26 @@ class HooksTest(lib.TestCase):
       step_graph(model)
     self.assertEqual(seen, [4.0])
     self.assertEqual(state(), before)
+
+
+class CompiledMemoryTest(lib.TestCase):
+  @lib.each_keras
+  def test_micro_batches_of_images_make_no_copy_of_the_batch(self, keras):
+    images, labels = tf.zeros([64, 64, 64, 3]), tf.zeros([64, 2])
+
+    def planned(enable):
+      layers = [keras.Input(images.shape[1:])]
+      layers += [keras.layers.Conv2D(8, 3, activation="relu") for _ in "ab"]
+      layers += [keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(2)]
+      model = compiled(keras.Sequential(layers), keras)
+      return compiled_bytes(enable(model), (images, labels))
+
+    batch = images.numpy().nbytes
+    plain = planned(lambda model: model) - batch
+    split = planned(lambda m: keras_api.enable_microbatching(m, 8)) - batch
+    self.assertGreater(plain, 4 * batch)
+    # The loop and the last micro-batch each have buffers of their own.
+    self.assertLess(split, 2.5 * plain / 8)
 
 
 if __name__ == "__main__":

@@ -94,19 +94,30 @@ class Batch:
     self, start: Union[int, Tensor], size: Union[int, Tensor]
   ) -> List[Tensor]:
     """`size` examples of each tensor. For XLA, it must follow from shapes."""
-    parts = []
-    for tensor in self._tensors:
-      if tensor.shape.ndims is None:
-        parts.append(tensor[start : start + size])
-        continue
-      rest = tensor.shape.as_list()[1:]
-      zeros, all_ = [0] * len(rest), [-1] * len(rest)
-      if self._is_compiled:  # XLA checks a slice even in a loop of no turns.
-        short = math_ops.maximum(size - array_ops.shape(tensor)[0], 0)
-        tensor = array_ops.pad(tensor, [[0, short], *[[0, 0]] * len(rest)])
-      parts.append(array_ops.slice(tensor, [start, *zeros], [size, *all_]))
-      parts[-1].set_shape([size if isinstance(size, int) else None, *rest])
-    return parts
+    return [self._rows(tensor, start, size) for tensor in self._tensors]
+
+  def _rows(
+    self, tensor: Tensor, start: Union[int, Tensor], size: Union[int, Tensor]
+  ) -> Tensor:
+    # Each axis gets its length. For a length of -1, or a slice by `[a:b]`, XLA
+    # pads the whole batch to twice its size on every axis.
+    shape, known = array_ops.shape(tensor), tensor.shape
+    zeros = array_ops.zeros_like(shape[1:])
+    if self._is_compiled:  # XLA checks a slice even in a loop of no turns.
+      after = array_ops.concat(
+        [[math_ops.maximum(size - shape[0], 0)], zeros], 0
+      )
+      before = array_ops.zeros_like(shape)
+      tensor = array_ops.pad(tensor, tf_compat.stack([before, after], 1))
+    part = array_ops.slice(
+      tensor,
+      array_ops.concat([[start], zeros], 0),
+      array_ops.concat([[size], shape[1:]], 0),
+    )
+    if known.ndims is not None:
+      rows = size if isinstance(size, int) else None
+      part.set_shape([rows, *known.as_list()[1:]])
+    return part
 
 
 def _checked(value: TensorLike) -> Tensor:
