@@ -208,6 +208,7 @@ class AccumulatingOptimizer:
     return self._inner.compute_gradients(*args, **kwargs)
 
   def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
+    self._accumulator.end_fit()
     # Before the first update, Keras 3's average of the weights is all zeros.
     if hasattr(self._inner, "finalize_variable_values") and self._has_updated():
       self._inner.finalize_variable_values(var_list)

@@ -9,6 +9,8 @@ from tensorflow.python.eager import context
 
 from .._src.testing import training_testlib as lib
 from ..accumulating_optimizer import AccumulatingOptimizer
+from ..loss_scale import DynamicLossScale
+from ..loss_scale_optimizer import MixedPrecisionLossScaleOptimizer
 
 lib.use_two_cpus()
 both_ways = parameterized.named_parameters(
@@ -140,6 +142,35 @@ class EagerTest(lib.TestCase):
     opt = AccumulatingOptimizer(lib.SGD(1.0), 1, max_consecutive_skips=1)
     with self.assertRaisesRegex(tf.errors.InvalidArgumentError, "in a row"):
       opt.apply_gradients([(float("nan"), w)])
+
+  @parameterized.parameters(
+    ("window", lambda step: step),
+    ("window", tf.function),
+    ("scale outside", lambda step: step),
+  )
+  def test_too_many_skips_under_xla(self, stack, around):
+    if lib.IS_TF1:
+      self.skipTest("TensorFlow 1.15 has no jit_compile.")
+    w = variable(0.0)
+    opt = AccumulatingOptimizer(lib.SGD(1.0), 2, max_consecutive_skips=2)
+    if stack == "scale outside":
+      opt = MixedPrecisionLossScaleOptimizer(opt, DynamicLossScale(1.0))
+
+    @tf.function(jit_compile=True)
+    def step(gradient):
+      opt.minimize(lambda: w * gradient, var_list=[w])
+
+    good, bad = tf.constant(3.0), tf.constant(float("nan"))
+    step(good)
+    train = around(lambda gradient: step(gradient))
+    for gradient in good, bad, bad, bad:
+      train(gradient)
+    with self.assertRaisesRegex(tf.errors.InvalidArgumentError, "are intact"):
+      train(bad)
+    self.assertEqual(w.numpy(), -3)
+    for _ in range(2):
+      train(good)
+    self.assertEqual(w.numpy(), -6)
 
   def test_a_sparse_window_is_refused_by_jit_compile(self):
     if lib.IS_TF1:

@@ -118,6 +118,10 @@ class Accumulator(owner.Owner):
         "first. That of a `tf.train.Checkpoint` waits for the next `apply`."
       )
 
+  def end_fit(self) -> None:
+    """With `steps_per_execution`, all of `fit` may be the step's first call."""
+    self._window.check_compiled_skips()
+
   def counters(self) -> status.Counters:
     if self._resume():
       return self._window.counters()

@@ -4,6 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -99,6 +100,18 @@ class KnownValuesTest(lib.TestCase):
       fit(model, inputs, 2)
       self.assertEqual([v.numpy().item() for v in copies], [expected] * 2)
     self.assertEqual([float(x) for x in opt.counters], [0, 1, 1, 512])
+
+  @lib.each_keras
+  def test_too_many_skips_stop_fit_under_xla(self, keras):
+    for per_call, skips in (1, 3), (20, 10):
+      opt = Accumulating(keras.optimizers.SGD(1.0), 2, max_consecutive_skips=3)
+      model = one_weight(
+        keras, opt, jit_compile=True, steps_per_execution=per_call
+      )
+      with self.assertRaisesRegex(tf.errors.OpError, "3 windows in a row"):
+        fit(model, [np.nan] * 20)
+      self.assertEqual(opt.counters.skipped_updates, skips)
+      self.assertEqual(fit(model, [1, 3]), -2)
 
   @lib.each_keras
   def test_the_inner_settings_can_be_read_and_set(self, keras):
@@ -394,6 +407,17 @@ class MisuseTest(lib.TestCase):
       with self.assertRaisesRegex(ValueError, message):
         call()
     self.assertEqual(opt.counters.micro_step, 1)
+
+  @lib.each_keras
+  def test_an_unsupported_keras_is_named(self, keras):
+    sgd = keras.optimizers.SGD()
+    for patch, message in [
+      (mock.patch.object(keras, "__version__", "3.0.5"), "least version"),
+      (mock.patch.object(keras, "__version__", "2.14.0"), "2.15 or later"),
+      (mock.patch.object(keras.backend, "backend", lambda: "jax"), '"jax"'),
+    ]:
+      with patch, self.assertRaisesRegex(ValueError, message):
+        Accumulating(sgd, 2)
 
   @lib.each_keras
   def test_float16_with_no_scale_is_warned_of(self, keras):

@@ -24,6 +24,7 @@ from ..base.aliases import Protocol, Variable
 PACKAGES = ("keras", "tf_keras")
 # What the `LossScaleOptimizer` of Keras 3 and of Keras 2 sets on its inner one.
 SET_BY_SCALING = ("loss_scale_factor", "_is_wrapped_by_loss_scale_optimizer")
+_LEAST_KERAS_3 = (3, 1)
 
 # Keras has no type annotations, and is not imported.
 Stock = Callable[..., Any]
@@ -71,11 +72,9 @@ def keras_of(instance: object, name: str, kind: str) -> ModuleType:
       f"`{name}` must be a Keras {kind}, of Keras 3, `tf_keras` or "
       f"Keras 2.15, got {instance!r}."
     )
-  if not is_supported(keras):
-    raise ValueError(
-      "`hr.keras` needs Keras 2.15 or later, on TensorFlow. With an older one, "
-      "use its layers with the `tf.compat.v1.train` wrappers."
-    )
+  error = _unsupported_error(keras)
+  if error is not None:
+    raise error
   if tf_graphs.outer_graph() is not None:
     raise ValueError(
       "`hr.keras` needs eager execution to be enabled, since Keras calls no "
@@ -86,9 +85,28 @@ def keras_of(instance: object, name: str, kind: str) -> ModuleType:
 
 
 def is_supported(keras: ModuleType) -> bool:
+  return _unsupported_error(keras) is None
+
+
+def _unsupported_error(keras: ModuleType) -> Optional[ValueError]:
   if _release(keras) < (2, 15):
-    return False
-  return keras.backend.backend() == "tensorflow"
+    return ValueError(
+      "`hr.keras` needs Keras 2.15 or later. With an older one, use its layers "
+      "with the `tf.compat.v1.train` wrappers."
+    )
+  if keras.backend.backend() != "tensorflow":
+    return ValueError(
+      f'`hr.keras` needs the TensorFlow backend, and Keras runs on "'
+      f'{keras.backend.backend()}". Set KERAS_BACKEND=tensorflow before Keras '
+      "is imported."
+    )
+  if (3,) <= _release(keras) < _LEAST_KERAS_3:
+    return ValueError(
+      f"`hr.keras` does not work with Keras {keras.__version__}. The least "
+      f"version of Keras 3 is {_LEAST_KERAS_3[0]}.{_LEAST_KERAS_3[1]}, so "
+      "upgrade it."
+    )
+  return None
 
 
 def is_keras_3(keras: ModuleType) -> bool:

@@ -10,15 +10,14 @@ from ..base import notes, tf_compat, tf_graphs, tf_variables
 from ..base.aliases import Effect, Effects, Gradient, Policy, Tensor, Variable
 from ..gradients import finiteness, gradient_ops
 from ..graph import branching, placement
-from . import restoring, state, status
+from . import restoring, skip_limit, state, status
 from . import settings as settings_lib
 
 _TOO_MANY_SKIPS = (
   "{} windows in a row were skipped because their gradients are not finite. "
   "The weights are intact. Check the input, the loss (log 0, 0/0), the "
   "learning rate and `transform`; in float16, try a lower `min_loss_scale`. "
-  "To go on regardless, pass `max_consecutive_skips=None`. The variables at "
-  "fault:"
+  "To go on regardless, pass `max_consecutive_skips=None`."
 )
 _TOO_MANY_DROPS = (
   "Since the last update, the loss-scale optimizer has dropped as many "
@@ -29,7 +28,11 @@ _TOO_MANY_DROPS = (
 
 
 class Counters:
-  """Counts micro-batches, updates and skips, and moves the loss scale."""
+  """Counts micro-batches, updates and skips, and moves the loss scale.
+
+  Attributes:
+    compiled_limit: What enforces the limit on skips under XLA.
+  """
 
   def __init__(
     self,
@@ -46,6 +49,7 @@ class Counters:
       self._begun = store.scalar("begun", dtypes.int64, device)
       self._micro_step = store.scalar("micro_step", dtypes.int64, device)
     self._in_a_row = store.scalar("consecutive_skips", dtypes.int64, device)
+    self.compiled_limit = skip_limit.CompiledSkipLimit(self._in_a_row)
     self._updates = store.total("updates", device)
     self._skipped = store.total("skipped_updates", device)
     if loss_scale is not None:
@@ -135,15 +139,19 @@ class Counters:
 
   def record_drop(self, steps: settings_lib.Steps) -> Effect:
     """Counts a micro-batch that never came, and fails the run at the limit."""
-    if self._max_skips is None or tf_graphs.in_xla_function():
+    if self._max_skips is None:
       return None
-    with branching.following([_add(self._in_a_row, 1)]):
+    message = _TOO_MANY_DROPS.format(self._max_skips)
+    counted = _add(self._in_a_row, 1)
+    if tf_graphs.in_xla_function():
+      known = steps if isinstance(steps, int) else 1
+      self.compiled_limit.enforce(self._max_skips * known, message)
+      return counted
+    with branching.following([counted]):
       dropped = self._in_a_row.read_value()
     with placement.on_host():
-      return tf_compat.assert_op(
-        dropped < self._max_skips * (1 if steps is None else steps),
-        [_TOO_MANY_DROPS.format(self._max_skips)],
-      )
+      limit = self._max_skips * (1 if steps is None else steps)
+      return tf_compat.assert_op(dropped < limit, [message])
 
   def is_at_limit(self) -> Tensor:
     """Whether a skip that has just been counted is one too many."""
@@ -153,8 +161,12 @@ class Counters:
 
   def check_skips(self, alarm: Tensor, owners: Sequence[Variable]) -> Effect:
     """Fails the run if `alarm[0]` is 1; the rest marks `owners` to name."""
-    if self._max_skips is None or tf_graphs.in_xla_function():
-      return None  # XLA drops assertions, and compiles no strings.
+    if self._max_skips is None:
+      return None
+    message = _TOO_MANY_SKIPS.format(self._max_skips)
+    if tf_graphs.in_xla_function():
+      self.compiled_limit.enforce(self._max_skips, message)
+      return None
     with placement.on_host():
       alarm = alarm > 0
       names = ops.convert_to_tensor([owner.name for owner in owners])
@@ -162,7 +174,7 @@ class Counters:
       return tf_compat.assert_op(
         math_ops.logical_not(alarm[0]),
         [
-          _TOO_MANY_SKIPS.format(self._max_skips),
+          message + " The variables at fault:",
           array_ops.gather(names, at_fault),
         ],
         summarize=20,

@@ -216,6 +216,11 @@ class Window:
     self._check_built("counters")
     return self._counters.read()
 
+  def check_compiled_skips(self) -> None:
+    """Enforces the limit on skips after the first call of a compiled step."""
+    if self.built:
+      self._counters.compiled_limit.check()
+
   def snapshot(self) -> snapshots.Snapshot:
     """What it holds. Call it eagerly."""
     return snapshots.take(self._state, self._buffers)
