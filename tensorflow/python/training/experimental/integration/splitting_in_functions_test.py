@@ -1,5 +1,7 @@
 """`microbatch_gradients` and `two_pass_gradients` in a `tf.function`."""
 
+import gc
+
 from absl.testing import parameterized
 import numpy as np
 import tensorflow as tf
@@ -121,6 +123,22 @@ class KerasLayersTest(lib.TestCase):
     for way, _ in WAYS:
       gradients = tf.function(lambda way=way: [g for g, _ in way(model, X)])()
       self.assertEqual([g.shape for g in gradients], [(4, 2), (2,)])
+
+  @lib.each_keras
+  def test_a_layer_that_gc_freeze_hides_is_never_trained(self, keras):
+    model = lib.dense(keras)
+    model.layers[1].trainable = False
+    gc.freeze()
+    self.addCleanup(gc.unfreeze)
+    for way, _ in WAYS:
+
+      def gradients(var_list, way=way):
+        return tf.function(lambda: [g for g, _ in way(model, X, var_list)])()
+
+      with self.assertRaisesRegex(ValueError, "Pass `var_list`"):
+        gradients(None)
+      listed = gradients(model.trainable_variables)
+      self.assertEqual([g.shape for g in listed], [(4, 2), (2,)])
 
   @lib.each_keras
   def test_an_update_by_a_keras_optimizer_with_recomputation(self, keras):

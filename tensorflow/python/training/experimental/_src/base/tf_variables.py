@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import gc
 from typing import (
   Any,
   Callable,
@@ -20,7 +19,7 @@ from tensorflow.python.framework import ops
 from tensorflow.python.ops import variable_scope
 from tensorflow.python.training import optimizer
 
-from . import tf_compat
+from . import heap, tf_compat
 from .aliases import Graph, Tensor, Variable
 
 STOCK_SCALE_OPTIMIZER = "MixedPrecisionLossScaleOptimizer"
@@ -40,7 +39,7 @@ def components(variable: Variable) -> List[Variable]:
 def container_of(variable: Variable) -> Variable:
   """The distributed variable that this is a part of, or else itself."""
   container = getattr(variable, "_distributed_container", None) or getattr(
-    variable.handle, "_distributed_container", None
+    getattr(variable, "handle", None), "_distributed_container", None
   )
   return variable if container is None else container()
 
@@ -71,7 +70,12 @@ def without_frozen(variables: Sequence[Variable]) -> List[Variable]:
 
   Freezing a layer does not change its variables, which do not know their layer.
   """
-  every = gc.get_objects()
+  every = heap.live_objects()
+  if every is None:
+    raise ValueError(
+      "After `gc.freeze()`, the weights of frozen Keras layers cannot be told "
+      "from the others. Pass `var_list`, such as `model.trainable_variables`."
+    )
   # TensorFlow's wrappers of tuples and dicts have the second name too.
   names = {"add_weight", "non_trainable_weights"}
   kinds = {
