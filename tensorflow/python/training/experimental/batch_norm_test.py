@@ -200,6 +200,56 @@ class WindowTest(lib.TestCase):
             session.run(copies), moved(np.concatenate(batches))
           )
 
+  @parameterized.product(
+    mode=[lib.MODES[0][1:], *(mode[1:] for mode in lib.MODES[2:])],
+    by_hand=[False, True],
+  )
+  def test_a_train_op_in_a_cond(self, mode, by_hand):
+    with lib.graph(*mode):
+      opt = AccumulatingOptimizer(lib.SGD(0.1), 2)
+      x, flag = tf.placeholder(tf.float32, [None, 1]), tf.placeholder(bool, [])
+      y = batch_normalization(x, opt, training=True, momentum=0.0)
+      weights = tf.trainable_variables()
+      gradients = tf.gradients(tf.reduce_mean(y * y), weights)
+
+      def train():
+        if by_hand:
+          op = opt.apply_gradients(zip([2 * g for g in gradients], weights))
+        else:
+          op = opt.minimize(tf.reduce_mean(y * y), var_list=weights)
+        with tf.control_dependencies([op]):
+          return tf.constant(True)
+
+      trained = tf.cond(flag, train, lambda: False)
+      with lib.start() as session:
+        for row, trains in (4, True), (99, False), (6, True):
+          session.run(trained, {x: [[row]], flag: trains})
+        self.assertAllEqual(statistics(session), [[5], [1]])
+
+  @parameterized.named_parameters(lib.MAIN_MODES)
+  def test_training_by_another_optimizer_alone_is_refused(self, *mode):
+    with lib.graph(*mode):
+      opt = AccumulatingOptimizer(lib.SGD(0.1), 1)
+      x = tf.placeholder(tf.float32, [None, 1])
+      y = batch_normalization(x, opt, training=True, momentum=0.0)
+      loss, feed = tf.reduce_mean(y * y), {x: [[4], [6]]}
+      window = AccumulatingOptimizer(lib.SGD(0.1), 1)
+      others = [lib.SGD(0.1).minimize(loss), window.minimize(loss)]
+      with lib.start() as session:
+        before = lib.values(session)
+        for fetch in [*others, window.status]:
+          with self.assertRaisesRegex(ValueError, "mean:0 would never move"):
+            session.run(fetch, feed)
+        session.run([loss, tf.gradients(loss, x)], feed)  # They train nothing.
+        self.assertSameValues(lib.values(session), before, 0)
+
+      # As in a GAN, whose generator trains through the discriminator's layers.
+      own = opt.minimize(loss)
+      with lib.start() as session:
+        for train_op in [*others, own]:
+          session.run(train_op, feed)
+        self.assertAllEqual(statistics(session), [[5], [1]])
+
   def test_bad_input(self):
     with lib.graph():
       opt = AccumulatingOptimizer(lib.SGD(0.1), 2)

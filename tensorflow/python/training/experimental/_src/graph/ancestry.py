@@ -54,6 +54,21 @@ def ancestors(roots: Iterable[Operation]) -> Set[Operation]:
   return found
 
 
+def ancestors_across_captures(roots: Iterable[Operation]) -> Set[Operation]:
+  """`ancestors`, also in the graphs around a branch, loop body or function."""
+  found: Set[Operation] = set()
+  pending = set(roots)
+  while pending:
+    found |= ancestors(pending)
+    pending = {
+      outer.op
+      for graph in {op.graph for op in found}
+      for outer, inner in getattr(graph, "captures", ())
+      if inner.op in found and tf_graphs.is_symbolic(outer)
+    } - found
+  return found
+
+
 def variable_behind(
   tensor: object, variables: Sequence[Variable]
 ) -> Optional[Variable]:

@@ -1,11 +1,20 @@
 """Statistics that layers have summed over the window, beside the gradients."""
 
-from typing import Callable, Dict, List, NamedTuple, Optional, Set, Tuple
+from typing import (
+  Callable,
+  Dict,
+  Iterable,
+  List,
+  NamedTuple,
+  Optional,
+  Set,
+  Tuple,
+)
 
-from ..base import tf_graphs
+from ..base import tf_callers, tf_graphs
 from ..base.aliases import Effect, Loss, Operation, Pairs, Tensor, Variable
 from ..gradients import gradient_ops
-from ..graph import ancestry
+from ..graph import ancestry, usage
 
 
 class Statistic(NamedTuple):
@@ -29,6 +38,7 @@ class Registry:
     self._offered: List[Tuple[Statistic, Operation]] = []
     self._losses: List[Tensor] = []
     self._taken: Optional[Set[int]] = None
+    self._checked_fetches: Set[Operation] = set()
 
   def offer(self, statistic: Statistic, witness: Operation) -> None:
     """Offers `statistic`, which counts if training needs the op `witness`."""
@@ -37,6 +47,8 @@ class Registry:
         f"{statistic.owner.name} would never move, since the optimizer's "
         "train op is built already. Build the layer before `minimize`."
       )
+    if not self._offered:
+      tf_callers.guard_fetches(witness.graph, self._check_fetch)
     self._offered.append((statistic, witness))
 
   def note_loss(self, loss: Loss) -> None:
@@ -51,8 +63,7 @@ class Registry:
     if not self._offered:
       return []
     ends = [gradient_ops.values(g) for g, _ in pairs if g is not None]
-    needed = ancestry.ancestors(tensor.op for tensor in ends + self._losses)
-    needed.update(list(map(tf_graphs.origin, needed)))  # Recomputed ops.
+    needed = _needed_by(tensor.op for tensor in ends + self._losses)
     self._losses = []
     found: Dict[int, Statistic] = {}
     for statistic, witness in self._offered:
@@ -66,3 +77,30 @@ class Registry:
   def freeze(self, taken: List[Statistic]) -> None:
     """Records that the train op is built, with these statistics."""
     self._taken = {id(statistic.owner) for statistic in taken}
+
+  def _check_fetch(self, fetched: Operation) -> None:
+    """Refuses to train through a layer whose statistics nothing would move.
+
+    While the graph is built, the layer's own optimizer may still come.
+    """
+    if fetched in self._checked_fetches:
+      return
+    taken = self._taken or set()
+    left = [pair for pair in self._offered if id(pair[0].owner) not in taken]
+    needed = _needed_by([fetched]) if left else set()
+    stuck = [statistic for statistic, witness in left if witness in needed]
+    with fetched.graph.as_default():
+      if stuck and usage.trainable(usage.written_by(needed)):
+        raise ValueError(
+          f"{stuck[0].owner.name} would never move, since {fetched.name} "
+          "trains through its layer and the layer's `optimizer` does not. Give "
+          "`batch_normalization` the AccumulatingOptimizer that trains it, or "
+          "`trainable=False`."
+        )
+    self._checked_fetches.add(fetched)
+
+
+def _needed_by(ends: Iterable[Operation]) -> Set[Operation]:
+  """What `ends` wait for, with the originals of recomputed ops."""
+  needed = ancestry.ancestors_across_captures(ends)
+  return needed.union(map(tf_graphs.origin, needed))
