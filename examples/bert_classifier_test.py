@@ -182,6 +182,7 @@ class BertClassifierTest(tf.test.TestCase):
       ("config.json", b"{", "config.json is not JSON"),
       ("config.json", b"[]", "does not hold a JSON object"),
       ("config.json", b"{}", "needs a positive int as vocab_size"),
+      ("vocab.txt", None, "needs vocab.txt or tokenizer.json"),
       ("vocab.txt", b"\xff", "vocab.txt cannot be read"),
       ("vocab.txt", b"a\nb\n", r"vocab.txt has no \[CLS\]"),
       ("model.safetensors", None, "has no model.safetensors"),

@@ -57,7 +57,17 @@ class BertTest(tf.test.TestCase):
     self.assertNotAllClose(*first)
 
   def test_rows_are_enclosed_and_cut_or_padded(self):
-    tokenizer = wordpiece.Tokenizer(self.files(), len(bert_testlib.TOKENS))
+    self.assert_tokenizes(self.files())
+
+  def test_a_folder_with_tokenizer_json_and_no_vocab_txt(self):
+    files = self.files()
+    bert_testlib.replace_vocab_txt(files.name)
+    self.assert_tokenizes(files)
+    with self.assertRaisesRegex(pretrained.ModelError, "json has 57 tokens"):
+      wordpiece.Tokenizer(files, 55)
+
+  def assert_tokenizes(self, files):
+    tokenizer = wordpiece.Tokenizer(files, len(bert_testlib.TOKENS))
     rows = tokenizer.rows(["The films is good.", "CAFÉ zebra"], 6)
     self.assertEqual(
       [[tokenizer.tokens[i] if i >= 0 else i for i in row] for row in rows],

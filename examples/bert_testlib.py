@@ -75,6 +75,39 @@ def write_model(folder, weights=None, **config):
   return folder
 
 
+def replace_vocab_txt(folder):
+  """Leaves the tokenizer as Transformers 5 saves it, after use on a batch."""
+  ids = {token: i for i, token in enumerate(TOKENS)}
+  tokenizer = dict(
+    version="1.0",
+    truncation=dict(max_length=3, strategy="LongestFirst", stride=0),
+    padding=None,
+    added_tokens=[],
+    normalizer=dict(
+      type="BertNormalizer",
+      clean_text=True,
+      handle_chinese_chars=True,
+      strip_accents=None,
+      lowercase=True,
+    ),
+    pre_tokenizer=dict(type="BertPreTokenizer"),
+    post_processor=dict(
+      type="BertProcessing", sep=["[SEP]", 3], cls=["[CLS]", 2]
+    ),
+    decoder=None,
+    model=dict(
+      type="WordPiece",
+      unk_token="[UNK]",
+      continuing_subword_prefix="##",
+      max_input_chars_per_word=100,
+      vocab=ids,
+    ),
+  )
+  with open(os.path.join(folder, "tokenizer.json"), "w") as file:
+    json.dump(tokenizer, file, indent=2)
+  os.remove(os.path.join(folder, "vocab.txt"))
+
+
 def oracle(weights, ids):
   """The pooled output and the word logits of one unpadded row, in float64."""
   w = {name: value.astype(np.float64) for name, value in weights.items()}

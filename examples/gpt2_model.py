@@ -1,6 +1,5 @@
 """GPT-2 and its tokenizer, from a model's files. It has no dropout."""
 
-import json
 import math
 import re
 from typing import Dict, NamedTuple, Sequence
@@ -8,7 +7,6 @@ from typing import Dict, NamedTuple, Sequence
 import numpy as np
 import pretrained
 import tensorflow.compat.v1 as tf
-import tokenizers
 
 IGNORED = -1  # The label of padding.
 
@@ -46,17 +44,7 @@ class Pretrained:
     self.weights = pretrained.Weights(
       files, lambda key: re.sub(r"^transformer\.", "", key)
     )
-    text = files.text("tokenizer.json")
-    try:
-      # Saved settings of these two would cut lines, or add labels.
-      settings = dict(json.loads(text), truncation=None, padding=None)
-      parts = tokenizers.Tokenizer.from_str(json.dumps(settings))
-    except Exception as error:  # The library raises no narrower class.
-      raise pretrained.ModelError(
-        f"tokenizer.json cannot be read: {error}."
-      ) from None
-    # From version 1 on, only a compiled tokenizer encodes.
-    self._encoder = parts.compile() if hasattr(parts, "compile") else parts
+    self._encoder = files.tokenizer()
 
   def rows(self, lines: Sequence[str], length: int) -> np.ndarray:
     """The text in rows of `length + 1` ids, each going on from the last."""

@@ -8,6 +8,7 @@ import huggingface_hub
 import numpy as np
 import safetensors
 import tensorflow.compat.v1 as tf
+import tokenizers
 
 _WEIGHTS = "model.safetensors"
 C = TypeVar("C", bound=Any)
@@ -15,6 +16,11 @@ C = TypeVar("C", bound=Any)
 
 class ModelError(Exception):
   """The model cannot be used. The message gives the cause."""
+
+
+def encoder(parts: tokenizers.Tokenizer) -> Any:
+  """From version 1 of `tokenizers` on, only a compiled tokenizer encodes."""
+  return parts.compile() if hasattr(parts, "compile") else parts
 
 
 class Files:
@@ -43,9 +49,19 @@ class Files:
         f"{type(error).__name__}: {error}"
       ) from None
 
+  def first_of(self, *files: str) -> str:
+    """The first of these files that the model has."""
+    for file in files:
+      try:
+        self.path(file)
+        return file
+      except ModelError as error:
+        cause = error
+    raise ModelError(f"it needs {' or '.join(files)}, and {cause}")
+
   def text(self, file: str) -> str:
     try:
-      with open(self.path(file), encoding="utf-8") as opened:
+      with open(self.path(file), encoding="utf-8-sig") as opened:
         return opened.read()
     except (OSError, UnicodeDecodeError) as error:
       raise ModelError(f"{file} cannot be read: {error}.") from None
@@ -59,6 +75,17 @@ class Files:
     if not isinstance(settings, dict):
       raise ModelError(f"{file} does not hold a JSON object.")
     return settings
+
+  def tokenizer(self) -> Any:
+    """The `encoder` that tokenizer.json describes."""
+    # Saved settings of these two would cut texts, or add tokens to them.
+    settings = dict(
+      self.settings("tokenizer.json"), truncation=None, padding=None
+    )
+    try:
+      return encoder(tokenizers.Tokenizer.from_str(json.dumps(settings)))
+    except Exception as error:  # The library raises no narrower class.
+      raise ModelError(f"tokenizer.json cannot be read: {error}.") from None
 
   def config(self, kind: Type[C], required: Mapping[str, object]) -> C:
     """config.json as a named tuple of positive numbers.

@@ -1,6 +1,6 @@
 """Turns text into BERT's token ids."""
 
-from typing import List, Sequence
+from typing import Any, Dict, List, Sequence
 
 import numpy as np
 import pretrained
@@ -13,32 +13,31 @@ class Tokenizer:
   """A model's WordPiece vocabulary, which may hold at most `size` tokens."""
 
   def __init__(self, files: pretrained.Files, size: int) -> None:
-    self.tokens = files.text("vocab.txt").rstrip("\n").split("\n")
-    if len(self.tokens) > size:
-      raise pretrained.ModelError(
-        f"vocab.txt has {len(self.tokens)} tokens, but config.json has a "
-        f"vocab_size of {size}."
-      )
-    self._ids = {token: i for i, token in enumerate(self.tokens)}
+    file = files.first_of("vocab.txt", "tokenizer.json")
+    if file == "vocab.txt":
+      words = files.text(file).rstrip("\n").split("\n")
+      self._ids = {token: i for i, token in enumerate(words)}
+    else:
+      self._encoder = files.tokenizer()
+      self._ids = self._encoder.get_vocab()
     for token in "[CLS]", "[SEP]", "[MASK]", "[UNK]":
       if token not in self._ids:
-        raise pretrained.ModelError(f"vocab.txt has no {token}.")
+        raise pretrained.ModelError(f"{file} has no {token}.")
+    count = max(self._ids.values()) + 1
+    if count > size:
+      raise pretrained.ModelError(
+        f"{file} has {count} tokens, but config.json has a vocab_size of "
+        f"{size}."
+      )
+    if file == "vocab.txt":
+      settings = files.settings("tokenizer_config.json")
+      self._encoder = _encoder_of(self._ids, settings)
+    names = {i: token for token, i in self._ids.items()}
+    self.tokens = [names.get(i, "[UNK]") for i in range(count)]
     self.mask = self._ids["[MASK]"]
 
-    settings = files.settings("tokenizer_config.json")
-    model = tokenizers.models.WordPiece(self._ids, unk_token="[UNK]")
-    parts = tokenizers.Tokenizer(model)
-    parts.normalizer = tokenizers.normalizers.BertNormalizer(
-      handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
-      strip_accents=settings.get("strip_accents"),
-      lowercase=settings.get("do_lower_case", True),
-    )
-    parts.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
-    # From version 1 on, only a compiled tokenizer encodes.
-    self._encoder = parts.compile() if hasattr(parts, "compile") else parts
-
   def pieces(self, text: str) -> List[int]:
-    return self._encoder.encode(text).ids
+    return self._encoder.encode(text, add_special_tokens=False).ids
 
   def enclose(self, pieces: Sequence[int]) -> List[int]:
     return [self._ids["[CLS]"], *pieces, self._ids["[SEP]"]]
@@ -50,3 +49,16 @@ class Tokenizer:
       ids = self.enclose(self.pieces(text)[: length - 2])
       row[: len(ids)] = ids
     return rows
+
+
+def _encoder_of(ids: Dict[str, int], settings: Dict[str, Any]) -> Any:
+  """BERT's tokenizer for these ids, and the settings of its config."""
+  model = tokenizers.models.WordPiece(ids, unk_token="[UNK]")
+  parts = tokenizers.Tokenizer(model)
+  parts.normalizer = tokenizers.normalizers.BertNormalizer(
+    handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+    strip_accents=settings.get("strip_accents"),
+    lowercase=settings.get("do_lower_case", True),
+  )
+  parts.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+  return pretrained.encoder(parts)
