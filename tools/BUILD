@@ -45,6 +45,7 @@ py_test(
     name = "import_into_fork_source_test",
     srcs = ["import_into_fork_source_test.py"],
     data = [":fork"],
+    tags = ["newest"],
     deps = [":fork_testlib"],
 )
 
@@ -56,6 +57,7 @@ py_test(
         ":fork",
         "//tensorflow/python/training/experimental:all_files",
     ],
+    tags = ["newest"],
     deps = [":fork_testlib"],
 )
 
@@ -124,5 +126,6 @@ py_test(
         ":build_files",
         "//tensorflow/python/training/experimental:BUILD",
     ],
+    tags = ["newest"],
     deps = [":starlark"],
 )

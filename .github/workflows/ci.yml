@@ -23,6 +23,7 @@ jobs:
           - tools/test --tf 2.8 --config=core
           - tools/test --tf 2.3 --config=core
           - tools/test --tf 1.15
+          - tools/test --models
           - tools/test --clients
           - tools/test --placer
           - tools/lint

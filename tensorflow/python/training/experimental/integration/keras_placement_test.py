@@ -1,0 +1,123 @@
+"""Each tool of `hr.keras` in a model's step, before TensorFlow's own placer.
+
+The step is traced on a second CPU, which is then renamed to a GPU.
+"""
+
+from unittest import mock
+
+import numpy as np
+import tensorflow as tf
+
+from .. import headroom as hr
+from .._src.graph import placement
+from .._src.testing import gpu_testlib as gpu
+from .._src.testing import keras_testlib as lib
+from .._src.testing import training_testlib
+
+training_testlib.use_two_cpus()
+v1 = tf.compat.v1
+STAND_IN = training_testlib.CPUS[1]
+BATCH = tf.TensorSpec([None, 4], tf.int32), tf.TensorSpec([None, 4, 2])
+
+
+def text_model(keras, optimizer, *extra):
+  """It has a mask, dropout, a sparse gradient and over 8 MiB of weights."""
+  layers = keras.layers
+  model = keras.Sequential(
+    [
+      keras.Input([4], dtype="int32"),
+      layers.Embedding(200, 128, mask_zero=True),
+      *extra,
+      *(layers.Dense(1024, activation="tanh") for _ in range(4)),
+      layers.Dropout(0.1),
+      layers.Dense(2),
+    ]
+  )
+  model.compile(optimizer, "mse", jit_compile=False)
+  model.optimizer.build(model.trainable_weights)
+  model.test_on_batch(np.ones([1, 4], np.int32), np.ones([1, 4, 2], np.float32))
+  return model
+
+
+def window(keras):
+  opt = hr.keras.AccumulatingOptimizer(
+    keras.optimizers.Adam(),
+    4,
+    loss_scale="dynamic",
+    transform=hr.clip_by_global_norm(1.0),
+  )
+  return text_model(keras, opt)
+
+
+def micro_batches(keras):
+  return hr.keras.enable_microbatching(text_model(keras, "sgd"), 2)
+
+
+def batch_norm_per_micro_batch(keras):
+  model = text_model(keras, "sgd", keras.layers.BatchNormalization())
+  return hr.keras.enable_microbatching(model, 2, batch_norm="per_micro_batch")
+
+
+def recomputation(keras):
+  return hr.keras.enable_recomputation(text_model(keras, "sgd"))
+
+
+def both(keras):
+  return hr.keras.enable_recomputation(micro_batches(keras))
+
+
+def renamed(device):
+  return device.replace("CPU:1", "GPU:0")
+
+
+def imported_on_gpu(step):
+  """Builds the traced `step` in the default graph, and returns its ends."""
+  graph_def = step.graph.as_graph_def()
+  inside = [n for f in graph_def.library.function for n in f.node_def]
+  for node in [*graph_def.node, *inside]:
+    node.device = renamed(node.device).replace("/job:localhost", "/job:worker")
+  variables = {id(v.handle): v for v in step.variables}
+  nodes = {node.name: node for node in graph_def.node}
+  for outer, inner in step.graph.captures:
+    name, variable = inner.op.name, variables.get(id(outer))
+    with tf.Graph().as_default(), tf.device("/GPU:0"):
+      if variable is None:
+        source = tf.constant(outer.numpy())
+      else:
+        source = tf.raw_ops.VarHandleOp(
+          dtype=variable.dtype, shape=variable.shape, shared_name=name
+        )
+    nodes[name].CopyFrom(source.op.node_def)
+    nodes[name].name = name
+  ends = [x.name for x in (*step.outputs, *step.graph.control_outputs)]
+  return v1.import_graph_def(graph_def, return_elements=ends)
+
+
+class PlacementTest(lib.TestCase):
+  @lib.each_keras_and(
+    [window, micro_batches, batch_norm_per_micro_batch, recomputation, both]
+  )
+  def test_pinned(self, keras, build):
+    self.assertTrue(gpu.gpu_kernels("MatMul"), "This is no GPU build.")
+    # The library then sends to the host what it would send there from a GPU.
+    here = placement.here
+    self.enter(mock.patch.object(placement, "here", lambda: renamed(here())))
+    with tf.device(STAND_IN):
+      model = build(keras)
+
+      @tf.function
+      def step(data):
+        with tf.device(STAND_IN):
+          return model.train_step(data)
+
+      traced = step.get_concrete_function(BATCH)
+    with tf.Graph().as_default():
+      layout = gpu.lay_out(imported_on_gpu(traced))
+    self.assertEmpty(layout.variables_on_cpu())
+    self.assertEmpty(layout.large_constants())
+    products = layout.of_type("MatMul", "BatchMatMulV2")
+    self.assertEqual({node.device[-5:] for node in products}, {"GPU:0"})
+
+
+if __name__ == "__main__":
+  tf.test.main()
