@@ -8,7 +8,7 @@ from ._src.base import arguments, sessions, tf_graphs, tf_variables
 from ._src.base.aliases import Feeds, MaybePair, Session, Tensor
 from ._src.gradients import gradient_ops
 from ._src.graph import samples
-from ._src.memory import probes, purposes, report, search, size_plan
+from ._src.memory import needs, probes, purposes, report, search, size_plan
 from ._src.window import restoring
 
 
@@ -25,8 +25,9 @@ def find_micro_batch_size(
   """Finds the largest micro-batch with which a training step fits.
 
   It runs the gradients at small sizes first, and then only at sizes that those
-  runs show to fit. The update is counted from the graph, and is not run. No
-  variable and no iterator moves.
+  runs show to fit, in any order of the ops and with the loss fetched too. The
+  update is counted from the graph, and is not run. No variable and no iterator
+  moves.
 
   >>> x = tf.placeholder(tf.float32, [None, 1024])
   >>> loss = tf.reduce_mean(tf.tanh(x * tf.Variable(1.0)))
@@ -56,8 +57,10 @@ def find_micro_batch_size(
     max_size: No larger size is tried. Pass the size of the whole batch.
 
   Returns:
-    A plan to print, with `size` (0 if not even one example fits) and
-    `peak_bytes` (of a training step at that size, or else with one example).
+    A plan to print, with `size` (0 if not even one example fits),
+    `peak_bytes` (of a training step at that size, or else with one example, in
+    the worst order of its ops) and `usual_peak_bytes` (in the order that the
+    search saw).
   """
   sessions.check(session)
   budget = arguments.positive_int("memory_budget", memory_budget, " (bytes)")
@@ -89,7 +92,8 @@ def find_micro_batch_size(
       for variable in window.weights
     }
     prober = probes.Prober(session, pairs, inputs, micro_batch_size, steps)
-    size, buffers = search.largest_size(prober, session.graph, budget, max_size)
-  purpose = purposes.Purposes(buffers, [variable for _, variable in pairs])
-  peak = report.Peak(search.fullest(buffers), purpose)
-  return size_plan.Plan(size, budget, peak, prober.ops)
+    size, need = search.largest_size(prober, session.graph, budget, max_size)
+  purpose = purposes.Purposes(need.every, [variable for _, variable in pairs])
+  peak = report.Peak(need.moment, need.held, purpose)
+  usual = needs.as_scheduled(need.every).total
+  return size_plan.Plan(size, budget, peak, usual, prober.ops)

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from . import microbatch, peak_memory
+from ._src.graph import ancestry
 from ._src.memory import traces
 from ._src.testing import recompute_testlib as models
 from ._src.testing import training_testlib
@@ -96,12 +97,21 @@ def clipped(opt, loss):
   return pairs, opt.apply_gradients(list(zip(gradients, variables)))
 
 
-def true_peak(session, train_op, feed):
+def computed_last(loss, train_op):
+  """The loss, in the order in which its last op runs after all the others."""
+  assert loss.op.type == "Mean"
+  with tf.control_dependencies([train_op]):
+    if loss.op in ancestry.ancestors([train_op]):  # Then it cannot be late.
+      return tf.identity(loss)
+    return tf.reduce_mean(loss.op.inputs[0])
+
+
+def true_peak(session, fetches, feed):
   # The meter counts a copy twice in the first update, which makes it.
   for _ in range(2):
-    session.run(train_op, feed)
+    session.run(fetches, feed)
   reports = [
-    peak_memory.measure_peak_memory(session, train_op, feed) for _ in range(2)
+    peak_memory.measure_peak_memory(session, fetches, feed) for _ in range(2)
   ]
   return max(max(report.total_bytes.values()) for report in reports)
 
@@ -121,14 +131,16 @@ class FindTest(training_testlib.TestCase):
 
     self.enter(mock.patch.object(traces, "run", recorded))
 
-  def start(self):
+  def start(self, **config):
     # With one thread, ops come in the same order in each run of a session.
-    session = training_testlib.start(inter_op_parallelism_threads=1)
+    session = training_testlib.start(inter_op_parallelism_threads=1, **config)
     return self.enter(contextlib.closing(session))
 
   def find_and_check(self, model, width, optimizer, train, mib, sessions=1):
     x = tf.placeholder(tf.float32, [None, width])
-    pairs, train_op = train(optimizer(), model(x))
+    loss = model(x)
+    pairs, train_op = train(optimizer(), loss)
+    step = computed_last(loss, train_op)
     each = [self.start() for _ in range(sessions)]
     sample = {x: models.normal(3, width)}
     plan = find_micro_batch_size(each[0], pairs, sample, mib * MIB)
@@ -137,13 +149,13 @@ class FindTest(training_testlib.TestCase):
     )
     self.assertIn("optimizer slots", str(plan))
     feed = {x: models.normal(plan.size, width)}
-    self.assertFills(mib * MIB, plan, each, train_op, feed)
+    self.assertFills(mib * MIB, plan, each, step, feed)
 
-  def assertFills(self, budget, plan, sessions, train_op, feed):
+  def assertFills(self, budget, plan, sessions, step, feed):
     for trace in list(self.probes):
-      probed = peak_memory.report.of(trace, train_op.graph).total_bytes
+      probed = peak_memory.report.of(trace, step.graph).total_bytes
       self.assertLessEqual(max(probed.values()), budget)
-    peak = max(true_peak(session, train_op, feed) for session in sessions)
+    peak = max(true_peak(session, step, feed) for session in sessions)
     self.assertBetween(peak / budget, 0.85, 1)
     self.assertBetween(plan.peak_bytes / budget, 0.85, 1)
 
@@ -179,6 +191,122 @@ class FindTest(training_testlib.TestCase):
     # Each session orders anew the 16 ops that wait for no gradient, and those
     # that run early hold 1% of the budget each. The size must fit each order.
     self.find_and_check(wide, 8, HandWrittenAdam, train, 100, sessions=6)
+
+  def test_a_fetched_loss_keeps_the_backward_pass_from_working_in_place(self):
+    x = tf.placeholder(tf.float32, [None, 64])
+    scores = tf.matmul(models.dense(x), models.dense(x), transpose_b=True)
+    logs = tf.nn.log_softmax(scores)
+    loss = -tf.reduce_mean(tf.linalg.diag_part(logs))
+    pairs, train_op = applied(AccumulatingOptimizer(Adam(), None), loss)
+    with tf.control_dependencies([train_op]):
+      late = -tf.reduce_mean(tf.linalg.diag_part(logs))
+    sessions, sample = [self.start() for _ in range(3)], models.normal(1, 64)
+    plans = [
+      find_micro_batch_size(session, pairs, {x: sample}, 8 * MIB)
+      for session in sessions
+    ]
+    self.assertLen({plan.size for plan in plans}, 1)
+    feed = {x: models.normal(plans[0].size, 64)}
+    self.assertFills(8 * MIB, plans[0], sessions, late, feed)
+    for session in sessions:
+      self.assertLessEqual(true_peak(session, [train_op, loss], feed), 8 * MIB)
+
+  def test_ungated_gradients_fit_if_those_of_the_weights_come_last(self):
+    x = tf.placeholder(tf.float32, [None, 128])
+    loss, weights = dense(x), tf.trainable_variables()
+    pairs = list(zip(tf.gradients(loss, weights), weights))
+    Adam().apply_gradients(pairs)
+    # The same products, each of which waits for the end of the backward pass.
+    with tf.control_dependencies([pairs[0][0]]):
+      late = tf.add_n(
+        [tf.matmul(*g.op.inputs, transpose_a=True) for g, _ in pairs[1:]]
+      )
+    late += computed_last(loss, late.op)
+    session = self.start()
+    plan = find_micro_batch_size(
+      session, pairs, {x: models.normal(1, 128)}, 20 * MIB
+    )
+    feed = {x: models.normal(plan.size, 128)}
+    self.assertFills(20 * MIB, plan, [session], late, feed)
+
+  @parameterized.parameters(False, True)
+  def test_the_turns_of_a_loop_may_overlap(self, v2):
+    self.enter(training_testlib.control_flow(v2))
+    x, kernel = tf.placeholder(tf.float32, [None, 64]), models.weight(64, 64)
+    sizes = {}
+    for turns_at_once in 1, 10:
+      _, h = tf.while_loop(
+        lambda i, _: i < 12,
+        lambda i, h: (i + 1, tf.tanh(h @ kernel + x)),
+        (0, x),
+        parallel_iterations=turns_at_once,
+      )
+      pairs, train_op = applied(Adam(), tf.reduce_mean(h))
+      with training_testlib.start(
+        inter_op_parallelism_threads=4, use_per_session_threads=True
+      ) as session:
+        sample = {x: models.normal(1, 64)}
+        size = find_micro_batch_size(session, pairs, sample, 8 * MIB).size
+        peak = true_peak(session, train_op, {x: models.normal(size, 64)})
+      self.assertLessEqual(peak, 8 * MIB)
+      sizes[turns_at_once] = size
+    # The products for the kernel's gradient can fall ten turns behind.
+    self.assertBetween(sizes[10] / sizes[1], 0.4, 0.8)
+
+  @parameterized.parameters("/gpu:0", "/cpu:7", "/cpu:1")
+  def test_the_budget_is_for_the_device_where_the_ops_land(self, device):
+    with tf.device(device):
+      x = tf.placeholder(tf.float32, [None, 256])
+      loss = tf.reduce_mean(tf.tanh(x * models.weight(1, 256)))
+      pairs, train_op = applied(Adam(), loss)
+      step = computed_last(loss, train_op)
+    session = self.start(allow_soft_placement=True)
+    plan = find_micro_batch_size(
+      session, pairs, {x: models.normal(1, 256)}, MIB, max_size=16384
+    )
+    self.assertIn("device:CPU:" + "01"[device == "/cpu:1"], str(plan))
+    feed = {x: models.normal(plan.size, 256)}
+    self.assertFills(MIB, plan, [session], step, feed)
+
+  def test_a_probe_that_runs_out_of_memory_is_followed_by_smaller_ones(self):
+    def check(size):
+      if size > 100:
+        raise MemoryError  # TensorFlow makes it a ResourceExhaustedError.
+
+    x = tf.placeholder(tf.float32, [None, 16])
+    with tf.control_dependencies([tf.py_func(check, [tf.shape(x)[0]], [])]):
+      pairs, _ = applied(Adam(), dense(tf.identity(x)))
+    plan = find_micro_batch_size(
+      self.start(), pairs, {x: models.normal(1, 16)}, MIB
+    )
+    self.assertBetween(plan.size, 80, 100)
+
+  def test_a_session_that_does_not_show_its_graphs(self):
+    experimental = tf.ConfigProto.Experimental
+    if "disable_output_partition_graphs" not in dir(experimental()):
+      self.skipTest("This version of TensorFlow always shows them.")
+    x = tf.placeholder(tf.float32, [None, 16])
+    pairs, _ = applied(Adam(), dense(x))
+    hidden = experimental(disable_output_partition_graphs=True)
+    plan = find_micro_batch_size(
+      self.start(experimental=hidden), pairs, {x: np.ones([1, 16])}, MIB
+    )
+    self.assertBetween(plan.peak_bytes / MIB, 0.85, 1)
+
+  def test_one_example_that_fits_only_in_some_orders_is_refused(self):
+    x = tf.placeholder(tf.float32, [None, 512, 512])
+    h = x * tf.Variable(1.0)
+    # Eight branches of 1 MiB. One thread ends each before it begins the next.
+    branches = [tf.reduce_sum(tf.roll(x, n, 1)) for n in range(1, 9)]
+    loss = tf.reduce_mean(h) * tf.add_n(branches)
+    pairs, _ = applied(Adam(), loss)
+    plan = find_micro_batch_size(
+      self.start(), pairs, {x: np.ones([1, 512, 512])}, 8 * MIB
+    )
+    self.assertEqual(plan.size, 0)
+    self.assertGreater(plan.peak_bytes, 9 * MIB)
+    self.assertLess(plan.usual_peak_bytes, 8 * MIB)
+    self.assertIn("is sure to fit", str(plan))
 
   @parameterized.parameters(None, 96)
   def test_the_size_of_a_loops_micro_batches(self, static_size):

@@ -4,7 +4,7 @@ from typing import Optional
 
 from ._src.base import sessions
 from ._src.base.aliases import Feeds, Session
-from ._src.memory import report, traces
+from ._src.memory import devices, report, traces
 
 PeakMemory = report.PeakMemory
 
@@ -35,14 +35,15 @@ def measure_peak_memory(
 
   Returns:
     An object that prints as a table, with the fields `results`; `total_bytes`
-    (by device, with variables, constants and fed values); `peak_bytes` (by
-    device, only what the run allocates); `largest` (by device, the `(op name,
-    bytes)` pairs behind `peak_bytes`); and `complete` (False if XLA ran, whose
-    buffers are not counted).
+    (by device, with variables, constants, fed values and what other devices
+    send); `peak_bytes` (by device, only what its ops allocate); `largest` (by
+    device, the `(op name, bytes)` pairs behind `peak_bytes`); and `complete`
+    (False if XLA ran, whose buffers are not counted).
 
   Raises:
     TypeError: If `session` is not a session.
   """
   sessions.check(session)
+  graph, listed = getattr(session, "graph", None), devices.listed(session)
   results, trace = traces.run(session, fetches, feed_dict)
-  return report.of(trace, getattr(session, "graph", None), results)
+  return report.of(trace, graph, results, listed)

@@ -82,6 +82,60 @@ class PeakMemoryTest(lib.TestCase):
       report = peak_memory.measure_peak_memory(session, fetches, feed)
       self.assertEqual(report.peak_bytes, expected)
 
+  def test_a_feed_counts_on_the_device_that_receives_it(self):
+    with tf.Graph().as_default(), _session() as session:
+      x = tf.placeholder(tf.float32, [1024, 4096])
+      with tf.device("/cpu:1"):
+        sums = tf.reduce_sum(x, 0), tf.reduce_max(x, 0)
+      feed = {x: np.ones(x.shape)}
+      report = peak_memory.measure_peak_memory(session, sums, feed)
+    self.assertEqual(report.total_bytes[CPU + "1"] // MIB, 16)
+    self.assertEqual(_rows(report)["received from other devices"], 16)
+
+  def test_what_is_received_lasts_until_its_last_reader_and_no_longer(self):
+    with tf.Graph().as_default(), _session() as session:
+      x, feed = _input()
+      first = tf.tile(x, [4, 1])
+      with tf.device("/cpu:1"):
+        # It reads a view of the copy, and holds 4 + 8 MiB.
+        done = tf.reduce_sum(tf.tile(tf.reshape(first, [-1, 256]), [2, 1]))
+      with tf.control_dependencies([done]):
+        second = tf.tile(x, [11, 1])
+      with tf.device("/cpu:1"):
+        total = tf.reduce_sum(second)
+      report = peak_memory.measure_peak_memory(session, total, feed)
+    self.assertEqual(report.total_bytes[CPU + "1"] // MIB, 12)
+
+  def test_only_the_output_that_is_sent_counts(self):
+    with tf.Graph().as_default(), _session() as session:
+      x, feed = _input()
+      _, small = tf.split(tf.tile(x, [8, 1]), [3072, 1024])
+      with tf.device("/cpu:1"):
+        total = tf.reduce_sum(small)
+      report = peak_memory.measure_peak_memory(session, total, feed)
+    self.assertEqual(report.total_bytes[CPU + "1"] // MIB, 2)
+
+  @parameterized.named_parameters(lib.MAIN_MODES)
+  def test_a_variable_counts_on_the_device_that_reads_it_too(self, *mode):
+    with lib.graph(*mode), _session() as session:
+      w = tf.convert_to_tensor(tf.get_variable("w", [3, 512, 512]))
+      with tf.device("/cpu:1"):
+        total = tf.reduce_sum(w)
+      session.run(tf.global_variables_initializer())
+      report = peak_memory.measure_peak_memory(session, total)
+    mib = {name[-1]: size // MIB for name, size in report.total_bytes.items()}
+    self.assertEqual(mib, {"0": 3, "1": 3})
+
+  def test_an_idle_variable_of_an_absent_device_counts_where_it_is(self):
+    with lib.graph():
+      with tf.device("/cpu:7"):
+        tf.get_variable("idle", [3, 512, 512])
+      with tf.device("/cpu:0"):
+        nothing = tf.no_op()
+      with lib.start(allow_soft_placement=True) as session:
+        report = peak_memory.measure_peak_memory(session, nothing)
+    self.assertEqual(report.total_bytes, {CPU + "0": 3 * MIB})
+
   def test_a_loop_counts_one_iteration(self):
     with tf.Graph().as_default(), _session() as session:
       x, feed = _input()

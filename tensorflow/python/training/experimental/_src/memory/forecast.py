@@ -2,13 +2,12 @@
 
 A peak is the maximum of many curves, and at small sizes the weights' gradients
 hide the activations, so no line through two peaks will do. Each buffer is
-scaled by itself, and the peak is found anew in the probe's timeline.
+scaled by itself, and the peak is found anew among them.
 """
 
 import collections
-import itertools
 import math
-from typing import Dict, List, NamedTuple, Optional, Set, Tuple
+from typing import Dict, List, NamedTuple, Optional, Tuple
 
 from ..base.aliases import Graph
 from . import purposes, simulation, traces
@@ -20,8 +19,8 @@ _HIGHEST_POWER = 3  # As in a loss over all triplets.
 class Sizes(NamedTuple):
   """The examples in a micro-batch, and in the batch that is fed."""
 
-  micro: int
-  fed: int
+  micro: float
+  fed: float
 
 
 class _Growth(NamedTuple):
@@ -47,12 +46,11 @@ class Forecast:
   ) -> None:
     self.probed = probed
     self._buffers = buffers
-    self._alone = _lone_scratch(buffers)
     self._bytes = [buffer.size for buffer in buffers]
     keys, turns = _keys(buffers)
     self._largest: Dict[_Key, int] = {}
-    for key, buffer in zip(keys, buffers):
-      self._largest[key] = max(buffer.size, self._largest.get(key, 0))
+    for key, size in zip(keys, self._bytes):
+      self._largest[key] = max(size, self._largest.get(key, 0))
     # What a loop makes follows the micro-batch, and the rest the fed batch.
     self._in_loop = [turns[name] > 1 for name, _ in keys]
     self._growths = [
@@ -61,20 +59,15 @@ class Forecast:
       for b, key, in_loop in zip(buffers, keys, self._in_loop)
     ]
 
-  def at(self, sizes: Sizes, overlapping: bool = True) -> List[traces.Buffer]:
-    """The probe's buffers, which are given the bytes of these sizes.
-
-    With `overlapping`, scratch space counts twice where it may be held twice.
-    """
+  def resize(self, sizes: Sizes) -> None:
+    """Gives the probe's buffers the bytes that they ask for at these sizes."""
     for buffer, size, in_loop, (fixed, power) in zip(
       self._buffers, self._bytes, self._in_loop, self._growths
     ):
       factor = (
         fixed + (1 - fixed) * _ratio(sizes, self.probed, in_loop) ** power
       )
-      copies = 2 if overlapping and buffer in self._alone else 1
-      buffer.size = math.ceil(size * factor) * copies
-    return self._buffers
+      buffer.size = math.ceil(size * factor)
 
   def _growth(
     self, key: _Key, in_loop: bool, earlier: Optional["Forecast"]
@@ -96,29 +89,6 @@ def _ratio(sizes: Sizes, base: Sizes, in_loop: bool) -> float:
   return sizes.micro / base.micro if in_loop else sizes.fed / base.fed
 
 
-def _lone_scratch(buffers: List[traces.Buffer]) -> Set[traces.Buffer]:
-  """The scratch space of backward ops beside which no other had any.
-
-  A layer's two gradients are ready to run at once, and in another run they do.
-  """
-  scratch = [
-    b
-    for b in buffers
-    if b.is_scratch and purposes.BACKWARD.search(b.maker.name)
-  ]
-  scratch.sort(key=lambda buffer: buffer.start)
-  alone = set(scratch)
-  for i, first in enumerate(scratch):
-    for second in itertools.islice(scratch, i + 1, None):
-      if second.start >= first.end:
-        break
-      if second.maker is not first.maker:
-        alone -= {
-          a for a, b in [(first, second), (second, first)] if b.size >= a.size
-        }
-  return alone
-
-
 def _keys(buffers: List[traces.Buffer]) -> Tuple[List[_Key], Dict[str, int]]:
   """Each buffer's key, and how often each op has run."""
   keys, turns = [], collections.Counter()  # type: ignore[var-annotated]
@@ -137,6 +107,8 @@ def _is_static(buffer: traces.Buffer, graph: Graph) -> bool:
   step = buffer.maker
   if not buffer.is_new:
     return not traces.is_feed(step)
+  if buffer.is_received and step.inputs:
+    return _is_static(step.inputs[0], graph)
   if step.type == purposes.FORESEEN:
     return True
   if "Conv" in step.type and buffer.is_scratch:

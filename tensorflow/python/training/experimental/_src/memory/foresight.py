@@ -11,13 +11,10 @@ from ..base import tf_graphs, tf_variables
 from ..base.aliases import Operation, Pair, Tensor, Variable
 from ..gradients import gradient_ops
 from ..graph import ancestry, usage
-from . import purposes, simulation, traces
+from . import devices, purposes, simulation, traces
 
 # By a variable's id, the most micro-batches in its window; perhaps infinity.
 Steps = Mapping[int, float]
-
-# If this share of a train op's gradients exists at once, they all wait.
-_NEARLY_ALL = 0.9
 
 
 class Update:
@@ -62,57 +59,56 @@ class Update:
     self._order = ancestry.in_order(needed)
 
   def buffers(
-    self, probe: traces.Timeline, devices: List[str]
+    self, probe: traces.Timeline, placer: devices.Placer
   ) -> List[traces.Buffer]:
     """The update's temporaries. The probe's gradients are kept until used.
 
     Args:
-      probe: Its times count from 0, and it frees each gradient once made.
-      devices: Those of the session.
+      probe: It frees each gradient once made.
+      placer: Tells each op's device.
     """
-    end = max((b.end for b in probe.found if b.end < math.inf), default=0)
-    gradients: Dict[str, traces.Buffer] = {}
-    ready: Dict[Operation, float] = {}
-    for x in self.gradients:
-      buffer = probe.by_name.get(x.name)
-      ready[x.op] = end if buffer is None else min(buffer.end, end)
-      if buffer is not None:
-        gradients[x.name] = buffer
+    steps = probe.steps
+    gradients = {x.name: probe.by_name.get(x.name) for x in self.gradients}
+    end = 2 + max(
+      *(step.end for step in steps.values()),
+      *(buffer.end for buffer in probe.found if buffer.end < math.inf),
+    )
+    made = [steps.get(x.op.name) for x in self.gradients]
+    last = traces.Step("gradients", purposes.FORESEEN, end, [], made)
+    if not self._are_applied:  # They stand in for those of the train op.
+      for buffer in filter(None, gradients.values()):
+        buffer.readers.append(last)
+
     own = set(self._order)
 
-    def earliest(op: Operation) -> float:
-      is_backward = op in own and purposes.BACKWARD.search(op.name)
-      return end + 2 if is_backward else ready.get(op, -1.0)
+    def is_backward(op: Operation) -> bool:
+      return op in own and bool(purposes.BACKWARD.search(op.name))
 
-    found = simulation.buffers(
+    def earliest(op: Operation) -> float:
+      if is_backward(op):
+        return end
+      return steps[op.name].end + 1 if op.name in steps else -1.0
+
+    update = simulation.buffers(
       simulation.at_once(self._order, earliest),
       simulation.static_size,
-      devices,
-      gradients,
+      placer,
+      traces.Timeline([], gradients, steps),
       purposes.FORESEEN,
-    ).found
-    if not self._are_applied and self._all_wait(found):
-      for buffer in gradients.values():
-        buffer.end = max(buffer.end, end + 2)
-    for values, table, steps in self._sparse:
-      if values.name in gradients:
-        found += _of_rows(
-          gradients[values.name], table, steps, ready[values.op]
-        )
-    return found
-
-  def _all_wait(self, found: Sequence[traces.Buffer]) -> bool:
-    """Whether the train op's own gradients are held until the last is made."""
-    _, held = traces.held_at_peak(
-      (b for b in found if purposes.BACKWARD.search(b.maker.name)),
-      until_adopted=True,
     )
-    whole = sum(map(simulation.static_size, self.gradients))
-    return sum(buffer.size for buffer in held) >= _NEARLY_ALL * whole
+    for op in filter(is_backward, self._order):
+      update.steps[op.name].parents.append(last)
+    found = update.found
+    for values, table, count in self._sparse:
+      gradient = gradients[values.name]
+      if gradient is not None:
+        device = placer.device_of(tf_variables.components(table)[0].op)
+        found += _of_rows(gradient, table, count, device)
+    return found
 
 
 def _of_rows(
-  gradient: traces.Buffer, table: Variable, steps: float, time: float
+  gradient: traces.Buffer, table: Variable, steps: float, device: str
 ) -> List[traces.Buffer]:
   """Bounds for a sparse gradient's sum, and for the work of merging its rows.
 
@@ -123,13 +119,13 @@ def _of_rows(
   earlier = min(steps * gradient.size, whole) if steps > 2 else 0
   held = int(2 * (earlier + gradient.size)) if steps > 1 else 0
   name = table.name.rpartition(":")[0]
-  total = traces.Step(f"{name}/rows", "VarHandleOp", -math.inf, [])
-  merge = traces.Step(f"{name}/merge", purposes.FORESEEN, time, [])
-  work = traces.Buffer(
-    merge, gradient.device, 2 * (held or gradient.size), time
-  )
+  total = traces.Step(f"{name}/rows", "VarHandleOp", -math.inf)
+  before = max([gradient.maker, *gradient.readers], key=lambda step: step.end)
+  time = before.end + simulation.TICK
+  merge = traces.Step(f"{name}/merge", purposes.FORESEEN, time, [], [before])
+  work = traces.Buffer(merge, device, 2 * (held or gradient.size), time)
   work.end = time + simulation.TICK
-  return [traces.Buffer(total, gradient.device, held), work]
+  return [traces.Buffer(total, device, held), work]
 
 
 def _descendants(

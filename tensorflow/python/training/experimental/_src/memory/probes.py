@@ -1,24 +1,38 @@
 """Runs the gradients at one size, and tells a whole step's buffers."""
 
-import math
-from typing import Callable, List, Optional, Sequence
+from typing import Callable, Dict, List, NamedTuple, Optional, Sequence
 
 import numpy as np
-from tensorflow.core.protobuf import meta_graph_pb2
-from tensorflow.python.framework import dtypes, ops
+from tensorflow.core.protobuf import config_pb2, meta_graph_pb2
+from tensorflow.python.framework import dtypes, errors, ops
 from tensorflow.python.grappler import item
 from tensorflow.python.ops import gen_array_ops
 
 from ..base import sessions
-from ..base.aliases import Operation, Pair, Session, Tensor
+from ..base.aliases import Feeds, Operation, Pair, Session, Tensor
 from ..gradients import gradient_ops
 from ..graph import ancestry, samples, usage
-from . import foresight, residents, simulation, traces
+from . import (
+  devices,
+  foresight,
+  in_place,
+  losses,
+  residents,
+  simulation,
+  traces,
+)
 
 _XLA = (
   "The gradients are compiled with XLA, whose buffers no trace shows. Find the "
   "size without XLA."
 )
+
+
+class Probe(NamedTuple):
+  """A training step's buffers, and the size of each device's pool, if any."""
+
+  buffers: List[traces.Buffer]
+  pools: Dict[str, int]
 
 
 class Prober:
@@ -44,20 +58,21 @@ class Prober:
     fed = [*sample.arrays, *sample.others, *([] if size is None else [size])]
     roots = [x.op for g, _ in pairs for x in gradient_ops.tensors(g)]
     needed = samples.ops_run(roots, fed)
-    self.ops = ancestry.in_order(needed)
-    samples.check_self_contained(self.ops, fed)
+    samples.check_self_contained(ancestry.in_order(needed), fed)
     varied = list(sample.arrays) if size is None else [size]
     if not any(op in needed for x in varied for op in x.consumers()):
       raise ValueError(
         f"The gradients do not depend on {varied[0].name}, so its size changes "
         "nothing. Pass the tensors that they were built from."
       )
+    self._losses = losses.behind(needed, fed)
+    needed |= samples.ops_run([x.op for x in self._losses], fed)
+    self.ops = ancestry.in_order(needed)
     if any(_is_compiled(op) for op in self.ops):
       raise ValueError(_XLA)
     self._update = foresight.Update(pairs, needed, steps)
     self._written = [x.op for x in usage.written_by(self.ops)]
-    listed = [device.name for device in self._session.list_devices()]
-    self._devices = [name for name in listed if "XLA_" not in name]
+    self._devices = devices.listed(session)
 
   def rows(self, size: int) -> int:
     """How many examples a probe is fed. Of a loop, it runs two turns."""
@@ -66,7 +81,7 @@ class Prober:
     whole = self._sample.size
     return whole if self._sample.is_fixed else min(2 * size, whole)
 
-  def run(self, size: int) -> List[traces.Buffer]:
+  def run(self, size: int) -> Probe:
     """The buffers of a step, with the gradients' own from a traced run."""
     rows = np.arange(self.rows(size)) % self._sample.size
     feeds = dict(self._sample.others)
@@ -76,25 +91,37 @@ class Prober:
     # As ops, so that each gradient is freed once it is made.
     targets = [x.op for x in self._update.gradients]
     with sessions.putting_back(self._session, self._written):
-      _, trace = traces.run(self._session, targets, feeds)
+      trace = self._trace(targets + self._losses, feeds)
     if traces.ran_xla(trace):
       raise ValueError(_XLA)
-    traced = traces.read(trace)
-    origin = math.floor(min(b.start for b in traced.found if b.is_new))
-    for buffer in traced.found:
-      buffer.shift(-origin)
-    return self._whole_step(traced)
+    traced = in_place.listed_apart(traces.read(trace, self._graph))
+    placer = devices.Placer(self._devices, traces.op_devices(trace))
+    pools = {
+      name: devices.pool_limit(self._session, name)
+      for name in traces.pooled_devices(trace)
+    }
+    return Probe(self._whole_step(traced, placer), pools)
 
   def estimate_one(self) -> List[traces.Buffer]:
     """Those of a step on one example, with no run, in the leanest schedule."""
     times = {op: float(i) for i, op in enumerate(self.ops)}
-    return self._whole_step(
-      simulation.buffers(times, self._sizes_for_one(), self._devices, {})
-    )
+    placer = devices.Placer(self._devices, {})
+    estimated = simulation.buffers(times, self._sizes_for_one(), placer)
+    return self._whole_step(estimated, placer)
 
-  def _whole_step(self, probe: traces.Timeline) -> List[traces.Buffer]:
-    every = residents.with_variables(probe.found, self._graph, self._devices)
-    return every + self._update.buffers(probe, self._devices)
+  def _trace(self, fetches: object, feeds: Feeds) -> config_pb2.RunMetadata:
+    try:
+      return traces.run(self._session, fetches, feeds, True)[1]
+    except errors.InvalidArgumentError as error:
+      if "disable_output_partition_graphs" not in error.message:
+        raise
+    return traces.run(self._session, fetches, feeds)[1]
+
+  def _whole_step(
+    self, probe: traces.Timeline, placer: devices.Placer
+  ) -> List[traces.Buffer]:
+    every = residents.with_variables(probe.found, self._graph, placer)
+    return every + self._update.buffers(probe, placer)
 
   def _sizes_for_one(self) -> Callable[[Tensor], int]:
     """By Grappler's inference of shapes; a length that it misses is 1."""

@@ -19,6 +19,7 @@ INITIAL = "initial values, unless the variables were restored"
 SAVED = "saved activations"
 GRADIENTS = "gradients and the backward pass"
 UPDATE = "temporaries of the update"
+RECEIVED = "received from other devices"
 OTHER = "other temporaries"
 
 # The name scope of the sums that a loop carries.
@@ -53,7 +54,7 @@ class Purposes:
   def of(self, buffer: traces.Buffer, moment: float) -> str:
     """What `buffer` holds at `moment`. Ops that work in place change that."""
     origin = self._origins[buffer]
-    if not buffer.is_new:
+    if not buffer.is_new or buffer.is_received:
       return origin
     before = [step for step in buffer.readers if step.end <= moment]
     if any(RUNNING_SUM in step.name for step in (buffer.maker, *before)):
@@ -70,6 +71,8 @@ class Purposes:
     maker = buffer.maker
     if maker.type == residents.INITIAL_VALUE:
       return INITIAL
+    if buffer.is_received:
+      return RECEIVED
     if not buffer.is_new:
       is_variable = maker.type in traces.VARIABLE_OPS
       return self._of_variable(maker.name) if is_variable else CONSTANTS
@@ -83,8 +86,13 @@ class Purposes:
     if step.type == FORESEEN:
       return True
     later = (SLOTS, SUMS, GRADIENTS, UPDATE)
+    sources = (
+      source
+      for buffer in step.inputs
+      for source in (buffer.maker.inputs if buffer.is_received else [buffer])
+    )
     return step.type not in _CARRIERS and any(
-      self._origins.get(buffer) in later for buffer in step.inputs
+      self._origins.get(buffer) in later for buffer in sources
     )
 
   def _of_variable(self, name: str) -> str:

@@ -7,7 +7,7 @@ from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.framework import ops
 
 from ..base.aliases import Graph
-from . import name_tree, purposes, residents, traces
+from . import devices, name_tree, purposes, residents, traces
 
 _Rows = List[Tuple[str, int]]
 
@@ -26,14 +26,15 @@ class PeakMemory(_Fields):
 
   Attributes:
     results: What `Session.run` returned.
-    peak_bytes: For each device that allocated, the most bytes that the run's
-      own buffers held at once.
+    peak_bytes: For each device that allocated, the most bytes that the buffers
+      of its own ops held at once.
     largest: For each device, up to ten `(op name, bytes)` pairs, largest
       first: the ops that allocated what `peak_bytes` counts.
     complete: False if XLA ran. The trace does not show its buffers, so the
       true peak is higher.
-    total_bytes: For each device, the peak with variables, constants and fed
-      values. It is no part of the tuple, which programs may unpack.
+    total_bytes: For each device, the peak with variables, constants, fed values
+      and what other devices send it. It is no part of the tuple, which programs
+      may unpack.
   """
 
   total_bytes: Dict[str, int] = {}  # noqa: RUF012
@@ -61,9 +62,9 @@ class Peak:
   """
 
   def __init__(
-    self, each: Iterable[traces.Buffer], purpose: purposes.Purposes
+    self, moment: float, held: List[traces.Buffer], purpose: purposes.Purposes
   ) -> None:
-    moment, self.held = traces.held_at_peak(each, until_adopted=True)
+    self.held = held
     self.total = sum(buffer.size for buffer in self.held)
     self.by_purpose = _ranked(
       (purpose.of(b, moment), b.size) for b in self.held
@@ -89,13 +90,24 @@ class Peak:
 
 
 def of(
-  trace: config_pb2.RunMetadata, graph: Optional[Graph], results: object = None
+  trace: config_pb2.RunMetadata,
+  graph: Optional[Graph],
+  results: object = None,
+  listed: Optional[List[str]] = None,
 ) -> PeakMemory:
-  """The report on a run of `graph` with `traces.options()`."""
-  every, trained = traces.buffers(trace), []
+  """The report on a run of `graph` with `traces.options()`.
+
+  Args:
+    trace: The run's metadata.
+    graph: With it, the variables that the run did not touch count too.
+    results: What the run returned.
+    listed: The session's devices, from `devices.listed`. Without them, a device
+      that such a variable asks for is taken to exist.
+  """
+  every, trained = traces.read(trace, graph).found, []
   if graph is not None:
-    ran_on = [each.device for each in trace.step_stats.dev_stats]
-    every = residents.with_variables(every, graph, ran_on)
+    placer = devices.Placer(listed, traces.op_devices(trace))
+    every = residents.with_variables(every, graph, placer)
     trained = graph.get_collection(ops.GraphKeys.TRAINABLE_VARIABLES)
   purpose = purposes.Purposes(every, trained)
   by_device = collections.defaultdict(list)
@@ -106,13 +118,13 @@ def of(
   totals, tables = {}, []
   for device, held in sorted(by_device.items()):
     _, new = traces.held_at_peak(
-      (buffer for buffer in held if buffer.is_new), until_adopted=False
+      (b for b in held if b.is_new and not b.is_received), until_adopted=False
     )
     if new:
       report.peak_bytes[device] = sum(buffer.size for buffer in new)
       by_op = _ranked((buffer.maker.name, buffer.size) for buffer in new)
       report.largest[device] = by_op[:_HOLDERS]
-    peak = Peak(held, purpose)
+    peak = Peak(*traces.held_at_peak(held, until_adopted=True), purpose)
     if peak.held:
       totals[device] = peak.total
       tables.append(peak.table())

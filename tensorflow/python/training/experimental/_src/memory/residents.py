@@ -3,21 +3,18 @@
 import math
 from typing import Dict, Hashable, List
 
-from tensorflow.python.framework import device as device_lib
 from tensorflow.python.framework import dtypes, tensor_shape
 
 from ..base.aliases import Graph, Operation
 from ..graph import fills, ordering
-from . import traces
+from . import devices, traces
 
 # The type of the step behind such a buffer.
 INITIAL_VALUE = "initial value"
 
-_HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
-
 
 def with_variables(
-  traced: List[traces.Buffer], graph: Graph, devices: List[str]
+  traced: List[traces.Buffer], graph: Graph, placer: devices.Placer
 ) -> List[traces.Buffer]:
   """`traced`, the variables that the run did not touch, and initial values.
 
@@ -28,7 +25,7 @@ def with_variables(
   Args:
     traced: The buffers of a run. Those of variables get their sizes.
     graph: The graph that ran.
-    devices: The devices that it ran on.
+    placer: Tells the devices of the other variables.
   """
   seen: Dict[str, traces.Buffer] = {
     buffer.maker.name: buffer
@@ -42,13 +39,13 @@ def with_variables(
       continue
     buffer = seen.get(op.name)
     if buffer is None:
-      step = traces.Step(op.name, op.type, -math.inf, [])
-      buffer = traces.Buffer(step, placed(op.device, devices), 0)
+      step = traces.Step(op.name, op.type, -math.inf)
+      buffer = traces.Buffer(step, placer.device_of(op), 0)
       untouched.append(buffer)
     buffer.size = max(buffer.size, size_of(op))
     key = _constant_start(op)
     if key is not None:
-      step = traces.Step(op.name, INITIAL_VALUE, -math.inf, [])
+      step = traces.Step(op.name, INITIAL_VALUE, -math.inf)
       initial[key] = traces.Buffer(step, buffer.device, buffer.size)
   return [*untouched, *initial.values(), *traced]
 
@@ -75,14 +72,3 @@ def size_of(op: Operation) -> int:
   dtype = dtypes.as_dtype(op.get_attr("dtype"))
   is_number = dtype not in (dtypes.string, dtypes.variant, dtypes.resource)
   return count * dtype.size if is_number else 0
-
-
-def placed(requested: str, devices: List[str]) -> str:
-  """Where an op is likely to be: the placer prefers an accelerator."""
-  parse = device_lib.DeviceSpec.from_string
-  ranked = sorted(devices, key=lambda name: ("CPU:" in name, name)) or [_HOST]
-  merged = [
-    parse(name).make_merged_spec(parse(requested)).to_string()
-    for name in ranked
-  ]
-  return next((name for name in merged if name in devices), merged[0])

@@ -1,24 +1,18 @@
 """The buffers that ops would allocate, from their shapes and with no run."""
 
 import re
-from typing import Callable, Dict, List, Mapping, Optional, Sequence
+from typing import Callable, Dict, List, Mapping, Optional, Sequence, Tuple
 
 from tensorflow.python.framework import dtypes
 
 from ..base import tf_graphs
 from ..base.aliases import Operation, Tensor
 from ..graph import ancestry, writes
-from . import residents, traces
+from . import devices, in_place, orders, traces
 
 # The microseconds that an op is taken to last: next to none, beside a trace's.
 TICK = 2.0**-10
 
-# Each output is the buffer of the first input.
-_VIEWS = re.compile(
-  r"(Ref)?(Bitcast|EnsureShape|Enter|Exit|ExpandDims|Identity|Inplace.*|Merge"
-  r"|NextIteration|PlaceholderWithDefault|PreventGradient|Reshape|Squeeze"
-  r"|StopGradient|Switch)"
-)
 _RESIDENT = ("Const", "Placeholder", "ReadVariableOp", *traces.VARIABLE_OPS)
 # Other ops take over an input of about their output's size, if they are last.
 _NEVER_IN_PLACE = re.compile(
@@ -53,8 +47,8 @@ def at_once(
 def buffers(
   times: Mapping[Operation, float],
   size_of: Callable[[Tensor], int],
-  devices: List[str],
-  given: Mapping[str, Optional[traces.Buffer]],
+  placer: devices.Placer,
+  given: Optional[traces.Timeline] = None,
   kind: Optional[str] = None,
 ) -> traces.Timeline:
   """The new buffers of a schedule.
@@ -62,39 +56,70 @@ def buffers(
   Args:
     times: When each op runs, parents first.
     size_of: The bytes of a tensor.
-    devices: Those of the session.
-    given: The buffers of some inputs, by tensor name. They last till used.
+    placer: Tells each op's device.
+    given: The buffers of some inputs, which last till used, and the steps of
+      some parents.
     kind: The type of each step, if not that of its op.
   """
-  held: Dict[str, Optional[traces.Buffer]] = dict(given)
-  found = []
+  held = dict(given.by_name) if given else {}
+  steps = dict(given.steps) if given else {}
+  copies: Dict[Tuple[traces.Buffer, str], traces.Buffer] = {}
+  found: List[Optional[traces.Buffer]] = []
+
+  def on(device: str, x: Tensor, time: float) -> Optional[traces.Buffer]:
+    buffer = held.get(x.name)
+    if buffer is None or buffer.device == device:
+      return buffer
+    if (buffer, device) not in copies:
+      sender = steps.get(x.op.name, buffer.maker)
+      step = traces.Step(x.op.name, traces.RECEIVE, time, [buffer], [sender])
+      copy = traces.Buffer(step, device, buffer.size, time)
+      copy.end, copies[buffer, device] = time, copy
+      buffer.end = max(buffer.end, time + TICK / 2)
+      buffer.readers.append(step)
+      found.append(copy)
+    return copies[buffer, device]
+
   for op, time in times.items():
+    parents = [steps.get(parent.name) for parent in ancestry.parents(op)]
     if op.type in ancestry.SHAPE_READERS:  # They run as soon as they can.
+      steps[op.name] = traces.Step(op.name, kind or op.type, time, [], parents)
       continue
-    inputs = [held.get(x.name) for x in op.inputs]
-    step = traces.Step(
-      op.name, kind or op.type, time, list(filter(None, inputs))
-    )
-    device = residents.placed(op.device, devices)
-    sizes = [_scratch(op, devices)]
+    device = placer.device_of(op)
+    inputs = [on(device, x, time) for x in op.inputs]
+    parents += [b.maker for b in inputs if b is not None and b.is_received]
+    step = traces.Step(op.name, kind or op.type, time, inputs, parents)
+    steps[op.name] = step
+    outputs = []
     for tensor in op.outputs:
       source = _source(tensor)
       if source is not None:
         held[tensor.name] = inputs[source]
       elif op.type not in _RESIDENT and not writes.is_reference(tensor):
-        sizes.append(size_of(tensor))
-        held[tensor.name] = _new(step, device, sizes[-1])
-        found.append(held[tensor.name])
-    found.append(_new(step, device, sizes[0]))
+        held[tensor.name] = _new(step, device, size_of(tensor))
+        outputs.append(held[tensor.name])
+    found += outputs
+    found += [_new(step, device, size) for size in _scratch(op, placer)]
     if op.type == "AssignVariableOp" and inputs[1] is not None:
       # Nothing need wait for it, so the next ops may come first.
       inputs[1].adopted = min(inputs[1].adopted, time + 2 * TICK)
     for buffer in step.inputs:
-      fits = any(0.99 * buffer.size <= n <= buffer.size for n in sizes[1:])
-      in_place = fits and not _NEVER_IN_PLACE.search(op.type)
-      buffer.end = max(buffer.end, time if in_place else time + TICK / 2)
+      heir = None if _NEVER_IN_PLACE.search(op.type) else _heir(buffer, outputs)
+      if heir is not None:
+        heir.reuses = buffer
+      buffer.end = max(buffer.end, time if heir else time + TICK / 2)
       buffer.readers.append(step)
-  return traces.Timeline(list(filter(None, found)), held)
+  return traces.Timeline(list(filter(None, found)), held, steps)
+
+
+def _heir(
+  buffer: traces.Buffer, outputs: Sequence[Optional[traces.Buffer]]
+) -> Optional[traces.Buffer]:
+  """The output that can take the place of this input, if any."""
+  for output in filter(None, outputs):
+    if 0.99 * buffer.size <= output.size <= buffer.size:
+      return output
+  return None
 
 
 def _new(step: traces.Step, device: str, size: int) -> Optional[traces.Buffer]:
@@ -111,15 +136,14 @@ def _source(tensor: Tensor) -> Optional[int]:
   if op.type in ("IdentityN", "StatelessWhile", "While"):
     return tensor.value_index
   is_idle_cast = op.type == "Cast" and op.inputs[0].dtype == tensor.dtype
-  return 0 if is_idle_cast or _VIEWS.fullmatch(op.type) else None
+  return 0 if is_idle_cast or in_place.VIEWS.fullmatch(op.type) else None
 
 
-def _scratch(op: Operation, devices: List[str]) -> int:
-  """The most that a branch of `op` holds, if it is an `If`."""
-  peaks = [0]
+def _scratch(op: Operation, placer: devices.Placer) -> List[int]:
+  """The sizes of the most that a branch of `op` holds, if it is an `If`."""
+  peaks: List[List[int]] = [[]]
   for branch in tf_graphs.branches(op):
     order = ancestry.in_order(set(branch.get_operations()))
-    each = buffers(at_once(order, lambda _: 0), static_size, devices, {})
-    _, held = traces.held_at_peak(each.found, until_adopted=True)
-    peaks.append(sum(buffer.size for buffer in held))
-  return max(peaks)
+    each = buffers(at_once(order, lambda _: 0), static_size, placer.only(op))
+    peaks.append([buffer.size for buffer in orders.Orders(each.found).worst()])
+  return max(peaks, key=sum)

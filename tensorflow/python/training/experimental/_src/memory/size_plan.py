@@ -32,18 +32,34 @@ class Plan:
 
   Attributes:
     size: The largest micro-batch that fits; 0 if not even one example does.
-    peak_bytes: A training step's peak at that size, or else with one example.
+    peak_bytes: A training step's peak at that size, or else with one example,
+      in the worst order of its ops.
+    usual_peak_bytes: The same in the order that the search saw.
   """
 
   def __init__(
-    self, size: int, budget: int, peak: report.Peak, probed: Sequence[Operation]
+    self,
+    size: int,
+    budget: int,
+    peak: report.Peak,
+    usual: int,
+    probed: Sequence[Operation],
   ) -> None:
     self.size = size
     self.peak_bytes = peak.total
+    self.usual_peak_bytes = usual
     room = report.readable(budget).strip()
     lines = [f"A micro-batch of {size} fits in {room}.", peak.table()]
     if not size:
       lines[0] = f"Not even one example fits in {room}."
+      if peak.total <= budget:
+        lines[0] += " The allocator's pool has no chunks for all its tensors."
+      elif usual <= budget:
+        lines[0] = (
+          f"Not even one example is sure to fit in {room}. It takes "
+          f"{report.readable(usual).strip()} in the order of ops that was "
+          "traced, and more in the worst order."
+        )
       remedies = _remedies(peak, budget, probed)
       lines += ["What would help:", *("- " + each for each in remedies)]
     self._text = "\n".join(lines)
