@@ -99,10 +99,20 @@ class Training:
       )
     print(plan, flush=True)
     if not plan.size:
-      _ask_for_more(beside + plan.peak_bytes / MIB, ", or lower --max_length.")
+      if plan.usual_peak_bytes > budget:
+        needed = beside + plan.usual_peak_bytes / MIB
+        _ask_for_more(needed, ", or lower --max_length.")
+      # A chance is worth taking here: the cap is enforced, and a run resumes.
+      safe = _with_margin(beside + plan.peak_bytes / MIB)
+      print(
+        "Training goes on with micro-batches of 1 row, which fit in the usual "
+        f"order of the ops. Every order fits with --memory_budget={safe}.",
+        flush=True,
+      )
+    size = max(plan.size, 1)
     with open(path, "w") as file:
-      json.dump(plan.size, file)
-    return plan.size
+      json.dump(size, file)
+    return size
 
   def train(self, size: int) -> training_loop.Report:
     self._feed[self._size] = size
@@ -133,9 +143,13 @@ class Training:
       return float(np.exp(np.average(losses, weights=tokens)))
 
 
+def _with_margin(mib: float) -> int:
+  """Resident memory varies from run to run."""
+  return math.ceil(1.02 * mib)
+
+
 def _ask_for_more(mib: float, ending: str) -> None:
-  """Leaves a margin, since resident memory varies from run to run."""
-  sys.exit(f"Raise --memory_budget to at least {math.ceil(1.02 * mib)}{ending}")
+  sys.exit(f"Raise --memory_budget to at least {_with_margin(mib)}{ending}")
 
 
 def stock_peak(job: Job) -> str:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import tempfile
+import types
 from unittest import mock
 
 import gpt2_model
@@ -14,6 +15,8 @@ import recipe_testlib
 import safetensors.numpy
 import tensorflow.compat.v1 as tf
 import text_corpus
+
+import tf_headroom as hr
 
 LINES = [f"{n % 7} and {n % 5} and {n % 59}" for n in range(600)]
 WORDS = ["?", "and", *map(str, range(60))]
@@ -131,6 +134,21 @@ class Gpt2Test(tf.test.TestCase):
     output = self.recipe(memory_budget=9999, **flags)
     self.assertIn("A micro-batch of 4 fits", output)
     self.assertIn("Try a lower --learning_rate", output)
+
+  def test_a_row_that_fits_only_in_the_usual_order_is_tried(self):
+    flags = dict(memory_budget=9999, max_length=64, updates=1, compare=False)
+    plan = types.SimpleNamespace(
+      size=0, peak_bytes=2**34, usual_peak_bytes=2**34
+    )
+    with mock.patch.object(hr, "find_micro_batch_size", return_value=plan):
+      with self.assertRaisesRegex(SystemExit, r"least 1[78]\d{3}, or lower"):
+        self.recipe(**flags)
+      plan.usual_peak_bytes = 2**20
+      output = self.recipe(**flags)
+    self.assertRegex(
+      output, r"Every order fits with --memory_budget=1[78]\d{3}"
+    )
+    self.assertIn("Peak memory of the process", output)
 
   def test_a_tokenizer_saved_with_truncation_and_padding(self):
     want = gpt2_model.Pretrained(self.folder).rows(LINES[:9], 8)
