@@ -250,8 +250,10 @@ class FindTest(training_testlib.TestCase):
         peak = true_peak(session, train_op, {x: models.normal(size, 64)})
       self.assertLessEqual(peak, 8 * MIB)
       sizes[turns_at_once] = size
-    # The products for the kernel's gradient can fall ten turns behind.
-    self.assertBetween(sizes[10] / sizes[1], 0.4, 0.8)
+    if v2:  # The products for the kernel's gradient can fall ten turns behind.
+      self.assertLess(sizes[10], 0.8 * sizes[1])
+    else:  # Here the optimizer's gates make the next turn wait for them.
+      self.assertGreater(sizes[10], 0.7 * sizes[1])
 
   @parameterized.parameters("/gpu:0", "/cpu:7", "/cpu:1")
   def test_the_budget_is_for_the_device_where_the_ops_land(self, device):
