@@ -104,6 +104,25 @@ class OrdersTest(tf.test.TestCase):
       counter = graph.add(0, merge, kind="NextIteration")
     self.assertEqual(graph.worst(), 101)
 
+  def test_a_reader_that_no_turn_waits_for_may_fall_behind(self):
+    for turns_at_once, is_awaited, expected in [
+      (1, False, 100),
+      (4, True, 100),
+      (4, False, 500),
+    ]:
+      graph = Graph()
+      carried = graph.add(0, kind="Enter")
+      carried.maker.loops = (turns_at_once,)
+      for _ in range(9):
+        merge = graph.add(0, carried, kind="Merge")
+        made = graph.add(100, after=[merge])
+        reader = graph.add(0, made)
+        last = reader if is_awaited else made
+        carried = graph.add(0, after=[last], kind="NextIteration")
+        for name, buffer in zip("abcd", (merge, made, reader, carried)):
+          buffer.maker.name = name
+      self.assertEqual(graph.worst(), expected)
+
   def test_a_list_holds_its_elements_until_it_is_gathered(self):
     graph = Graph()
     element = graph.add(100)
