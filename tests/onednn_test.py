@@ -55,6 +55,24 @@ def branched(h):
   return tf.tanh(convolved(h) + convolved(h)) * 2
 
 
+def residual(h):
+  """With an unknown batch size, the gradient of `+` has ops that do nothing."""
+  kernels = [variable(3, 3, 8, 8) for _ in range(2)]
+  a, b = (
+    tf.nn.conv2d(x, k, 1, "SAME") for x, k in zip((h, tf.tanh(h)), kernels)
+  )
+  return tf.tanh(tf.nn.bias_add(a + b, variable(8)))
+
+
+def skip_connections(h):
+  """As in WaveNet, one gradient reaches the biases of all depths."""
+  total = 0.0
+  for _ in range(4):
+    h = tf.tanh(convolved(h))
+    total += convolved(h)
+  return tf.tanh(total / 4)
+
+
 def noisy_bias(h):
   y, bias = tf.nn.conv2d(h, variable(3, 3, 8, 8), 1, "SAME"), variable(8)
   return tf.tanh(tf.nn.bias_add(y, bias * noise(bias)))
@@ -76,10 +94,11 @@ def recomputing():
   return hr.RecomputingOptimizer(lib.SGD(0.01))
 
 
-def changes(opt, block, depth=9, config=None, fed=True, **options):
+def changes(opt, block, depth=9, config=None, fed=True, size=8, **options):
   """How far one update moves each variable, and the types of the ops it ran."""
   with lib.graph():
-    x = tf.placeholder(tf.float32, IMAGES.shape) if fed else tf.constant(IMAGES)
+    shape = [size, *IMAGES.shape[1:]]
+    x = tf.placeholder(tf.float32, shape) if fed else tf.constant(IMAGES)
     train_op = opt.minimize(loss_of(block, x, depth), **options)
     with lib.start(**(config or {})) as session:
       before = lib.values(session)
@@ -92,19 +111,27 @@ def changes(opt, block, depth=9, config=None, fed=True, **options):
 class FusionTest(keras_testlib.TestCase):
   def assertTrainsAsPlain(self, *args, **options):
     want, _ = changes(lib.SGD(0.01), *args, **options)
-    got, types = changes(recomputing(), *args, **options)
+    got, _ = changes(recomputing(), *args, **options)
     for name, change in want.items():
       self.assertTrue(change.any(), name)
       self.assertAllClose(got[name], change, 1e-3, 2e-7, name)
-    return types
 
-  def test_a_deep_convnet_keeps_the_fused_gradient(self):
-    types = self.assertTrainsAsPlain(plain, 25, gate_gradients=GATES[0])
-    self.assertIn("_MklNativeConv2DBackpropFilterWithBias", types)
+  def test_onednn_fuses_the_gradients_unless_they_are_recomputed(self):
+    for opt, fuses in (lib.SGD(0.01), True), (recomputing(), False):
+      _, types = changes(opt, plain, gate_gradients=GATES[0])
+      self.assertEqual(any("FilterWithBias" in x for x in types), fuses)
+
+  @parameterized.parameters(GATES)
+  def test_a_deep_convnet(self, gate):
+    self.assertTrainsAsPlain(plain, 25, gate_gradients=gate)
+
+  @parameterized.product(block=[residual, skip_connections], gate=GATES)
+  def test_an_unknown_batch_size(self, block, gate):
+    self.assertTrainsAsPlain(block, 3, size=None, gate_gradients=gate)
 
   @parameterized.named_parameters(
     (f"{block.__name__}_{gate}", block, gate)
-    for block in (plain, pooled, dropped_out, branched)
+    for block in (pooled, dropped_out, branched)
     for gate in GATES
   )
   def test_a_bias_beside_its_kernel(self, block, gate):
@@ -139,22 +166,57 @@ class FusionTest(keras_testlib.TestCase):
     )
 
 
-def by_hand(loss):
-  variables = tf.trainable_variables()
+def wrapped(x):
+  return recomputing().minimize(loss_of(plain, x))
+
+
+def in_a_window(x):
+  return hr.AccumulatingOptimizer(recomputing(), 2).minimize(loss_of(plain, x))
+
+
+def _reusable_loss():
+  kernels = [(variable(3, 3, 8, 8), variable(8)) for _ in range(9)]
+
+  def loss(h):
+    for kernel, bias in kernels:
+      h = tf.tanh(tf.nn.bias_add(tf.nn.conv2d(h, kernel, 1, "SAME"), bias))
+    return tf.reduce_mean(tf.square(h))
+
+  return loss
+
+
+def in_micro_batches(x):
+  opt = recomputing()
+  _, pairs, _ = hr.microbatch_gradients(_reusable_loss(), x, 4, optimizer=opt)
+  return opt.apply_gradients(pairs)
+
+
+def in_a_cond(x):
+  loss, variables = _reusable_loss(), tf.trainable_variables()
+
+  def train():
+    train_op = recomputing().minimize(loss(x), var_list=variables)
+    with tf.control_dependencies([train_op]):
+      return tf.constant(True)
+
+  flag = tf.placeholder_with_default(True, [])
+  return tf.cond(flag, train, lambda: False).op
+
+
+def by_hand(x):
+  loss, variables = loss_of(plain, x), tf.trainable_variables()
   pairs = zip(hr.recompute_gradients(loss, variables), variables)
   return tf.group(lib.SGD(0.1).apply_gradients(pairs), tf.no_op())
 
 
 class GuardTest(lib.TestCase):
   @parameterized.parameters(
-    lambda loss: recomputing().minimize(loss),
-    lambda loss: hr.AccumulatingOptimizer(recomputing(), 2).minimize(loss),
-    by_hand,
+    wrapped, in_a_window, by_hand, in_micro_batches, in_a_cond
   )
   def test_a_cycle_from_an_unknown_fusion_fails_the_run(self, train):
-    with lib.graph(), mock.patch.object(fusions, "partners", return_value={}):
+    with lib.graph(), mock.patch.object(fusions, "keep_bias_gradients_apart"):
       x = tf.placeholder(tf.float32, IMAGES.shape)
-      train_op = train(loss_of(plain, x))
+      train_op = train(x)
       with tf.train.MonitoredSession() as session:
         with self.assertRaisesRegex(tf.errors.OpError, "does not have value"):
           session.run(train_op, {x: IMAGES})

@@ -50,6 +50,21 @@ def _copy_count(graph):
 
 class UpdateTest(recompute_testlib.TestCase):
   @parameterized.parameters(True, False)
+  def test_a_callable_and_a_session_that_takes_no_new_ops(self, is_static):
+    loss = _loss(chain(_input(), 9))
+    first = tf.trainable_variables()[0]
+    (gradient,) = tf.gradients(loss, first)
+    opt = RecomputingOptimizer(tf.train.GradientDescentOptimizer(1.0))
+    train_op, want = opt.minimize(loss), first - gradient
+    config = tf.ConfigProto()
+    config.experimental.optimize_for_static_graph = is_static
+    session = self.start(config)
+    for train in session.make_callable(train_op), lambda: session.run(train_op):
+      expected = session.run(want)
+      train()
+      self.assertAllClose(session.run(first), expected)
+
+  @parameterized.parameters(True, False)
   def test_training_gives_the_plain_weights(self, resource):
     opt = tf.train.GradientDescentOptimizer(0.05)
     results, steps = [], []

@@ -114,7 +114,11 @@ def fetch_along(tensor_for: Callable[[Operation], Optional[Tensor]]) -> None:
 
   class Matcher(type):
     def __instancecheck__(cls, fetch: object) -> bool:
-      return isinstance(fetch, Operation) and tensor_for(fetch) is not None
+      if not isinstance(fetch, Operation) or tensor_for(fetch) is None:
+        return False
+      # The callable of a lone op asserts that it fetches no tensor.
+      caller = call_stack.locals_of("make_callable", within=6) or {}
+      return caller.get("fetches") is not fetch
 
   def expand(op: Operation) -> Tuple[List[object], Callable[..., None]]:
     return [op, tensor_for(op)], lambda values: None
@@ -122,6 +126,13 @@ def fetch_along(tensor_for: Callable[[Operation], Optional[Tensor]]) -> None:
   session_lib.register_session_run_conversion_functions(
     Matcher("WatchedOperation", (), {}), expand
   )
+
+
+def running_session_takes_new_ops() -> bool:
+  """False in a run of a Session that has `optimize_for_static_graph`."""
+  session = next(call_stack.owners(session_lib.BaseSession), None)
+  config = getattr(session, "_config", None)
+  return config is None or not config.experimental.optimize_for_static_graph
 
 
 def around_later_calls(watcher: Watcher) -> None:

@@ -4,6 +4,9 @@ If a rewrite of TensorFlow's makes a cycle of our edges (see `fusions`), a
 `tf.function` raises an error. A Session does not: it skips every op behind the
 cycle, and complains only if a fetched *tensor* has no value. So whenever an op
 that needs our edges is fetched, a tensor that waits for it is fetched too.
+
+That does not reach an op that is fetched by its name or by a callable, a graph
+that was imported, or a Session that takes no new ops.
 """
 
 import threading
@@ -25,25 +28,38 @@ class _Guard:
 
   def __init__(self) -> None:
     self.delayed: Set[Operation] = set()
+    self.delays_in_functions = False
     self._proofs: Dict[Operation, Optional[Tensor]] = {}
     self._lock = threading.Lock()
 
   def proof_of(self, fetched: Operation) -> Optional[Tensor]:
     with self._lock:
       if fetched not in self._proofs:
-        is_safe = self.delayed.isdisjoint(ancestry.ancestors([fetched]))
-        self._proofs[fetched] = None if is_safe else _tensor_after(fetched)
+        at_risk = any(map(self._is_delayed, ancestry.ancestors([fetched])))
+        if at_risk and not tf_callers.running_session_takes_new_ops():
+          return None
+        self._proofs[fetched] = _tensor_after(fetched) if at_risk else None
       return self._proofs[fetched]
+
+  def _is_delayed(self, op: Operation) -> bool:
+    """A Session inlines the functions of an `If`, a `While` or a call."""
+    return op in self.delayed or (
+      self.delays_in_functions and op.type.endswith(("If", "While", "Call"))
+    )
 
 
 def guard(delayed: Iterable[Operation]) -> None:
   """Has every run that needs one of these ops prove that it came to its end."""
-  graph = ops.get_default_graph()
-  if not graph.building_function:
-    guards: List[_Guard] = graph.get_collection_ref(_KEY)
-    if not guards:
-      guards.append(_Guard())
+  graph = tf_graphs.outer_graph()
+  if graph is None:
+    return
+  guards: List[_Guard] = graph.get_collection_ref(_KEY)
+  if not guards:
+    guards.append(_Guard())
+  if graph is ops.get_default_graph():
     guards[0].delayed.update(delayed)
+  else:
+    guards[0].delays_in_functions = True
 
 
 def _tensor_after(op: Operation) -> Tensor:

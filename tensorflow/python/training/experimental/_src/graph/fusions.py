@@ -14,41 +14,44 @@ neither:
 `completion` fails a run in which some other fusion has made a cycle.
 """
 
-import collections
 from typing import Dict, Iterable, List, Optional
 
 from tensorflow.python.framework import dtypes
+from tensorflow.python.ops import check_ops
 
+from ..base import tf_graphs
 from ..base.aliases import Operation, Tensor
+from . import placement
 
-# The input by which each kernel's gradient reads the gradient of the output.
-_KERNEL_GRADIENTS = {
-  "Conv2DBackpropFilter": 2,
-  "Conv3DBackpropFilterV2": 2,
-  "MatMul": 1,
-}
+_ONEDNN_TYPES = dtypes.float32, dtypes.bfloat16
+
+
+def keep_bias_gradients_apart(backward: Iterable[Operation]) -> None:
+  """Gives each `BiasAddGrad` a view of its input that no other op reads.
+
+  Which ops will read the same tensor cannot be told here, since Grappler first
+  removes and merges ops by the shapes that it infers. It never removes an
+  `EnsureShape`, which copies nothing.
+  """
+  if tf_graphs.in_xla_function():
+    return
+  for op in backward:
+    if op.type == "BiasAddGrad" and op.inputs[0].dtype in _ONEDNN_TYPES:
+      gradient = op.inputs[0]
+      with placement.at(op.device):
+        view = check_ops.ensure_shape(gradient, gradient.shape, "unfused")
+      tf_graphs.replace_input(op, 0, view)
 
 
 def partners(backward: Iterable[Operation]) -> Dict[Operation, List[Operation]]:
-  """Maps backward ops to those that they may be fused with."""
-  bias_gradients = collections.defaultdict(list)
-  kernel_gradients, pairs = [], []
+  """Pairs the gradients of batch norm and of ReLU that may be fused."""
+  found: Dict[Operation, List[Operation]] = {}
   for op in backward:
     relu_gradient = relu_gradient_of(op)
-    if op.type == "BiasAddGrad":
-      bias_gradients[_source(op.inputs[0], "Reshape").name].append(op)
-    elif op.type in _KERNEL_GRADIENTS:
-      kernel_gradients.append(op)
-    elif relu_gradient is not None:
-      pairs.append((op, relu_gradient))
-  for op in kernel_gradients:
-    gradient = _source(op.inputs[_KERNEL_GRADIENTS[op.type]], "Reshape")
-    pairs += [(op, bias) for bias in bias_gradients[gradient.name]]
-  found = collections.defaultdict(list)
-  for one, other in pairs:
-    found[one].append(other)
-    found[other].append(one)
-  return dict(found)
+    if relu_gradient is not None:
+      found[op] = [relu_gradient]
+      found.setdefault(relu_gradient, []).append(op)
+  return found
 
 
 def relu_gradient_of(op: Operation) -> Optional[Operation]:
@@ -81,16 +84,8 @@ def may_fuse_with_its_reader(op: Operation) -> bool:
   return producer.type in ("Conv2D", "Pad")
 
 
-def before_gates(tensor: Tensor) -> Tensor:
-  """A gradient without the identities by which `gate_gradients` delays it.
-
-  Those wait for a `BiasAddGrad`, so no input of its partner may wait for them.
-  """
-  return _source(tensor)
-
-
-def _source(tensor: Tensor, *views: str) -> Tensor:
-  """Looks through `views`, and through identities, which Grappler removes."""
-  while tensor.op.type in ("Identity", *views):
+def _source(tensor: Tensor) -> Tensor:
+  """Looks through identities, which Grappler removes."""
+  while tensor.op.type == "Identity":
     tensor = tensor.op.inputs[0]
   return tensor

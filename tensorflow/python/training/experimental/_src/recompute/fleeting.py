@@ -12,7 +12,7 @@ from tensorflow.python.ops import control_flow_ops
 
 from ..base import tf_graphs
 from ..base.aliases import Operation, Tensor
-from ..graph import ancestry, fusions, placement, usage
+from ..graph import ancestry, placement, usage
 from . import bypassed, masks, sizes
 from . import passes as passes_lib
 
@@ -103,7 +103,6 @@ class _Reads:
   ) -> None:
     self._passes = passes
     self._depth = ancestry.depths(passes.backward)
-    self._partners = fusions.partners(passes.backward)
     self._of = collections.defaultdict(list)
     for op, slot in passes.reads:
       self._of[buffers[op.inputs[slot].name]].append((op, slot))
@@ -114,12 +113,8 @@ class _Reads:
     if not a.saved or any(op.inputs[i] is not a.tensor for op, i in readers):
       return None
     first = readers[0][0]
-    inputs = [x for x in first.inputs if x.dtype.is_floating]
-    if any(op in self._partners for op, _ in readers):
-      above = [fusions.before_gates(x).op for x in inputs]
-    else:
-      above = [x.op for x in inputs] + first.control_inputs
-    above = [op for op in above if op in self._depth]
+    above = [x.op for x in first.inputs if x.dtype.is_floating]
+    above = [op for op in above + first.control_inputs if op in self._depth]
     last = max(above, key=self._depth.__getitem__, default=None)
     # If that op is in a branch which is not taken, so must each reader be.
     runs = last in self._passes.certain or all(op is first for op, _ in readers)

@@ -18,7 +18,7 @@ from tensorflow.python.util import nest
 from ..base import arguments, tf_graphs
 from ..base.aliases import Gradient, Graph, Operation, Tensor
 from ..gradients import gradient_ops
-from ..graph import completion, usage, writes
+from ..graph import completion, fusions, usage, writes
 from . import delays, fleeting, masks, rewire, savings, scopes, sizes
 from . import passes as passes_lib
 from . import plan as plan_lib
@@ -108,6 +108,10 @@ class Backward:
         delays.zeros(passes)
         copies = rewire.rewire(passes, buffers, plan, packed)
         delays.draws(passes, [*remade, *(op for each in copies for op in each)])
+        home = tf_graphs.flow_context(self._start)
+        fusions.keep_bias_gradients_apart(
+          op for op in passes.backward if tf_graphs.flow_context(op) is home
+        )
         completion.guard(usage.ops_since(self._start))
         # In a function, a placeholder may stand for a reference variable.
         if not graph.building_function and not any(

@@ -94,8 +94,8 @@ class _Stages:
   """Groups backward ops by the earliest segment that they depend on.
 
   Stage `len(readers)` depends on none. Segment i waits only for stages above
-  i, which cannot depend on it, so rewiring makes no cycle. Ops that TensorFlow
-  may fuse share a stage, so fusing them makes none either.
+  i, which cannot depend on it, so rewiring makes no cycle. The gradients of
+  batch norm and ReLU share a stage, so fusing them makes none either.
   """
 
   def __init__(self, passes: passes_lib.Passes, readers: List[List[Operation]]):
