@@ -107,9 +107,9 @@ def batch_normalization(
       if registry is not None:
         totals = _select(training, totals, array_ops.zeros_like(totals))
         move = functools.partial(_move, moving, momentum)
-        registry.offer(
-          layer_statistics.Statistic(moving[0], totals, move), batch_mean.op
-        )
+        weights = [w for w in (gamma, beta) if w is not None]
+        statistic = layer_statistics.Statistic(moving[0], totals, move, weights)
+        registry.offer(statistic, batch_mean.op)
 
     factor = math_ops.rsqrt(variance + epsilon)
     if gamma is not None:

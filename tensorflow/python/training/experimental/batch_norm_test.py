@@ -250,6 +250,21 @@ class WindowTest(lib.TestCase):
           session.run(train_op, feed)
         self.assertAllEqual(statistics(session), [[5], [1]])
 
+  def test_fed_gradients_are_refused_and_an_unused_layer_may_decay(self):
+    for is_fed in False, True:
+      with lib.graph():
+        opt = AccumulatingOptimizer(lib.SGD(0.1), 1)
+        batch_normalization(tf.ones([2, 1]), opt, training=True)
+        gamma, fed = tf.trainable_variables()[0], tf.placeholder("float", [1])
+        if is_fed:
+          with self.assertRaisesRegex(ValueError, "gamma:0 is fed"):
+            opt.apply_gradients([(fed, gamma)])
+          continue
+        train_op = opt.minimize(fed * tf.nn.l2_loss(gamma), var_list=[gamma])
+        with lib.start() as session:
+          session.run(train_op, {fed: [2]})
+          self.assertAllClose(session.run(gamma), [0.8])
+
   def test_bad_input(self):
     with lib.graph():
       opt = AccumulatingOptimizer(lib.SGD(0.1), 2)

@@ -49,7 +49,7 @@ class Buffers:
         value.dtype,
         tf_variables.device_of(owner),
       )
-      for owner, value, _ in summed.statistics
+      for owner, value, *_ in summed.statistics
     ]
     scalar = tensor_shape.TensorShape([])
     self._weight = sums.DenseSum(

@@ -7,6 +7,7 @@ from typing import (
   List,
   NamedTuple,
   Optional,
+  Sequence,
   Set,
   Tuple,
 )
@@ -24,11 +25,13 @@ class Statistic(NamedTuple):
     owner: The variable that it moves.
     value: This micro-batch's term, a float64 tensor of static shape.
     apply: Maps the window's total to an op, run with each applied update.
+    weights: The trainable variables of its layer.
   """
 
   owner: Variable
   value: Tensor
   apply: Callable[[Tensor], Effect]
+  weights: Sequence[Variable] = ()
 
 
 class Registry:
@@ -72,6 +75,9 @@ class Registry:
           value = found[id(statistic.owner)].value + statistic.value
           statistic = statistic._replace(value=value)
         found[id(statistic.owner)] = statistic
+    for statistic, _ in self._offered:
+      if id(statistic.owner) not in found:
+        _check_not_fed(statistic, pairs)
     return list(found.values())
 
   def freeze(self, taken: List[Statistic]) -> None:
@@ -93,11 +99,25 @@ class Registry:
       if stuck and usage.trainable(usage.written_by(needed)):
         raise ValueError(
           f"{stuck[0].owner.name} would never move, since {fetched.name} "
-          "trains through its layer and the layer's `optimizer` does not. Give "
-          "`batch_normalization` the AccumulatingOptimizer that trains it, or "
-          "`trainable=False`."
+          "trains through that layer, but the optimizer that the layer was "
+          "given never does. Give `batch_normalization` the optimizer that "
+          "trains it, or `trainable=False`."
         )
     self._checked_fetches.add(fetched)
+
+
+def _check_not_fed(statistic: Statistic, pairs: Pairs) -> None:
+  """Refuses a gradient of the layer that comes from a feed, not from a loss."""
+  for gradient, variable in pairs:
+    if gradient is not None and any(variable is w for w in statistic.weights):
+      values = gradient_ops.values(gradient)
+      is_fed = any(op.type == "Placeholder" for op in _needed_by([values.op]))
+      if is_fed and ancestry.variable_behind(values, [variable]) is None:
+        raise ValueError(
+          f"{statistic.owner.name} would never move, since the gradient of "
+          f"{variable.name} is fed, and the train op does not run the layer. "
+          "Compute and apply the gradients in one run."
+        )
 
 
 def _needed_by(ends: Iterable[Operation]) -> Set[Operation]:
