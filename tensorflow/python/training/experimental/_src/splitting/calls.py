@@ -109,7 +109,10 @@ def differentiate(
 ) -> Pairs:
   if optimizer is not None:
     return list(optimizer.compute_gradients(loss, var_list=list(sources)))
-  return list(zip(gradients_impl.gradients(loss, list(sources)), sources))
+  # As in an optimizer, gates keep a weight's gradient from falling behind and
+  # holding its inputs.
+  found = gradients_impl.gradients(loss, list(sources), gate_gradients=True)
+  return list(zip(found, sources))
 
 
 def as_given(pairs: Pairs, var_list: VarList) -> Pairs:
