@@ -1,5 +1,8 @@
 filegroup(
     name = "manual",
-    srcs = ["README.md"] + glob(["docs/*.md"]),
+    srcs = [
+        "CHANGELOG.md",
+        "README.md",
+    ] + glob(["docs/*.md"]),
     visibility = ["//tensorflow:internal"],
 )

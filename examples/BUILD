@@ -44,6 +44,7 @@ py_library(
 cuda_py_test(
     name = "bert_classifier_test",
     srcs = ["bert_classifier_test.py"],
+    tags = ["newest"],
     deps = [
         ":bert_classifier",
         ":bert_testlib",
@@ -67,6 +68,7 @@ py_library(
 cuda_py_test(
     name = "bert_model_test",
     srcs = ["bert_model_test.py"],
+    tags = ["newest"],
     deps = [
         ":bert_model",
         ":bert_testlib",
@@ -99,6 +101,7 @@ py_library(
 cuda_py_test(
     name = "demo_test",
     srcs = ["demo_test.py"],
+    tags = ["newest"],
     deps = [
         ":demo",
         "//tensorflow:tensorflow_py",
@@ -124,6 +127,7 @@ py_library(
 cuda_py_test(
     name = "float16_autoencoder_test",
     srcs = ["float16_autoencoder_test.py"],
+    tags = ["newest"],
     deps = [
         ":float16_autoencoder",
         "//tensorflow:tensorflow_py",
@@ -157,6 +161,7 @@ py_library(
 py_test(
     name = "gpt2_tuning_test",
     srcs = ["gpt2_tuning_test.py"],
+    tags = ["newest"],
     deps = [
         ":gpt2_model",
         ":language_model",
@@ -164,6 +169,7 @@ py_test(
         ":recipe_testlib",
         ":text_corpus",
         "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:tf_headroom",
         "//third_party/py/numpy",
     ],
 )
@@ -184,6 +190,7 @@ py_library(
 cuda_py_test(
     name = "image_classifier_test",
     srcs = ["image_classifier_test.py"],
+    tags = ["newest"],
     deps = [
         ":image_classifier",
         ":recipe_testlib",
@@ -209,6 +216,7 @@ py_library(
 py_test(
     name = "keras_classifier_test",
     srcs = ["keras_classifier_test.py"],
+    tags = ["newest"],
     deps = [
         ":keras_classifier",
         ":recipe_testlib",
@@ -228,6 +236,7 @@ py_library(
 py_test(
     name = "labelled_text_test",
     srcs = ["labelled_text_test.py"],
+    tags = ["newest"],
     deps = [
         ":labelled_text",
         "@absl_py//absl/testing:absltest",
@@ -255,6 +264,7 @@ py_library(
 cuda_py_test(
     name = "language_model_test",
     srcs = ["language_model_test.py"],
+    tags = ["newest"],
     deps = [
         ":language_model",
         ":recipe_testlib",
@@ -271,6 +281,7 @@ py_library(
 py_test(
     name = "memory_cap_test",
     srcs = ["memory_cap_test.py"],
+    tags = ["newest"],
     deps = [
         ":memory_cap",
         "//tensorflow:tensorflow_py",
@@ -311,6 +322,7 @@ py_library(
 py_test(
     name = "text_corpus_test",
     srcs = ["text_corpus_test.py"],
+    tags = ["newest"],
     deps = [
         ":text_corpus",
         "@absl_py//absl/testing:absltest",
@@ -342,6 +354,7 @@ py_library(
 cuda_py_test(
     name = "transformer_test",
     srcs = ["transformer_test.py"],
+    tags = ["newest"],
     deps = [
         ":transformer",
         "//tensorflow:tensorflow_py",
@@ -366,6 +379,7 @@ py_library(
 py_test(
     name = "two_towers_test",
     srcs = ["two_towers_test.py"],
+    tags = ["newest"],
     deps = [
         ":recipe_testlib",
         ":two_towers",

@@ -21,6 +21,7 @@ cuda_py_test(
     size = "large",
     srcs = ["docs_test.py"],
     data = ["//:manual"],
+    tags = ["newest"],
     deps = [
         ":reference",
         "//tensorflow:tensorflow_py",
@@ -43,12 +44,94 @@ cuda_py_test(
     ],
 )
 
+py_library(
+    name = "keras_models_testlib",
+    srcs = ["keras_models_testlib.py"],
+    deps = [
+        "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "//third_party/py/numpy",
+    ],
+)
+
 py_test(
     name = "messages_test",
     srcs = ["messages_test.py"],
     data = ["//:manual"],
+    tags = ["newest"],
     deps = [
         ":source_testlib",
+        "@absl_py//absl/testing:absltest",
+    ],
+)
+
+py_test(
+    name = "onednn_test",
+    srcs = ["onednn_test.py"],
+    tags = [
+        "between",
+        "newest",
+    ],
+    deps = [
+        "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:fusions",
+        "//tensorflow/python/training/experimental:keras_testlib",
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "//tensorflow/python/training/experimental:training_testlib",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+py_test(
+    name = "real_models_no_onednn_test",
+    size = "large",
+    srcs = ["real_models_no_onednn_test.py"],
+    tags = ["models"],
+    deps = [
+        ":keras_models_testlib",
+        ":real_models_testlib",
+        ":session_models_testlib",
+        "@absl_py//absl/testing:absltest",
+    ],
+)
+
+py_test(
+    name = "real_models_onednn_test",
+    size = "large",
+    srcs = ["real_models_onednn_test.py"],
+    tags = ["models"],
+    deps = [
+        ":keras_models_testlib",
+        ":real_models_testlib",
+        ":session_models_testlib",
+        "@absl_py//absl/testing:absltest",
+    ],
+)
+
+py_library(
+    name = "real_models_testlib",
+    srcs = ["real_models_testlib.py"],
+    deps = [
+        ":keras_models_testlib",
+        ":session_models_testlib",
+        "//tensorflow/python/training/experimental:rewire",
+        "//tensorflow/python/training/experimental:tf_compat",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+py_test(
+    name = "real_models_xla_test",
+    size = "large",
+    srcs = ["real_models_xla_test.py"],
+    shard_count = 2,
+    tags = ["models"],
+    deps = [
+        ":keras_models_testlib",
+        ":real_models_testlib",
+        ":session_models_testlib",
         "@absl_py//absl/testing:absltest",
     ],
 )
@@ -62,9 +145,20 @@ py_library(
 py_test(
     name = "runner_test",
     srcs = ["runner_test.py"],
+    tags = ["newest"],
     deps = [
         "//tensorflow/python/training/experimental:arguments",
         "@absl_py//absl/testing:absltest",
+    ],
+)
+
+py_library(
+    name = "session_models_testlib",
+    srcs = ["session_models_testlib.py"],
+    deps = [
+        "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "//third_party/py/numpy",
     ],
 )
 

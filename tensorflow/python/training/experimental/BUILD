@@ -34,6 +34,7 @@ py_library(
         ":aliases",
         ":all_reduce",
         ":ancestry",
+        ":antichain",
         ":apply",
         ":arguments",
         ":assertions",
@@ -50,11 +51,13 @@ py_library(
         ":clipping",
         ":collected",
         ":compat",
+        ":completion",
         ":conds",
         ":copies",
         ":counters",
         ":delays",
         ":dependence",
+        ":devices",
         ":dynamic_embedding",
         ":encoders",
         ":fills",
@@ -63,11 +66,16 @@ py_library(
         ":fleeting",
         ":forecast",
         ":foresight",
+        ":fragmentation",
         ":functional_if",
+        ":fusions",
         ":global_step",
         ":gradient_ops",
         ":headroom",
+        ":heap",
+        ":holders",
         ":hooks",
+        ":in_place",
         ":isolation",
         ":joined_sums",
         ":keras_api",
@@ -80,6 +88,7 @@ py_library(
         ":loss_scale",
         ":loss_scale_optimizer",
         ":loss_scaling_gradient_tape",
+        ":losses",
         ":malloc",
         ":masks",
         ":master_weights",
@@ -91,11 +100,13 @@ py_library(
         ":mixing",
         ":moving_statistics",
         ":name_tree",
+        ":needs",
         ":nesting",
         ":norms",
         ":notes",
         ":one_pass",
         ":ordering",
+        ":orders",
         ":overrides",
         ":owner",
         ":packing",
@@ -107,6 +118,7 @@ py_library(
         ":per_graph",
         ":placement",
         ":plan",
+        ":pool",
         ":precision_config",
         ":probes",
         ":progress",
@@ -137,6 +149,7 @@ py_library(
         ":simulation",
         ":size_plan",
         ":sizes",
+        ":skip_limit",
         ":snapshots",
         ":sparse_reduce",
         ":split_step",
@@ -394,6 +407,11 @@ py_library(
         ":tf_graphs",
         ":tf_variables",
     ],
+)
+
+py_library(
+    name = "antichain",
+    srcs = ["_src/memory/antichain.py"],
 )
 
 py_library(
@@ -716,6 +734,18 @@ py_library(
 )
 
 py_library(
+    name = "completion",
+    srcs = ["_src/graph/completion.py"],
+    deps = [
+        ":aliases",
+        ":ancestry",
+        ":tf_callers",
+        ":tf_graphs",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
     name = "conds",
     srcs = ["_src/recompute/conds.py"],
     deps = [
@@ -778,6 +808,7 @@ py_library(
         ":placement",
         ":restoring",
         ":settings",
+        ":skip_limit",
         ":state",
         ":status",
         ":tf_compat",
@@ -794,6 +825,7 @@ py_library(
     deps = [
         ":aliases",
         ":ancestry",
+        ":fusions",
         ":passes",
         ":sizes",
         ":tf_graphs",
@@ -809,6 +841,17 @@ py_library(
         ":tf_graphs",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
+    ],
+)
+
+py_library(
+    name = "devices",
+    srcs = ["_src/memory/devices.py"],
+    deps = [
+        ":aliases",
+        ":sessions",
+        ":writes",
+        "//tensorflow:tensorflow_py",
     ],
 )
 
@@ -877,6 +920,8 @@ cuda_py_test(
     srcs = ["integration/eager_test.py"],
     deps = [
         ":accumulating_optimizer",
+        ":loss_scale",
+        ":loss_scale_optimizer",
         ":training_testlib",
         "//tensorflow:tensorflow_py",
         "@absl_py//absl/testing:parameterized",
@@ -1025,6 +1070,7 @@ py_library(
     deps = [
         ":aliases",
         ":ancestry",
+        ":devices",
         ":gradient_ops",
         ":purposes",
         ":simulation",
@@ -1032,6 +1078,17 @@ py_library(
         ":tf_variables",
         ":traces",
         ":usage",
+    ],
+)
+
+py_library(
+    name = "fragmentation",
+    srcs = ["_src/memory/fragmentation.py"],
+    deps = [
+        ":orders",
+        ":pool",
+        ":purposes",
+        ":traces",
     ],
 )
 
@@ -1059,6 +1116,17 @@ cuda_py_test(
         ":training_testlib",
         "//tensorflow:tensorflow_py",
         "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+py_library(
+    name = "fusions",
+    srcs = ["_src/graph/fusions.py"],
+    deps = [
+        ":aliases",
+        ":placement",
+        ":tf_graphs",
+        "//tensorflow:tensorflow_py",
     ],
 )
 
@@ -1144,6 +1212,22 @@ py_library(
 )
 
 py_library(
+    name = "heap",
+    srcs = ["_src/base/heap.py"],
+    deps = [":aliases"],
+)
+
+py_library(
+    name = "holders",
+    srcs = ["_src/memory/holders.py"],
+    deps = [
+        ":ancestry",
+        ":devices",
+        ":traces",
+    ],
+)
+
+py_library(
     name = "hooks",
     srcs = ["_src/keras_support/hooks.py"],
     deps = [
@@ -1173,6 +1257,12 @@ cuda_py_test(
 py_library(
     name = "horovod_testlib",
     srcs = ["_src/testing/horovod_testlib.py"],
+)
+
+py_library(
+    name = "in_place",
+    srcs = ["_src/memory/in_place.py"],
+    deps = [":traces"],
 )
 
 py_library(
@@ -1226,6 +1316,21 @@ py_library(
         ":status",
         ":tf_tracing",
         ":tf_variables",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+cuda_py_test(
+    name = "keras_placement_test",
+    srcs = ["integration/keras_placement_test.py"],
+    tags = ["placer"],
+    deps = [
+        ":gpu_testlib",
+        ":headroom",
+        ":keras_testlib",
+        ":placement",
+        ":training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
     ],
@@ -1293,7 +1398,9 @@ py_library(
         ":aliases",
         ":ancestry",
         ":gradient_ops",
+        ":tf_callers",
         ":tf_graphs",
+        ":usage",
     ],
 )
 
@@ -1451,6 +1558,17 @@ cuda_py_test(
 )
 
 py_library(
+    name = "losses",
+    srcs = ["_src/memory/losses.py"],
+    deps = [
+        ":aliases",
+        ":ancestry",
+        ":samples",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
     name = "malloc",
     srcs = ["_src/memory/malloc.py"],
 )
@@ -1520,6 +1638,7 @@ py_library(
         ":aliases",
         ":arguments",
         ":gradient_ops",
+        ":needs",
         ":probes",
         ":purposes",
         ":report",
@@ -1539,6 +1658,7 @@ cuda_py_test(
     srcs = ["micro_batch_size_test.py"],
     deps = [
         ":accumulating_optimizer",
+        ":ancestry",
         ":clipping",
         ":micro_batch_size",
         ":microbatch",
@@ -1681,6 +1801,17 @@ py_library(
 )
 
 py_library(
+    name = "needs",
+    srcs = ["_src/memory/needs.py"],
+    deps = [
+        ":devices",
+        ":orders",
+        ":purposes",
+        ":traces",
+    ],
+)
+
+py_library(
     name = "nesting",
     srcs = ["_src/optimizers/nesting.py"],
     deps = [
@@ -1752,8 +1883,34 @@ py_library(
     deps = [
         ":aliases",
         ":branching",
+        ":fusions",
         ":tf_graphs",
         ":writes",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
+    name = "orders",
+    srcs = ["_src/memory/orders.py"],
+    deps = [
+        ":ancestry",
+        ":antichain",
+        ":holders",
+        ":pool",
+        ":traces",
+    ],
+)
+
+cuda_py_test(
+    name = "orders_test",
+    srcs = ["_src/memory/orders_test.py"],
+    deps = [
+        ":antichain",
+        ":needs",
+        ":orders",
+        ":purposes",
+        ":traces",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -1866,6 +2023,7 @@ py_library(
     visibility = ["//visibility:public"],
     deps = [
         ":aliases",
+        ":devices",
         ":report",
         ":sessions",
         ":traces",
@@ -1956,6 +2114,28 @@ cuda_py_test(
 )
 
 py_library(
+    name = "pool",
+    srcs = ["_src/memory/pool.py"],
+    deps = [":traces"],
+)
+
+cuda_py_test(
+    name = "pool_test",
+    srcs = ["_src/memory/pool_test.py"],
+    deps = [
+        ":accumulating_optimizer",
+        ":micro_batch_size",
+        ":pool",
+        ":recompute_testlib",
+        ":traces",
+        ":training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+py_library(
     name = "precision_config",
     srcs = ["precision_config.py"],
     visibility = ["//visibility:public"],
@@ -1996,8 +2176,11 @@ py_library(
     deps = [
         ":aliases",
         ":ancestry",
+        ":devices",
         ":foresight",
         ":gradient_ops",
+        ":in_place",
+        ":losses",
         ":residents",
         ":samples",
         ":sessions",
@@ -2066,8 +2249,10 @@ py_library(
     deps = [
         ":aliases",
         ":arguments",
+        ":completion",
         ":delays",
         ":fleeting",
+        ":fusions",
         ":gradient_ops",
         ":masks",
         ":passes",
@@ -2077,6 +2262,7 @@ py_library(
         ":scopes",
         ":sizes",
         ":tf_graphs",
+        ":usage",
         ":writes",
         "//tensorflow:tensorflow_py",
     ],
@@ -2273,6 +2459,7 @@ py_library(
     srcs = ["_src/memory/report.py"],
     deps = [
         ":aliases",
+        ":devices",
         ":name_tree",
         ":purposes",
         ":residents",
@@ -2286,6 +2473,7 @@ py_library(
     srcs = ["_src/memory/residents.py"],
     deps = [
         ":aliases",
+        ":devices",
         ":fills",
         ":ordering",
         ":traces",
@@ -2352,6 +2540,7 @@ py_library(
         ":ancestry",
         ":bypassed",
         ":conds",
+        ":fusions",
         ":masks",
         ":passes",
         ":placement",
@@ -2453,8 +2642,10 @@ py_library(
     deps = [
         ":aliases",
         ":forecast",
+        ":fragmentation",
+        ":needs",
         ":probes",
-        ":traces",
+        "//tensorflow:tensorflow_py",
     ],
 )
 
@@ -2497,7 +2688,9 @@ py_library(
     deps = [
         ":aliases",
         ":ancestry",
-        ":residents",
+        ":devices",
+        ":in_place",
+        ":orders",
         ":tf_graphs",
         ":traces",
         ":writes",
@@ -2526,6 +2719,17 @@ py_library(
         ":passes",
         ":tf_graphs",
         ":writes",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
+    name = "skip_limit",
+    srcs = ["_src/window/skip_limit.py"],
+    deps = [
+        ":aliases",
+        ":tf_callers",
+        ":tf_graphs",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -2831,6 +3035,7 @@ py_library(
     srcs = ["_src/base/tf_graphs.py"],
     deps = [
         ":aliases",
+        ":heap",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
     ],
@@ -2862,8 +3067,27 @@ py_library(
     srcs = ["_src/base/tf_variables.py"],
     deps = [
         ":aliases",
+        ":heap",
         ":tf_compat",
         "//tensorflow:tensorflow_py",
+    ],
+)
+
+cuda_py_test(
+    name = "thresholds_test",
+    size = "large",
+    srcs = ["integration/thresholds_test.py"],
+    deps = [
+        ":finiteness",
+        ":headroom",
+        ":keras_testlib",
+        ":masks",
+        ":ordering",
+        ":plan",
+        ":training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
     ],
 )
 

@@ -24,7 +24,9 @@ from ..base.aliases import Protocol, Variable
 PACKAGES = ("keras", "tf_keras")
 # What the `LossScaleOptimizer` of Keras 3 and of Keras 2 sets on its inner one.
 SET_BY_SCALING = ("loss_scale_factor", "_is_wrapped_by_loss_scale_optimizer")
-_LEAST_KERAS_3 = (3, 1)
+# Keras 3.0 cannot checkpoint an optimizer with TensorFlow. On 3.1, the pooled
+# statistics of batch norm are not those of plain `fit`.
+_LEAST_KERAS_3 = (3, 2)
 
 # Keras has no type annotations, and is not imported.
 Stock = Callable[..., Any]
