@@ -30,16 +30,29 @@ class _Guard:
     self.delayed: Set[Operation] = set()
     self.delays_in_functions = False
     self._proofs: Dict[Operation, Optional[Tensor]] = {}
+    self._undelayed: Set[Operation] = set()
     self._lock = threading.Lock()
 
   def proof_of(self, fetched: Operation) -> Optional[Tensor]:
     with self._lock:
       if fetched not in self._proofs:
-        at_risk = any(map(self._is_delayed, ancestry.ancestors([fetched])))
+        at_risk = self._needs_a_delayed_op(fetched)
         if at_risk and not tf_callers.running_session_takes_new_ops():
           return None
         self._proofs[fetched] = _tensor_after(fetched) if at_risk else None
       return self._proofs[fetched]
+
+  def _needs_a_delayed_op(self, fetched: Operation) -> bool:
+    """A run may fetch an op for each variable, so no walk covers the graph."""
+    seen, pending = {fetched}, [fetched]
+    for op in pending:
+      if self._is_delayed(op) or self._proofs.get(op) is not None:
+        return True
+      fresh = set(ancestry.parents(op)) - seen - self._undelayed
+      seen |= fresh
+      pending += fresh
+    self._undelayed |= seen
+    return False
 
   def _is_delayed(self, op: Operation) -> bool:
     """A Session inlines the functions of an `If`, a `While` or a call."""
