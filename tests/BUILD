@@ -100,6 +100,7 @@ py_test(
     name = "real_models_onednn_test",
     size = "large",
     srcs = ["real_models_onednn_test.py"],
+    shard_count = 2,
     tags = ["models"],
     deps = [
         ":keras_models_testlib",
@@ -196,6 +197,7 @@ py_test(
     tags = [
         "external",
         "local",
+        "newest",
     ],
     deps = ["@absl_py//absl/testing:absltest"],
 )

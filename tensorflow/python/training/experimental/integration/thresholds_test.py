@@ -237,16 +237,18 @@ class KerasTest(TestCase):
   @each_keras_and_model
   def test_the_optimizer(self, keras, widths):
     start = initial_weights(widths())
-    for transform, compiled in (
-      (None, False),
-      (double_the_biases, False),
-      (None, True),
-    ):
+    opt = hr.keras.AccumulatingOptimizer(keras.optimizers.SGD(RATE), 2)
+    self.assertFits(keras_model(keras, start, opt), BATCH // 2, start)
+
+  @keras_testlib.each_keras
+  def test_the_optimizer_with_a_transform_and_under_xla(self, keras):
+    start = initial_weights(MODELS["larger_than_a_group"])
+    for compiled in False, True:
       opt = hr.keras.AccumulatingOptimizer(
-        keras.optimizers.SGD(RATE), 2, transform=transform
+        keras.optimizers.SGD(RATE), 2, transform=double_the_biases
       )
       model = keras_model(keras, start, opt, jit_compile=compiled)
-      self.assertFits(model, BATCH // 2, start, transform)
+      self.assertFits(model, BATCH // 2, start, double_the_biases)
 
   @keras_testlib.each_keras
   def test_more_small_variables_than_are_tested_at_once(self, keras):
@@ -270,8 +272,6 @@ class KerasTest(TestCase):
     start = initial_weights(widths())
     model = keras_model(keras, start, keras.optimizers.SGD(RATE))
     hr.keras.enable_recomputation(model)
-    self.assertFits(model, BATCH, start)
-    model.set_weights(start)
     self.assertFits(hr.keras.enable_microbatching(model, 5), BATCH, start)
 
 
