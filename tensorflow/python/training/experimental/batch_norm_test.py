@@ -226,6 +226,25 @@ class WindowTest(lib.TestCase):
           session.run(trained, {x: [[row]], flag: trains})
         self.assertAllEqual(statistics(session), [[5], [1]])
 
+  def test_a_train_op_in_a_function(self):
+    with lib.graph():
+      opt = AccumulatingOptimizer(lib.SGD(0.1), 2)
+      x = tf.placeholder(tf.float32, [None, 1])
+      y = batch_normalization(x, opt, training=True, momentum=0.0)
+      weights = tf.trainable_variables()
+
+      @tf.function
+      def train():
+        op = opt.minimize(tf.reduce_mean(y * y), var_list=weights)
+        with tf.control_dependencies([op]):
+          return tf.constant(True)
+
+      trained = train()
+      with lib.start() as session:
+        for row in 4, 6:
+          session.run(trained, {x: [[row]]})
+        self.assertAllEqual(statistics(session), [[5], [1]])
+
   @parameterized.named_parameters(lib.MAIN_MODES)
   def test_training_by_another_optimizer_alone_is_refused(self, *mode):
     with lib.graph(*mode):

@@ -24,7 +24,10 @@ _KEY = ("tf_headroom", "completion")
 
 
 class _Guard:
-  """The ops of one graph that we have made wait, and the proofs of its runs."""
+  """The ops of one graph that we have delayed, and the fetches that need them.
+
+  The proof of a fetched op is a tensor that has a value only once it has run.
+  """
 
   def __init__(self) -> None:
     self.delayed: Set[Operation] = set()
@@ -43,7 +46,11 @@ class _Guard:
       return self._proofs[fetched]
 
   def _needs_a_delayed_op(self, fetched: Operation) -> bool:
-    """A run may fetch an op for each variable, so no walk covers the graph."""
+    """Whether `fetched` waits for an op that we have delayed.
+
+    A run may fetch an op for each variable. So the search ends at the first
+    find, and never visits an op again that an earlier search has cleared.
+    """
     seen, pending = {fetched}, [fetched]
     for op in pending:
       if self._is_delayed(op) or self._proofs.get(op) is not None:
