@@ -12,7 +12,7 @@ import keras_models_testlib as keras_models
 import numpy as np
 import session_models_testlib as session_models
 
-from tf_headroom._src.base import tf_compat
+from tf_headroom._src.compat import tf_compat
 from tf_headroom._src.recompute import rewire
 
 WINDOW, MICRO, RECOMPUTE = ("window",), ("micro",), ("recompute",)

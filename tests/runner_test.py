@@ -27,7 +27,7 @@ unittest.main()
 class RunnerTest(absltest.TestCase):
   @unittest.skipUnless("TEST_TARGET" in os.environ, "Only Bazel reads `deps`.")
   def test_an_undeclared_module_cannot_be_imported(self):
-    from tf_headroom._src.base import arguments
+    from tf_headroom._src.utils import arguments
 
     self.assertEqual(arguments.__name__, "tf_headroom._src.base.arguments")
     for name in "loss_scale", "_src.base.per_graph", "_src.window":

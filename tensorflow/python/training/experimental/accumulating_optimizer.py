@@ -10,30 +10,38 @@ from tensorflow.python.ops import math_ops
 from tensorflow.python.training import optimizer
 
 from . import loss_scale as loss_scale_lib
-from ._src.base import notes, tf_compat, tf_graphs, tf_variables
-from ._src.base.aliases import (
-  Effect,
-  Effects,
+from ._src.accumulation import graph_state, settings, user_warnings, window
+from ._src.accumulation import status as status_lib
+from ._src.checkpoint import trackable
+from ._src.compat import (
+  tf_checkpoints,
+  tf_compat,
+  tf_graphs,
+  tf_optimizers,
+  tf_variables,
+)
+from ._src.compat.type_aliases import (
+  GradAndVar,
+  GradsAndVars,
   Loss,
-  MaybePair,
-  Number,
+  LossScalePolicy,
+  LossScaleSpec,
+  MaybeGradAndVar,
+  MaybeOp,
+  MaybeOps,
   Operation,
-  Pair,
-  Pairs,
-  Policy,
-  PolicyLike,
+  Scalar,
   Tensor,
   Variable,
 )
 from ._src.distribute import all_reduce as all_reduce_lib
 from ._src.distribute import replicas
-from ._src.gradients import pairs as pairs_lib
-from ._src.optimizers import nesting, scaling, wrapper
-from ._src.window import advice, owner, settings, state, uses, window
-from ._src.window import status as status_lib
+from ._src.gradients import gradient_pairs
+from ._src.graph import control_flow
+from ._src.optimizers import nesting, scaling, subclassing, wrapper
 
 
-class AccumulatingOptimizer(owner.Owner, wrapper.Wrapper):
+class AccumulatingOptimizer(trackable.WindowTrackable, wrapper.Wrapper):
   """Sums gradients over `steps` runs of the train op, then updates once.
 
   >>> w = tf.Variable(0.0)
@@ -69,11 +77,11 @@ class AccumulatingOptimizer(owner.Owner, wrapper.Wrapper):
     opt: optimizer.Optimizer,
     steps: settings.Steps,
     *,
-    loss_scale: Optional[PolicyLike] = None,
+    loss_scale: Optional[LossScaleSpec] = None,
     transform: settings.Transforms = None,
     reduction: str = "mean",
     all_reduce: Optional[all_reduce_lib.Function] = None,
-    on_update: Optional[Callable[[], Effects]] = None,
+    on_update: Optional[Callable[[], MaybeOps]] = None,
     max_consecutive_skips: Optional[int] = 100,
     name: Optional[str] = None,
   ) -> None:
@@ -82,7 +90,7 @@ class AccumulatingOptimizer(owner.Owner, wrapper.Wrapper):
     nesting.check_inside_window(opt)
     if inner_scale is not None and loss_scale is not None:
       raise nesting.two_scales_error()
-    self._settings = settings.checked(
+    self._settings = settings.make_settings(
       steps,
       transform=transform,
       reduction=reduction,
@@ -95,7 +103,7 @@ class AccumulatingOptimizer(owner.Owner, wrapper.Wrapper):
     self._scale_spec = inner_scale if loss_scale is None else loss_scale
     if not (isinstance(loss_scale, str) and loss_scale == "dynamic"):
       self._scale_spec = loss_scale_lib.get(self._scale_spec)
-    self._uses = uses.Uses()
+    self._uses = graph_state.GraphStates()
 
   @property
   def status(self) -> status_lib.Status:
@@ -117,18 +125,18 @@ class AccumulatingOptimizer(owner.Owner, wrapper.Wrapper):
     if use.train_op is not None:
       found += use.train_op.run.window.variables()
     if use.loss_scale is not None:
-      found += tf_variables.scale_weights(use.loss_scale)
+      found += tf_optimizers.loss_scale_variables(use.loss_scale)
     return found
 
   @tf_compat.no_autograph
-  @wrapper.takes_weight
+  @wrapper.warn_on_none_weight
   def apply_gradients(
     self,
-    grads_and_vars: Iterable[MaybePair],
+    grads_and_vars: Iterable[MaybeGradAndVar],
     global_step: Optional[Variable] = None,
     name: Optional[str] = None,
     *,
-    weight: Optional[Number] = None,
+    weight: Optional[Scalar] = None,
     **keywords: object,
   ) -> Operation:
     """Adds a micro-batch to the window, and updates if the window is full.
@@ -147,19 +155,19 @@ class AccumulatingOptimizer(owner.Owner, wrapper.Wrapper):
     use = self._uses.current()
     scaled, use.scaled = use.scaled, None
     self._check_can_accumulate(use)
-    own = notes.find(grads_and_vars, wrapper.Own)
-    pairs, scale = pairs_lib.converted(grads_and_vars), None
+    own = subclassing.find_metadata(grads_and_vars, wrapper.MinimizeMetadata)
+    pairs, scale = gradient_pairs.convert_pairs(grads_and_vars), None
     if keywords:  # Eagerly, the update may be many calls away.
       inspect.signature(self.inner_optimizer.apply_gradients).bind(
         pairs, **keywords
       )
     use.keywords = keywords
     if self._settings.accumulates:
-      advice.about_gradients(gradient for gradient, _ in pairs)
-      for caller in nesting.callers():
-        advice.about_outer(caller)
+      user_warnings.warn_if_gradients_clipped(gradient for gradient, _ in pairs)
+      for caller in nesting.running_optimizers():
+        user_warnings.warn_if_wrapper_averages(caller)
       if global_step is None:
-        advice.about_missing_step()
+        user_warnings.warn_if_global_step_missing()
     if own is not None and scaled is not None and scaled.gave(pairs):
       # Nobody can feed these gradients, so the window may take their scaled
       # form, and unscale in the pass that adds.
@@ -179,11 +187,11 @@ class AccumulatingOptimizer(owner.Owner, wrapper.Wrapper):
     )
     registry.freeze(statistics)
     may_drop = context.executing_eagerly() and nesting.under_scale_optimizer()
-    use.window, use.train_op = run.window, uses.TrainOp(run, may_drop)
+    use.window, use.train_op = run.window, graph_state.TrainOp(run, may_drop)
     return run.op
 
   @tf_compat.no_autograph
-  def flush(self) -> Effect:
+  def flush(self) -> MaybeOp:
     """An op that updates by a short window, and does nothing to an empty one.
 
     Run it by itself, or under a control dependency on the train op.
@@ -200,7 +208,7 @@ class AccumulatingOptimizer(owner.Owner, wrapper.Wrapper):
       policy=lambda: self._policy(self._uses.current()),
     )
 
-  def _with_loss_scale(self, loss_scale: PolicyLike) -> wrapper.Wrapper:
+  def _with_loss_scale(self, loss_scale: LossScaleSpec) -> wrapper.Wrapper:
     if self._scale_spec is not None:
       raise nesting.two_scales_error()
     options = self._settings._asdict()
@@ -212,7 +220,9 @@ class AccumulatingOptimizer(owner.Owner, wrapper.Wrapper):
     scaled._uses.statistics = self._uses.statistics
     return scaled
 
-  def _differentiate(self, inner: Callable[[Loss], Pairs], loss: Loss) -> Pairs:
+  def _differentiate(
+    self, inner: Callable[[Loss], GradsAndVars], loss: Loss
+  ) -> GradsAndVars:
     self._check_callers()
     use = self._uses.current()
     self._uses.statistics.current().note_loss(loss)
@@ -220,44 +230,44 @@ class AccumulatingOptimizer(owner.Owner, wrapper.Wrapper):
     if policy is None:
       pairs = inner(loss)
     else:
-      foreign = wrapper.foreign_gradients(self.inner_optimizer)
-      scaled = scaling.differentiate(inner, loss, policy, foreign)
+      foreign = wrapper.find_gradient_override(self.inner_optimizer)
+      scaled = scaling.compute_scaled_gradients(inner, loss, policy, foreign)
       pairs = list(scaled.unscaled)
       use.scaled = None if context.executing_eagerly() else scaled
     use.loss_divisor = tf_graphs.estimator_loss_divisor()
     return pairs
 
-  def _window(self, use: uses.Use) -> window.Window:
+  def _window(self, use: graph_state.GraphState) -> window.Window:
     if use.window is None or not use.window.built:
       apply = functools.partial(_apply, self.inner_optimizer, use)
       use.window = window.Window(self._settings, apply, use.loss_scale, self)
     return use.window
 
-  def _record_drop(self, pairs: Pairs) -> Effect:
+  def _record_drop(self, pairs: GradsAndVars) -> MaybeOp:
     return self._window(self._uses.current()).record_drop(pairs)
 
-  def _policy(self, use: uses.Use) -> Optional[Policy]:
+  def _policy(self, use: graph_state.GraphState) -> Optional[LossScalePolicy]:
     """This graph's loss scale, made on first use."""
     if use.loss_scale is None and self._scale_spec is not None:
-      with state.at_top_level():
+      with control_flow.at_top_level():
         policy = loss_scale_lib.get(self._scale_spec)
-      for variable in tf_variables.scale_weights(policy):
-        if not tf_variables.belongs_to(variable, tf_graphs.outer_graph()):
+      for variable in tf_optimizers.loss_scale_variables(policy):
+        if not tf_variables.belongs_to(variable, tf_graphs.outermost_graph()):
           raise ValueError(
             "`loss_scale` has its variables in another graph. Make it in this "
             'one, or pass "dynamic", which serves any graph.'
           )
-      tf_variables.track(self, policy, "loss_scale")
+      tf_checkpoints.track(self, policy, "loss_scale")
       use.loss_scale = policy
     return use.loss_scale
 
   def _check_callers(self) -> None:
-    for caller in nesting.callers():
+    for caller in nesting.running_optimizers():
       nesting.check_beside_window(caller)
     if self._scale_spec is not None and nesting.under_scale_optimizer():
       raise nesting.two_scales_error()
 
-  def _check_can_accumulate(self, use: uses.Use) -> None:
+  def _check_can_accumulate(self, use: graph_state.GraphState) -> None:
     self._check_callers()
     if use.train_op is not None and tf_graphs.in_session_graph():
       raise ValueError(
@@ -279,10 +289,10 @@ class AccumulatingOptimizer(owner.Owner, wrapper.Wrapper):
 
 def _apply(
   opt: optimizer.Optimizer,
-  use: uses.Use,
-  pairs: List[Pair],
+  use: graph_state.GraphState,
+  pairs: List[GradAndVar],
   global_step: Optional[Variable],
-) -> Effect:
+) -> MaybeOp:
   return opt.apply_gradients(pairs, global_step=global_step, **use.keywords)
 
 

@@ -5,23 +5,24 @@ from typing import Iterable, Optional
 
 from tensorflow.python.eager import context
 
-from ._src.base import arguments, tf_graphs, tf_variables
-from ._src.base.aliases import Feeds, MaybePair, Session, Tensor
-from ._src.checking import findings, twin, verdict
+from ._src.compat import tf_graphs, tf_variables
+from ._src.compat.type_aliases import FeedDict, MaybeGradAndVar, Session, Tensor
+from ._src.diagnostics import samples
+from ._src.diagnostics.exactness import graph_clone, report, verdict
 from ._src.gradients import gradient_ops
-from ._src.graph import samples
+from ._src.utils import arguments
 
 
 def check_accumulation(
   session: Session,
   loss: Tensor,
-  grads_and_vars: Iterable[MaybePair],
-  sample: Feeds,
-  feed_dict: Optional[Feeds] = None,
+  grads_and_vars: Iterable[MaybeGradAndVar],
+  sample: FeedDict,
+  feed_dict: Optional[FeedDict] = None,
   *,
   weight: Optional[Tensor] = None,
   reduction: str = "mean",
-) -> findings.Report:
+) -> report.Report:
   """Checks on a sample that accumulating gives the whole batch's gradients.
 
   It runs a copy of the graph, so no variable and no iterator moves. The copy
@@ -52,14 +53,14 @@ def check_accumulation(
     A report to print, with `exact` (True, False, or None for undecided),
     `errors` (relative, by variable name) and `causes` (names of ops).
   """
-  reduction = arguments.choice("reduction", reduction, "mean", "sum")
+  reduction = arguments.check_choice("reduction", reduction, "mean", "sum")
   graph = getattr(session, "graph", None)
   pairs = [
-    (g, tf_variables.raw_variable(v))
+    (g, tf_variables.unwrap_variable(v))
     for g, v in grads_and_vars
     if g is not None
   ]
-  fetched = [x for g, _ in pairs for x in gradient_ops.tensors(g)]
+  fetched = [x for g, _ in pairs for x in gradient_ops.component_tensors(g)]
   scalars = [loss] if weight is None else [loss, weight]
   for x in (*scalars, *fetched):
     if not tf_graphs.is_symbolic(x) or x.graph is not graph:
@@ -74,8 +75,8 @@ def check_accumulation(
       f"least one gradient, got {scalars} and {len(pairs)}."
     )
   with context.graph_mode():
-    inputs = samples.checked(session.graph, sample, feed_dict)
-    copy = twin.Twin(
+    inputs = samples.check_sample(session.graph, sample, feed_dict)
+    copy = graph_clone.GraphClone(
       session, scalars + fetched, [*inputs.arrays, *inputs.others]
     )
     with contextlib.closing(copy):

@@ -17,10 +17,11 @@ from tensorflow.python.framework import dtypes
 from tensorflow.python.ops import array_ops, math_ops
 from tensorflow.python.ops import variables as variables_lib
 
-from ._src.base import arguments, tf_compat, tf_variables
-from ._src.base.aliases import Gradient, Tensor, Transform, Variable
-from ._src.gradients import gradient_ops, norms, transforms
+from ._src.compat import tf_compat, tf_variables
+from ._src.compat.type_aliases import Gradient, Tensor, Transform, Variable
+from ._src.gradients import clip_transforms, gradient_ops, norms
 from ._src.graph import placement
+from ._src.utils import arguments
 
 Gradients = List[Gradient]
 _Axes = Union[int, Sequence[int], None]
@@ -64,8 +65,8 @@ def adaptive_clip(
   Returns:
     A transform, for `AccumulatingOptimizer` or to call on pairs.
   """
-  clip_factor = arguments.positive_number("clip_factor", clip_factor)
-  eps = arguments.positive_number("eps", eps)
+  clip_factor = arguments.check_positive_number("clip_factor", clip_factor)
+  eps = arguments.check_positive_number("eps", eps)
   is_excluded = _as_predicate(exclude)
   if not callable(axes):
     axes = _as_ints(axes)
@@ -82,7 +83,7 @@ def adaptive_clip(
     offsets = [] if info is None else info.var_offset
     spanned = axes_of(variable)
     place = tuple(x for axis, x in enumerate(offsets) if axis not in spanned)
-    return transforms.whole_variable(variable), place
+    return clip_transforms.partition_key(variable), place
 
   def clip(gradients: Gradients, shards: List[Variable]) -> Gradients:
     spanned = axes_of(shards[0])
@@ -90,9 +91,9 @@ def adaptive_clip(
 
     def limit(parts: Gradients, weights: List[Tensor]) -> Gradients:
       wide = [gradient_ops.cast(w, parts[0].dtype) for w in weights]
-      peak, root = norms.factors(wide, spanned)
+      peak, root = norms.norm_factors(wide, spanned)
       bound = math_ops.maximum(clip_factor * peak * root, clip_factor * eps)
-      return transforms.limit_norm(parts, bound, spanned)
+      return clip_transforms.limit_norm(parts, bound, spanned)
 
     if 0 in spanned or not any(map(gradient_ops.is_sparse, gradients)):
       return limit(gradients, list(map(_read, shards)))
@@ -102,16 +103,16 @@ def adaptive_clip(
     ids, rows, positions = _aligned_rows(gradients)
     limited = limit(rows, [_read(v, ids) for v in shards])
     return [
-      transforms.with_values(g, array_ops.gather(x, p))
+      clip_transforms.with_values(g, array_ops.gather(x, p))
       for g, x, p in zip(gradients, limited, positions)
     ]
 
-  return transforms.grouped("adaptive_clip", group_of, clip)
+  return clip_transforms.make_group_transform("adaptive_clip", group_of, clip)
 
 
 def _read(variable: Variable, ids: Optional[Tensor] = None) -> Tensor:
   """A variable's value, or these rows of it, on its own device."""
-  with placement.beside(variable):
+  with placement.on_device_of(variable):
     if ids is None:  # A bare read names no device, which later ops go by.
       return array_ops.identity(variable)
     return array_ops.gather(variable, ids)

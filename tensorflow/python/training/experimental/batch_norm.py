@@ -9,11 +9,12 @@ from tensorflow.python.framework import dtypes, ops, tensor_util
 from tensorflow.python.ops import array_ops, init_ops, math_ops, variable_scope
 from tensorflow.python.training import optimizer as optimizer_lib
 
-from ._src.base import arguments, tf_compat, tf_graphs, tf_variables
-from ._src.base.aliases import Effect, Tensor, Variable
+from ._src.accumulation import graph_state, layer_statistics
+from ._src.compat import tf_compat, tf_graphs, tf_variables
+from ._src.compat.type_aliases import MaybeOp, Tensor, Variable
 from ._src.gradients import gradient_ops
-from ._src.graph import branching
-from ._src.window import layer_statistics, uses
+from ._src.graph import control_deps
+from ._src.utils import arguments
 
 
 @tf_compat.no_autograph
@@ -69,14 +70,14 @@ def batch_normalization(
   inputs = ops.convert_to_tensor(inputs)
   shape = _statistics_shape(inputs, axis)
   training = _checked_training(training)
-  epsilon = arguments.positive_number("epsilon", epsilon)
+  epsilon = arguments.check_positive_number("epsilon", epsilon)
   if not isinstance(momentum, numbers.Real) or not 0 <= momentum <= 1:
     raise ValueError(
       f"`momentum` must be a number in [0, 1], got {momentum!r}."
     )
   moves = trainable and training is not False
   registry = _registry(optimizer) if moves else None
-  x = gradient_ops.widen(inputs)
+  x = gradient_ops.upcast(inputs)
 
   default = "batch_normalization"
   with variable_scope.variable_scope(
@@ -153,7 +154,7 @@ def _moments(x: Tensor, axis: int) -> Tuple[Tensor, Tensor, Tensor]:
 
 def _move(
   moving: Sequence[Variable], momentum: float, totals: Tensor
-) -> Effect:
+) -> MaybeOp:
   """The op that moves the statistics, unless no training input was seen."""
   count, total, squares = totals[0], totals[1], totals[2]
   mean = total / count
@@ -164,7 +165,7 @@ def _move(
       gap = copy.read_value() - math_ops.cast(target, copy.dtype.base_dtype)
       change = _select(count > 0, gap, array_ops.zeros_like(gap))
       moved.append(copy.assign_sub(change * (1 - momentum)))
-  return branching.group(moved)
+  return control_deps.group(moved)
 
 
 def _select(
@@ -211,13 +212,13 @@ def _checked_training(training: Union[bool, Tensor]) -> Union[bool, Tensor]:
 
 
 def _registry(optimizer: object) -> layer_statistics.Registry:
-  found = uses.of(optimizer)
+  found = graph_state.find_graph_states(optimizer)
   if found is None:
     raise ValueError(
       "While training, `optimizer` must be the AccumulatingOptimizer that "
       f"trains this layer, or wrap it, got {optimizer!r}."
     )
-  if not tf_graphs.in_session_graph() or tf_graphs.control_flow_scope():
+  if not tf_graphs.in_session_graph() or tf_graphs.current_control_flow():
     raise ValueError(
       "batch_normalization can train only at the top level of a Session's "
       "graph: not eagerly, nor in a tf.function, `cond` or loop. In place of a "

@@ -7,11 +7,12 @@ import numpy as np
 from tensorflow.python.framework import dtypes, ops, tensor_util
 from tensorflow.python.ops import array_ops, math_ops
 
-from ._src.base import arguments, tf_compat, tf_graphs
-from ._src.base.aliases import Tensor, TensorLike
+from ._src.compat import tf_compat, tf_graphs
+from ._src.compat.type_aliases import Tensor, TensorLike
 from ._src.gradients import gradient_ops
-from ._src.graph import branching, placement
-from ._src.splitting import logits
+from ._src.graph import control_deps, placement
+from ._src.losses import chunked_cross_entropy
+from ._src.utils import arguments
 
 _OUT_OF_RANGE = (
   "A label is no row of `table`, and its weight is not 0. To ignore a label, "
@@ -72,25 +73,29 @@ def chunked_softmax_cross_entropy(
     bias = None if bias is None else _floats("bias", bias, 1)
     width = _width(hidden, table, bias)
     labels = _labels(labels, hidden)
-    weights = _weights(weights, labels, gradient_ops.wide_dtype(hidden.dtype))
+    weights = _weights(
+      weights, labels, gradient_ops.accumulation_dtype(hidden.dtype)
+    )
     flat = [array_ops.reshape(x, [-1]) for x in (labels, weights)]
     labels, weights = _in_range(flat[0], flat[1], table)
     rows = array_ops.reshape(hidden, [-1, width])
-    tokens = logits.Tokens(rows, weights, table, bias)
-    summed = logits.summed_loss(tokens, labels, options)
+    tokens = chunked_cross_entropy.Tokens(rows, weights, table, bias)
+    summed = chunked_cross_entropy.summed_loss(tokens, labels, options)
     total = math_ops.reduce_sum(weights)
     return math_ops.div_no_nan(summed, total), total
 
 
-def _options(smoothing: float, size: int, training: bool) -> logits.Options:
+def _options(
+  smoothing: float, size: int, training: bool
+) -> chunked_cross_entropy.Options:
   if not (isinstance(smoothing, numbers.Real) and 0 <= float(smoothing) <= 1):
     raise ValueError(
       f"`label_smoothing` must be a number from 0 to 1, got {smoothing!r}."
     )
   if tensor_util.is_tensor(training) or training not in (None, False, True):
     raise ValueError(f"`training` must be True or False, got {training!r}.")
-  size = arguments.positive_int("chunk_size", size)
-  return logits.Options(float(smoothing), size, bool(training))
+  size = arguments.check_positive_int("chunk_size", size)
+  return chunked_cross_entropy.Options(float(smoothing), size, bool(training))
 
 
 def _floats(name: str, value: TensorLike, rank: Optional[int] = None) -> Tensor:
@@ -132,7 +137,7 @@ def _labels(value: TensorLike, hidden: Tensor) -> Tensor:
   with placement.on_host():
     agree = math_ops.reduce_all(math_ops.equal(shapes[0], shapes[1][:-1]))
     check = tf_compat.assert_op(agree, [_UNPAIRED, *shapes], summarize=8)
-  return branching.after([check], labels)
+  return control_deps.identity_after([check], labels)
 
 
 def _weights(
@@ -167,4 +172,4 @@ def _in_range(
     check = tf_compat.assert_op(
       math_ops.equal(array_ops.size(wrong), 0), [_OUT_OF_RANGE, words, wrong]
     )
-  return branching.after([check], safe), weights
+  return control_deps.identity_after([check], safe), weights

@@ -6,9 +6,9 @@ or wider, keep each gradient's type and sparseness, and pass None through.
 
 from tensorflow.python.ops import array_ops, math_ops
 
-from ._src.base import arguments
-from ._src.base.aliases import Tensor, Transform
-from ._src.gradients import gradient_ops, transforms
+from ._src.compat.type_aliases import Tensor, Transform
+from ._src.gradients import clip_transforms, gradient_ops
+from ._src.utils import arguments
 
 
 def clip_by_global_norm(clip_norm: float) -> Transform:
@@ -27,11 +27,11 @@ def clip_by_global_norm(clip_norm: float) -> Transform:
   Returns:
     A transform, for `AccumulatingOptimizer` or to call on pairs.
   """
-  bound = arguments.positive_number("clip_norm", clip_norm)
-  return transforms.grouped(
+  bound = arguments.check_positive_number("clip_norm", clip_norm)
+  return clip_transforms.make_group_transform(
     "clip_by_global_norm",
     lambda variable: "all",
-    lambda gradients, _: transforms.limit_norm(gradients, bound, None),
+    lambda gradients, _: clip_transforms.limit_norm(gradients, bound, None),
   )
 
 
@@ -52,11 +52,11 @@ def clip_by_norm(clip_norm: float) -> Transform:
   Returns:
     A transform, for `AccumulatingOptimizer` or to call on pairs.
   """
-  bound = arguments.positive_number("clip_norm", clip_norm)
-  return transforms.grouped(
+  bound = arguments.check_positive_number("clip_norm", clip_norm)
+  return clip_transforms.make_group_transform(
     "clip_by_norm",
-    transforms.whole_variable,
-    lambda gradients, _: transforms.limit_norm(gradients, bound, None),
+    clip_transforms.partition_key,
+    lambda gradients, _: clip_transforms.limit_norm(gradients, bound, None),
   )
 
 
@@ -77,13 +77,13 @@ def clip_by_value(clip_value: float) -> Transform:
   Returns:
     A transform, for `AccumulatingOptimizer` or to call on pairs.
   """
-  bound = arguments.positive_number("clip_value", clip_value)
+  bound = arguments.check_positive_number("clip_value", clip_value)
 
   def clamp(x: Tensor) -> Tensor:
     clamped = math_ops.maximum(math_ops.minimum(x, bound), -bound)
     return array_ops.where_v2(math_ops.is_finite(x), clamped, x)
 
-  return transforms.grouped(
+  return clip_transforms.make_group_transform(
     "clip_by_value",
     id,
     lambda gradients, _: [gradient_ops.map_values(clamp, g) for g in gradients],

@@ -5,9 +5,9 @@ Importing it imports no Keras.
 
 from typing import Optional, TypeVar
 
-from ._src.base import arguments
-from ._src.keras_support import compat, split_step, steps
+from ._src.keras import compat, split_step, steps
 from ._src.recompute import recomputation
+from ._src.utils import arguments
 from .keras_optimizer import AccumulatingOptimizer
 
 __all__ = [
@@ -47,8 +47,10 @@ def enable_microbatching(
   """
   compat.keras_of(model, "model", "model")
   options = split_step.Options(
-    arguments.positive_int("micro_batch_size", micro_batch_size),
-    arguments.choice("batch_norm", batch_norm, "refuse", "per_micro_batch"),
+    arguments.check_positive_int("micro_batch_size", micro_batch_size),
+    arguments.check_choice(
+      "batch_norm", batch_norm, "refuse", "per_micro_batch"
+    ),
   )
   steps.enable(model, splitting=options)
   return model

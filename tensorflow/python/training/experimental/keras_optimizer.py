@@ -10,19 +10,19 @@ import numpy as np
 from tensorflow.python.eager import backprop
 
 from . import loss_scale as loss_scale_lib
-from ._src.base import tf_tracing, tf_variables
-from ._src.base.aliases import (
+from ._src.accumulation import settings, status
+from ._src.compat import tf_checkpoints, tf_tracing
+from ._src.compat.type_aliases import (
   Gradient,
   Loss,
-  MaybePair,
-  Number,
-  Policy,
-  PolicyLike,
+  LossScalePolicy,
+  LossScaleSpec,
+  MaybeGradAndVar,
+  Scalar,
   Tensor,
   Variable,
 )
-from ._src.keras_support import accumulator, compat
-from ._src.window import settings, status
+from ._src.keras import accumulator, compat
 
 _POLICIES = {
   cls.__name__: cls
@@ -85,14 +85,14 @@ class AccumulatingOptimizer:
     opt: compat.Optimizer,
     steps: Optional[int],
     *,
-    loss_scale: Optional[PolicyLike] = None,
+    loss_scale: Optional[LossScaleSpec] = None,
     transform: settings.Transforms = None,
     reduction: str = "mean",
     max_consecutive_skips: Optional[int] = 100,
     name: Optional[str] = None,
   ) -> None:
     keras = compat.keras_of(opt, "opt", "optimizer")
-    options = settings.checked(
+    options = settings.make_settings(
       steps,
       transform=transform,
       reduction=reduction,
@@ -116,8 +116,8 @@ class AccumulatingOptimizer:
     self._inner, self._accumulator = inner, core
     self._options, self._policy = options, policy
     self._lost: List[str] = []
-    tf_variables.track(self, inner, "inner_optimizer")
-    tf_variables.track(self, core, "accumulator")
+    tf_checkpoints.track(self, inner, "inner_optimizer")
+    tf_checkpoints.track(self, core, "accumulator")
 
   @property
   def inner_optimizer(self) -> compat.Optimizer:
@@ -129,24 +129,24 @@ class AccumulatingOptimizer:
     """`micro_step`, `updates`, `skipped_updates`, `loss_scale`; only reads."""
     return self._accumulator.counters()
 
-  @tf_tracing.unconverted
+  @tf_tracing.skip_autograph
   def build(self, var_list: Sequence[Variable]) -> None:
     """Makes the inner optimizer's state. The first `apply` does so too."""
     self._accumulator.build(list(var_list))
     self.built = True
 
-  @tf_tracing.unconverted
+  @tf_tracing.skip_autograph
   def scale_loss(self, loss: Tensor) -> Tensor:
     """The loss to differentiate. Call it inside the tape."""
     return self._accumulator.scale_loss(loss)
 
-  @tf_tracing.unconverted
+  @tf_tracing.skip_autograph
   def apply(
     self,
     grads: Sequence[Optional[Gradient]],
     trainable_variables: Optional[Sequence[Variable]] = None,
     *,
-    weight: Optional[Number] = None,
+    weight: Optional[Scalar] = None,
   ) -> None:
     """Adds a micro-batch to the window, and updates if the window is full.
 
@@ -163,25 +163,25 @@ class AccumulatingOptimizer:
     self._accumulator.add(list(grads), trainable_variables, weight)
     self.built = True
 
-  @tf_tracing.unconverted
+  @tf_tracing.skip_autograph
   def apply_gradients(
     self,
-    grads_and_vars: Iterable[MaybePair],
+    grads_and_vars: Iterable[MaybeGradAndVar],
     *,
-    weight: Optional[Number] = None,
+    weight: Optional[Scalar] = None,
   ) -> None:
     """`apply`, for (gradient, variable) pairs."""
     pairs = list(grads_and_vars)
     self.apply([g for g, _ in pairs], [v for _, v in pairs], weight=weight)
 
-  @tf_tracing.unconverted
+  @tf_tracing.skip_autograph
   def minimize(
     self,
     loss: Loss,
     var_list: Sequence[Variable],
     tape: Optional[backprop.GradientTape] = None,
     *,
-    weight: Optional[Number] = None,
+    weight: Optional[Scalar] = None,
   ) -> None:
     """Scales a loss, or a function's result, differentiates it and applies."""
     if tape is None and not callable(loss):
@@ -191,7 +191,7 @@ class AccumulatingOptimizer:
       scaled = self.scale_loss(loss() if callable(loss) else loss)
     self.apply(tape.gradient(scaled, var_list), var_list, weight=weight)
 
-  @tf_tracing.unconverted
+  @tf_tracing.skip_autograph
   def flush(self) -> None:
     """Updates by a short window, and does nothing to an empty one."""
     self._accumulator.flush()
@@ -256,7 +256,7 @@ class AccumulatingOptimizer:
     inner = keras.saving.deserialize_keras_object(
       config.pop("opt"), custom_objects=custom_objects
     )
-    scale: Union[Policy, None] = None
+    scale: Union[LossScalePolicy, None] = None
     described = dict(config.pop("loss_scale") or {})
     if described:
       scale = _POLICIES[described.pop("kind")](**described)

@@ -21,20 +21,28 @@ from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, control_flow_ops, math_ops
 from tensorflow.python.util import nest
 
-from ._src.base import arguments, notes, tf_compat, tf_graphs, tf_variables
-from ._src.base.aliases import (
+from ._src.compat import (
+  tf_checkpoints,
+  tf_compat,
+  tf_graphs,
+  tf_optimizers,
+  tf_variables,
+)
+from ._src.compat.type_aliases import (
   DType,
-  Effect,
   Gradient,
   Graph,
-  Number,
-  PolicyLike,
+  LossScaleSpec,
+  MaybeOp,
+  Scalar,
   Tensor,
   TensorLike,
   Variable,
 )
 from ._src.gradients import finiteness
-from ._src.graph import branching
+from ._src.graph import control_deps, control_flow
+from ._src.optimizers import subclassing
+from ._src.utils import arguments
 
 _Gradients = Union[
   Gradient, None, Sequence["_Gradients"], Mapping[str, "_Gradients"]
@@ -43,7 +51,7 @@ _FLOAT32 = np.finfo(np.float32)
 
 
 def _checked_scale(name: str, value: object) -> float:
-  scale = arguments.positive_number(name, value)
+  scale = arguments.check_positive_number(name, value)
   if not float(_FLOAT32.tiny) <= scale <= float(_FLOAT32.max):
     raise ValueError(f"`{name}` must fit a float32, got {value!r}.")
   return scale
@@ -75,7 +83,7 @@ class LossScale(tf_compat.Trackable):
     """Returns the current scale, a float32 scalar."""
 
   @abc.abstractmethod
-  def update(self, grads: _Gradients) -> Tuple[Effect, Union[bool, Tensor]]:
+  def update(self, grads: _Gradients) -> Tuple[MaybeOp, Union[bool, Tensor]]:
     """Moves the scale. Under a strategy, call it in cross-replica context.
 
     Args:
@@ -99,13 +107,13 @@ class LossScale(tf_compat.Trackable):
     self, name: str, initial_value: TensorLike, dtype: Optional[DType] = None
   ) -> Variable:
     """Makes a variable that is saved with this policy."""
-    key = (name, tf_graphs.outer_graph())
+    key = (name, tf_graphs.outermost_graph())
     if key in self._weights:
       raise RuntimeError(f"Duplicate variables detected. {key}")
     self._weights[key] = tf_compat.VariableV1(
       initial_value, name=name, dtype=dtype, trainable=False, use_resource=True
     )
-    tf_variables.track(self, self._weights[key], name)
+    tf_checkpoints.track(self, self._weights[key], name)
     return self._weights[key]
 
 
@@ -129,7 +137,7 @@ class FixedLossScale(LossScale):
   def __call__(self) -> Tensor:
     return ops.convert_to_tensor(self._loss_scale_value)
 
-  def update(self, grads: _Gradients) -> Tuple[Effect, Union[bool, Tensor]]:
+  def update(self, grads: _Gradients) -> Tuple[MaybeOp, Union[bool, Tensor]]:
     return control_flow_ops.no_op(), True
 
   def get_config(self) -> Dict[str, Any]:
@@ -178,15 +186,15 @@ class DynamicLossScale(LossScale):
     self._initial_loss_scale = _checked_scale(
       "initial_loss_scale", initial_loss_scale
     )
-    self._increment_period = arguments.positive_int(
+    self._increment_period = arguments.check_positive_int(
       "increment_period", increment_period
     )
-    self._multiplier = arguments.positive_number("multiplier", multiplier)
+    self._multiplier = arguments.check_positive_number("multiplier", multiplier)
     self._min = _checked_scale("min_loss_scale", min_loss_scale)
     self._max = max_loss_scale
     if max_loss_scale is not None:
       self._max = _checked_scale("max_loss_scale", max_loss_scale)
-    self._hysteresis = arguments.positive_int("hysteresis", hysteresis)
+    self._hysteresis = arguments.check_positive_int("hysteresis", hysteresis)
     if self._multiplier < 1:
       raise ValueError(f"`multiplier` must be at least 1, got {multiplier}.")
     first = self._initial_loss_scale
@@ -221,13 +229,15 @@ class DynamicLossScale(LossScale):
     return scale if self._max is None else math_ops.minimum(scale, self._max)
 
   @tf_compat.no_autograph
-  def update(self, grads: _Gradients) -> Tuple[Effect, Union[bool, Tensor]]:
-    tested = notes.find(grads, finiteness.Tested)
+  def update(self, grads: _Gradients) -> Tuple[MaybeOp, Union[bool, Tensor]]:
+    tested = subclassing.find_metadata(grads, finiteness.KnownFiniteness)
     if tested is None:
       finite = _finite_on_all_replicas(nest.flatten(grads))
     else:
       finite = tested.finite
-    moved: Any = branching.cond(finite, self._count_good, self._count_overflow)
+    moved: Any = control_flow.cond(
+      finite, self._count_good, self._count_overflow
+    )
     if context.executing_eagerly():
       return None, finite
     # A tensor, as stock's is, that can also be run as an op is.
@@ -235,7 +245,7 @@ class DynamicLossScale(LossScale):
     return moved, finite
 
   def _count_good(self) -> Tensor:
-    def rise() -> Effect:
+    def rise() -> MaybeOp:
       scale = self()
       higher = scale * self._multiplier
       if self._max is not None:
@@ -247,21 +257,21 @@ class DynamicLossScale(LossScale):
       )
 
     due = _count(self._num_good_steps) >= self._increment_period
-    done: List[Effect] = [branching.when(due, rise)]
+    done: List[MaybeOp] = [control_flow.run_if(due, rise)]
     if self._hysteresis > 1:
       done.append(_assign(self._num_bad_steps, 0))
-    return branching.after(done)
+    return control_deps.identity_after(done)
 
   def _count_overflow(self) -> Tensor:
-    def fall() -> Effect:
+    def fall() -> MaybeOp:
       lower = math_ops.maximum(self() / self._multiplier, self._min)
       return _assign(self._current_loss_scale, lower)
 
     due: Union[bool, Tensor] = True
     if self._hysteresis > 1:
       due = _count(self._num_bad_steps) >= self._hysteresis
-    return branching.after(
-      [branching.when(due, fall), _assign(self._num_good_steps, 0)]
+    return control_deps.identity_after(
+      [control_flow.run_if(due, fall), _assign(self._num_good_steps, 0)]
     )
 
   def get_config(self) -> Dict[str, Any]:
@@ -291,13 +301,13 @@ class DynamicLossScale(LossScale):
     return f"DynamicLossScale({listed})"
 
 
-def get(identifier: Optional[PolicyLike]) -> Optional[LossScale]:
+def get(identifier: Optional[LossScaleSpec]) -> Optional[LossScale]:
   """Returns the policy for a number, "dynamic", a `LossScale` or None.
 
   >>> hr.loss_scale.get(8)
   FixedLossScale(8.0)
   """
-  if identifier is None or tf_variables.is_policy(identifier, LossScale):
+  if identifier is None or tf_optimizers.is_loss_scale(identifier, LossScale):
     return cast(Optional[LossScale], identifier)
   if isinstance(identifier, (int, float)):
     return FixedLossScale(identifier)
@@ -311,10 +321,10 @@ def get(identifier: Optional[PolicyLike]) -> Optional[LossScale]:
 
 def get_loss_scale_weights(loss_scale: LossScale) -> List[Variable]:
   """Returns a policy's variables. TensorFlow 1.15's Keras calls this."""
-  return tf_variables.scale_weights(loss_scale)
+  return tf_optimizers.loss_scale_variables(loss_scale)
 
 
-def _assign(variable: Variable, value: Number) -> Effect:
+def _assign(variable: Variable, value: Scalar) -> MaybeOp:
   copies = tf_variables.components(variable)
   return control_flow_ops.group([copy.assign(value) for copy in copies])
 

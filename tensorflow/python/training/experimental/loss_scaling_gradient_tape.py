@@ -10,10 +10,10 @@ from tensorflow.python.ops.unconnected_gradients import UnconnectedGradients
 from tensorflow.python.util import nest
 
 from . import loss_scale as loss_scale_lib
-from ._src.base import tf_compat, tf_variables
-from ._src.base.aliases import Gradient, Nest, Policy, Tensor
+from ._src.compat import tf_compat, tf_optimizers
+from ._src.compat.type_aliases import Gradient, LossScalePolicy, Nest, Tensor
 from ._src.gradients import gradient_ops
-from ._src.graph import writes
+from ._src.graph import variable_access
 from ._src.optimizers import scaling
 
 # Enough to halve the largest float32 down to 1.
@@ -57,7 +57,7 @@ class LossScaleGradientTape(backprop.GradientTape):
     watch_accessed_variables: bool = True,
   ) -> None:
     super().__init__(True, watch_accessed_variables)  # Every try replays it.
-    if not tf_variables.is_policy(loss_scale, loss_scale_lib.LossScale):
+    if not tf_optimizers.is_loss_scale(loss_scale, loss_scale_lib.LossScale):
       raise ValueError(
         f"`loss_scale` must be an instance of LossScale, but got: {loss_scale}."
         " Make one, such as DynamicLossScale(), outside the training step."
@@ -78,7 +78,7 @@ class LossScaleGradientTape(backprop.GradientTape):
     Under a strategy, call it on every replica: they try again together. In a
     graph, the result can be differentiated only by a tape that is open now.
     """
-    if not tf_compat.holds_record(self):
+    if not tf_compat.tape_has_record(self):
       raise RuntimeError(
         "LossScaleGradientTape.gradient can only be called once on "
         "non-persistent tapes, and only after the tape has recorded. For "
@@ -90,12 +90,14 @@ class LossScaleGradientTape(backprop.GradientTape):
         "Call it in the function that the strategy runs on each replica."
       )
     for source in nest.flatten(sources):
-      if hasattr(source, "assign") and writes.is_reference(source):
+      if hasattr(source, "assign") and variable_access.is_reference(source):
         raise ValueError(
           f"A tape cannot watch {source.name}, a reference variable. Make it "
           "with use_resource=True, or use MixedPrecisionLossScaleOptimizer."
         )
-    targets = [tf_compat.as_target(self, t) for t in nest.flatten(target)]
+    targets = [
+      tf_compat.convert_tape_target(self, t) for t in nest.flatten(target)
+    ]
     if self._single_use:
       tf_compat.end_recording(self)
     seeds = _seeds(targets, output_gradients)
@@ -152,7 +154,9 @@ class _Replica:
 
 
 def _search(
-  strategy: distribute_lib.Strategy, per_replica: object, policy: Policy
+  strategy: distribute_lib.Strategy,
+  per_replica: object,
+  policy: LossScalePolicy,
 ) -> Tensor:
   """Tries until done; sets each replica's gradients and returns their scale."""
   replicas = strategy.experimental_local_results(per_replica)
@@ -183,7 +187,7 @@ def _search(
   return scale
 
 
-def _floor(policy: Policy) -> float:
+def _floor(policy: LossScalePolicy) -> float:
   """The policy's lowest scale. One that is never saved may have no config."""
   try:
     return (policy.get_config() or {}).get("min_loss_scale", 1.0)
@@ -239,7 +243,7 @@ def _scaled(seeds: List[Tensor], scale: Tensor) -> Tuple[List[Tensor], Tensor]:
   """Returns the scaled seeds, and the scale as their types round it."""
   for half in (dtypes.bfloat16, dtypes.float16):
     if any(seed.dtype == half for seed in seeds):
-      scale = gradient_ops.widen(math_ops.cast(scale, half))
+      scale = gradient_ops.upcast(math_ops.cast(scale, half))
   return [seed * math_ops.cast(scale, seed.dtype) for seed in seeds], scale
 
 

@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.eager import context
 
 from . import loss_scale, loss_scaling_gradient_tape
-from ._src.base import tf_graphs
+from ._src.compat import tf_graphs
 
 Tape = loss_scaling_gradient_tape.LossScaleGradientTape
 _MODES = ("eager", "function", "graph", "graph_v1_loops")

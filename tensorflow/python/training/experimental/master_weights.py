@@ -6,8 +6,8 @@ import numpy as np
 from tensorflow.python.framework import dtypes, ops, tensor_util
 from tensorflow.python.ops import math_ops
 
-from ._src.base import tf_callers
-from ._src.base.aliases import Tensor, Variable
+from ._src.compat import tf_variables
+from ._src.compat.type_aliases import Tensor, Variable
 
 
 def float32_master_getter(
@@ -50,5 +50,5 @@ def float32_master_getter(
       "variable, where a float32 master was wanted. Have it return float32."
     )
   half = math_ops.cast(master, requested)
-  tf_callers.pass_for(master, half)
+  tf_variables.register_alias_with_layer(master, half)
   return half

@@ -4,20 +4,28 @@ from typing import Iterable, Optional
 
 from tensorflow.python.eager import context
 
-from ._src.base import arguments, sessions, tf_graphs, tf_variables
-from ._src.base.aliases import Feeds, MaybePair, Session, Tensor
+from ._src.checkpoint import restoring
+from ._src.compat import tf_graphs, tf_variables
+from ._src.compat.type_aliases import FeedDict, MaybeGradAndVar, Session, Tensor
+from ._src.diagnostics import samples, sessions
+from ._src.diagnostics.memory import (
+  categories,
+  peak_demand,
+  probes,
+  report,
+  search,
+  size_plan,
+)
 from ._src.gradients import gradient_ops
-from ._src.graph import samples
-from ._src.memory import needs, probes, purposes, report, search, size_plan
-from ._src.window import restoring
+from ._src.utils import arguments
 
 
 def find_micro_batch_size(
   session: Session,
-  grads_and_vars: Iterable[MaybePair],
-  sample: Feeds,
+  grads_and_vars: Iterable[MaybeGradAndVar],
+  sample: FeedDict,
   memory_budget: int,
-  feed_dict: Optional[Feeds] = None,
+  feed_dict: Optional[FeedDict] = None,
   *,
   micro_batch_size: Optional[Tensor] = None,
   max_size: Optional[int] = None,
@@ -62,16 +70,18 @@ def find_micro_batch_size(
     the worst order of its ops) and `usual_peak_bytes` (in the order that the
     search saw).
   """
-  sessions.check(session)
-  budget = arguments.positive_int("memory_budget", memory_budget, " (bytes)")
+  sessions.check_session(session)
+  budget = arguments.check_positive_int(
+    "memory_budget", memory_budget, " (bytes)"
+  )
   if max_size is not None:
-    max_size = arguments.positive_int("max_size", max_size, " or None")
+    max_size = arguments.check_positive_int("max_size", max_size, " or None")
   pairs = [
-    (g, tf_variables.raw_variable(v))
+    (g, tf_variables.unwrap_variable(v))
     for g, v in grads_and_vars
     if g is not None
   ]
-  tensors = [x for g, _ in pairs for x in gradient_ops.tensors(g)]
+  tensors = [x for g, _ in pairs for x in gradient_ops.component_tensors(g)]
   sizes = [] if micro_batch_size is None else [micro_batch_size]
   for x in [*tensors, *sizes] if tensors else [None]:
     if not tf_graphs.is_symbolic(x) or x.graph is not session.graph:
@@ -80,7 +90,7 @@ def find_micro_batch_size(
         f"`session`, got {x!r}."
       )
   with context.graph_mode():
-    inputs = samples.checked(session.graph, sample, feed_dict)
+    inputs = samples.check_sample(session.graph, sample, feed_dict)
     if inputs.is_fixed and micro_batch_size is None:
       raise ValueError(
         "The tensors of `sample` have a fixed batch size, so no other can be "
@@ -88,12 +98,14 @@ def find_micro_batch_size(
       )
     steps = {
       id(variable): window.most_steps
-      for window in restoring.windows(session.graph)
+      for window in restoring.open_windows(session.graph)
       for variable in window.weights
     }
     prober = probes.Prober(session, pairs, inputs, micro_batch_size, steps)
     size, need = search.largest_size(prober, session.graph, budget, max_size)
-  purpose = purposes.Purposes(need.every, [variable for _, variable in pairs])
+  purpose = categories.Categorizer(
+    need.every, [variable for _, variable in pairs]
+  )
   peak = report.Peak(need.moment, need.held, purpose)
-  usual = needs.as_scheduled(need.every).total
+  usual = peak_demand.as_scheduled(need.every).total
   return size_plan.Plan(size, budget, peak, usual, prober.ops)

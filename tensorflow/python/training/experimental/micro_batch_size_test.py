@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from . import microbatch, peak_memory
-from ._src.graph import ancestry
-from ._src.memory import traces
+from ._src.diagnostics.memory import traces
+from ._src.graph import traversal
 from ._src.testing import recompute_testlib as models
 from ._src.testing import training_testlib
 from .accumulating_optimizer import AccumulatingOptimizer
@@ -101,7 +101,7 @@ def computed_last(loss, train_op):
   """The loss, in the order in which its last op runs after all the others."""
   assert loss.op.type == "Mean"
   with tf.control_dependencies([train_op]):
-    if loss.op in ancestry.ancestors([train_op]):  # Then it cannot be late.
+    if loss.op in traversal.ancestors([train_op]):  # Then it cannot be late.
       return tf.identity(loss)
     return tf.reduce_mean(loss.op.inputs[0])
 

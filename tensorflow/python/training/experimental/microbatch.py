@@ -5,10 +5,10 @@ from typing import Any, Callable, Optional, Tuple, Union
 from tensorflow.python.eager import context
 from tensorflow.python.training import optimizer as optimizer_lib
 
-from ._src.base import tf_compat, tf_graphs, tf_tracing
-from ._src.base.aliases import Nest, Pairs, Tensor, VarList
+from ._src.compat import tf_compat, tf_graphs, tf_tracing
+from ._src.compat.type_aliases import GradsAndVars, Nest, Tensor, VarList
+from ._src.microbatching import batches, one_pass, two_passes
 from ._src.optimizers import wrapper
-from ._src.splitting import batches, one_pass, two_passes
 
 
 @tf_compat.no_autograph
@@ -52,8 +52,8 @@ def microbatch_gradients(
   """
   _check("microbatch_gradients", optimizer, loss_fn=loss_fn)
   result, pairs = one_pass.gradients(
-    tf_tracing.as_the_caller_would(loss_fn),
-    batches.Batch(batch, batches.checked_size(micro_batch_size)),
+    tf_tracing.convert_like_caller(loss_fn),
+    batches.Batch(batch, batches.check_micro_batch_size(micro_batch_size)),
     var_list,
     optimizer,
     has_aux,
@@ -70,7 +70,7 @@ def two_pass_gradients(
   var_list: VarList = None,
   *,
   optimizer: Optional[optimizer_lib.Optimizer] = None,
-) -> Tuple[Tensor, Pairs]:
+) -> Tuple[Tensor, GradsAndVars]:
   """Differentiates, in micro-batches, a loss that couples a batch's examples.
 
   >>> w = tf.Variable(1.0)
@@ -105,7 +105,7 @@ def two_pass_gradients(
       "Under XLA nothing can check that the two passes agree. Compile without "
       "`jit_compile`, or recompute the whole batch instead."
     )
-  foreign = optimizer and wrapper.foreign_gradients(optimizer)
+  foreign = optimizer and wrapper.find_gradient_override(optimizer)
   if foreign:
     raise ValueError(
       f"{foreign}.compute_gradients does work of its own, which cannot be "
@@ -113,11 +113,11 @@ def two_pass_gradients(
       "it, and do that work on the returned gradients."
     )
   passes = two_passes.TwoPasses(
-    tf_tracing.as_the_caller_would(encode_fn, inline=True),
-    batches.Batch(batch, batches.checked_size(micro_batch_size)),
+    tf_tracing.convert_like_caller(encode_fn, inline=True),
+    batches.Batch(batch, batches.check_micro_batch_size(micro_batch_size)),
     optimizer,
   )
-  return passes.gradients(tf_tracing.as_the_caller_would(loss_fn), var_list)
+  return passes.gradients(tf_tracing.convert_like_caller(loss_fn), var_list)
 
 
 def _check(name: str, optimizer: object, **functions: object) -> None:

@@ -9,8 +9,8 @@ from tensorflow.python.training import optimizer
 from . import loss_scale as loss_scale_lib
 from . import loss_scale_optimizer, precision_config
 from . import mixed_precision_global_state as flags
-from ._src.base import tf_compat, tf_variables
-from ._src.base.aliases import PolicyLike
+from ._src.compat import tf_compat, tf_optimizers, tf_variables
+from ._src.compat.type_aliases import LossScaleSpec
 from ._src.optimizers import nesting, wrapper
 
 _ScaleOptimizer = loss_scale_optimizer.MixedPrecisionLossScaleOptimizer
@@ -22,7 +22,7 @@ _wrappers: Dict[type, Tuple[Any, Any]] = {
 
 
 def enable_mixed_precision_graph_rewrite(
-  opt: object, loss_scale: PolicyLike = "dynamic"
+  opt: object, loss_scale: LossScaleSpec = "dynamic"
 ) -> Any:
   """Has new Sessions and `tf.function`s compute in float16 on the GPU.
 
@@ -89,7 +89,7 @@ def disable_mixed_precision_graph_rewrite() -> None:
 
 
 def enable_mixed_precision_graph_rewrite_v1(
-  opt: object, loss_scale: PolicyLike = "dynamic"
+  opt: object, loss_scale: LossScaleSpec = "dynamic"
 ) -> Any:
   """The same as `enable_mixed_precision_graph_rewrite`."""
   return enable_mixed_precision_graph_rewrite(opt, loss_scale)
@@ -120,7 +120,7 @@ def _set_rewrite(enabled: bool) -> None:
   flags.set_mixed_precision_graph_rewrite_enabled(enabled)
 
 
-def _with_scale(opt: object, loss_scale: PolicyLike) -> Any:
+def _with_scale(opt: object, loss_scale: LossScaleSpec) -> Any:
   """Returns an optimizer like `opt` that scales the loss."""
   if loss_scale is None:
     raise ValueError(
@@ -131,7 +131,7 @@ def _with_scale(opt: object, loss_scale: PolicyLike) -> Any:
     raise _already_wrapped_error(_ScaleOptimizer)
   wrappers = [
     *_wrappers.items(),
-    *tf_compat.stock_scale_wrappers().items(),
+    *tf_optimizers.stock_scale_wrappers().items(),
   ]
   for _, (_, wrapper_cls) in wrappers:
     if isinstance(opt, wrapper_cls):
@@ -156,12 +156,12 @@ def _with_scale(opt: object, loss_scale: PolicyLike) -> Any:
   )
 
 
-def _as_stock(policy: PolicyLike) -> PolicyLike:
+def _as_stock(policy: LossScaleSpec) -> LossScaleSpec:
   """Stock's twin of our policy, on the same variables, for Keras's wrapper.
 
   What has no twin is returned as it is, for that wrapper to take or refuse.
   """
-  stock = tf_compat.stock("loss_scale")
+  stock = tf_compat.stock_module("loss_scale")
   if type(policy) is loss_scale_lib.FixedLossScale:
     return stock.FixedLossScale(**policy.get_config())
   if type(policy) is not loss_scale_lib.DynamicLossScale:
@@ -169,8 +169,8 @@ def _as_stock(policy: PolicyLike) -> PolicyLike:
   arguments = policy.get_config()
   if stock is loss_scale_lib or arguments.keys() - _STOCK_ARGUMENTS:
     return policy
-  made = {v.dtype: v for v in tf_variables.scale_weights(policy)}
-  with tf_variables.creating_variables(
+  made = {v.dtype: v for v in tf_optimizers.loss_scale_variables(policy)}
+  with tf_variables.variable_creator_scope(
     ops.get_default_graph(), lambda _, dtype, **rest: made[dtype]
   ):
     return stock.DynamicLossScale(**arguments)

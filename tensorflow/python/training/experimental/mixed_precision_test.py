@@ -16,7 +16,7 @@ from . import (
   mixed_precision,
 )
 from . import mixed_precision_global_state as flags
-from ._src.base import tf_compat
+from ._src.compat import tf_compat
 from ._src.testing import precision_testlib as lib
 
 Accumulating = accumulating_optimizer.AccumulatingOptimizer
@@ -25,7 +25,7 @@ enable = mixed_precision.enable_mixed_precision_graph_rewrite
 disable = mixed_precision.disable_mixed_precision_graph_rewrite
 _BOTH = (
   ("ours", mixed_precision),
-  ("stock", tf_compat.stock("mixed_precision")),
+  ("stock", tf_compat.stock_module("mixed_precision")),
 )
 
 
@@ -195,7 +195,7 @@ class MixedPrecisionTest(tf.test.TestCase, parameterized.TestCase):
     module = types.SimpleNamespace(
       _REGISTERED_WRAPPER_OPTIMIZER_CLS={Family: entry}
     )
-    opt, stock = Family(), tf_compat.stock
+    opt, stock = Family(), tf_compat.stock_module
     with mock.patch.object(
       tf_compat,
       "stock",

@@ -9,8 +9,9 @@ from tensorflow.python.data.ops import dataset_ops
 from tensorflow.python.framework import dtypes, ops, tensor_spec
 from tensorflow.python.ops import array_ops, check_ops, math_ops
 
-from ._src.base import arguments, tf_compat
-from ._src.base.aliases import DType, Tensor, TensorLike
+from ._src.compat import tf_compat
+from ._src.compat.type_aliases import DType, Tensor, TensorLike
+from ._src.utils import arguments
 
 _Fields = Dict[str, Tensor]
 _Pads = Dict[str, np.ndarray]
@@ -47,7 +48,7 @@ def pack_sequences(
       which becomes a sequence of its own. If not, reading it raises an
       `InvalidArgumentError`.
   """
-  max_length = arguments.positive_int("max_length", max_length)
+  max_length = arguments.check_positive_int("max_length", max_length)
   if not isinstance(pad_id, numbers.Integral) or isinstance(pad_id, bool):
     raise ValueError(f"`pad_id` must be an integer, got {pad_id!r}.")
   _check_bool("split", split)
@@ -72,7 +73,7 @@ def pack_sequences(
     )
     open_row = {key: np.full([max_length], pad) for key, pad in pads.items()}
     step = _as_written(_take, max_length, buffer_size, pads)
-    return tf_compat.scan(singles, (open_row, 0), step).unbatch()
+    return tf_compat.scan_dataset(singles, (open_row, 0), step).unbatch()
 
   return pack
 

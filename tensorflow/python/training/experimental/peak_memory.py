@@ -2,15 +2,15 @@
 
 from typing import Optional
 
-from ._src.base import sessions
-from ._src.base.aliases import Feeds, Session
-from ._src.memory import devices, report, traces
+from ._src.compat.type_aliases import FeedDict, Session
+from ._src.diagnostics import sessions
+from ._src.diagnostics.memory import devices, report, traces
 
 PeakMemory = report.PeakMemory
 
 
 def measure_peak_memory(
-  session: Session, fetches: object, feed_dict: Optional[Feeds] = None
+  session: Session, fetches: object, feed_dict: Optional[FeedDict] = None
 ) -> PeakMemory:
   """Runs `fetches` once, and reports the most memory held at any moment.
 
@@ -43,7 +43,7 @@ def measure_peak_memory(
   Raises:
     TypeError: If `session` is not a session.
   """
-  sessions.check(session)
+  sessions.check_session(session)
   graph, listed = getattr(session, "graph", None), devices.listed(session)
   results, trace = traces.run(session, fetches, feed_dict)
   return report.of(trace, graph, results, listed)

@@ -8,8 +8,9 @@ from tensorflow.python.framework import config as device_config
 from tensorflow.python.framework import dtypes
 from tensorflow.python.platform import tf_logging
 
-from ._src.base import arguments, tf_compat
-from ._src.base.aliases import DType
+from ._src.compat import tf_compat
+from ._src.compat.type_aliases import DType
+from ._src.utils import arguments
 
 _Rewriter = rewriter_config_pb2.RewriterConfig
 # The field of RewriterConfig that turns each rewrite on.
@@ -64,7 +65,7 @@ def mixed_precision_config(
         f"`config` must be a tf.ConfigProto or None, got {config!r}."
       )
     result.CopyFrom(config)
-  device = arguments.choice("device", device, "GPU", "CPU")
+  device = arguments.check_choice("device", device, "GPU", "CPU")
   field = _available_field(_half_type_name(dtype), device)
   rewrites = result.graph_options.rewrite_options
   if rewrites.optimizers[: len(_SORTING) + 1] == [*_SORTING, _EMULATION]:

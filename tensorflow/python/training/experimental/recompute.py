@@ -7,9 +7,9 @@ from tensorflow.python.ops import (
   gradients_impl,
 )
 
-from ._src.base import tf_compat
-from ._src.base.aliases import Gradient
-from ._src.graph import writes
+from ._src.compat import tf_compat
+from ._src.compat.type_aliases import Gradient
+from ._src.graph import variable_access
 from ._src.recompute import recomputation, scopes
 
 
@@ -57,7 +57,7 @@ def recompute_gradients(
   backward = recomputation.begin(ys, checkpoints, memory_budget)
   with backward.graph.as_default():
     # As an optimizer does, lest an update overtake the gradient of an input.
-    gate = any(map(writes.is_reference, sources))
+    gate = any(map(variable_access.is_reference, sources))
     found = gradients_impl.gradients(ys, sources, grad_ys, gate_gradients=gate)
   return backward.finish(found, sources)
 

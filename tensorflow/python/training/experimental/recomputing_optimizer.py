@@ -4,7 +4,12 @@ from typing import Callable, Optional, Tuple
 
 from tensorflow.python.training import optimizer
 
-from ._src.base.aliases import Loss, Pairs, Policy, PolicyLike
+from ._src.compat.type_aliases import (
+  GradsAndVars,
+  Loss,
+  LossScalePolicy,
+  LossScaleSpec,
+)
 from ._src.optimizers import wrapper
 from ._src.recompute import recomputation
 
@@ -39,12 +44,14 @@ class RecomputingOptimizer(wrapper.Wrapper):
     self._checkpoints = checkpoints
     self._budget = memory_budget
 
-  def _without_loss_scale(self) -> Tuple[optimizer.Optimizer, Optional[Policy]]:
+  def _without_loss_scale(
+    self,
+  ) -> Tuple[optimizer.Optimizer, Optional[LossScalePolicy]]:
     inner, scale = wrapper.without_loss_scale(self.inner_optimizer)
     return (self, None) if scale is None else (self._around(inner), scale)
 
   def _with_loss_scale(
-    self, loss_scale: PolicyLike
+    self, loss_scale: LossScaleSpec
   ) -> Optional[wrapper.Wrapper]:
     inner = wrapper.with_loss_scale(self.inner_optimizer, loss_scale)
     return None if inner is None else self._around(inner)
@@ -54,7 +61,9 @@ class RecomputingOptimizer(wrapper.Wrapper):
       inner, checkpoints=self._checkpoints, memory_budget=self._budget
     )
 
-  def _differentiate(self, inner: Callable[[Loss], Pairs], loss: Loss) -> Pairs:
+  def _differentiate(
+    self, inner: Callable[[Loss], GradsAndVars], loss: Loss
+  ) -> GradsAndVars:
     if callable(loss):
       raise ValueError(
         "RecomputingOptimizer rewires a graph, so `loss` must be a tensor, in "

@@ -11,9 +11,9 @@ from tensorflow.python.training import checkpoint_utils
 from tensorflow.python.training import saver as saver_lib
 from tensorflow.python.training.saving import saveable_object
 
-from ._src.base import tf_restores, tf_variables
-from ._src.base.aliases import Session, Tensor, Variable
-from ._src.window import restoring
+from ._src.checkpoint import restoring
+from ._src.compat import tf_checkpoints, tf_variables
+from ._src.compat.type_aliases import Session, Tensor, Variable
 
 # Under control flow v1, the stock loss-scale optimizer has `cond_1/` in the
 # names of Adam's powers.
@@ -45,8 +45,10 @@ class Saver(saver_lib.Saver, restoring.MindsWindows):
       self._restored: Dict[Tuple[str, str], Tensor] = {}
       graph = ops.get_default_graph()
       self._groups = [[v] for v in restoring.may_be_absent(graph)]
-      self._groups += [w.variables for w in restoring.windows(graph) if w.saved]
-      tf_variables.wrap_bulk_restore(self, self._restore_apart)
+      self._groups += [
+        w.variables for w in restoring.open_windows(graph) if w.saved
+      ]
+      tf_checkpoints.wrap_bulk_restore(self, self._restore_apart)
     super().build()
 
   def _restore_apart(
@@ -73,7 +75,7 @@ class Saver(saver_lib.Saver, restoring.MindsWindows):
   def save(self, sess: Session, *args: object, **kwargs: object) -> Any:
     path = super().save(sess, *args, **kwargs)
     if path and hasattr(self, "_restored"):
-      for window in restoring.windows(sess.graph):
+      for window in restoring.open_windows(sess.graph):
         window.note_agreement(sess, path)
     return path
 
@@ -99,8 +101,8 @@ class Saver(saver_lib.Saver, restoring.MindsWindows):
     feeds = {self._restored[place]: value for place, value in feeds.items()}
     super().restore(_FeedingSession(sess, feeds), save_path)
 
-    names_restored = tf_restores.names_in(self)
-    for window in restoring.windows(sess.graph):
+    names_restored = tf_checkpoints.saver_variable_names(self)
+    for window in restoring.open_windows(sess.graph):
       window.after_named_restore(sess, save_path, names_restored)
     started = {name for name, _ in fresh}
     if started:
@@ -133,7 +135,7 @@ def _reader(save_path: str) -> Optional[Any]:
     reader = checkpoint_utils.load_checkpoint(save_path)
   except (errors.OpError, TypeError, ValueError):
     return None
-  return None if tf_variables.is_object_based(reader) else reader
+  return None if tf_checkpoints.is_object_based(reader) else reader
 
 
 def _place(variable: Variable) -> Tuple[str, str]:

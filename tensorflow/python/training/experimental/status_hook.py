@@ -25,14 +25,16 @@ from tensorflow.python.training import optimizer as optimizer_lib
 from tensorflow.python.training import saver, session_run_hook, training_util
 from tensorflow.python.util import nest
 
-from ._src.base import arguments, tf_callers, tf_graphs, tf_variables
-from ._src.base.aliases import Graph, Operation, Session, Tensor
-from ._src.graph import ancestry, branching, placement
-from ._src.memory import malloc, traces
-from ._src.memory import report as report_lib
+from ._src.accumulation import graph_state, user_warnings
+from ._src.accumulation import status as status_lib
+from ._src.compat import tf_checkpoints, tf_graphs, tf_sessions, tf_variables
+from ._src.compat.type_aliases import Graph, Operation, Session, Tensor
+from ._src.diagnostics import progress
+from ._src.diagnostics.memory import malloc, traces
+from ._src.diagnostics.memory import report as report_lib
+from ._src.graph import control_deps, placement, traversal
 from ._src.optimizers import nesting, wrapper
-from ._src.window import advice, progress, uses
-from ._src.window import status as status_lib
+from ._src.utils import arguments
 
 # Skips are frequent when this many fall within this many windows.
 _MANY_SKIPS, _RECENT_WINDOWS = 10, 100
@@ -88,16 +90,18 @@ class StatusHook(session_run_hook.SessionRunHook):
     log_peak_memory: bool = False,
     loss: Optional[Tensor] = None,
   ) -> None:
-    found = uses.of(optimizer)
+    found = graph_state.find_graph_states(optimizer)
     if found is None:
       raise ValueError(
         "`optimizer` must be an AccumulatingOptimizer or wrap one, got "
         f"{optimizer!r}. To skip and count without accumulating, use steps=1."
       )
     self._uses = found
-    self._optimizer: Any = wrapper.accumulator(optimizer)
+    self._optimizer: Any = wrapper.find_accumulator(optimizer)
     self._stack = optimizer
-    self._period = arguments.positive_int("every_n_updates", every_n_updates)
+    self._period = arguments.check_positive_int(
+      "every_n_updates", every_n_updates
+    )
     self._folder = None if output_dir is None else os.fspath(output_dir)
     self._flush_at_end = flush_at_end
     self._log_peak_memory = log_peak_memory
@@ -106,8 +110,8 @@ class StatusHook(session_run_hook.SessionRunHook):
 
   def begin(self) -> None:
     counters = self._optimizer.counters
-    for outer in wrapper.layers(self._stack):
-      scale = wrapper.traits(outer).skips_by
+    for outer in wrapper.walk_stack(self._stack):
+      scale = wrapper.traits_of(outer).skips_by
       if scale is not None:
         counters = counters._replace(loss_scale=scale())
     run = self._uses.built("StatusHook").run
@@ -116,10 +120,10 @@ class StatusHook(session_run_hook.SessionRunHook):
     self._progress = progress.Progress(run.window.takes_mean)
     self._graph = ops.get_default_graph()
     if wrapper.accumulates(self._stack):
-      advice.about_followers(run.op)
+      user_warnings.warn_about_chained_ops(run.op)
     if self._steps is None:
-      advice.about_flushes(run.outcome.op, list(self._flushes))
-    tf_callers.end_first(self._finish)
+      user_warnings.warn_if_never_flushed(run.outcome.op, list(self._flushes))
+    tf_sessions.call_before_hooks_end(self._finish)
     self._reading = self._with_step(counters)
     try:
       status = self._optimizer.status
@@ -144,10 +148,10 @@ class StatusHook(session_run_hook.SessionRunHook):
     if step is None:
       step = report.updates
     else:
-      with branching.following([report.updates]):
+      with control_deps.wait_for([report.updates]):
         step = tf_variables.components(step)[0].read_value()
     numbers = [*report, step]
-    copies = placement.to_host([*numbers, *more])
+    copies = placement.copy_to_host([*numbers, *more])
     with placement.on_host():
       types = [x.dtype.base_dtype for x in numbers]
       *fields, step = map(math_ops.cast, copies, types)
@@ -189,7 +193,7 @@ class StatusHook(session_run_hook.SessionRunHook):
       for op in flushes
       if op in self._flushes
       and op.graph is self._graph
-      and tf_graphs.flow_context(op) is None
+      and tf_graphs.control_flow_context(op) is None
     ]
 
   def _is_worth_a_trace(self) -> bool:
@@ -218,7 +222,7 @@ class StatusHook(session_run_hook.SessionRunHook):
     elements = [self._graph.as_graph_element(x) for x in flat if x is not None]
     roots = frozenset(getattr(element, "op", element) for element in elements)
     if roots not in self._work:
-      needed = ancestry.ancestors(roots)
+      needed = traversal.ancestors(roots)
       # A flush in a functional `cond` is no op of this graph.
       flushes = [
         op
@@ -339,7 +343,7 @@ class StatusHook(session_run_hook.SessionRunHook):
     """The stock hook would not save if the global step has stood still."""
     folder: Any = self._folder
     chosen = (_savers(self._graph) or [self._spare_saver])[0]
-    earlier = tf_variables.get_checkpoint_state(folder)
+    earlier = tf_checkpoints.get_checkpoint_state(folder)
     if earlier and not chosen.last_checkpoints:
       chosen.recover_last_checkpoints(earlier.all_model_checkpoint_paths)
     chosen.save(session, os.path.join(folder, "model.ckpt"), global_step=step)

@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 from tensorflow.python.platform import tf_logging
 
+from ._src.diagnostics import progress
 from ._src.testing import training_testlib as lib
-from ._src.window import progress
 from .accumulating_optimizer import AccumulatingOptimizer
 from .loss_scale_optimizer import MixedPrecisionLossScaleOptimizer
 from .status_hook import StatusHook

@@ -292,7 +292,7 @@ class ConformanceTest(lib.TestCase):
   def test_eagerly(self, wrap, count):
     with context.eager_mode():
       recomputes = any(
-        isinstance(o, Recomputing) for o in wrapper.layers(wrap(adam()))
+        isinstance(o, Recomputing) for o in wrapper.walk_stack(wrap(adam()))
       )
     if not recomputes:
       self.train_eagerly(wrap, count, lambda fn: fn)

@@ -14,7 +14,7 @@ from .. import (
   loss_scaling_gradient_tape,
   mixed_precision,
 )
-from .._src.base import tf_compat
+from .._src.compat import tf_compat
 from .._src.testing import training_testlib as lib
 
 lib.use_two_cpus()
@@ -37,7 +37,7 @@ def _imports(scales, optimizers, rewrite):
 
 OURS = _imports(*_MODULES)
 STOCK = _imports(
-  *(tf_compat.stock(m.__name__.split(".")[-1]) for m in _MODULES)
+  *(tf_compat.stock_module(m.__name__.split(".")[-1]) for m in _MODULES)
 )
 
 

@@ -4,7 +4,7 @@ from absl.testing import parameterized
 import tensorflow.compat.v1 as tf
 
 from .. import loss_scale
-from .._src.graph import branching
+from .._src.graph import control_flow
 from .._src.testing import training_testlib as lib
 from ..accumulating_optimizer import AccumulatingOptimizer
 
@@ -64,11 +64,11 @@ class FormTest(lib.TestCase):
     def counting():
       return tf.cond(
         yes,
-        lambda: branching.when(yes, lambda: count.assign_add(1)),
+        lambda: control_flow.run_if(yes, lambda: count.assign_add(1)),
         lambda: tf.constant(False),
       )
 
-    alone, nested = counting(), branching.when(yes, counting)
+    alone, nested = counting(), control_flow.run_if(yes, counting)
     session = self.enter(lib.start())
     self.assertNotIn("If", ran(session, alone))
     self.assertEqual(ran(session, nested).count("If"), 1)
@@ -80,7 +80,7 @@ class FormTest(lib.TestCase):
     counts, steps = [], []
     for resource in True, False:
       counts.append(tf.Variable(0, use_resource=resource))
-      steps.append(branching.when(yes, lambda: counts[-1].assign_add(1)))
+      steps.append(control_flow.run_if(yes, lambda: counts[-1].assign_add(1)))
     session = self.enter(lib.start())
     self.assertEqual([ran(session, s).count("If") for s in steps], [1, 0])
     self.assertEqual(session.run(counts), [1, 1])
@@ -109,7 +109,7 @@ class ExactnessTest(lib.TestCase):
   def test_an_outermost_branch_can_differentiate_too(self):
     self.enter(lib.graph())
     (a, b), _ = two_weights()
-    slope = branching.cond(
+    slope = control_flow.cond(
       tf.placeholder_with_default(True, []),
       lambda: tf.stack(tf.gradients(a * a * b, [a, b])),
       lambda: tf.zeros([2]),

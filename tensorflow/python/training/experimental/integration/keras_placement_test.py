@@ -100,7 +100,7 @@ class PlacementTest(lib.TestCase):
   def test_pinned(self, keras, build):
     self.assertTrue(gpu.gpu_kernels("MatMul"), "This is no GPU build.")
     # The library then sends to the host what it would send there from a GPU.
-    here = placement.here
+    here = placement.current_device
     self.enter(mock.patch.object(placement, "here", lambda: renamed(here())))
     with tf.device(STAND_IN):
       model = build(keras)

@@ -5,7 +5,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 from tensorflow.python.eager import context
 
-from .._src.graph import ancestry
+from .._src.graph import traversal
 from .._src.testing import cluster_testlib as job
 from .._src.testing import training_testlib as lib
 from ..accumulating_optimizer import AccumulatingOptimizer
@@ -23,7 +23,7 @@ class OpenEndedTest(lib.TestCase):
     with lib.graph(*mode):
       opt = AccumulatingOptimizer(job.inner(), None, loss_scale="dynamic")
       r = lib.Rig(opt, weighted=True)
-      types = {op.type for op in ancestry.ancestors([r.train_op])}
+      types = {op.type for op in traversal.ancestors([r.train_op])}
     self.assertEmpty([t for t in types if t.endswith(("If", "Switch"))])
 
   @parameterized.product(mode=lib.MAIN_MODES, by_object=[False, True])

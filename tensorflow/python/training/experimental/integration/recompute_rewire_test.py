@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from .. import recompute
-from .._src.graph import ancestry
+from .._src.graph import traversal
 from .._src.recompute import recomputation
 from .._src.testing import recompute_testlib, training_testlib
 from .._src.testing.recompute_testlib import (
@@ -110,7 +110,7 @@ class UpdateTest(recompute_testlib.TestCase):
       gradient = opt.compute_gradients(loss, [w, b])[1][0]
     else:
       gradient = recompute.recompute_gradients(loss, [w, b])[1]
-    before = {op.name for op in ancestry.ancestors([gradient.op])}
+    before = {op.name for op in traversal.ancestors([gradient.op])}
     self.assertIn("recompute/" + h.op.name, before)
     self.assertAllEqual(self.start().run(gradient), np.ones([6, 4]))
 

@@ -6,9 +6,9 @@ from absl.testing import parameterized
 import tensorflow.compat.v1 as tf
 from tensorflow.python.eager import context
 
-from .._src.graph import branching
+from .._src.accumulation import global_step as global_step_lib
+from .._src.graph import control_flow
 from .._src.testing import training_testlib as lib
-from .._src.window import global_step as global_step_lib
 from ..accumulating_optimizer import AccumulatingOptimizer
 
 
@@ -35,7 +35,7 @@ HABITS = {
     _maybe(), lambda: HABITS["adds_in_cond"](step), lambda: step + 0
   ),
   "adds_in_function": lambda step: tf.function(lambda: step.assign_add(1))(),
-  "adds_in_our_cond": lambda step: branching.when(
+  "adds_in_our_cond": lambda step: control_flow.run_if(
     _maybe(), lambda: step.assign_add(1)
   ),
   "adds_two": lambda step: step.assign_add(2),

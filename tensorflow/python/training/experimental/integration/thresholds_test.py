@@ -86,7 +86,7 @@ class SizesTest(lib.TestCase):
   def test_the_models_lie_on_both_sides_of_each_threshold(self):
     def group_sizes(name):
       shapes = [tf.TensorSpec(x.shape) for x in initial_weights(MODELS[name])]
-      return list(map(len, ordering.groups(shapes)))
+      return list(map(len, ordering.group_large_tensors(shapes)))
 
     counts = [x.size for x in initial_weights(MODELS["small_and_large"])]
     large = ordering._LARGE_BYTES // 4

@@ -12,11 +12,17 @@ from tensorflow.python.ops import (
   variable_scope,
 )
 
-from ..base import tf_graphs
-from ..base.aliases import Effect, Gradient, IndexedSlices, Tensor, Variable
+from ..compat import tf_graphs
+from ..compat.type_aliases import (
+  Gradient,
+  IndexedSlices,
+  MaybeOp,
+  Tensor,
+  Variable,
+)
 from ..gradients import gradient_ops
-from ..gradients.totals import Totals
-from ..graph import branching, fills, placement
+from ..gradients.weighting import Totals
+from ..graph import control_flow, fills, name_scopes, placement
 from . import replicas
 
 # A user's `all_reduce`.
@@ -55,11 +61,11 @@ class Reducer:
     Without a collective in its first run, a worker that starts late hangs.
     """
 
-    def meet() -> Effect:
+    def meet() -> MaybeOp:
       ones = [[constant_op.constant(1.0)] for _ in self.replicas.devices]
       return met.assign(gradient_ops.values(self.replicas.sum(ones)[0]) > 0)
 
-    return branching.when(math_ops.logical_not(met.read_value()), meet)
+    return control_flow.run_if(math_ops.logical_not(met.read_value()), meet)
 
   def sum(self, each: Sequence[Totals], name: str, are_stored: bool) -> Totals:
     """Adds up the local replicas' totals, and those of all other processes.
@@ -69,7 +75,7 @@ class Reducer:
     """
     held = [own.flat() for own in each]
     if self.replicas.count > 1 or self._all_reduce:
-      held = [list(map(gradient_ops.merge_rows, own)) for own in held]
+      held = [list(map(gradient_ops.merge_duplicate_rows, own)) for own in held]
     summed = each[0].with_flat(self.replicas.sum(held))
     if self._all_reduce is None:
       return summed
@@ -98,12 +104,12 @@ def _ops_named_under(name: str) -> Iterator[None]:
   if context.executing_eagerly():
     yield
     return
-  outer = branching.name_scope()
+  outer = name_scopes.current_scope()
 
   def create_outside(
     create: Callable[..., Variable], **kwargs: object
   ) -> Variable:
-    here = branching.name_scope().replace(scope, outer, 1)
+    here = name_scopes.current_scope().replace(scope, outer, 1)
     with ops.get_default_graph().name_scope(here or None):
       return create(**kwargs)
 
@@ -126,11 +132,11 @@ def _prepared(totals: Sequence[Gradient], are_stored: bool) -> List[Gradient]:
   count = 2 * len(totals)
   if not are_stored:
     with placement.on_host():
-      unknown = array_ops.fill([count], fills.unknown_zero())
+      unknown = array_ops.fill([count], fills.runtime_zero())
       zeros = gen_array_ops.unpack(unknown, count)
 
   def hidden(x: Tensor) -> Tensor:
-    with placement.beside(x):
+    with placement.on_device_of(x):
       if are_stored:
         return array_ops.identity(x, name="total")
       return math_ops.add(x, math_ops.cast(zeros.pop(), x.dtype), name="total")

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from ..gradients import gradient_ops
-from ..gradients.totals import Totals
+from ..gradients.weighting import Totals
 from ..testing import training_testlib as lib
 from . import all_reduce, replicas, sparse_reduce
 

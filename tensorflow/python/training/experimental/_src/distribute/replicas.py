@@ -19,17 +19,17 @@ from tensorflow.python.framework import device as device_lib
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import array_ops
 
-from ..base import tf_compat, tf_graphs
-from ..base.aliases import (
+from ..compat import tf_compat, tf_graphs
+from ..compat.type_aliases import (
   DType,
-  Effect,
   Gradient,
   IndexedSlices,
+  MaybeOp,
   Operation,
   Tensor,
 )
 from ..gradients import gradient_ops
-from ..graph import branching, placement
+from ..graph import control_deps, placement
 from . import sparse_reduce
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ _SUM = reduce_util.ReduceOp.SUM
 _SUPPORTED = ("MirroredExtended", "OneDeviceExtended")  # And their subclasses.
 
 
-def merge(fn: Callable[[Sequence[T]], R], own: T) -> R:
+def merge_call(fn: Callable[[Sequence[T]], R], own: T) -> R:
   """Calls `fn` once, on every local replica's `own`; all get its result.
 
   Neither `own` nor the result may be a nest, which a strategy takes apart.
@@ -51,7 +51,7 @@ def merge(fn: Callable[[Sequence[T]], R], own: T) -> R:
   )
 
 
-def for_each(fn: Callable[[int], object]) -> Any:
+def call_for_each_replica(fn: Callable[[int], object]) -> Any:
   """From cross-replica context, calls `fn(index)` on each local replica."""
   if not tf_compat.distribute.has_strategy():
     return fn(0)
@@ -64,10 +64,10 @@ def for_each(fn: Callable[[int], object]) -> Any:
 def group(result: object) -> Operation:
   """One op for what `for_each` returned."""
   strategy = tf_compat.distribute.get_strategy()
-  return branching.group(strategy.experimental_local_results(result))
+  return control_deps.group(strategy.experimental_local_results(result))
 
 
-def in_sync() -> int:
+def num_replicas_in_sync() -> int:
   """The number of replicas of the current strategy, in all processes."""
   return tf_compat.distribute.get_strategy().num_replicas_in_sync
 
@@ -84,7 +84,8 @@ def check_strategy() -> None:
   """Refuses a strategy under which the window is not known to be exact."""
   strategy = tf_compat.distribute.get_strategy()
   supported = any(
-    tf_compat.is_a(strategy.extended, name) for name in _SUPPORTED
+    tf_compat.is_instance_by_name(strategy.extended, name)
+    for name in _SUPPORTED
   )
   if tf_compat.distribute.has_strategy() and not supported:
     raise ValueError(
@@ -113,8 +114,8 @@ class Replicas:
       self.strategy = tf_compat.distribute.get_strategy()
       self.devices = list(self.strategy.extended.worker_devices)
       self.count = self.strategy.num_replicas_in_sync
-    elif tf_graphs.outer_graph() is not None:
-      here = placement.here()
+    elif tf_graphs.outermost_graph() is not None:
+      here = placement.current_device()
       hosts = {_host(device) for device in variable_devices}
       self.uses_servers = bool(hosts - {_host(""), _host(here)})
       if self.uses_servers:
@@ -134,7 +135,7 @@ class Replicas:
     if self.strategy is None or tf_compat.distribute.in_cross_replica_context():
       return fn()
     if tf_compat.distribute.has_strategy():
-      return merge(lambda _: fn(), 0)
+      return merge_call(lambda _: fn(), 0)
     with self.strategy.scope():
       return fn()
 
@@ -166,11 +167,13 @@ class Replicas:
       )
       return self._reduce([[chunk]] + [[padding]] * (len(parts) - 1))[0]
 
-    return sparse_reduce.gather(gradient_ops.merge_rows(total), gather_equal)
+    return sparse_reduce.gather(
+      gradient_ops.merge_duplicate_rows(total), gather_equal
+    )
 
   def _reduce(self, held: Sequence[Sequence[Gradient]]) -> List[Gradient]:
     """The strategy's sum of one list per local replica, on the first device."""
-    each = for_each(lambda i: list(map(_brought_here, held[i])))
+    each = call_for_each_replica(lambda i: list(map(_brought_here, held[i])))
     # To all devices: for just one, a strategy leaves its own all-reduce unused.
     reduced = tf_compat.distribute.get_strategy().extended.batch_reduce_to(
       _SUM, [(value, gradient_ops.values(value)) for value in each]
@@ -186,12 +189,12 @@ class Replicas:
     sources = [
       _source(x)
       for part in (first, *others)
-      for x in gradient_ops.tensors(part)
+      for x in gradient_ops.component_tensors(part)
     ]
-    with self.on(0), branching.following(sources):
+    with self.on(0), control_deps.wait_for(sources):
       return _brought_here(first)
 
-  def apply_once(self, apply: Callable[[], Effect]) -> Operation:
+  def apply_once(self, apply: Callable[[], MaybeOp]) -> Operation:
     """Runs an `apply_gradients` whose gradients are summed already.
 
     Its override, if any, runs on each replica as it does unwrapped. Only the
@@ -199,7 +202,7 @@ class Replicas:
     of an optimizer turns that sum off, so it is shadowed on this one instance.
     """
     if self.strategy is None or self.count == 1:
-      return group(for_each(lambda _: apply()))
+      return group(call_for_each_replica(lambda _: apply()))
 
     def refuse(*args: object, **kwargs: object) -> None:
       raise ValueError(
@@ -228,7 +231,7 @@ class Replicas:
     }
     vars(self.strategy.extended).update(shadows)
     try:
-      return group(for_each(lambda _: apply()))
+      return group(call_for_each_replica(lambda _: apply()))
     finally:
       for name in shadows:
         delattr(self.strategy.extended, name)
@@ -239,7 +242,9 @@ class Replicas:
 
 
 def _brought_here(gradient: Gradient) -> Gradient:
-  parts = list(map(array_ops.identity, gradient_ops.tensors(gradient)))
+  parts = list(
+    map(array_ops.identity, gradient_ops.component_tensors(gradient))
+  )
   if gradient_ops.is_sparse(gradient):
     return IndexedSlices(parts[0], parts[1], gradient.dense_shape)
   return parts[0]

@@ -9,8 +9,8 @@ from typing import Any, Callable
 from tensorflow.python.framework import dtypes, tensor_util
 from tensorflow.python.ops import array_ops, math_ops, tensor_array_ops
 
-from ..base import tf_compat
-from ..base.aliases import Gradient, IndexedSlices, Tensor
+from ..compat import tf_compat
+from ..compat.type_aliases import Gradient, IndexedSlices, Tensor
 from ..gradients import gradient_ops
 
 _CHUNK_VALUES = 2**16
@@ -33,8 +33,8 @@ def gather(
 
   def exchange(ids: Tensor, rows: Tensor, length: int) -> Gradient:
     """Pads to `length` with id -1, and gathers."""
-    ids = gradient_ops.padded(ids, length - array_ops.size(ids), -1)
-    rows = gradient_ops.padded(rows, length - array_ops.shape(rows)[0])
+    ids = gradient_ops.pad_rows(ids, length - array_ops.size(ids), -1)
+    rows = gradient_ops.pad_rows(rows, length - array_ops.shape(rows)[0])
     ids.set_shape([length])
     rows.set_shape([length, *row_shape.as_list()])
     return gather_equal(IndexedSlices(rows, ids, own.dense_shape))

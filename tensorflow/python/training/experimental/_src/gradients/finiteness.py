@@ -6,9 +6,9 @@ import numpy as np
 from tensorflow.python.framework import constant_op, dtypes
 from tensorflow.python.ops import array_ops, math_ops, nn_ops
 
-from ..base import tf_compat
-from ..base.aliases import Gradient, Tensor
-from ..graph import branching, placement
+from ..compat import tf_compat
+from ..compat.type_aliases import Gradient, Tensor
+from ..graph import control_flow, placement
 from . import gradient_ops
 
 # Below this many numbers, an op's fixed cost outweighs its work.
@@ -16,13 +16,13 @@ _SMALL = 2**12
 _MOST_IN_A_GROUP = 64
 
 
-class Tested(NamedTuple):
+class KnownFiniteness(NamedTuple):
   """A note on a list of gradients: the result of a test that was built."""
 
   finite: Tensor
 
 
-class Findings(NamedTuple):
+class GradientStats(NamedTuple):
   """What one pass over some gradients shows.
 
   Attributes:
@@ -34,16 +34,16 @@ class Findings(NamedTuple):
   norm: Tensor
 
 
-def examine(
+def compute_stats(
   gradients: Sequence[Gradient], others: Sequence[Tensor] = ()
-) -> Findings:
+) -> GradientStats:
   """`others` are tested after `gradients`, but are no part of the norm."""
   # One pass, as a rule. NaN and Inf survive a sum of squares, so a finite sum
   # clears all. Large finite values may overflow it too, so any other sum is
   # followed by a look at each value.
   count = len(gradients)
   values = [
-    gradient_ops.cast(x, gradient_ops.wide_dtype(x.dtype))
+    gradient_ops.cast(x, gradient_ops.accumulation_dtype(x.dtype))
     for x in map(gradient_ops.values, [*gradients, *others])
   ]
   of_gradients = _groups(values[:count])
@@ -53,7 +53,7 @@ def examine(
   groups = [[values[i] for i in group] for group in places]
 
   def half_of_squares(group: List[Tensor]) -> Tensor:
-    with placement.beside(group[0]):
+    with placement.on_device_of(group[0]):
       x = tf_compat.stack(group) if group[1:] else group[0]
       return math_ops.cast(nn_ops.l2_loss(x), dtypes.float64)
 
@@ -72,13 +72,13 @@ def examine(
     order = np.argsort(np.concatenate([places[i] for i in shared + alone]))
     return ~array_ops.gather(array_ops.concat(finite, 0), order)
 
-  faults = branching.cond(
+  faults = control_flow.cond(
     math_ops.is_finite(math_ops.add_n([half, *halves[len(of_gradients) :]])),
     lambda: array_ops.zeros([len(values)], dtypes.bool),
     look_at_each,
     large=True,
   )
-  return Findings(faults, math_ops.sqrt(2 * half))
+  return GradientStats(faults, math_ops.sqrt(2 * half))
 
 
 def _groups(values: Sequence[Tensor]) -> List[List[int]]:
@@ -100,14 +100,14 @@ def _groups(values: Sequence[Tensor]) -> List[List[int]]:
 
 def _each_finite(group: List[Tensor]) -> Tensor:
   """A bool vector with an entry for each tensor of one shape."""
-  with placement.beside(group[0]):
+  with placement.on_device_of(group[0]):
     finite = math_ops.is_finite(tf_compat.stack(group))
     axes = math_ops.range(1, array_ops.rank(finite))
     return math_ops.reduce_all(finite, axes)
 
 
 def _is_finite(x: Tensor, axes: gradient_ops.AllAxes) -> Tensor:
-  with placement.beside(x):
+  with placement.on_device_of(x):
     finite = math_ops.is_finite(x)
     return math_ops.reduce_all(finite, axes.of(finite))
 
@@ -125,4 +125,4 @@ def _testable(gradient: Gradient) -> Tensor:
   # TensorFlow 1.15 has no IsFinite kernel for bfloat16.
   numbers = gradient_ops.values(gradient)
   is_bfloat = getattr(numbers, "dtype", None) == dtypes.bfloat16
-  return gradient_ops.widen(numbers) if is_bfloat else numbers
+  return gradient_ops.upcast(numbers) if is_bfloat else numbers

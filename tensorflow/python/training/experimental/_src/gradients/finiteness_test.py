@@ -20,7 +20,7 @@ class FaultsTest(lib.TestCase):
     with lib.graph(*mode):
       feeds = [tf.placeholder(dtype, shape) for shape, dtype in kinds]
       rows = tf.placeholder(tf.float32, [None, 3])
-      found = finiteness.examine(
+      found = finiteness.compute_stats(
         [*feeds, tf.IndexedSlices(rows, [0, 0])]
       ).faults
       with lib.start() as session:

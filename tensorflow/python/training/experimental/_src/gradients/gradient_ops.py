@@ -6,8 +6,8 @@ import numpy as np
 from tensorflow.python.framework import constant_op, dtypes, ops
 from tensorflow.python.ops import array_ops, gen_math_ops, math_ops
 
-from ..base import tf_graphs
-from ..base.aliases import DType, Gradient, IndexedSlices, Tensor
+from ..compat import tf_graphs
+from ..compat.type_aliases import DType, Gradient, IndexedSlices, Tensor
 from ..graph import placement
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def values(gradient: Gradient) -> Tensor:
   return gradient.values if is_sparse(gradient) else gradient
 
 
-def tensors(gradient: Gradient) -> List[Tensor]:
+def component_tensors(gradient: Gradient) -> List[Tensor]:
   """A gradient's numbers and, if it is sparse, their indices."""
   return (
     [gradient.values, gradient.indices] if is_sparse(gradient) else [gradient]
@@ -37,14 +37,14 @@ def map_values(fn: Callable[[Tensor], Tensor], gradient: G) -> G:
   """Applies `fn` to a gradient's numbers, where they are; None stays None."""
   if gradient is None:
     return gradient
-  with placement.beside(values(gradient)):
+  with placement.on_device_of(values(gradient)):
     result: Any = fn(values(gradient))
   if is_sparse(gradient):
     result = IndexedSlices(result, gradient.indices, gradient.dense_shape)
   return result
 
 
-def local(gradient: Gradient) -> Gradient:
+def capture_locally(gradient: Gradient) -> Gradient:
   """`gradient` as tensors of the branch being built, not of a graph around it.
 
   `tf.custom_gradient` refuses a mixture of both, and Keras's optimizers use it
@@ -54,7 +54,7 @@ def local(gradient: Gradient) -> Gradient:
   def own(x: Any) -> Any:
     if not tf_graphs.is_symbolic(x) or x.graph is ops.get_default_graph():
       return x
-    with placement.beside(x):
+    with placement.on_device_of(x):
       return array_ops.identity(x)
 
   if not is_sparse(gradient):
@@ -63,7 +63,7 @@ def local(gradient: Gradient) -> Gradient:
   return IndexedSlices(*map(own, parts))
 
 
-def wide_dtype(dtype: DType) -> DType:
+def accumulation_dtype(dtype: DType) -> DType:
   """The type to compute in: float32, or float64 for float64."""
   if dtype.is_complex:  # A cast would drop the imaginary part.
     raise ValueError(
@@ -74,7 +74,7 @@ def wide_dtype(dtype: DType) -> DType:
   return dtypes.float64 if is_double else dtypes.float32
 
 
-def tiny(dtype: DType) -> float:
+def smallest_normal(dtype: DType) -> float:
   """The smallest positive normal number of float32 or float64."""
   return float(np.finfo(dtype.base_dtype.name).tiny)
 
@@ -96,7 +96,7 @@ def cast(gradient: G, dtype: DType) -> G:
   return map_values(lambda x: math_ops.cast(x, dtype.base_dtype), gradient)
 
 
-def widen(gradient: G) -> G:
+def upcast(gradient: G) -> G:
   """To float32 or wider, where our arithmetic stays under any graph rewrite."""
   return map_values(_widened, gradient)
 
@@ -107,16 +107,16 @@ def _widened(x: Tensor) -> Tensor:
   if tf_graphs.is_symbolic(x) and x.dtype.base_dtype == dtypes.float32:
     is_safe = x.op.type in ("Cast", "ReadVariableOp")
     return x if is_safe else gen_math_ops.cast(x, dtypes.float32)
-  return cast(x, wide_dtype(x.dtype))
+  return cast(x, accumulation_dtype(x.dtype))
 
 
 def add(a: Gradient, b: Gradient) -> Gradient:
   """The sum of two gradients, widened, and sparse if both are."""
-  a, b = widen(a), widen(b)
-  with placement.beside(values(a)):
+  a, b = upcast(a), upcast(b)
+  with placement.on_device_of(values(a)):
     if is_sparse(a) and is_sparse(b):
       if a.indices.dtype != b.indices.dtype:
-        a, b = as_rows(a), as_rows(b)
+        a, b = to_indexed_slices(a), to_indexed_slices(b)
       return IndexedSlices(
         array_ops.concat([a.values, b.values], 0),
         array_ops.concat([a.indices, b.indices], 0),
@@ -125,7 +125,7 @@ def add(a: Gradient, b: Gradient) -> Gradient:
     return ops.convert_to_tensor(a) + ops.convert_to_tensor(b)
 
 
-def padded(rows: Tensor, count: Tensor, value: int = 0) -> Tensor:
+def pad_rows(rows: Tensor, count: Tensor, value: int = 0) -> Tensor:
   """`rows`, then `count` more. On a GPU, TensorFlow 1.15 cannot `pad` int64."""
   shape = [count, *rows.shape.as_list()[1:]]
   more = array_ops.fill(
@@ -134,7 +134,7 @@ def padded(rows: Tensor, count: Tensor, value: int = 0) -> Tensor:
   return array_ops.concat([rows, more], 0)
 
 
-def as_rows(gradient: Gradient) -> IndexedSlices:
+def to_indexed_slices(gradient: Gradient) -> IndexedSlices:
   """A gradient as `IndexedSlices`, with int64 indices."""
   if is_sparse(gradient):
     ids = math_ops.cast(gradient.indices, dtypes.int64)
@@ -153,11 +153,11 @@ def was_float16(gradient: Gradient) -> bool:
   return x.op.type == "Cast" and x.op.inputs[0].dtype == dtypes.float16
 
 
-def merge_rows(gradient: Gradient) -> Gradient:
+def merge_duplicate_rows(gradient: Gradient) -> Gradient:
   """Adds up the duplicate rows of a sparse gradient; a dense one is kept."""
   if not is_sparse(gradient):
     return gradient
-  with placement.beside(gradient.values):
+  with placement.on_device_of(gradient.values):
     ids, positions = array_ops.unique(gradient.indices)
     rows = math_ops.unsorted_segment_sum(
       gradient.values, positions, array_ops.size(ids)

@@ -8,15 +8,15 @@ from typing import List, Optional, Sequence, Tuple
 
 from tensorflow.python.ops import array_ops, math_ops, nn_ops
 
-from ..base import tf_compat
-from ..base.aliases import Number, Tensor
+from ..compat import tf_compat
+from ..compat.type_aliases import Scalar, Tensor
 from ..graph import ordering, placement
 from . import gradient_ops
 
 Axes = Optional[Sequence[int]]
 
 
-def factors(parts: Sequence[Tensor], axes: Axes) -> Tuple[Tensor, Tensor]:
+def norm_factors(parts: Sequence[Tensor], axes: Axes) -> Tuple[Tensor, Tensor]:
   """Returns `(peak, root)` for the norm of all `parts` together.
 
   Args:
@@ -28,29 +28,31 @@ def factors(parts: Sequence[Tensor], axes: Axes) -> Tuple[Tensor, Tensor]:
 
   def peak_of(i: int) -> Tensor:
     over = every_axis.of(parts[i]) if axes is None else axes
-    with placement.beside(parts[i]):
+    with placement.on_device_of(parts[i]):
       return math_ops.reduce_max(math_ops.abs(parts[i]), over, axes is not None)
 
   # The floor serves parts that are empty or all zero.
-  floor = gradient_ops.tiny(parts[0].dtype)
-  peak = math_ops.maximum(_largest(ordering.in_groups(parts, peak_of)), floor)
+  floor = gradient_ops.smallest_normal(parts[0].dtype)
+  peak = math_ops.maximum(
+    _largest(ordering.build_in_groups(parts, peak_of)), floor
+  )
 
   def squares_of(i: int) -> Tensor:
-    with placement.beside(parts[i]):
+    with placement.on_device_of(parts[i]):
       if axes is None:
         return nn_ops.l2_loss(parts[i] / peak)  # Half of their sum.
       return math_ops.reduce_sum(math_ops.square(parts[i] / peak), axes, True)
 
-  total = math_ops.add_n(ordering.in_groups(parts, squares_of))
+  total = math_ops.add_n(ordering.build_in_groups(parts, squares_of))
   return peak, math_ops.sqrt(2 * total if axes is None else total)
 
 
-def limit(parts: Sequence[Tensor], bound: Number, axes: Axes) -> List[Tensor]:
+def limit(parts: Sequence[Tensor], bound: Scalar, axes: Axes) -> List[Tensor]:
   """Scales `parts` down to a norm of `bound`, where their norm is larger.
 
   Elsewhere no bit changes, and so NaN and Inf are kept.
   """
-  peak, root = factors(parts, axes)
+  peak, root = norm_factors(parts, axes)
   too_long = peak * root > bound
   one = array_ops.ones_like(peak)
   # Two steps, because bound / (peak * root) can underflow.

@@ -1,13 +1,22 @@
 """Weighs a micro-batch's gradients, and takes the mean of their sums."""
 
-from typing import Callable, Dict, Optional, Sequence, Tuple, TypeVar, cast
+from typing import (
+  Callable,
+  Dict,
+  List,
+  NamedTuple,
+  Optional,
+  Sequence,
+  Tuple,
+  TypeVar,
+  cast,
+)
 
 import numpy as np
 from tensorflow.python.framework import dtypes, ops, tensor_util
 from tensorflow.python.ops import array_ops, math_ops
 
-from ..base import warn
-from ..base.aliases import (
+from ..compat.type_aliases import (
   DType,
   Gradient,
   IndexedSlices,
@@ -15,15 +24,16 @@ from ..base.aliases import (
   TensorLike,
   Variable,
 )
-from ..graph import ancestry, assertions, placement
+from ..graph import assertions, placement, variable_access
+from ..utils import warn
 from . import gradient_ops
 
 G = TypeVar("G", bound=Gradient)
 _WEIGHT = "`weight` must be a finite scalar of at least 0"
-WEIGHT_RULE = assertions.Rule(lambda x: (x >= 0) & (x < np.inf), _WEIGHT)
+WEIGHT_RULE = assertions.ScalarRule(lambda x: (x >= 0) & (x < np.inf), _WEIGHT)
 
 
-def as_weight(given: TensorLike) -> Tensor:
+def convert_weight(given: TensorLike) -> Tensor:
   """`weight` as a float64 scalar, checked as far as it is known now."""
   if not tensor_util.is_tensor(given):
     array = np.asarray(given)
@@ -40,22 +50,22 @@ def as_weight(given: TensorLike) -> Tensor:
   return WEIGHT_RULE.as_scalar(math_ops.cast(weight, dtypes.float64))
 
 
-def is_known(weight: Tensor) -> bool:
+def is_constant(weight: Tensor) -> bool:
   """Whether `as_weight` has seen its value, so that no run need check it."""
   return tensor_util.constant_value(weight) is not None
 
 
-def checked_weight(given: TensorLike) -> Tensor:
+def validate_weight(given: TensorLike) -> Tensor:
   """`as_weight`, which also fails a run in which it is bad."""
-  weight = as_weight(given)
-  return weight if is_known(weight) else WEIGHT_RULE.checked(weight)
+  weight = convert_weight(given)
+  return weight if is_constant(weight) else WEIGHT_RULE.enforce(weight)
 
 
 def warn_if_trained(
   weight: Optional[Tensor], variables: Sequence[Variable]
 ) -> None:
   """A weight that is no count of the input is most often a metric."""
-  variable = ancestry.variable_behind(weight, variables)
+  variable = variable_access.find_source_variable(weight, variables)
   if variable is not None:
     warn.once(
       f"The weight of a micro-batch depends on {variable.name}, which is "
@@ -93,7 +103,7 @@ class Weighting:
       value = sign / scale
       return value * (value / value)
     value = math_ops.cast(self.weight, dtype) / scale
-    lost = value < gradient_ops.tiny(dtype)
+    lost = value < gradient_ops.smallest_normal(dtype)
     lost &= math_ops.not_equal(self.weight, 0)
     return array_ops.where_v2(
       lost, ops.convert_to_tensor(np.nan, dtype), sign * value
@@ -101,7 +111,7 @@ class Weighting:
 
   def weigh(self, gradient: G) -> G:
     """A gradient's term in the sum. At weight 0 it has no NaN and no rows."""
-    gradient = gradient_ops.widen(gradient)
+    gradient = gradient_ops.upcast(gradient)
     if self.is_plain:
       return gradient
     factor = self.factor(gradient.dtype)
@@ -113,22 +123,46 @@ class Weighting:
       )
     counted = self._counted
     if counted is None:
-      counted = is_counted(self.weight, dtypes.int32)
-    with placement.beside(gradient.values):
+      counted = nonzero_indicator(self.weight, dtypes.int32)
+    with placement.on_device_of(gradient.values):
       kept = array_ops.size(gradient.indices) * counted
       rows, ids = gradient.values[:kept] * factor, gradient.indices[:kept]
     return cast(G, IndexedSlices(rows, ids, gradient.dense_shape))
 
 
-def is_counted(weight: Tensor, dtype: DType) -> Tensor:
+def nonzero_indicator(weight: Tensor, dtype: DType) -> Tensor:
   """0 for a weight of 0, and otherwise 1."""
   return math_ops.cast(math_ops.not_equal(weight, 0), dtype)
 
 
-def dividing_by(weight: Tensor) -> Callable[[Gradient], Gradient]:
+def make_divider(weight: Tensor) -> Callable[[Gradient], Gradient]:
   """A function from a weighted sum to its mean."""
   types = (dtypes.float32, dtypes.float64)
   divisors = {dtype: math_ops.cast(weight, dtype) for dtype in types}
   return lambda total: gradient_ops.map_values(
     lambda x: x / divisors[x.dtype], total
   )
+
+
+class Totals(NamedTuple):
+  """The weighted sums over some micro-batches.
+
+  Attributes:
+    gradients: One for each variable.
+    statistics: One for each layer whose statistics follow the window.
+    weight: The sum of the weights, a scalar.
+  """
+
+  gradients: List[Gradient]
+  statistics: List[Tensor]
+  weight: Tensor
+
+  def flat(self) -> List[Gradient]:
+    """All in one list, the weight last, as a user's `all_reduce` gets them."""
+    return [*self.gradients, *self.statistics, self.weight]
+
+  def with_flat(self, items: Sequence[Gradient]) -> "Totals":
+    """Totals like these, from a list in the order of `flat`."""
+    count = len(self.gradients)
+    *statistics, weight = map(gradient_ops.values, items[count:])
+    return Totals(list(items[:count]), statistics, weight)

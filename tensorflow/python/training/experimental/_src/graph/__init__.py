@@ -1,1 +1,1 @@
-"""Builds control flow, and reads a graph."""
+"""The graph toolkit: traversal, op types, control flow and ordering."""

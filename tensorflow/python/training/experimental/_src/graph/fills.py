@@ -17,12 +17,12 @@ from tensorflow.python.ops import (
   math_ops,
 )
 
-from ..base import tf_graphs, tf_variables
-from ..base.aliases import DType, Tensor, TensorShape, Variable
-from . import ordering
+from ..compat import tf_graphs, tf_variables
+from ..compat.type_aliases import DType, Tensor, TensorShape, Variable
+from . import tensor_sizes
 
 
-def unknown_zero() -> Tensor:
+def runtime_zero() -> Tensor:
   """A float32 0 that Grappler cannot fold."""
   # With its own seeds, so that it takes none from the program's sequence.
   scalar = np.zeros(0, np.int32)
@@ -39,10 +39,10 @@ class Filler:
   def full(self, shape: TensorShape, dtype: DType, value: float = 0) -> Tensor:
     """A tensor of a static shape that holds `value` throughout."""
     is_kept = not (context.executing_eagerly() or tf_graphs.in_xla_function())
-    if not (is_kept and ordering.is_large(shape, dtype)):
+    if not (is_kept and tensor_sizes.is_large(shape, dtype)):
       return constant_op.constant(value, dtype, shape)
     if self._zero is None:
-      self._zero = unknown_zero()
+      self._zero = runtime_zero()
     zero = math_ops.cast(self._zero, dtype)
     return array_ops.fill(shape.as_list(), zero + value if value else zero)
 
@@ -53,14 +53,16 @@ def full(shape: TensorShape, dtype: DType, value: float = 0) -> Tensor:
 
 
 @contextlib.contextmanager
-def for_new_variables() -> Iterator[None]:
+def fill_initial_values() -> Iterator[None]:
   """In the block, large variables that start at one value start by `full`."""
-  outer = tf_graphs.outer_graph()
+  outer = tf_graphs.outermost_graph()
   with contextlib.ExitStack() as scopes:
     if outer is not None:
       # Slots are made under `init_scope`, in the graph around any branch.
       for graph in dict.fromkeys([outer, ops.get_default_graph()]):
-        scopes.enter_context(tf_variables.creating_variables(graph, _create))
+        scopes.enter_context(
+          tf_variables.variable_creator_scope(graph, _create)
+        )
     yield
 
 
@@ -69,21 +71,21 @@ def _create(create: Callable[..., Variable], **kwargs: Any) -> Variable:
 
   def refilled(*args: object, **more: object) -> object:
     tensor = initial(*args, **more) if callable(initial) else initial
-    value = only_value(tensor)
+    value = uniform_value(tensor)
     return tensor if value is None else full(tensor.shape, tensor.dtype, value)
 
-  if callable(initial) or only_value(initial) is not None:
+  if callable(initial) or uniform_value(initial) is not None:
     kwargs["initial_value"] = refilled
   return create(**kwargs)
 
 
-def only_value(tensor: object) -> Optional[float]:
+def uniform_value(tensor: object) -> Optional[float]:
   """The number that a large constant holds throughout, if it is such a one."""
   if not (
     tf_graphs.is_symbolic(tensor)
     and tensor.dtype.is_floating
     and tensor.shape.is_fully_defined()
-    and ordering.is_large(tensor.shape, tensor.dtype)
+    and tensor_sizes.is_large(tensor.shape, tensor.dtype)
   ):
     return None
   op = tensor.op

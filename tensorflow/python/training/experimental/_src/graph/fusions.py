@@ -19,8 +19,8 @@ from typing import Dict, Iterable, List, Optional
 from tensorflow.python.framework import dtypes
 from tensorflow.python.ops import check_ops
 
-from ..base import tf_graphs
-from ..base.aliases import Operation, Tensor
+from ..compat import tf_graphs
+from ..compat.type_aliases import Operation, Tensor
 from . import placement
 
 _ONEDNN_TYPES = dtypes.float32, dtypes.bfloat16
@@ -38,12 +38,14 @@ def keep_bias_gradients_apart(backward: Iterable[Operation]) -> None:
   for op in backward:
     if op.type == "BiasAddGrad" and op.inputs[0].dtype in _ONEDNN_TYPES:
       gradient = op.inputs[0]
-      with placement.at(op.device):
+      with placement.on_device(op.device):
         view = check_ops.ensure_shape(gradient, gradient.shape, "unfused")
       tf_graphs.replace_input(op, 0, view)
 
 
-def partners(backward: Iterable[Operation]) -> Dict[Operation, List[Operation]]:
+def find_fusion_partners(
+  backward: Iterable[Operation],
+) -> Dict[Operation, List[Operation]]:
   """Pairs the gradients of batch norm and of ReLU that may be fused."""
   found: Dict[Operation, List[Operation]] = {}
   for op in backward:

@@ -8,11 +8,11 @@ from tensorflow.python.framework import device as device_lib
 from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import control_flow_ops, gen_array_ops, math_ops
 
-from ..base import tf_compat, tf_graphs
-from ..base.aliases import Tensor, Variable
+from ..compat import tf_compat, tf_graphs
+from ..compat.type_aliases import Tensor, Variable
 
 
-def here() -> str:
+def current_device() -> str:
   """The device that a new op of a graph asks for; "" leaves the choice open."""
   if context.executing_eagerly():
     return ""
@@ -25,7 +25,7 @@ def is_accelerator(device: str) -> bool:
 
 
 @contextlib.contextmanager
-def at(device: str) -> Iterator[None]:
+def on_device(device: str) -> Iterator[None]:
   """Asks for just this device, whatever scopes and functions are in force."""
   graph = ops.get_default_graph()
   with graph.colocate_with(None, ignore_existing=True):
@@ -33,7 +33,7 @@ def at(device: str) -> Iterator[None]:
       yield
 
 
-def beside(value: Union[Tensor, Variable]) -> ContextManager[None]:
+def on_device_of(value: Union[Tensor, Variable]) -> ContextManager[None]:
   """Keeps work on a large value on the device that holds it, if one is set."""
   device = getattr(value, "device", "")
   if not device or context.executing_eagerly():
@@ -45,13 +45,13 @@ def on_host() -> ContextManager[None]:
   """The CPU of this task. Strings, as in an `Assert`, have no GPU kernel."""
   if context.executing_eagerly() or tf_graphs.in_xla_function():
     return contextlib.nullcontext()
-  spec = device_lib.DeviceSpec.from_string(here())
+  spec = device_lib.DeviceSpec.from_string(current_device())
   if spec.device_type != "CPU":
     spec = spec.replace(device_type="CPU", device_index=0)
-  return at(spec.to_string())
+  return on_device(spec.to_string())
 
 
-def to_host(scalars: Sequence[Tensor]) -> List[Tensor]:
+def copy_to_host(scalars: Sequence[Tensor]) -> List[Tensor]:
   """The numbers as float64, in one copy: each copy makes a GPU's host wait."""
   wide = [math_ops.cast(x, dtypes.float64) for x in scalars]
   if len(wide) < 2:  # It must still wait for what an op built here waits for.

@@ -7,8 +7,8 @@ from typing import Any, Callable, ContextManager, Dict, Iterator, List, Optional
 from tensorflow.python.framework import tensor_util
 from tensorflow.python.ops import variable_scope
 
-from ..base import tf_graphs, tf_variables
-from ..base.aliases import Tensor, Variable
+from ..compat import tf_graphs, tf_variables
+from ..compat.type_aliases import Tensor, Variable
 
 
 class SharedVariables:
@@ -37,7 +37,7 @@ class SharedVariables:
   def _record(self, create: Callable[..., Variable], **kwargs: Any) -> Variable:
     # A tensor from inside a cond cannot initialise a variable; its value can.
     initial = kwargs["initial_value"]
-    if isinstance(initial, Tensor) and tf_graphs.control_flow_scope():
+    if isinstance(initial, Tensor) and tf_graphs.current_control_flow():
       known = tensor_util.constant_value(initial)
       kwargs["initial_value"] = initial if known is None else known
     variable = create(**kwargs)

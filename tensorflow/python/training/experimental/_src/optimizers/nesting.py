@@ -4,37 +4,43 @@ from typing import Iterator, Optional
 
 from tensorflow.python.training import optimizer
 
-from ..base import call_stack, tf_compat, tf_variables
-from ..base.aliases import Policy, Variable
+from ..compat import call_stack, tf_compat, tf_optimizers
+from ..compat.type_aliases import LossScalePolicy, Variable
 from . import wrapper
 
 
 def is_scale_optimizer(opt: object) -> bool:
   """Whether `opt` is a loss-scale optimizer, ours or stock."""
-  return wrapper.traits(opt).skips_by is not None
+  return wrapper.traits_of(opt).skips_by is not None
 
 
-def callers() -> Iterator[optimizer.Optimizer]:
+def running_optimizers() -> Iterator[optimizer.Optimizer]:
   """Yields the optimizers whose methods are running now, innermost first.
 
   Nothing else tells an optimizer who wraps it.
   """
-  return call_stack.owners(optimizer.Optimizer)
+  return call_stack.running_instances(optimizer.Optimizer)
 
 
 def under_scale_optimizer() -> bool:
   """Whether a loss-scale optimizer is among the `callers`."""
-  return any(map(is_scale_optimizer, callers()))
+  return any(map(is_scale_optimizer, running_optimizers()))
 
 
 def scales_loss(opt: optimizer.Optimizer) -> bool:
   """Whether any optimizer in the stack `opt` has a loss scale."""
-  return any(wrapper.traits(layer).scales_loss for layer in wrapper.layers(opt))
+  return any(
+    wrapper.traits_of(layer).scales_loss for layer in wrapper.walk_stack(opt)
+  )
 
 
-def loss_scale_of(opt: Optional[optimizer.Optimizer]) -> Optional[Policy]:
+def loss_scale_of(
+  opt: Optional[optimizer.Optimizer],
+) -> Optional[LossScalePolicy]:
   """The loss scale of the stack `opt`, in this graph."""
-  for traits in map(wrapper.traits, [] if opt is None else wrapper.layers(opt)):
+  for traits in map(
+    wrapper.traits_of, [] if opt is None else wrapper.walk_stack(opt)
+  ):
     if traits.scales_loss:
       return traits.policy() if traits.policy else traits.skips_by
   return None
@@ -56,13 +62,13 @@ def check_beside_window(opt: optimizer.Optimizer) -> None:
       "and pass `all_reduce=lambda ts: [hvd.allreduce(t, op=hvd.Sum) for t in "
       "ts]`."
     )
-  if tf_compat.is_a(opt, "SyncReplicasOptimizer"):
+  if tf_compat.is_instance_by_name(opt, "SyncReplicasOptimizer"):
     raise ValueError(
       "SyncReplicasOptimizer takes every run for an update, so it cannot be "
       "stacked with AccumulatingOptimizer. Raise its `replicas_to_aggregate` "
       "instead, or use MultiWorkerMirroredStrategy or `all_reduce=`."
     )
-  if tf_compat.is_a(opt, "CrossShardOptimizer"):
+  if tf_compat.is_instance_by_name(opt, "CrossShardOptimizer"):
     raise ValueError(
       "AccumulatingOptimizer has not been run on a TPU, so CrossShardOptimizer "
       "is refused. Train on CPUs or GPUs."
@@ -81,9 +87,9 @@ def _has_moving_scale(opt: optimizer.Optimizer) -> bool:
 
 def check_inside_window(opt: optimizer.Optimizer) -> None:
   """Refuses a stack that an `AccumulatingOptimizer` cannot wrap."""
-  for layer in wrapper.layers(opt):
+  for layer in wrapper.walk_stack(opt):
     check_beside_window(layer)
-    if wrapper.traits(layer).windows is not None:
+    if wrapper.traits_of(layer).windows is not None:
       raise ValueError(
         "`opt` already accumulates. Use one AccumulatingOptimizer, with the "
         "product of the two `steps`."
@@ -94,7 +100,7 @@ def check_inside_window(opt: optimizer.Optimizer) -> None:
         "would never see an overflow. Remove it, and pass `loss_scale=` to "
         "AccumulatingOptimizer."
       )
-    if tf_variables.syncs_by_itself(layer):
+    if tf_optimizers.reduces_gradients_itself(layer):
       raise ValueError(
         "DynamicEmbeddingOptimizer(synchronous=True) reduces over Horovod by "
         "itself, so it cannot be accumulated. Use synchronous=False, in one "

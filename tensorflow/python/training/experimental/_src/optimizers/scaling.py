@@ -5,10 +5,17 @@ from typing import Any, Callable, NamedTuple, Optional, Tuple
 from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import math_ops
 
-from ..base import tf_graphs, warn
-from ..base.aliases import Loss, MaybePair, Pairs, Policy, Tensor
+from ..compat import tf_graphs
+from ..compat.type_aliases import (
+  GradsAndVars,
+  Loss,
+  LossScalePolicy,
+  MaybeGradAndVar,
+  Tensor,
+)
 from ..gradients import gradient_ops
-from . import overrides
+from ..utils import warn
+from . import gradient_overrides
 
 
 class ScaledLoss(NamedTuple):
@@ -27,11 +34,11 @@ class ScaledGradients(NamedTuple):
     factor: What the loss was multiplied by.
   """
 
-  scaled: Pairs
-  unscaled: Tuple[MaybePair, ...]
+  scaled: GradsAndVars
+  unscaled: Tuple[MaybeGradAndVar, ...]
   factor: Tensor
 
-  def gave(self, pairs: Pairs) -> bool:
+  def gave(self, pairs: GradsAndVars) -> bool:
     """Whether `pairs` are `unscaled`, with nothing changed."""
     mine, theirs = (
       [(id(g), id(v)) for g, v in each] for each in (self.unscaled, pairs)
@@ -49,14 +56,14 @@ def unscale(gradient: gradient_ops.G, factor: Tensor) -> gradient_ops.G:
   """Divides a gradient by `factor`, in float32 or wider; None stays None."""
   # Not a product with the reciprocal, which is flushed to 0 for 2**127.
   return gradient_ops.map_values(
-    lambda x: x / math_ops.cast(factor, x.dtype), gradient_ops.widen(gradient)
+    lambda x: x / math_ops.cast(factor, x.dtype), gradient_ops.upcast(gradient)
   )
 
 
-def differentiate(
-  compute_gradients: Callable[[Loss], Pairs],
+def compute_scaled_gradients(
+  compute_gradients: Callable[[Loss], GradsAndVars],
   loss: Loss,
-  loss_scale: Policy,
+  loss_scale: LossScalePolicy,
   foreign: Optional[str] = None,
 ) -> ScaledGradients:
   """Differentiates the scaled loss.
@@ -88,7 +95,7 @@ def differentiate(
       "the loss, or in `transform`."
     )
   elif foreign:
-    holds_scale = overrides.mend(
+    holds_scale = gradient_overrides.unscale_before_nonlinear_ops(
       used, [g for g, _ in pairs], foreign, lambda x: unscale(x, factor)
     )
     if not all(holds_scale):

@@ -19,20 +19,28 @@ from typing import (
 from tensorflow.python.eager import context
 from tensorflow.python.training import optimizer
 
-from ..base import notes, subclasses, tf_compat, tf_variables, warn
-from ..base.aliases import (
-  Effect,
+from ..compat import (
+  call_stack,
+  tf_checkpoints,
+  tf_compat,
+  tf_optimizers,
+  tf_variables,
+)
+from ..compat.type_aliases import (
+  GradsAndVars,
   Loss,
-  MaybePair,
-  Number,
-  Pairs,
-  Policy,
-  PolicyLike,
+  LossScalePolicy,
+  LossScaleSpec,
+  MaybeGradAndVar,
+  MaybeOp,
+  Scalar,
   Tensor,
   Variable,
   VarList,
 )
 from ..graph import fills
+from ..utils import warn
+from . import subclassing
 
 F = TypeVar("F", bound=Callable)
 _GRADIENT_DEFAULTS = {
@@ -43,13 +51,13 @@ _GRADIENT_DEFAULTS = {
 }
 
 
-class Own(NamedTuple):
+class MinimizeMetadata(NamedTuple):
   """A note on the pairs that `minimize` made, which nobody can feed."""
 
   loss: Optional[Tensor]
 
 
-def takes_weight(method: F) -> F:
+def warn_on_none_weight(method: F) -> F:
   """Warns of an explicit `weight=None`, which an unknown dimension gives."""
 
   @functools.wraps(method)
@@ -80,11 +88,11 @@ class Traits(NamedTuple):
 
   windows: object = None
   scales_loss: bool = False
-  skips_by: Optional[Policy] = None
+  skips_by: Optional[LossScalePolicy] = None
   accumulates: bool = False
-  record_drop: Optional[Callable[[Pairs], Effect]] = None
+  record_drop: Optional[Callable[[GradsAndVars], MaybeOp]] = None
   applies_as: Optional[type] = None
-  policy: Optional[Callable[[], Optional[Policy]]] = None
+  policy: Optional[Callable[[], Optional[LossScalePolicy]]] = None
 
 
 class Wrapper(optimizer.Optimizer):
@@ -99,9 +107,9 @@ class Wrapper(optimizer.Optimizer):
     self, opt: optimizer.Optimizer, name: Optional[str] = None
   ) -> None:
     check_optimizer(opt)
-    super().__init__(tf_variables.uses_locking(opt), name or opt.get_name())
+    super().__init__(tf_optimizers.uses_locking(opt), name or opt.get_name())
     self._optimizer = opt
-    tf_variables.track(self, opt, "base_optimizer")
+    tf_checkpoints.track(self, opt, "base_optimizer")
 
   @property
   def inner_optimizer(self) -> optimizer.Optimizer:
@@ -111,11 +119,13 @@ class Wrapper(optimizer.Optimizer):
   def _traits(self) -> Traits:
     return Traits(applies_as=Wrapper)
 
-  def _with_loss_scale(self, loss_scale: PolicyLike) -> Optional["Wrapper"]:
+  def _with_loss_scale(self, loss_scale: LossScaleSpec) -> Optional["Wrapper"]:
     """A wrapper like this one with a scale of its own, if it can have one."""
     return None
 
-  def _without_loss_scale(self) -> Tuple[optimizer.Optimizer, Optional[Policy]]:
+  def _without_loss_scale(
+    self,
+  ) -> Tuple[optimizer.Optimizer, Optional[LossScalePolicy]]:
     """See the function `without_loss_scale`."""
     return self, None
 
@@ -129,7 +139,7 @@ class Wrapper(optimizer.Optimizer):
     colocate_gradients_with_ops: bool = False,
     grad_loss: Optional[Tensor] = None,
     **keywords: object,
-  ) -> Pairs:
+  ) -> GradsAndVars:
     """As stock. Gradients come unscaled, and if scaled, in float32 or wider."""
     compute = self._optimizer.compute_gradients
     options = _for_signature(
@@ -144,31 +154,33 @@ class Wrapper(optimizer.Optimizer):
       lambda changed_loss: compute(changed_loss, **options, **keywords), loss
     )
 
-  def _differentiate(self, inner: Callable[[Loss], Pairs], loss: Loss) -> Pairs:
+  def _differentiate(
+    self, inner: Callable[[Loss], GradsAndVars], loss: Loss
+  ) -> GradsAndVars:
     """Returns the gradients of `loss`; `inner` maps a loss to gradients."""
     return inner(loss)
 
   @tf_compat.no_autograph
-  @takes_weight
+  @warn_on_none_weight
   def apply_gradients(
     self,
-    grads_and_vars: Iterable[MaybePair],
+    grads_and_vars: Iterable[MaybeGradAndVar],
     global_step: Optional[Variable] = None,
     name: Optional[str] = None,
     *,
-    weight: Optional[Number] = None,
+    weight: Optional[Scalar] = None,
     **keywords: object,
-  ) -> Effect:
+  ) -> MaybeOp:
     """As stock; `weight` and other keywords go to the optimizer inside."""
     check_takes_weight(self._optimizer, weight)
     extra = with_weight(keywords, weight)
-    with fills.for_new_variables():
+    with fills.fill_initial_values():
       return self._optimizer.apply_gradients(
         grads_and_vars, global_step=global_step, name=name, **extra
       )
 
   @tf_compat.no_autograph
-  @takes_weight
+  @warn_on_none_weight
   def minimize(
     self,
     loss: Loss,
@@ -180,9 +192,9 @@ class Wrapper(optimizer.Optimizer):
     name: Optional[str] = None,
     grad_loss: Optional[Tensor] = None,
     *,
-    weight: Optional[Number] = None,
+    weight: Optional[Scalar] = None,
     **keywords: object,
-  ) -> Effect:
+  ) -> MaybeOp:
     """As stock; `weight` is how many items `loss` is the mean of.
 
     Other keywords go to `apply_gradients`.
@@ -196,21 +208,20 @@ class Wrapper(optimizer.Optimizer):
       grad_loss=grad_loss,
     )
     if _reaches_window_unseen(self):
-      pairs = notes.attach(
-        pairs, Own(loss if isinstance(loss, Tensor) else None)
+      pairs = subclassing.attach_metadata(
+        pairs, MinimizeMetadata(loss if isinstance(loss, Tensor) else None)
       )
     extra = with_weight(keywords, weight)
     return self.apply_gradients(pairs, global_step, name, **extra)
 
   def get_slot(self, var: Variable, name: str) -> Optional[Variable]:
     """The inner optimizer's slot."""
-    return self._optimizer.get_slot(tf_variables.raw_variable(var), name)
+    return self._optimizer.get_slot(tf_variables.unwrap_variable(var), name)
 
   def get_slot_names(self) -> List[str]:
     # A Checkpoint asks every optimizer, and refuses a slot that two list. It
     # asks as a user does, so only the caller's name tells the two apart.
-    frame: Any = inspect.currentframe()
-    if tf_variables.lists_slots_to_save(frame.f_back.f_code.co_name):
+    if call_stack.find_locals(call_stack.LIST_SLOTS_TO_SAVE) is not None:
       return []
     return self._optimizer.get_slot_names()
 
@@ -220,27 +231,29 @@ class Wrapper(optimizer.Optimizer):
 
 def _reaches_window_unseen(opt: optimizer.Optimizer) -> bool:
   """Whether only our code gets the pairs, which an override might feed."""
-  for layer in layers(opt):
-    base = traits(layer).applies_as
-    if base is None or not subclasses.inherits(layer, base, "apply_gradients"):
+  for layer in walk_stack(opt):
+    base = traits_of(layer).applies_as
+    if base is None or not subclassing.inherits_method(
+      layer, base, "apply_gradients"
+    ):
       return False
-    if traits(layer).windows is not None:
+    if traits_of(layer).windows is not None:
       return True
   return False
 
 
-def foreign_gradients(opt: optimizer.Optimizer) -> Optional[str]:
+def find_gradient_override(opt: optimizer.Optimizer) -> Optional[str]:
   """A class in the stack `opt` with a `compute_gradients` of its own."""
-  for layer in layers(opt):
+  for layer in walk_stack(opt):
     bases = optimizer.Optimizer, Wrapper
     if not any(
-      subclasses.inherits(layer, c, "compute_gradients") for c in bases
+      subclassing.inherits_method(layer, c, "compute_gradients") for c in bases
     ):
       return type(layer).__name__
   return None
 
 
-def with_weight(keywords: Dict[str, object], weight: Optional[Number]) -> Any:
+def with_weight(keywords: Dict[str, object], weight: Optional[Scalar]) -> Any:
   return keywords if weight is None else dict(keywords, weight=weight)
 
 
@@ -266,24 +279,24 @@ def check_optimizer(opt: object) -> None:
 
 
 def check_takes_weight(
-  opt: optimizer.Optimizer, weight: Optional[Number]
+  opt: optimizer.Optimizer, weight: Optional[Scalar]
 ) -> None:
-  if weight is not None and accumulator(opt) is None:
+  if weight is not None and find_accumulator(opt) is None:
     raise ValueError(
       "`weight` weighs micro-batches within a window, and this stack has "
       "none. Wrap an AccumulatingOptimizer, or leave `weight` out."
     )
 
 
-def traits(opt: object) -> Traits:
+def traits_of(opt: object) -> Traits:
   """What `opt` does: a wrapper of ours, the stock one, or anything else."""
   if isinstance(opt, Wrapper):
     return opt._traits()
-  parts = tf_variables.stock_scale_parts(opt)
+  parts = tf_optimizers.unwrap_stock_scale_optimizer(opt)
   return Traits() if parts is None else Traits(None, True, parts[1])
 
 
-def layers(opt: optimizer.Optimizer) -> Iterator[optimizer.Optimizer]:
+def walk_stack(opt: optimizer.Optimizer) -> Iterator[optimizer.Optimizer]:
   """Yields `opt` and every optimizer that it wraps, outermost first."""
   found = [opt]
   for layer in found:
@@ -294,31 +307,38 @@ def layers(opt: optimizer.Optimizer) -> Iterator[optimizer.Optimizer]:
         found.append(value)
 
 
-def accumulator(opt: object) -> Optional[optimizer.Optimizer]:
+def find_accumulator(opt: object) -> Optional[optimizer.Optimizer]:
   """The `AccumulatingOptimizer` in the stack `opt`, if there is one."""
   if not isinstance(opt, optimizer.Optimizer):
     return None
-  return next((o for o in layers(opt) if traits(o).windows is not None), None)
+  return next(
+    (o for o in walk_stack(opt) if traits_of(o).windows is not None), None
+  )
 
 
 def accumulates(opt: object) -> bool:
   """Whether the stack `opt` sums several micro-batches."""
-  return traits(accumulator(opt)).accumulates
+  return traits_of(find_accumulator(opt)).accumulates
 
 
-def with_loss_scale(opt: object, loss_scale: PolicyLike) -> Optional[Wrapper]:
+def with_loss_scale(
+  opt: object, loss_scale: LossScaleSpec
+) -> Optional[Wrapper]:
   """An optimizer like `opt` with a scale of its own, if it can have one."""
   return opt._with_loss_scale(loss_scale) if isinstance(opt, Wrapper) else None
 
 
 def without_loss_scale(
   opt: optimizer.Optimizer,
-) -> Tuple[optimizer.Optimizer, Optional[Policy]]:
+) -> Tuple[optimizer.Optimizer, Optional[LossScalePolicy]]:
   """The stack `opt` without its loss-scale optimizer, and that one's policy.
 
   A subclass of a loss-scale optimizer stays, since its overrides would be lost.
   """
   if isinstance(opt, Wrapper):
     return opt._without_loss_scale()
-  is_plain = type(opt).__name__ == tf_variables.STOCK_SCALE_OPTIMIZER
-  return (is_plain and tf_variables.stock_scale_parts(opt)) or (opt, None)
+  is_plain = type(opt).__name__ == tf_optimizers.STOCK_SCALE_OPTIMIZER
+  return (is_plain and tf_optimizers.unwrap_stock_scale_optimizer(opt)) or (
+    opt,
+    None,
+  )

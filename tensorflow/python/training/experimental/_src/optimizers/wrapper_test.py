@@ -35,15 +35,15 @@ class StackTest(lib.TestCase):
   def test_a_window_is_found_through_any_wrapper(self):
     summing = Summing(self.sgd)
     outer = Foreign(wrapper.Wrapper(summing))
-    self.assertIs(wrapper.accumulator(outer), summing)
-    self.assertLen(list(wrapper.layers(outer)), 4)
+    self.assertIs(wrapper.find_accumulator(outer), summing)
+    self.assertLen(list(wrapper.walk_stack(outer)), 4)
     with self.assertRaisesRegex(ValueError, "already accumulates"):
       nesting.check_inside_window(outer)
 
   def test_a_class_is_not_taken_for_ours_by_its_name(self):
     for name in "AccumulatingOptimizer", "MixedPrecisionLossScaleOptimizer":
       namesake = type(name, (Foreign,), {})(self.sgd)
-      self.assertEqual(wrapper.traits(namesake), wrapper.Traits())
+      self.assertEqual(wrapper.traits_of(namesake), wrapper.Traits())
       self.assertEqual(wrapper.without_loss_scale(namesake), (namesake, None))
       self.assertIsNone(wrapper.with_loss_scale(namesake, 8))
       nesting.check_inside_window(namesake)
@@ -60,12 +60,12 @@ class StackTest(lib.TestCase):
   def test_callers_come_innermost_first(self):
     inner = Foreign(self.sgd)
     outer = Foreign(inner)
-    found = outer.call(lambda: list(nesting.callers()))
+    found = outer.call(lambda: list(nesting.running_optimizers()))
     self.assertEqual(found, [inner, outer])
 
   def test_gradients_carry_the_factor_as_the_loss_rounded_it(self):
     w = tf.Variable(np.float16(0.25))
-    found = scaling.differentiate(
+    found = scaling.compute_scaled_gradients(
       lambda loss: self.sgd.compute_gradients(loss),
       w * w,
       lambda: tf.constant(2049.0),

@@ -12,9 +12,9 @@ from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import cond_v2
 from tensorflow.python.util import nest
 
-from ..base import tf_compat, tf_graphs, tf_tracing
-from ..base.aliases import Graph, Operation, Tensor
-from ..graph import ancestry
+from ..compat import tf_compat, tf_graphs, tf_tracing
+from ..compat.type_aliases import Graph, Operation, Tensor
+from ..graph import traversal
 from . import masks
 from . import passes as passes_lib
 
@@ -54,7 +54,7 @@ class Replay:
         pending += x.op.inputs
       else:
         self.kept.append(x)
-    self._ops = ancestry.in_order(copied)
+    self._ops = traversal.topological_order(copied)
 
   def keep(self) -> List[Tensor]:
     """In the original branch, an optional for each of `kept`."""
@@ -99,7 +99,7 @@ def copy(
 ) -> Dict[str, Tensor]:
   """By name, the `wanted` outputs of `op`, made again from these inputs."""
   slots = [x.value_index for x in wanted]
-  branches = tf_graphs.branches(op)
+  branches = tf_graphs.branch_graphs(op)
   replays = [Replay(branch, slots) for branch in branches]
   held = [replay.keep() for replay in replays]
   count, kept = max(map(len, held)), []

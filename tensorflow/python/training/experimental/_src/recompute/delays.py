@@ -6,11 +6,11 @@ run begins, and would use the memory that was to be saved.
 
 from typing import Dict, Iterable, Optional, Set
 
-from ..base import tf_graphs
-from ..base.aliases import Operation
-from ..graph import ancestry, fusions
+from ..compat import tf_graphs
+from ..compat.type_aliases import Operation
+from ..graph import fusions, op_types, traversal
+from . import activations
 from . import passes as passes_lib
-from . import sizes
 
 # The most ops from a draw to the activation that it changes.
 _LONGEST_WAY = 12
@@ -18,7 +18,7 @@ _LONGEST_WAY = 12
 
 def draws(passes: passes_lib.Passes, remade: Iterable[Operation]) -> None:
   """Delays the draws that lead to these ops, which are recomputed."""
-  depth = ancestry.depths(passes.forward)
+  depth = traversal.depths(passes.forward)
   wanted = set(remade)
   for op in filter(_draws, passes.forward):
     anchor = _anchor(op, passes, depth, wanted)
@@ -39,7 +39,7 @@ def zeros(passes: passes_lib.Passes) -> None:
 
   It is zeros in the shape of an activation, made as soon as that is there.
   """
-  depth = ancestry.depths(passes.backward)
+  depth = traversal.depths(passes.backward)
 
   def deepest(op: Operation) -> Optional[Operation]:
     above = (x.op for x in op.inputs if x.op in depth)
@@ -64,7 +64,7 @@ def zeros(passes: passes_lib.Passes) -> None:
 
 
 def _draws(op: Operation) -> bool:
-  inner = (x for b in tf_graphs.branches(op) for x in b.get_operations())
+  inner = (x for b in tf_graphs.branch_graphs(op) for x in b.get_operations())
   return passes_lib.is_random(op) or any(map(passes_lib.is_random, inner))
 
 
@@ -90,13 +90,13 @@ def _anchor(
       user
       for x in op.outputs
       for user in x.consumers()
-      if user.type not in ancestry.SHAPE_READERS
+      if user.type not in op_types.SHAPE_OPS
       and (
         user in depth or tf_graphs.op_id(user) < tf_graphs.op_id(passes.start)
       )
     }
     user = users.pop() if len(users) == 1 else None
-    if user not in depth or sizes.is_heavy(op):
+    if user not in depth or activations.is_heavy(op):
       return None
     is_wanted |= user in wanted
     other = _deepest(user, depth)

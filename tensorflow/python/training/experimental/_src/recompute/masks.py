@@ -6,10 +6,10 @@ import numpy as np
 from tensorflow.python.framework import dtypes
 from tensorflow.python.ops import array_ops, gen_bitwise_ops, math_ops
 
-from ..base import tf_graphs
-from ..base.aliases import Operation, Tensor
+from ..compat import tf_graphs
+from ..compat.type_aliases import Operation, Tensor
 from ..gradients import gradient_ops
-from ..graph import branching, placement
+from ..graph import control_deps, placement
 
 BITS = 8
 # For a smaller one, the ops cost more time than they save memory.
@@ -35,7 +35,7 @@ def pack(mask: Tensor) -> List[Tensor]:
   with tf_graphs.outside_xla():
     flat, units = array_ops.reshape(mask, [-1]), mask.shape.num_elements()
     if units is None or units % (BITS * _WORD):
-      flat = gradient_ops.padded(flat, -array_ops.size(flat) % (BITS * _WORD))
+      flat = gradient_ops.pad_rows(flat, -array_ops.size(flat) % (BITS * _WORD))
     count = array_ops.size(flat) // (BITS * _WORD)
     parts = array_ops.reshape(
       math_ops.cast(flat, dtypes.uint8), [BITS, count, _WORD]
@@ -62,10 +62,10 @@ class Packed:
 
   def after(self, mask: Tensor, op: Operation) -> Tensor:
     """`mask` again, unpacked once `op` has run."""
-    with placement.at(mask.device):
+    with placement.on_device(mask.device):
       if mask.name not in self._parts:
         self._parts[mask.name] = pack(mask)
       bits, shape = self._parts[mask.name]
-      late = unpack(branching.after([op], bits), shape)
+      late = unpack(control_deps.identity_after([op], bits), shape)
     late.set_shape(mask.shape)
     return late

@@ -15,9 +15,9 @@ from tensorflow.python.ops import (
   gen_spectral_ops,
 )
 
-from ..base import tf_graphs
-from ..base.aliases import Operation, Tensor
-from ..graph import ancestry, writes
+from ..compat import tf_graphs
+from ..compat.type_aliases import Operation, Tensor
+from ..graph import op_types, traversal, variable_access
 
 # Only TensorFlow's own arithmetic is copied. Elsewhere "not stateful" is no
 # promise: custom ops communicate, and function calls hide anything.
@@ -86,7 +86,7 @@ def is_pure(op: Operation) -> bool:
     and not op.type.startswith(_IMPURE)
     and not tf_graphs.is_stateful(op)
     and all(
-      t.dtype.is_numpy_compatible and not writes.is_reference(t)
+      t.dtype.is_numpy_compatible and not variable_access.is_reference(t)
       for t in (*op.inputs, *op.outputs)
     )
   )
@@ -94,7 +94,7 @@ def is_pure(op: Operation) -> bool:
 
 def loop_of(op: Operation) -> Any:
   """The innermost v1 `while_loop` around `op`, or None."""
-  context = tf_graphs.flow_context(op)
+  context = tf_graphs.control_flow_context(op)
   return control_flow_util.GetContainingWhileContext(context)
 
 
@@ -135,8 +135,10 @@ class Passes:
       fixed: The `If` ops that can be given no more outputs.
     """
     self.start = start
-    forward = ancestry.ancestors(ys)
-    order = ancestry.in_order(forward | ancestry.ancestors([start, *gradients]))
+    forward = traversal.ancestors(ys)
+    order = traversal.topological_order(
+      forward | traversal.ancestors([start, *gradients])
+    )
     first = tf_graphs.op_id(start)
     self.forward = [op for op in order if op in forward]
     self.backward = [
@@ -156,7 +158,7 @@ class Passes:
     }
     self.constant: Set[Operation] = set()
     for op in self.forward:
-      if op.type in ancestry.SHAPE_READERS or (
+      if op.type in op_types.SHAPE_OPS or (
         (is_pure(op) or op.type in ENTRANCES)
         and not is_random(op)
         and not any(map(_grows_with_input, op.outputs))
@@ -178,15 +180,14 @@ class Passes:
       (op, index)
       for op in self.backward
       # A shape is read during the forward pass, unless something delays it.
-      if op.type not in ancestry.SHAPE_READERS
-      or backward & set(op.control_inputs)
+      if op.type not in op_types.SHAPE_OPS or backward & set(op.control_inputs)
       for index, tensor in enumerate(op.inputs)
       if tensor.op in forward
     ]
 
   def _can_run_again(self, op: Operation) -> bool:
     """A copy in a v1 `cond` reads Switch ops, and so runs in the same case."""
-    own, home = map(tf_graphs.flow_context, (op, self.start))
+    own, home = map(tf_graphs.control_flow_context, (op, self.start))
     if op in self.certain and own is home and is_pure(op):
       return True
     if tf_graphs.in_xla_function() or loop_of(op) is not loop_of(self.start):
@@ -215,19 +216,24 @@ class Passes:
     updates = [
       getattr(u, "op", u) for u in collection(ops.GraphKeys.UPDATE_OPS)
     ]
-    for op in ancestry.ancestors(
+    for op in traversal.ancestors(
       [*self.forward, *(u for u in updates if isinstance(u, Operation))]
     ):
-      if op.type not in ENTRANCES and any(map(writes.is_reference, op.outputs)):
+      if op.type not in ENTRANCES and any(
+        map(variable_access.is_reference, op.outputs)
+      ):
         written = op.outputs[0]
-        while written.op.inputs and writes.is_reference(written.op.inputs[0]):
+        while written.op.inputs and variable_access.is_reference(
+          written.op.inputs[0]
+        ):
           written = written.op.inputs[0]
           steady.discard(written.name)
     changing = set()
     for op in self.forward:
       if not op.inputs:
         if any(
-          writes.is_reference(t) and t.name not in steady for t in op.outputs
+          variable_access.is_reference(t) and t.name not in steady
+          for t in op.outputs
         ):
           changing.add(op)
       elif any(t.op in changing for t in op.inputs) and not _allocates(op):
@@ -240,7 +246,9 @@ class Passes:
         )
         passes_on = op.type in (*_MERGES, "IdentityN")
         if (
-          passes_on or not is_mixed or any(map(writes.is_reference, op.outputs))
+          passes_on
+          or not is_mixed
+          or any(map(variable_access.is_reference, op.outputs))
         ):
           changing.add(op)
     return changing
@@ -288,13 +296,13 @@ def _cond_depths(order: Sequence[Operation]) -> Dict[Operation, int]:
   for op in order:
     above = [
       depth[p]
-      for p in ancestry.parents(op)
-      if p.type not in ancestry.BACK_EDGES
+      for p in traversal.parents(op)
+      if p.type not in op_types.NEXT_ITERATION
     ]
     depth[op] = max(above, default=0)
     if control_flow_util.IsSwitch(op):
       depth[op] += op.inputs[1].op.type != "LoopCond"
     elif op.type in _MERGES:
-      if not any(t.op.type in ancestry.BACK_EDGES for t in op.inputs):
+      if not any(t.op.type in op_types.NEXT_ITERATION for t in op.inputs):
         depth[op] = max(min(depth[t.op] for t in op.inputs) - 1, 0)
   return depth

@@ -14,9 +14,9 @@ from typing import Dict, Iterable, List, Optional, Sequence, Set, Tuple
 
 import numpy as np
 
-from . import sizes
+from . import activations
 
-Activation = sizes.Activation
+Activation = activations.Activation
 Plan = List[List[Activation]]
 
 _MAX_CUTS = 512  # The search is quadratic in the places where it may cut.
@@ -83,7 +83,7 @@ def peak(every: Sequence[Activation], plan: Plan) -> int:
 
 
 def _is_heavy(a: Activation) -> bool:
-  return sizes.is_heavy(a.tensor.op)
+  return activations.is_heavy(a.tensor.op)
 
 
 def _cost(plan: Plan) -> float:

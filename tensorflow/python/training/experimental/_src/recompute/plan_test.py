@@ -6,8 +6,8 @@ import types
 from absl.testing import absltest, parameterized
 import numpy as np
 
+from . import activations
 from . import plan as plan_lib
-from . import sizes
 
 LENGTH = 11
 
@@ -18,7 +18,7 @@ def forward_pass(seed):
   every = []
   for position in range(LENGTH):
     tensor = types.SimpleNamespace(op=types.SimpleNamespace(type="Tanh"))
-    a = sizes.Activation(tensor, position, random.choice([1, 2, 3, 8]))
+    a = activations.Activation(tensor, position, random.choice([1, 2, 3, 8]))
     a.size, a.saved = int(a.elements), True
     if every:
       every[-1].readers.append(a)

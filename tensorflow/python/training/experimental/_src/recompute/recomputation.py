@@ -15,11 +15,12 @@ from tensorflow.python.ops import (
 )
 from tensorflow.python.util import nest
 
-from ..base import arguments, tf_graphs
-from ..base.aliases import Gradient, Graph, Operation, Tensor
+from ..compat import tf_graphs, tf_sessions
+from ..compat.type_aliases import Gradient, Graph, Operation, Tensor
 from ..gradients import gradient_ops
-from ..graph import completion, fusions, usage, writes
-from . import delays, fleeting, masks, rewire, savings, scopes, sizes
+from ..graph import cycle_guard, fusions, traversal, variable_access
+from ..utils import arguments
+from . import activations, cheap_ops, delays, masks, rewire, savings, scopes
 from . import passes as passes_lib
 from . import plan as plan_lib
 
@@ -69,7 +70,7 @@ class Backward:
     self._budget = budget
     # A Session that has run sees no change to an op, and then fails for good.
     ifs = list(filter(tf_graphs.is_if, graph.get_operations()))
-    is_held = bool(ifs) and tf_graphs.may_have_session(graph)
+    is_held = bool(ifs) and tf_sessions.may_have_session(graph)
     self._outputs = {op: len(op.outputs) for op in ifs if is_held}
     with graph.as_default():
       self._start = control_flow_ops.no_op(name="backward_pass")
@@ -93,12 +94,12 @@ class Backward:
     packed, remade, scope = masks.Packed(), [], "recompute"
     with graph.as_default():
       passes, buffers = self._read(gradients, xs)
-      plain = plan_lib.peak(sizes.in_order(buffers), [])
+      plain = plan_lib.peak(activations.in_order(buffers), [])
       if budget is None and not is_chosen:
         with ops.name_scope(scope) as scope:
-          if fleeting.remake(passes, buffers):
+          if cheap_ops.remake(passes, buffers):
             passes, buffers = self._read(gradients, xs)
-          remade += fleeting.unpack(passes, buffers, packed)
+          remade += cheap_ops.unpack(passes, buffers, packed)
       plan = _plan(graph, buffers, self._checkpoints, budget)
       if budget is None:
         savings.warn_if_small(passes, buffers, plan, plain, is_chosen)
@@ -108,14 +109,16 @@ class Backward:
         delays.zeros(passes)
         copies = rewire.rewire(passes, buffers, plan, packed)
         delays.draws(passes, [*remade, *(op for each in copies for op in each)])
-        home = tf_graphs.flow_context(self._start)
+        home = tf_graphs.control_flow_context(self._start)
         fusions.keep_bias_gradients_apart(
-          op for op in passes.backward if tf_graphs.flow_context(op) is home
+          op
+          for op in passes.backward
+          if tf_graphs.control_flow_context(op) is home
         )
-        completion.guard(usage.ops_since(self._start))
+        cycle_guard.guard_ops(traversal.ops_created_since(self._start))
         # In a function, a placeholder may stand for a reference variable.
         if not graph.building_function and not any(
-          writes.is_reference(a.tensor) for a in buffers.values()
+          variable_access.is_reference(a.tensor) for a in buffers.values()
         ):
           return list(gradients)
         waits = rewire.waits_for_copies(passes, copies)
@@ -123,7 +126,7 @@ class Backward:
 
   def _read(
     self, gradients: Sequence[Optional[Gradient]], xs: Sequence[Tensor]
-  ) -> Tuple[passes_lib.Passes, Dict[str, sizes.Activation]]:
+  ) -> Tuple[passes_lib.Passes, Dict[str, activations.Activation]]:
     graph = self.graph
     passes = passes_lib.Passes(
       self._start,
@@ -133,7 +136,7 @@ class Backward:
       # No Session holds one that this backward pass could change.
       {op for op, count in self._outputs.items() if len(op.outputs) == count},
     )
-    buffers = sizes.activations(passes, self._budget is None)
+    buffers = activations.activations(passes, self._budget is None)
     for x in xs:
       # From a copy of `x`, a second derivative would find no way back to it.
       if _ops_in(graph, [x]) and x.name in buffers:
@@ -154,7 +157,9 @@ def check_options(checkpoints: object, memory_budget: object) -> None:
       f"{checkpoints!r}."
     )
   if memory_budget is not None:
-    arguments.positive_int("memory_budget", memory_budget, " (bytes), or None")
+    arguments.check_positive_int(
+      "memory_budget", memory_budget, " (bytes), or None"
+    )
 
 
 def _ops_in(graph: Graph, values: Sequence[Tensor]) -> List[Operation]:
@@ -177,19 +182,21 @@ def _after_readers(
   """Holds back the update of `x`, which would overwrite what copies read."""
   if gradient is None or resource_variable_ops.is_resource_variable(x):
     return gradient  # A resource variable is copied on write.
-  readers = waits.get(x.op if writes.is_reference(x) else None, waits[None])
+  readers = waits.get(
+    x.op if variable_access.is_reference(x) else None, waits[None]
+  )
   with ops.device(gradient.device), ops.control_dependencies(readers):
     return gradient_ops.map_values(array_ops.identity, gradient)
 
 
 def _plan(
   graph: Graph,
-  buffers: Dict[str, sizes.Activation],
+  buffers: Dict[str, activations.Activation],
   checkpoints: Checkpoints,
   budget: Optional[int],
 ) -> plan_lib.Plan:
   """The plan that the options ask for."""
-  every = sizes.in_order(buffers)
+  every = activations.in_order(buffers)
   # With a guessed size, only the smallest plan's peak is of use: in the error.
   unsized = [a for a in every if a.guessed and a.saved]
   limit = None if unsized else budget
@@ -220,8 +227,8 @@ def _plan(
     raise ValueError(
       "`memory_budget` cannot be checked, since static shapes do not tell how "
       f"much memory {unsized[0].tensor} takes. The least that can be reached "
-      f"is about {least} bytes, if an unknown first axis is {sizes.BATCH} "
-      f"long, any other {sizes.LENGTH}, and each loop runs once. Give the "
+      f"is about {least} bytes, if an unknown first axis is {activations.BATCH} "
+      f"long, any other {activations.LENGTH}, and each loop runs once. Give the "
       "inputs full static shapes, or pass memory_budget=None to save as much "
       "as possible."
     )

@@ -5,7 +5,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 from tensorflow.python.eager import context
 
-from ..memory import report
+from ..diagnostics.memory import report
 from ..testing import training_testlib as lib
 from . import recomputation
 

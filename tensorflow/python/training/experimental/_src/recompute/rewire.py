@@ -11,10 +11,10 @@ from tensorflow.python.ops import (
   math_ops,
 )
 
-from ..base import tf_graphs
-from ..base.aliases import Operation, Tensor
-from ..graph import ancestry, fusions, placement
-from . import bypassed, conds, masks
+from ..compat import tf_graphs
+from ..compat.type_aliases import Operation, Tensor
+from ..graph import fusions, placement, traversal
+from . import conds, guards, masks
 from . import passes as passes_lib
 from . import plan as plan_lib
 
@@ -78,7 +78,7 @@ def _keep_unfused(op: Operation, one: Tensor) -> None:
   """Hides a `Relu` from the remapper, if it would fuse the gradient wrongly."""
   relu_gradient = fusions.relu_gradient_of(op)
   if relu_gradient is not None and fusions.mixes_two_batch_norms(op):
-    with placement.at(relu_gradient.device):
+    with placement.on_device(relu_gradient.device):
       features = relu_gradient.inputs[1]
       hidden = features * math_ops.cast(one, features.dtype)
     tf_graphs.replace_input(relu_gradient, 1, hidden)
@@ -101,14 +101,14 @@ class _Stages:
   def __init__(self, passes: passes_lib.Passes, readers: List[List[Operation]]):
     self._certain = passes.certain
     self._children = collections.defaultdict(list)
-    self._depth = ancestry.depths(passes.backward)
+    self._depth = traversal.depths(passes.backward)
     loops = collections.defaultdict(list)
     for op in passes.backward:
-      for parent in ancestry.parents(op):
+      for parent in traversal.parents(op):
         self._children[parent].append(op)
       loops[passes_lib.loop_of(op)].append(op)
     loops.pop(passes_lib.loop_of(passes.start), None)
-    partners = fusions.partners(passes.backward)
+    partners = fusions.find_fusion_partners(passes.backward)
     self._stage: Dict[Operation, int] = {}
     for index, first in enumerate([*readers, passes.backward]):
       stack = list(first)
@@ -156,7 +156,7 @@ def _one_after(waits: Sequence[Operation], trigger: Optional[Tensor]) -> Tensor:
   with ops.name_scope("wait"), ops.control_dependencies(waits):
     if trigger is None:
       return array_ops.identity(1.0, name="ready")
-    with placement.at(trigger.op.device):
+    with placement.on_device(trigger.op.device):
       first = math_ops.cast(array_ops.reshape(trigger, [-1])[:1], "float32")
       bit = math_ops.cast(math_ops.reduce_any(first > 0), "float32")
       return math_ops.maximum(bit, 1.0, name="ready")
@@ -181,7 +181,7 @@ class _Copier:
 
   def copy(self, op: Operation, dropped: Sequence[Tensor]) -> Dict[str, Tensor]:
     """By name, late forms of the `dropped` outputs, which later copies read."""
-    with placement.at(op.device):
+    with placement.on_device(op.device):
       if _is_mask(op, self._buffers):
         (mask,) = op.outputs
         self._copied[mask.name] = self._packed.after(mask, self._one.op)
@@ -196,7 +196,7 @@ class _Copier:
         made = {x.name: copy.outputs[x.value_index] for x in dropped}
     for tensor in dropped:
       made[tensor.name].set_shape(tensor.shape)
-      bypassed.guard(tensor, made[tensor.name].op)
+      guards.guard(tensor, made[tensor.name].op)
     self._copied.update(made)
     return made
 
@@ -210,7 +210,7 @@ class _Copier:
     waits = [] if is_late else [self._one.op]
     with ops.control_dependencies(waits + list(op.control_inputs)):
       copy = passes_lib.copy_of(op, inputs)
-    tf_graphs.set_origin(copy, op)
+    tf_graphs.set_original_op(copy, op)
     (self._behind_gate if behind_gate else self._waiting).add(copy)
     return copy
 

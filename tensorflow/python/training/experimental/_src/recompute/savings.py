@@ -3,15 +3,15 @@
 import collections
 from typing import Dict
 
-from ..base import warn
-from ..base.aliases import Operation
+from ..compat.type_aliases import Operation
+from ..utils import warn
+from . import activations
 from . import passes as passes_lib
 from . import plan as plan_lib
-from . import sizes
 
 _LEAST_SHARE = 0.1
 # What a loop stores is known for one turn.
-_TURNS = sizes.BATCH
+_TURNS = activations.BATCH
 
 _LOOP = (
   "a `while_loop`, such as `dynamic_rnn`'s, keeps what each turn makes. Pass "
@@ -38,7 +38,7 @@ _SCOPES = (
 
 def warn_if_small(
   passes: passes_lib.Passes,
-  buffers: Dict[str, sizes.Activation],
+  buffers: Dict[str, activations.Activation],
   plan: plan_lib.Plan,
   saved_before: int,
   is_chosen: bool,
@@ -54,10 +54,10 @@ def warn_if_small(
   """
   causes: Dict[str, int] = collections.Counter()
   otherwise = _SCOPES if is_chosen else _FLAT
-  every, in_turns = sizes.in_order(buffers), 0
+  every, in_turns = activations.in_order(buffers), 0
   for a in plan_lib.kept(every, plan):
     op, size = _origin(a.tensor.op, passes), a.size
-    if sizes.in_inner_loop(op, passes.start):
+    if activations.in_inner_loop(op, passes.start):
       in_turns += size * (_TURNS - 1)
       cause, size = _LOOP, size * _TURNS
     elif op.type.endswith("While"):

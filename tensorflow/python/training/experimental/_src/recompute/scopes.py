@@ -9,9 +9,9 @@ import weakref
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import control_flow_ops
 
-from ..base import tf_graphs
-from ..base.aliases import Graph
-from . import sizes
+from ..compat import tf_graphs
+from ..compat.type_aliases import Graph
+from . import activations
 
 # For each graph, the [after, up to] op ids of its outermost scopes, in order.
 _scopes: MutableMapping[Graph, List[List[float]]] = weakref.WeakKeyDictionary()
@@ -38,8 +38,8 @@ def any_in(graph: Graph) -> bool:
 
 
 def indices(
-  graph: Graph, every: Sequence[sizes.Activation]
-) -> Dict[sizes.Activation, int]:
+  graph: Graph, every: Sequence[activations.Activation]
+) -> Dict[activations.Activation, int]:
   """The scope of each activation that was made in one."""
   spans = _scopes[graph]
   starts = [start for start, _ in spans]

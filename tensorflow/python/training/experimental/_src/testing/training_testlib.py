@@ -11,7 +11,7 @@ from absl.testing import parameterized
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from ..base import warn
+from ..utils import warn
 
 SGD = tf.train.GradientDescentOptimizer
 IS_TF1 = tf.__version__.startswith("1.")

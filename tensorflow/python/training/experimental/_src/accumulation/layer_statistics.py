@@ -1,0 +1,138 @@
+"""Statistics that layers have summed over the window, beside the gradients."""
+
+from typing import (
+  Callable,
+  Dict,
+  Iterable,
+  List,
+  NamedTuple,
+  Optional,
+  Sequence,
+  Set,
+  Tuple,
+)
+
+from ..compat import tf_graphs, tf_sessions
+from ..compat.type_aliases import (
+  GradsAndVars,
+  Loss,
+  MaybeOp,
+  Operation,
+  Tensor,
+  Variable,
+)
+from ..gradients import gradient_ops
+from ..graph import traversal, variable_access
+
+
+class Statistic(NamedTuple):
+  """What a layer sums beside the gradients, such as batch norm's.
+
+  Attributes:
+    owner: The variable that it moves.
+    value: This micro-batch's term, a float64 tensor of static shape.
+    apply: Maps the window's total to an op, run with each applied update.
+    weights: The trainable variables of its layer.
+  """
+
+  owner: Variable
+  value: Tensor
+  apply: Callable[[Tensor], MaybeOp]
+  weights: Sequence[Variable] = ()
+
+
+class Registry:
+  """The statistics that layers offer one optimizer in one graph."""
+
+  def __init__(self) -> None:
+    self._offered: List[Tuple[Statistic, Operation]] = []
+    self._losses: List[Tensor] = []
+    self._taken: Optional[Set[int]] = None
+    self._checked_fetches: Set[Operation] = set()
+
+  def offer(self, statistic: Statistic, witness: Operation) -> None:
+    """Offers `statistic`, which counts if training needs the op `witness`."""
+    if self._taken is not None and id(statistic.owner) not in self._taken:
+      raise ValueError(
+        f"{statistic.owner.name} would never move, since the optimizer's "
+        "train op is built already. Build the layer before `minimize`."
+      )
+    if not self._offered:
+      tf_sessions.guard_fetches(witness.graph, self._check_fetch)
+    self._offered.append((statistic, witness))
+
+  def note_loss(self, loss: Loss) -> None:
+    if self._offered and isinstance(loss, Tensor):
+      self._losses.append(loss)
+
+  def behind(self, pairs: GradsAndVars) -> List[Statistic]:
+    """One statistic per owner, from the layers that these gradients come from.
+
+    That leaves out evaluation towers, and other replicas' layers.
+    """
+    if not self._offered:
+      return []
+    ends = [gradient_ops.values(g) for g, _ in pairs if g is not None]
+    needed = _needed_by(tensor.op for tensor in ends + self._losses)
+    self._losses = []
+    found: Dict[int, Statistic] = {}
+    for statistic, witness in self._offered:
+      if witness in needed:
+        if id(statistic.owner) in found:
+          value = found[id(statistic.owner)].value + statistic.value
+          statistic = statistic._replace(value=value)
+        found[id(statistic.owner)] = statistic
+    for statistic, _ in self._offered:
+      if id(statistic.owner) not in found:
+        _check_not_fed(statistic, pairs)
+    return list(found.values())
+
+  def freeze(self, taken: List[Statistic]) -> None:
+    """Records that the train op is built, with these statistics."""
+    self._taken = {id(statistic.owner) for statistic in taken}
+
+  def _check_fetch(self, fetched: Operation) -> None:
+    """Refuses to train through a layer whose statistics nothing would move.
+
+    While the graph is built, the layer's own optimizer may still come.
+    """
+    if fetched in self._checked_fetches:
+      return
+    taken = self._taken or set()
+    left = [pair for pair in self._offered if id(pair[0].owner) not in taken]
+    needed = _needed_by([fetched]) if left else set()
+    stuck = [statistic for statistic, witness in left if witness in needed]
+    with fetched.graph.as_default():
+      if stuck and variable_access.trainable_variables(
+        variable_access.handles_written_by(needed)
+      ):
+        raise ValueError(
+          f"{stuck[0].owner.name} would never move, since {fetched.name} "
+          "trains through that layer, but the optimizer that the layer was "
+          "given never does. Give `batch_normalization` the optimizer that "
+          "trains it, or `trainable=False`."
+        )
+    self._checked_fetches.add(fetched)
+
+
+def _check_not_fed(statistic: Statistic, pairs: GradsAndVars) -> None:
+  """Refuses a gradient of the layer that comes from a feed, not from a loss."""
+  for gradient, variable in pairs:
+    if gradient is not None and any(variable is w for w in statistic.weights):
+      values = gradient_ops.values(gradient)
+      is_fed = any(op.type == "Placeholder" for op in _needed_by([values.op]))
+      if (
+        is_fed
+        and variable_access.find_source_variable(values, [variable]) is None
+      ):
+        raise ValueError(
+          f"{statistic.owner.name} would never move, since the gradient of "
+          f"{variable.name} is fed, and the train op does not run the layer. "
+          "Compute and apply the gradients in one run."
+        )
+
+
+def _needed_by(ends: Iterable[Operation]) -> Set[Operation]:
+  """What `ends` wait for, with the originals of recomputed ops."""
+  needed = traversal.ancestors_across_captures(ends)
+  return needed.union(map(tf_graphs.original_op, needed))

@@ -1,0 +1,98 @@
+"""A window's options, checked."""
+
+from typing import Callable, NamedTuple, Optional, Sequence, Union
+
+from tensorflow.python.framework import dtypes, ops, tensor_util
+from tensorflow.python.ops import math_ops
+
+from ..compat.type_aliases import MaybeOps, Tensor, Transform
+from ..distribute import all_reduce as all_reduce_lib
+from ..graph import assertions
+from ..utils import arguments
+
+Steps = Union[int, Tensor, None]
+Transforms = Union[Transform, Sequence[Optional[Transform]], None]
+_STEPS = ", None or a scalar integer tensor"
+STEPS_RULE = assertions.ScalarRule(
+  lambda x: x >= 1, "`steps` must be a scalar of at least 1"
+)
+
+
+class Settings(NamedTuple):
+  """The options of `AccumulatingOptimizer`, as `checked` returns them."""
+
+  steps: Steps
+  transform: Sequence[Transform]
+  reduction: str
+  all_reduce: Optional[all_reduce_lib.Function]
+  on_update: Optional[Callable[[], MaybeOps]]
+  max_consecutive_skips: Optional[int]
+  name: str
+
+  @property
+  def accumulates(self) -> bool:
+    """Whether a window may hold more than one micro-batch, and needs sums."""
+    return not (isinstance(self.steps, int) and self.steps == 1)
+
+  def steps_in_run(self) -> Steps:
+    """`steps` for one run. A tensor must yet be held to `STEPS_RULE`."""
+    if self.steps is None or isinstance(self.steps, int):
+      return self.steps
+    value = math_ops.cast(ops.convert_to_tensor(self.steps), dtypes.int64)
+    return STEPS_RULE.as_scalar(value)
+
+
+def make_settings(
+  steps: Steps,
+  *,
+  transform: Transforms = None,
+  reduction: str = "mean",
+  all_reduce: Optional[all_reduce_lib.Function] = None,
+  on_update: Optional[Callable[[], MaybeOps]] = None,
+  max_consecutive_skips: Optional[int] = 100,
+  name: Optional[str] = None,
+) -> Settings:
+  """Raises ValueError for a bad option. Makes no ops."""
+  if max_consecutive_skips is not None:
+    max_consecutive_skips = arguments.check_positive_int(
+      "max_consecutive_skips", max_consecutive_skips, " or None"
+    )
+  listed: Sequence = (
+    transform if isinstance(transform, (list, tuple)) else [transform]
+  )
+  return Settings(
+    steps=_checked_steps(steps),
+    transform=[_checked_transform(t) for t in listed if t is not None],
+    reduction=arguments.check_choice("reduction", reduction, "mean", "sum"),
+    all_reduce=arguments.check_callable("all_reduce", all_reduce),
+    on_update=arguments.check_callable("on_update", on_update),
+    max_consecutive_skips=max_consecutive_skips,
+    name=arguments.check_scope_name(name) or "AccumulatingOptimizer",
+  )
+
+
+def _checked_transform(transform: Transform) -> Transform:
+  arguments.check_callable("transform", transform)
+  name = getattr(transform, "__name__", "")
+  if name.startswith("clip_by_") and getattr(
+    transform, "__module__", ""
+  ).endswith((".clip_ops", ".clipping")):
+    raise ValueError(
+      f"`transform` takes (gradient, variable) pairs, and {name} does not. "
+      f"Pass the result of a call such as `hr.{name}(1.0)`."
+    )
+  return transform
+
+
+def _checked_steps(steps: Steps) -> Steps:
+  if steps is None:
+    return None
+  if isinstance(steps, int) or not tensor_util.is_tensor(steps):
+    return arguments.check_positive_int("steps", steps, _STEPS)
+  if not steps.dtype.is_integer or not steps.shape.is_compatible_with([]):
+    arguments.check_positive_int("steps", steps, _STEPS)
+  if isinstance(steps, Tensor):
+    known = tensor_util.constant_value(steps)
+    if known is not None:
+      arguments.check_positive_int("steps", int(known), _STEPS)
+  return steps

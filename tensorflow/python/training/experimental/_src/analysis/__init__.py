@@ -1,0 +1,1 @@
+"""Finds which tensors depend on the batch, and where examples mix."""

@@ -1,1 +1,0 @@
-"""Types, checks of arguments, and the differences between TensorFlows."""

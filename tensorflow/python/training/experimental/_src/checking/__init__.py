@@ -1,1 +1,0 @@
-"""Tells whether a user's own model accumulates exactly."""

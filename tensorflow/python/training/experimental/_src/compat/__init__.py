@@ -1,0 +1,1 @@
+"""Version differences, TensorFlow's private names, and reads of the stack."""

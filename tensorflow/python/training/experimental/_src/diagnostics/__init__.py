@@ -1,0 +1,1 @@
+"""Tools that examine a user's training job and leave it unchanged."""

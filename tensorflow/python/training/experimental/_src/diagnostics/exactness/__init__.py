@@ -1,0 +1,1 @@
+"""Checks on a sample whether a model's gradients accumulate exactly."""

@@ -1,0 +1,1 @@
+"""Measures and predicts how much memory a training step needs."""

@@ -1,0 +1,206 @@
+"""Builds conditionals and loops in the form that suits the current graph.
+
+TensorFlow has two forms of `cond`. Control flow v1 (Switch and Merge ops) can
+write reference variables and span devices, but in every run it costs time for
+each tensor that its branches use. One functional `If` op costs next to nothing
+when its branch is idle, and so it is used wherever it is known to be right.
+"""
+
+import contextlib
+from typing import Any, Callable, Iterator, Optional, Tuple, TypeVar, Union
+import weakref
+
+from tensorflow.python.eager import context
+from tensorflow.python.framework import config, constant_op, ops, tensor_shape
+from tensorflow.python.ops import (
+  control_flow_ops,
+  control_flow_util,
+  resource_variable_ops,
+)
+from tensorflow.python.util import nest
+
+from ..compat import tf_checkpoints, tf_compat, tf_graphs, tf_variables
+from ..compat.type_aliases import Graph, MaybeOp, Tensor
+from . import control_deps, placement
+
+T = TypeVar("T")
+
+_PLAIN_VARIABLE_CLASSES = (
+  resource_variable_ops.ResourceVariable,
+  tf_checkpoints.RestoreAwareVariable,
+)
+# The graphs of the branches that `functional_cond` has built.
+_functional_branches: Any = weakref.WeakSet()
+# For each graph, its number of variables, and whether they suited an `If`.
+_variable_checks: Any = weakref.WeakKeyDictionary()
+
+
+def cond(
+  predicate: Union[bool, Tensor],
+  true_fn: Callable[[], Tensor],
+  false_fn: Callable[[], Tensor],
+  large: bool = False,
+  asserts: bool = False,
+) -> Tensor:
+  """Like `tf.cond`, for branches that return a tensor and may write variables.
+
+  Args:
+    predicate: Chooses the branch.
+    true_fn: Builds the branch for a true predicate.
+    false_fn: Builds the other branch.
+    large: Whether a branch uses at least one tensor for each model variable.
+      A v1 branch then gets no Switch op for each of those tensors.
+    asserts: Whether a branch may have ops that only a CPU can run.
+  """
+  if context.executing_eagerly() or isinstance(predicate, bool):
+    return true_fn() if predicate else false_fn()
+  if not asserts and can_use_functional_if():
+    return functional_cond(predicate, true_fn, false_fn)
+  if ops.get_default_graph().building_function:
+    return tf_compat.cond(predicate, true_fn, false_fn)
+
+  def build_branch(fn: Callable[[], Tensor]) -> Tensor:
+    if not large or tf_graphs.in_xla_function():
+      return fn()
+    with tf_graphs.without_switches(placement.current_device()):
+      return fn()
+
+  with tf_graphs.control_flow_v1():
+    return tf_compat.cond(
+      predicate, lambda: build_branch(true_fn), lambda: build_branch(false_fn)
+    )
+
+
+def run_if(
+  predicate: Union[bool, Tensor],
+  make_op: Callable[[], MaybeOp],
+  large: bool = False,
+  asserts: bool = False,
+) -> Tensor:
+  """Runs the op of `make_op()` if `predicate` is true; see `cond`.
+
+  Returns:
+    A bool tensor that tells whether the op ran, once it has finished.
+  """
+  return cond(
+    predicate,
+    lambda: control_deps.identity_after([make_op()], True),
+    lambda: constant_op.constant(False),
+    large,
+    asserts,
+  )
+
+
+def can_use_functional_if() -> bool:
+  """Whether an `If` op that is never lowered is right in the default graph.
+
+  Such an op runs on one device, and cannot write reference variables.
+  TensorFlow has been seen to drop one from a lowered `cond`, so it may nest
+  only in another of its kind. A graph that names no device may still be run on
+  another machine's GPU, so the branches must hold no strings.
+  """
+  graph = ops.get_default_graph()
+  if context.executing_eagerly() or graph.building_function:
+    return graph in _functional_branches
+  device_types = {x.device_type for x in config.list_physical_devices()}
+  return (
+    control_flow_util.EnableControlFlowV2(graph)
+    and tf_compat.resource_variables_enabled()
+    and tf_graphs.current_control_flow() is None
+    and device_types <= {"CPU", "XLA_CPU"}
+    and not placement.is_accelerator(placement.current_device())
+    and _variables_suit_functional_if(graph)
+  )
+
+
+def functional_cond(
+  predicate: Tensor,
+  true_fn: Callable[[], Tensor],
+  false_fn: Callable[[], Tensor],
+  name: Optional[str] = None,
+) -> Tensor:
+  """Builds an `If` op that is never lowered. Ask `can_use_functional_if` first.
+
+  The op gets the handle of every variable that its branches use. Opening the
+  variables by name inside a branch would be faster. But importing the graph
+  under a `tf.container` changes only the graph's own ops, so the branch would
+  then train another copy of the model.
+  """
+
+  def build_branch(fn: Callable[[], Tensor]) -> Tensor:
+    _functional_branches.add(ops.get_default_graph())
+    return fn()
+
+  result = tf_compat.cond(
+    predicate,
+    lambda: build_branch(true_fn),
+    lambda: build_branch(false_fn),
+    name=name,
+  )
+  tf_graphs.prevent_lowering(result.op.inputs[0].op)
+  return result
+
+
+def _variables_suit_functional_if(graph: Graph) -> bool:
+  """Whether all variables are plain resource variables on one local CPU."""
+  variables = tf_variables.all_variables()
+  # The answer is cached, since each sparse gradient builds a `cond`.
+  checked_count, are_suited = _variable_checks.get(graph, (0, True))
+  if checked_count != len(variables):
+    devices = {variable.device for variable in variables}
+    are_suited = (
+      all(type(variable) in _PLAIN_VARIABLE_CLASSES for variable in variables)
+      and len(devices) <= 1
+      and not any("/job:" in x or placement.is_accelerator(x) for x in devices)
+    )
+    _variable_checks[graph] = len(variables), are_suited
+  return are_suited
+
+
+def fori_loop(
+  count: Union[int, Tensor], body: Callable[[Tensor, T], T], carry: T
+) -> T:
+  """Runs `carry = body(i, carry)` for `i` from 0 to `count - 1`, as JAX's does.
+
+  Iterations do not overlap: an op that uses `i` starts only when the previous
+  iteration has made its whole carry. So only one iteration holds memory.
+
+  Args:
+    count: The number of iterations.
+    body: Maps the index and the carry to the next carry.
+    carry: A nest of tensors, whose static shapes must not change.
+  """
+  shapes = nest.map_structure(lambda value: value.shape, carry)
+
+  def iterate(i: Tensor, current: T) -> Tuple[Tensor, T]:
+    result = body(i, current)
+    return control_deps.identity_after(nest.flatten(result), i + 1), result
+
+  variables = tf_variables.all_variables()
+  with contextlib.ExitStack() as scopes:
+    if not all(map(resource_variable_ops.is_resource_variable, variables)):
+      scopes.enter_context(tf_graphs.control_flow_v1())
+    result = tf_compat.while_loop(
+      lambda i, _: i < count,
+      iterate,
+      (control_deps.identity_after(nest.flatten(carry), 0), carry),
+      shape_invariants=(tensor_shape.TensorShape([]), shapes),
+      parallel_iterations=1,
+    )
+  return result[1] if nest.flatten(carry) else carry
+
+
+def is_unconditional() -> bool:
+  """Whether a new op would be in no `cond` or loop, and wait for nothing."""
+  if context.executing_eagerly():
+    return True
+  if tf_graphs.current_control_flow() is not None:
+    return False
+  return not control_flow_ops.no_op().control_inputs
+
+
+@contextlib.contextmanager
+def at_top_level() -> Iterator[None]:
+  """Leaves every `cond`, function, control dependency and name scope."""
+  with ops.init_scope(), ops.get_default_graph().name_scope(None):
+    yield

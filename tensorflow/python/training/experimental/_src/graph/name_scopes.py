@@ -1,0 +1,23 @@
+"""The name scopes by which the library recognizes the parts of a graph."""
+
+import re
+
+from tensorflow.python.eager import context
+from tensorflow.python.framework import ops
+
+# The scope of the gradient sums that a loop over micro-batches carries.
+RUNNING_SUM = "running_sum"
+# The scope of the copies of forward ops that recomputation adds.
+RECOMPUTE = "recompute"
+
+# These patterns find a scope in an op's name. A repeated scope gets a number.
+BACKWARD_PATTERN = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/")
+RECOMPUTE_PATTERN = re.compile(rf"(^|/){RECOMPUTE}(_\d+)?/")
+
+
+def current_scope() -> str:
+  """Returns the current name scope, in a form that can be entered again."""
+  if context.executing_eagerly():
+    return ""
+  scope = ops.get_default_graph().get_name_scope()
+  return scope + "/" if scope else ""

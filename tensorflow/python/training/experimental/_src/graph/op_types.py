@@ -1,0 +1,246 @@
+"""The families of op types that the library needs to tell apart.
+
+Every table of op types is here, so that a new op of TensorFlow is added in one
+place. The sets hold values of `Operation.type` (or `NodeDef.op`), and the
+functions take such a value.
+"""
+
+import re
+from typing import FrozenSet
+
+from tensorflow.python.ops import (
+  gen_array_ops,
+  gen_image_ops,
+  gen_linalg_ops,
+  gen_manip_ops,
+  gen_math_ops,
+  gen_nn_ops,
+  gen_spectral_ops,
+)
+
+
+def _types(names: str) -> FrozenSet[str]:
+  return frozenset(names.split())
+
+
+# Control flow.
+
+# Control flow v1 is built of these ops. A "Ref" op takes a reference variable.
+ENTER = _types("Enter RefEnter")
+EXIT = _types("Exit RefExit")
+SWITCH = _types("Switch RefSwitch")
+MERGE = _types("Merge RefMerge")
+# The back edge of a v1 loop, which makes the graph cyclic.
+NEXT_ITERATION = _types("NextIteration RefNextIteration")
+V1_CONTROL_FLOW = ENTER | EXIT | SWITCH | MERGE | NEXT_ITERATION
+# These bring a tensor into a v1 loop or branch.
+ENTER_OR_SWITCH = ENTER | SWITCH
+
+# Control flow v2 and `tf.function` keep their ops in functions.
+IF = _types("If StatelessIf")
+WHILE = _types("While StatelessWhile")
+CALL = _types("PartitionedCall StatefulPartitionedCall")
+RUNS_FUNCTION = IF | WHILE | CALL | _types("Case StatelessCase")
+# The outputs of these ops are the results of a loop, of either version.
+LOOP_RESULT = EXIT | WHILE
+# The outputs of these ops may come from one of several branches.
+BRANCH_RESULT = MERGE | IF | CALL
+
+
+# Ops that pass an input on.
+
+IDENTITY = _types("Identity RefIdentity")
+# The output has the values and the memory of the first input.
+VIEW = IDENTITY | _types(
+  "EnsureShape ExpandDims PreventGradient Reshape Squeeze StopGradient"
+)
+# A variable's handle goes through these on its way into a branch or a loop.
+FORWARDS_HANDLE = IDENTITY | ENTER_OR_SWITCH
+# Each output has the memory of the input with the same index.
+FORWARDS_EACH_INPUT = WHILE | _types("IdentityN")
+# The outputs have the memory of the first input, perhaps with other values.
+ALIASES_FIRST_INPUT = (
+  VIEW
+  | V1_CONTROL_FLOW
+  | _types("Bitcast InplaceAdd InplaceSub InplaceUpdate PlaceholderWithDefault")
+)
+# The outputs hold only values that the inputs hold.
+MOVES_VALUES = VIEW | _types("Cast ConcatV2 IdentityN")
+# These ops hand their inputs to a function or a caller, and compute nothing.
+HANDS_OVER = IDENTITY | IF | FORWARDS_EACH_INPUT | _types("_Retval")
+_MAY_ALIAS = (RUNS_FUNCTION - CALL) | _types(
+  "BroadcastTo Cast IdentityN Pack Slice Split SplitV StridedSlice Sum Tile "
+  "Unpack _Arg _Recv _Retval"
+)
+
+
+def may_alias_without_writing(op_type: str) -> bool:
+  """Whether an output that shares an input's memory has left it unchanged."""
+  return (
+    op_type in ALIASES_FIRST_INPUT
+    or op_type in _MAY_ALIAS
+    or op_type.startswith(("Stack", "TensorArray", "TensorList"))
+  )
+
+
+def may_overwrite_input(op_type: str) -> bool:
+  """Whether the kernel may put its output into the memory of an input."""
+  return not re.search(
+    "MatMul|Conv|Einsum|Transpose|Concat|Gather|Segment|Tile|Pad|Cast|Like",
+    op_type,
+  )
+
+
+# Shapes.
+
+SHAPE_OPS = _types("Rank Shape ShapeN Size")
+# The outputs of these ops do not depend on the values of the input.
+READS_ONLY_SHAPE = SHAPE_OPS | _types("OnesLike VariableShape ZerosLike")
+
+
+# Variables, constants and inputs.
+
+# The op that owns a resource variable or a reference variable.
+VARIABLE = _types("VarHandleOp Variable VariableV2")
+CONSTANT = _types("Const HostConst")
+# These ops take a variable, and leave it unchanged.
+READS_VARIABLE = _types(
+  "IsVariableInitialized ReadVariableOp ResourceGather ResourceGatherNd "
+  "VarIsInitializedOp VariableShape"
+)
+ASSIGN = _types("Assign AssignVariableOp")
+ASSIGN_ADD = _types("AssignAdd AssignAddVariableOp")
+# The outputs of these ops exist before a run begins, and after it ends.
+PERSISTENT_OUTPUT = CONSTANT | VARIABLE | _types("Placeholder ReadVariableOp")
+# These ops allocate nothing. Those of control flow must also never be delayed.
+ALLOCATES_NOTHING = (
+  CONSTANT | IDENTITY | V1_CONTROL_FLOW | _types("IdentityN Placeholder")
+)
+# Two builds of one function may differ in these ops, because one stands in a
+# loop or is the first to use a variable.
+GRAPH_PLUMBING = PERSISTENT_OUTPUT | FORWARDS_HANDLE | _types("Cast")
+
+
+def takes_variable_handle(op_type: str) -> bool:
+  """Whether the op's resource is a variable, and not a table or an iterator."""
+  return op_type.startswith(("Assign", "Resource", "Rng", "Stateful"))
+
+
+def consumes_input(op_type: str) -> bool:
+  """Whether running the op takes an element from an input pipeline."""
+  return bool(re.search("Iterator|QueueDequeue|Unstage|ReaderRead", op_type))
+
+
+def waits_for_other_replicas(op_type: str) -> bool:
+  return bool(re.search("Collective|Horovod|Nccl", op_type))
+
+
+def is_mutable_table(op_type: str) -> bool:
+  return bool(re.search(r"Mutable\w*HashTable|TFRA", op_type))
+
+
+def stores_in_tensor_list(op_type: str) -> bool:
+  return bool(re.match("Tensor(Array|List)(PushBack|SetItem|Write)", op_type))
+
+
+def joins_tensor_list(op_type: str) -> bool:
+  return bool(re.match("Tensor(Array|List)(Concat|Gather|Stack)", op_type))
+
+
+# Random numbers.
+
+
+def is_random(op_type: str) -> bool:
+  """Whether the op draws random numbers of any kind, with or without state."""
+  return bool(
+    re.search(
+      "Random(?!Get|GammaGrad)|TruncatedNormal|Sampler|Multinomial|Shuffle"
+      "|SampleDistorted|Stateful(?!Partitioned)",
+      op_type,
+    )
+  )
+
+
+def is_random_float(op_type: str) -> bool:
+  """Whether the op fills a shape with uniform or normal floats."""
+  return bool(
+    re.fullmatch(
+      "(Stateless)?(Random(Uniform|Normal|StandardNormal)|TruncatedNormal)"
+      "(V2)?",
+      op_type,
+    )
+  )
+
+
+def is_random_without_stateless_form(op_type: str) -> bool:
+  """Whether the op is random, and TensorFlow 1.15 has no stateless form."""
+  return bool(
+    re.fullmatch(
+      "RandomGamma|RandomPoisson(V2)?|ParameterizedTruncatedNormal"
+      r"|\w+CandidateSampler|SampleDistortedBoundingBox(V2)?",
+      op_type,
+    )
+  )
+
+
+# Arithmetic.
+
+ADD_OR_SUBTRACT = _types("Add AddN AddV2 Sub")
+# These ops take any number of tensors, and make one of them.
+JOINS_TENSORS = _types("AddN ConcatV2 Pack")
+# Elementwise ops that cost about as much as reading their inputs.
+CHEAP_ELEMENTWISE = _types("Add AddV2 Cast Mul RealDiv Select SelectV2 Sub")
+# Ops that are typical of clipping and normalizing, and are not linear.
+NONLINEAR = _types(
+  "Abs ClipByValue EuclideanNorm Greater GreaterEqual L2Loss Less LessEqual "
+  "Log Maximum Minimum Pow Rsqrt Sign Sqrt Square Tanh"
+)
+FUSED_BATCH_NORM = _types("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3")
+# oneDNN may fuse these ops with the op that reads their output.
+FUSES_WITH_READER = _types("Conv2D Pad")
+# These ops run code that XLA has compiled.
+RUNS_XLA = _types("XlaLaunch XlaLaunchV2 _XlaRun")
+
+_STOCK_ARITHMETIC = frozenset(
+  name
+  for module in (
+    gen_array_ops,
+    gen_image_ops,
+    gen_linalg_ops,
+    gen_manip_ops,
+    gen_math_ops,
+    gen_nn_ops,
+    gen_spectral_ops,
+  )
+  for name in vars(module)
+)
+# These are fed, are random, write in place or report, although TensorFlow does
+# not mark them as stateful.
+_IMPURE_PREFIXES = (
+  "CheckNumerics",
+  "Debug",
+  "ExtractGlimpse",
+  "Fractional",
+  "Inplace",
+  "Placeholder",
+)
+
+
+def is_pure_arithmetic(op_type: str) -> bool:
+  """Whether the op is TensorFlow's own, and a function of its inputs alone.
+
+  The caller must still check that the op is not marked as stateful. That mark
+  is not enough by itself: a custom op without it may communicate, and a
+  function call may hide anything.
+  """
+  return op_type in _STOCK_ARITHMETIC and not op_type.startswith(
+    _IMPURE_PREFIXES
+  )
+
+
+def is_matmul_or_convolution(op_type: str) -> bool:
+  return bool(re.search("MatMul|Conv|Einsum", op_type))
+
+
+def is_softmax_loss(op_type: str) -> bool:
+  return op_type.endswith(("SoftmaxCrossEntropyWithLogits", "LogSoftmax"))

@@ -1,0 +1,1 @@
+"""Keras support: the split training step and the accumulating optimizer."""

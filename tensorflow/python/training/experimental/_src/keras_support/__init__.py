@@ -1,1 +1,0 @@
-"""Keras: the step of `fit`, and the optimizer."""

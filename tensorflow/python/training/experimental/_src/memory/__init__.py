@@ -1,1 +1,0 @@
-"""Reads how much memory a run needs."""

@@ -1,0 +1,1 @@
+"""Argument checks, per-graph state and warnings that are logged once."""
