@@ -1,14 +1,14 @@
-"""Stand-ins for TensorFlow's Python macros, which run an installed TensorFlow.
+"""Replaces TensorFlow's Python macros with rules that use an installed TensorFlow.
 
-Bazel's own `py_test` needs a download, hence these rules. They are never copied
-into a fork.
+These rules exist because Bazel's own `py_test` needs a download. They are never
+copied into a fork.
 """
 
 load("@host_python//:defs.bzl", "PACKAGES", "PYTHON")
 
 _LIBRARY = Label("//tensorflow/python/training/experimental:tf_headroom")
 
-# The folder of the runfiles in which the library has its name, `tf_headroom`.
+# This folder of the runfiles goes on Python's path, and holds `tf_headroom/`.
 _SITE = "tf_headroom_site"
 
 _LAUNCHER = """#!/bin/sh
@@ -21,7 +21,7 @@ exec '{python}' -B {runner} {test} "$@"
 def _is_in_library(label):
     return label.same_package_label(_LIBRARY.name) == _LIBRARY
 
-def _python_info(sources, imports, deps):
+def _make_python_info(sources, imports, deps):
     infos = [dep[PyInfo] for dep in deps if PyInfo in dep]
     return PyInfo(
         transitive_sources = depset(
@@ -32,35 +32,37 @@ def _python_info(sources, imports, deps):
         imports = depset(imports, transitive = [info.imports for info in infos]),
     )
 
-def _with_inherited(ctx, runfiles):
+def _add_runfiles_of_deps(ctx, runfiles):
     return runfiles.merge_all([
         target[DefaultInfo].default_runfiles
         for target in ctx.attr.deps + ctx.attr.data
     ])
 
-def _site_links(ctx):
-    """Where a library target's files stand in the package `tf_headroom`."""
+def _map_site_links(ctx):
+    """Maps each path in the package `tf_headroom` to this target's file for it."""
     folder = _SITE + "/tf_headroom/"
     links = {folder + "__init__.py": ctx.file._partial_package}
     for file in ctx.files.srcs + ctx.files.data:
         name = file.owner.name
-        links[folder + ("__init__.real" if name == "__init__.py" else name)] = file
+        if name == "__init__.py":
+            name = "__init__.real"  # See tools/partial_package.py.
+        links[folder + name] = file
     return links
 
 def _library_impl(ctx):
     if _is_in_library(ctx.label):
-        # Not at their own paths: Bazel's own rules would give the folder
-        # tensorflow/ an __init__.py, which hides the installed TensorFlow.
-        runfiles, imports = ctx.runfiles(root_symlinks = _site_links(ctx)), [_SITE]
+        # The files must not appear at their source paths. Bazel's own rules would
+        # then give tensorflow/ an __init__.py, which hides the installed TensorFlow.
+        runfiles, imports = ctx.runfiles(root_symlinks = _map_site_links(ctx)), [_SITE]
     else:
         runfiles, imports = ctx.runfiles(ctx.files.srcs + ctx.files.data), []
     return [
-        DefaultInfo(files = depset(ctx.files.srcs), runfiles = _with_inherited(ctx, runfiles)),
-        _python_info(ctx.files.srcs, imports, ctx.attr.deps),
+        DefaultInfo(files = depset(ctx.files.srcs), runfiles = _add_runfiles_of_deps(ctx, runfiles)),
+        _make_python_info(ctx.files.srcs, imports, ctx.attr.deps),
     ]
 
 def _test_impl(ctx):
-    info = _python_info(ctx.files.srcs, [], ctx.attr.deps + ctx.attr.data)
+    info = _make_python_info(ctx.files.srcs, [], ctx.attr.deps + ctx.attr.data)
     path = ["$PWD/../" + folder for folder in info.imports.to_list()]
     if ctx.label.workspace_name != _LIBRARY.workspace_name:
         path.append("$PWD")  # Another workspace imports its modules from its root.
@@ -77,7 +79,7 @@ def _test_impl(ctx):
         transitive_files = depset(transitive = [info.transitive_sources]),
     )
     return [
-        DefaultInfo(executable = launcher, runfiles = _with_inherited(ctx, runfiles)),
+        DefaultInfo(executable = launcher, runfiles = _add_runfiles_of_deps(ctx, runfiles)),
         testing.TestEnvironment(ctx.attr.env),
     ]
 
@@ -111,11 +113,11 @@ py_test = rule(
 )
 
 def cuda_py_test(name, tags = [], **kwargs):
-    """A test on CPU, and a `_gpu` twin that fails when it finds no GPU.
+    """Defines a CPU test, and a `<name>_gpu` test that fails without a GPU.
 
     Args:
       name: The name of the CPU test.
-      tags: Tags of both tests. The twin has `gpu` too, for `--config=cuda`.
+      tags: Tags of both tests. The GPU test also has `gpu`, for `--config=cuda`.
       **kwargs: Other attributes of `py_test`.
     """
     py_test(name = name, tags = tags, env = {"CUDA_VISIBLE_DEVICES": ""}, **kwargs)

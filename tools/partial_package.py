@@ -1,7 +1,10 @@
 """The `__init__.py` of `tf_headroom` in a Bazel target's runfiles.
 
-The real one imports every module, so it comes only with `:tf_headroom`, and
-under another name. Without any, an installed copy would hide the declared one.
+The library's real `__init__.py` imports every module, so only the target
+`:tf_headroom` can provide it. That target links it as `__init__.real`, and this
+file runs it if it is there. Targets for a part of the library need this file
+too: Python would prefer an installed `tf_headroom` to a folder without an
+`__init__.py`.
 """
 
 import pathlib as _pathlib

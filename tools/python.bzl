@@ -1,6 +1,7 @@
 """Finds a Python that has TensorFlow: $PYTHON_BIN_PATH, else .venv, else PATH."""
 
-# A bare tensorflow/ folder imports as a namespace package, so ask for its origin.
+# This program prints the Python's path and a hash of its installed packages. It
+# checks TensorFlow's origin, since any folder named tensorflow/ can be imported.
 _PROBE = """
 import hashlib, importlib.util, os, sys
 origin = getattr(importlib.util.find_spec("tensorflow"), "origin", None)
@@ -11,10 +12,10 @@ print(sys.executable)
 print(hashlib.sha256(str([n for n in names if "-info" in n]).encode()).hexdigest())
 """
 
-def _impl(ctx):
+def _host_python_impl(ctx):
     venv = ctx.workspace_root.get_child(ctx.os.environ.get("TF_HEADROOM_VENV", ".venv"))
 
-    # Notices a .venv that comes, goes or is made anew.
+    # Bazel reruns this rule when the environment is created, removed or rebuilt.
     ctx.watch(venv.get_child("pins.txt"))
     chosen = ctx.os.environ.get("PYTHON_BIN_PATH")
     candidates = [chosen] if chosen else [venv.get_child("bin/python"), ctx.which("python3")]
@@ -29,7 +30,7 @@ def _impl(ctx):
     fail("No Python with TensorFlow. Run tools/test, or set PYTHON_BIN_PATH. Tried:\n" + "\n".join(failures))
 
 host_python = repository_rule(
-    implementation = _impl,
+    implementation = _host_python_impl,
     environ = ["PYTHON_BIN_PATH", "TF_HEADROOM_VENV", "PATH"],
     local = True,
 )

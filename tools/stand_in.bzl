@@ -1,6 +1,6 @@
-"""A repository whose targets stand for a package that Python has installed."""
+"""Declares a repository of empty targets for an installed Python package."""
 
-def _impl(ctx):
+def _stand_in_impl(ctx):
     for package, names in ctx.attr.targets.items():
         ctx.file(package + "/BUILD" if package else "BUILD", "".join([
             'filegroup(name = "%s", visibility = ["//visibility:public"])\n' % name
@@ -8,6 +8,6 @@ def _impl(ctx):
         ]))
 
 stand_in = repository_rule(
-    implementation = _impl,
-    attrs = {"targets": attr.string_list_dict(doc = "The names in each package.")},
+    implementation = _stand_in_impl,
+    attrs = {"targets": attr.string_list_dict(doc = "The target names in each Bazel package.")},
 )
