@@ -74,10 +74,10 @@ py_test(
     ],
     deps = [
         "//tensorflow:tensorflow_py",
-        "//tensorflow/python/training/experimental:fusions",
-        "//tensorflow/python/training/experimental:keras_testlib",
+        "//tensorflow/python/training/experimental:src_graph",
+        "//tensorflow/python/training/experimental:src_testing_keras_testlib",
+        "//tensorflow/python/training/experimental:src_testing_training_testlib",
         "//tensorflow/python/training/experimental:tf_headroom",
-        "//tensorflow/python/training/experimental:training_testlib",
         "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
     ],
@@ -116,8 +116,8 @@ py_library(
     deps = [
         ":keras_models_testlib",
         ":session_models_testlib",
-        "//tensorflow/python/training/experimental:rewire",
-        "//tensorflow/python/training/experimental:tf_compat",
+        "//tensorflow/python/training/experimental:src_base",
+        "//tensorflow/python/training/experimental:src_recompute",
         "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
     ],
@@ -148,7 +148,7 @@ py_test(
     srcs = ["runner_test.py"],
     tags = ["newest"],
     deps = [
-        "//tensorflow/python/training/experimental:arguments",
+        "//tensorflow/python/training/experimental:mixed_precision_global_state",
         "@absl_py//absl/testing:absltest",
     ],
 )

@@ -10,9 +10,17 @@ import tempfile
 
 from absl.testing import absltest
 
-# Through Bazel's links, to the whole checkout.
+# resolve() follows Bazel's links to the whole checkout.
 CHECKOUT = pathlib.Path(__file__).resolve().parents[1]
-LIBRARY = "@tf_headroom//tensorflow/python/training/experimental"
+PACKAGE = "tensorflow/python/training/experimental"
+LIBRARY = f"@tf_headroom//{PACKAGE}"
+# A folder of _src that the public module `clipping` imports from.
+PRIVATE_FOLDER = re.search(
+  r"^from \._src\.(\w+)",
+  (CHECKOUT / PACKAGE / "clipping.py").read_text("utf-8"),
+  re.M,
+)[1]
+# The test adds these files to the workspace that the page shows.
 MORE_FILES = {
   "more/BUILD": f"""
 load("@tf_headroom//tensorflow:tensorflow.bzl", "py_library", "py_test")
@@ -20,12 +28,12 @@ load(":plain.bzl", "plain_test")
 WHOLE = "{LIBRARY}:tf_headroom"
 py_library(name = "model", srcs = ["model.py"], deps = [WHOLE])
 py_test(name = "model_test", srcs = ["model_test.py"], deps = [":model"])
-py_library(name = "internal", deps = ["{LIBRARY}:tf_compat"])
+py_library(name = "internal", deps = ["{LIBRARY}:src_{PRIVATE_FOLDER}"])
 plain_test(name = "part_test", src = "part.py", dep = "{LIBRARY}:clipping")
 plain_test(name = "whole_test", src = "model.py", dep = ":model")
 """,
-  # Like Bazel's own py_test, which needs downloads, it runs none of our tools:
-  # it has only the runfiles and PyInfo.
+  # This rule stands in for Bazel's own py_test, which needs downloads. It uses
+  # only the runfiles and PyInfo, and none of this project's tools.
   "more/plain.bzl": """
 load("@host_python//:defs.bzl", "PYTHON")
 def _impl(ctx):
@@ -52,10 +60,10 @@ assert hr.Saver.__module__ == "tf_headroom.saver"
 from more import model
 assert "Saver" in model.hr.__all__
 """,
-  "more/part.py": """
+  "more/part.py": f"""
 from importlib.util import find_spec
 assert find_spec("tf_headroom.clipping")
-assert find_spec("tf_headroom._src.base.tf_compat")
+assert find_spec("tf_headroom._src.{PRIVATE_FOLDER}")
 assert not find_spec("tf_headroom.saver")
 """,
 }
@@ -76,18 +84,18 @@ class WorkspaceTest(absltest.TestCase):
 
   @classmethod
   def tearDownClass(cls):
-    cls.bazel("clean", "--expunge")  # It stops the server too.
+    cls.run_bazel("clean", "--expunge")  # This also stops the Bazel server.
     shutil.rmtree(cls.folder)
     super().tearDownClass()
 
   @classmethod
-  def bazel(cls, command, *arguments):
+  def run_bazel(cls, command, *arguments):
     installed = CHECKOUT / ".tools/bin/bazel"
     return subprocess.run(
       [
         str(installed) if installed.exists() else "bazel",
         f"--output_user_root={cls.folder / 'outputs'}",
-        "--host_jvm_args=-XX:TieredStopAtLevel=1",  # It starts sooner.
+        "--host_jvm_args=-XX:TieredStopAtLevel=1",  # For a faster start.
         "--max_idle_secs=60",
         "--nohome_rc",
         command,
@@ -107,11 +115,11 @@ class WorkspaceTest(absltest.TestCase):
     )
 
   def assert_passes(self, *targets):
-    # The sandbox has a /tmp of its own, and our Python may be in the real one.
+    # The sandbox hides the real /tmp, where this Python may be installed.
     options = ["--test_output=errors", "--sandbox_add_mount_pair=/tmp"]
     if "MPLCONFIGDIR" in os.environ:  # See .bazelrc.
       options.append(f"--test_env=MPLCONFIGDIR={os.environ['MPLCONFIGDIR']}")
-    run = self.bazel("test", *options, *targets)
+    run = self.run_bazel("test", *options, *targets)
     self.assertEqual(run.returncode, 0, run.stdout)
     for target in targets:
       self.assertRegex(run.stdout, f"{target} +PASSED")
@@ -119,16 +127,16 @@ class WorkspaceTest(absltest.TestCase):
   def test_the_manuals_workspace_trains(self):
     self.assert_passes("//:train_test")
 
-  def test_a_library_of_theirs_gets_the_whole_package(self):
+  def test_a_users_library_gets_the_whole_package(self):
     self.assert_passes("//more:model_test")
 
   def test_another_rule_needs_only_py_info(self):
     self.assert_passes("//more:part_test", "//more:whole_test")
 
   def test_the_internals_are_not_visible(self):
-    run = self.bazel("build", "//more:internal")
+    run = self.run_bazel("build", "//more:internal")
     self.assertNotEqual(run.returncode, 0)
-    self.assertRegex(run.stdout, ":tf_compat' is not visible")
+    self.assertRegex(run.stdout, f":src_{PRIVATE_FOLDER}' is not visible")
 
 
 if __name__ == "__main__":

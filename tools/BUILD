@@ -17,28 +17,75 @@ py_library(
     name = "build_files",
     srcs = ["build_files.py"],
     deps = [
-        ":labels",
-        ":sources",
-        ":starlark",
-        ":trees",
+        ":fork_labels",
+        ":fork_sources",
+        ":fork_starlark",
+        ":fork_trees",
     ],
 )
 
 py_library(
-    name = "builds",
+    name = "fork_builds",
     srcs = ["fork/builds.py"],
     deps = [
-        ":labels",
-        ":modules",
-        ":sources",
-        ":starlark",
-        ":trees",
+        ":fork_labels",
+        ":fork_modules",
+        ":fork_sources",
+        ":fork_starlark",
+        ":fork_trees",
     ],
+)
+
+py_library(
+    name = "fork_labels",
+    srcs = ["fork/labels.py"],
+    deps = [
+        ":fork_starlark",
+        ":fork_trees",
+    ],
+)
+
+py_library(
+    name = "fork_modules",
+    srcs = ["fork/modules.py"],
+    deps = [
+        ":fork_sources",
+        ":fork_trees",
+    ],
+)
+
+py_library(
+    name = "fork_plan",
+    srcs = ["fork/plan.py"],
+    deps = [
+        ":fork_builds",
+        ":fork_labels",
+        ":fork_modules",
+        ":fork_starlark",
+        ":fork_trees",
+    ],
+)
+
+py_library(
+    name = "fork_sources",
+    srcs = ["fork/sources.py"],
+    deps = [":fork_trees"],
+)
+
+py_library(
+    name = "fork_starlark",
+    srcs = ["fork/starlark.py"],
+    deps = [":fork_trees"],
 )
 
 py_library(
     name = "fork_testlib",
     srcs = ["fork_testlib.py"],
+)
+
+py_library(
+    name = "fork_trees",
+    srcs = ["fork/trees.py"],
 )
 
 py_test(
@@ -62,60 +109,13 @@ py_test(
 )
 
 py_library(
-    name = "labels",
-    srcs = ["fork/labels.py"],
-    deps = [
-        ":starlark",
-        ":trees",
-    ],
-)
-
-py_library(
-    name = "modules",
-    srcs = ["fork/modules.py"],
-    deps = [
-        ":sources",
-        ":trees",
-    ],
-)
-
-py_library(
     name = "partial_package",
     srcs = ["partial_package.py"],
 )
 
 py_library(
-    name = "plan",
-    srcs = ["fork/plan.py"],
-    deps = [
-        ":builds",
-        ":labels",
-        ":modules",
-        ":starlark",
-        ":trees",
-    ],
-)
-
-py_library(
     name = "quick_start",
     srcs = ["quick_start.py"],
-)
-
-py_library(
-    name = "sources",
-    srcs = ["fork/sources.py"],
-    deps = [":trees"],
-)
-
-py_library(
-    name = "starlark",
-    srcs = ["fork/starlark.py"],
-    deps = [":trees"],
-)
-
-py_library(
-    name = "trees",
-    srcs = ["fork/trees.py"],
 )
 
 py_test(
@@ -124,8 +124,7 @@ py_test(
     data = [
         "update_build",
         ":build_files",
-        "//tensorflow/python/training/experimental:BUILD",
     ],
     tags = ["newest"],
-    deps = [":starlark"],
+    deps = [":fork_starlark"],
 )

@@ -1,4 +1,4 @@
-"""Runs tools/import_into_fork, and looks at what it did."""
+"""Helpers for the tests of tools/import_into_fork."""
 
 import os
 import pathlib
@@ -9,7 +9,7 @@ TOOLS = pathlib.Path(os.path.abspath(__file__)).parent
 
 
 def run_tool(*arguments, tools=TOOLS, succeeds=True):
-  """Returns what the tool printed; it must end as `succeeds` says."""
+  """Runs the importer, checks its exit code, and returns its output."""
   run = subprocess.run(
     [sys.executable, str(tools / "import_into_fork"), *map(str, arguments)],
     stdout=subprocess.PIPE,
@@ -21,8 +21,8 @@ def run_tool(*arguments, tools=TOOLS, succeeds=True):
   return run.stdout
 
 
-def snapshot(folder):
-  """The bytes of each file under `folder`, but for Python's caches."""
+def read_files(folder):
+  """Returns the bytes of each file under `folder`, except Python's caches."""
   return {
     path: path.read_bytes()
     for path in folder.rglob("*")

@@ -1,5 +1,6 @@
 """Tests the import of a toy library into toy source trees of each layout."""
 
+import hashlib
 import os
 import pathlib
 import shutil
@@ -10,19 +11,19 @@ import unittest
 import fork_testlib as lib
 
 _FOLDER = "tensorflow/python/training/experimental"
-_HERE = f"//{_FOLDER}:"
+_LABEL_PREFIX = f"//{_FOLDER}:"
 _WHEEL = "tensorflow/tools/pip_package/BUILD"
-_OPEN = 'package(default_visibility = ["//tensorflow:internal"])\n'
+_VISIBLE_PACKAGE = 'package(default_visibility = ["//tensorflow:internal"])\n'
 
 _LIBRARY = {
   "__init__.py": "from . import loss_scale\n",
   "loss_scale.py": (
     "import six\nfrom tensorflow.python.training import optimizer\n"
-    "from ._src.base import tf_compat\nclass LossScale: pass\n"
+    "from ._src.low import shims\nclass LossScale: pass\n"
   ),
   "_src/__init__.py": "",
-  "_src/base/__init__.py": "",
-  "_src/base/tf_compat.py": (
+  "_src/low/__init__.py": "",
+  "_src/low/shims.py": (
     "if TYPE_CHECKING:\n  from tensorflow import Tensor\nelse:\n"
     '  cond = first_found("ops.cond:cond", "framework.ops:cond")\n'
     "from tensorflow.python.ops import gen_logging_ops\n"
@@ -35,8 +36,8 @@ _LIBRARY = {
   "mixed_precision_test.py": "import numpy\n",
   "window_test.py": "from .window import X\n",
   "package_test.py": "import tf_headroom\n",
-  "_src/base/tf_compat_test.py": (
-    "from . import tf_compat\nfrom ..testing.helper import X\n"
+  "_src/low/shims_test.py": (
+    "from . import shims\nfrom ..testing.helper import X\n"
     "from ... import window\n"
   ),
   "_src/testing/__init__.py": "",
@@ -60,20 +61,20 @@ _SOURCES = {
   f"{_FOLDER}/mixed_precision_test.py": "",
 }
 # As in 2.15 and later: a package per folder, and a target per file.
-_SPLIT = {
+_LAYOUT_2_X = {
   "tensorflow/python/BUILD": "",
   "tensorflow/python/framework/BUILD": (
     "visibility = tf_python_framework_friends()\n"
     'py_library(name = "ops", srcs = ["ops.py"], visibility = visibility)\n'
   ),
   "tensorflow/python/ops/cond.py": "",
-  "tensorflow/python/ops/BUILD": _OPEN
+  "tensorflow/python/ops/BUILD": _VISIBLE_PACKAGE
   + 'py_library(name = "cond", srcs = ["cond.py"])\n'
   'tf_gen_op_strict_wrapper_private_py(name = "logging_ops_gen")\n'
   'py_library(name = "logging_ops", deps = [":logging_ops_gen"])\n',
-  "tensorflow/python/training/BUILD": _OPEN
+  "tensorflow/python/training/BUILD": _VISIBLE_PACKAGE
   + 'py_library(name = "optimizer", srcs = ["optimizer.py"])\n',
-  "tensorflow/python/util/BUILD": _OPEN
+  "tensorflow/python/util/BUILD": _VISIBLE_PACKAGE
   + 'py_library(name = "tf_export", srcs = ["tf_export.py"])\n',
   f"{_FOLDER}/BUILD": """load("//tensorflow:strict.bzl", "lib", "test", "gpu")
 
@@ -89,11 +90,11 @@ lib(name = "scale_lib", srcs = ["loss_scale.py"])
 test(name = "loss_scale_test", srcs = ["loss_scale_test.py"])
 gpu(name = "mixed_precision_test", srcs = ["mixed_precision_test.py"])
 """,
-  _WHEEL: f'DEPS = [\r\n    "{_HERE}loss_scale",\r\n]\r\n',
+  _WHEEL: f'DEPS = [\r\n    "{_LABEL_PREFIX}loss_scale",\r\n]\r\n',
 }
-# As in 1.15: one package, where the optimizers depend on our modules.
-_SINGLE = {
-  "tensorflow/python/BUILD": _OPEN
+# As in 1.15: one package, where the optimizers depend on the stock modules.
+_LAYOUT_1_15 = {
+  "tensorflow/python/BUILD": _VISIBLE_PACKAGE
   + """load("//tensorflow:tensorflow.bzl", "cuda_py_test", "py_test", "other")
 py_library(name = "framework_ops", srcs = ["framework/ops.py"])
 py_library(name = "util", srcs = glob(["util/*.py"], exclude = ["**/*test*"]))
@@ -121,16 +122,43 @@ cuda_py_test(
 """,
   _WHEEL: 'DEPS = [\n    "//tensorflow/python:loss_scale",\n]\n',
 }
+# The BUILD section of an import by release 0.1.0, which had a target per file.
+_OLD_SECTION = """\
+# From here to the checksum, import_into_fork writes the targets.
+
+lib(name = "ledger", srcs = ["_src/old/ledger.py"])
+lib(name = "loss_scale", srcs = ["loss_scale.py"], deps = [":shims"])
+test(name = "loss_scale_test", srcs = ["loss_scale_test.py"])
+gpu(name = "mixed_precision_test", srcs = ["mixed_precision_test.py"])
+lib(name = "shims", srcs = ["_src/low/shims.py"])
+test(name = "shims_test", srcs = ["_src/low/shims_test.py"])
+lib(name = "tf_headroom", deps = [":ledger", ":loss_scale", ":shims"])
+"""
+_OLD_FILES = [
+  "_src/old/__init__.py",
+  "_src/old/ledger.py",
+  "_src/low/shims.py",
+  "_src/low/shims_test.py",
+  "flat.py",
+]
+
+
+def _add_stamp(text):
+  """Marks a text as imported, in the way that release 0.1.0 did."""
+  checksum = hashlib.sha256(text.encode()).hexdigest()[:16]
+  stamp = "# Imported from tf-headroom; make changes there. Checksum: "
+  return f"{text}{stamp}{checksum}\n"
 
 
 def _write(root, files):
+  """Appends each text to its file below `root`."""
   for name, text in files.items():
     (root / name).parent.mkdir(parents=True, exist_ok=True)
     with open(root / name, "ab") as file:
       file.write(text.encode())
 
 
-class _Macros(dict):
+class _EvaluatedBuild(dict):
   """Evaluates a BUILD file, and keeps each target's macro and attributes."""
 
   def __init__(self, path):
@@ -156,13 +184,13 @@ class SourceTreeTest(unittest.TestCase):
     shutil.copy(lib.TOOLS / "import_into_fork", self.tools)
     _write(self.library, _LIBRARY)
 
-  def _make(self, layout, **more):
+  def _make_fork(self, layout, **more):
     _write(self.root, {**_SOURCES, **layout})
     _write(self.folder, {f"{name}.py": text for name, text in more.items()})
-    self._git("init")
+    self._run_git("init")
     self._commit()
 
-  def _git(self, *arguments):
+  def _run_git(self, *arguments):
     identity = "-c", "user.name=Test", "-c", "user.email=test@example.com"
     environment = {"PATH": os.environ["PATH"], "HOME": str(self.root)}
     subprocess.run(
@@ -174,28 +202,30 @@ class SourceTreeTest(unittest.TestCase):
     )
 
   def _commit(self):
-    self._git("add", ".")
-    self._git("commit", "-m", "Change")
+    self._run_git("add", ".")
+    self._run_git("commit", "-m", "Change")
 
   def _import(self, *options):
     return lib.run_tool(self.root, *options, tools=self.tools)
 
-  def _files(self):
-    paths = lib.snapshot(self.folder)
+  def _list_files(self):
+    paths = lib.read_files(self.folder)
     return {path.relative_to(self.folder).as_posix() for path in paths}
 
   def _assert_refused(self, reason):
-    before = lib.snapshot(self.root)
+    before = lib.read_files(self.root)
     printed = lib.run_tool(self.root, tools=self.tools, succeeds=False)
     self.assertRegex(printed, reason)
-    self.assertEqual(lib.snapshot(self.root), before)
+    self.assertEqual(lib.read_files(self.root), before)
 
   def test_a_tree_with_a_package_per_folder(self):
-    self._make(_SPLIT)
+    self._make_fork(_LAYOUT_2_X)
     self.assertIn(
-      "stay out: package_testlib, package_test, whole_test.", self._import()
+      "stay out: _src/testing/package_testlib.py, package_test.py, "
+      "integration/whole_test.py.",
+      self._import(),
     )
-    targets = _Macros(self.folder / "BUILD").targets
+    targets = _EvaluatedBuild(self.folder / "BUILD").targets
     self.assertEqual(
       targets["loss_scale"],
       {
@@ -203,7 +233,7 @@ class SourceTreeTest(unittest.TestCase):
         "srcs": ["loss_scale.py"],
         "visibility": ["//visibility:public"],
         "deps": [
-          ":tf_compat",
+          ":src_low",
           "//tensorflow/python/training:optimizer",
           "//tensorflow/python/util:tf_export",
           "@six_archive//:six",
@@ -211,7 +241,7 @@ class SourceTreeTest(unittest.TestCase):
       },
     )
     self.assertEqual(
-      targets["tf_compat"]["deps"],
+      targets["src_low"]["deps"],
       [
         "//tensorflow/python/framework:ops",
         "//tensorflow/python/ops:cond",
@@ -230,54 +260,59 @@ class SourceTreeTest(unittest.TestCase):
     self.assertEqual(
       targets["offload"], {"macro": "lib", "srcs": ["offload.py"]}
     )
-    self.assertEqual(targets["scale_lib"]["actual"], _HERE + "loss_scale")
     self.assertEqual(
-      targets["tf_headroom"]["deps"], [":loss_scale", ":tf_compat", ":window"]
+      targets["scale_lib"]["actual"], _LABEL_PREFIX + "loss_scale"
+    )
+    self.assertEqual(
+      targets["tf_headroom"]["deps"], [":loss_scale", ":src_low", ":window"]
     )
     self.assertEqual(
       targets["tf_headroom"]["srcs"],
-      ["_src/__init__.py", "_src/base/__init__.py"],
+      ["_src/__init__.py", "_src/low/__init__.py"],
     )
     self.assertEqual(
-      targets["tf_compat_test"],
+      targets["src_low_shims_test"],
       {
         "macro": "test",
-        "srcs": ["_src/base/tf_compat_test.py"],
-        "deps": [":helper", ":tf_compat", ":window"],
+        "srcs": ["_src/low/shims_test.py"],
+        "deps": [":src_low", ":src_testing_helper", ":window"],
       },
     )
-    self.assertTrue(targets["helper"]["testonly"])
+    self.assertTrue(targets["src_testing_helper"]["testonly"])
     self.assertIn(b':tf_headroom",\r\n', (self.root / _WHEEL).read_bytes())
 
   def test_a_tree_with_one_package(self):
-    self._make(_SINGLE)
+    self._make_fork(_LAYOUT_1_15)
     self._import()
-    outer = _Macros(self.root / "tensorflow/python/BUILD").targets
+    outer = _EvaluatedBuild(self.root / "tensorflow/python/BUILD").targets
     self.assertEqual(
-      outer["loss_scale"], {"macro": "alias", "actual": _HERE + "loss_scale"}
+      outer["loss_scale"],
+      {"macro": "alias", "actual": _LABEL_PREFIX + "loss_scale"},
     )
     self.assertEqual(outer["training_lib"]["deps"], [":loss_scale"])
     self.assertNotIn("loss_scale_test", outer)
     build = (self.folder / "BUILD").read_text()
     self.assertIn('load("//tensorflow:tensorflow.bzl", "cuda_py_test")', build)
-    targets = _Macros(self.folder / "BUILD").targets
+    targets = _EvaluatedBuild(self.folder / "BUILD").targets
     self.assertEqual(  # Not training_lib, which would be a cycle.
       targets["loss_scale"]["deps"],
-      [":tf_compat", "//tensorflow/python:util", "@six_archive//:six"],
+      [":src_low", "//tensorflow/python:util", "@six_archive//:six"],
     )
     self.assertEqual(
       targets["window"]["deps"], ["//tensorflow/python:training_lib"]
     )
     self.assertEqual(targets["window"]["srcs_version"], "PY2AND3")
     self.assertEqual(targets["window_test"]["additional_deps"], [":window"])
-    self.assertIn(_HERE + "tf_headroom", (self.root / _WHEEL).read_text())
+    self.assertIn(
+      _LABEL_PREFIX + "tf_headroom", (self.root / _WHEEL).read_text()
+    )
     self.assertIn("Already up to date", self._import())
 
-  def test_the_files(self):
-    self._make(_SPLIT)
+  def test_copies_files_with_exports_and_absolute_test_imports(self):
+    self._make_fork(_LAYOUT_2_X)
     self._import()
     self.assertEqual(
-      set(_LIBRARY) - self._files(),
+      set(_LIBRARY) - self._list_files(),
       {
         "__init__.py",
         "package_test.py",
@@ -296,43 +331,75 @@ class SourceTreeTest(unittest.TestCase):
     self.assertIn(f"from {package} import loss_scale", texts["loss_scale_test"])
     self.assertIn(f"from {package}.window import X", texts["window_test"])
     self.assertIn(
-      f"from {package}._src.base import tf_compat\n"
+      f"from {package}._src.low import shims\n"
       f"from {package}._src.testing.helper import X\n"
       f"from {package} import window\n",
-      texts["tf_compat_test"],
+      texts["shims_test"],
     )
 
-  def test_an_update_of_a_flat_import_removes_what_has_moved(self):
-    self._make(_SPLIT)
-    nested = self.library.with_name("nested")
-    self.library.rename(nested)
-    flat = {name: text for name, text in _LIBRARY.items() if "/" not in name}
-    flat["loss_scale.py"] = flat["loss_scale.py"].replace("._src.base", ".")
-    _write(self.library, {**flat, "tf_compat.py": "", "ledger.py": ""})
-    self._import()
-    self._commit()
-    self.assertLess({"tf_compat.py", "ledger.py"}, self._files())
-    shutil.rmtree(self.library)
-    nested.rename(self.library)
-    self._import()
-    self.assertLess(self._files(), set(_LIBRARY))
-    targets = _Macros(self.folder / "BUILD").targets
-    self.assertEqual(targets["tf_compat"]["srcs"], ["_src/base/tf_compat.py"])
-    self.assertNotIn("ledger", targets)
-    self.assertIn("Already up to date", self._import())
+  def test_an_update_removes_the_files_and_targets_of_the_last_release(self):
+    for layout in _LAYOUT_2_X, _LAYOUT_1_15:
+      shutil.rmtree(self.root, ignore_errors=True)
+      _write(self.root, {**_SOURCES, **layout})
+      _write(self.folder, dict.fromkeys(_OLD_FILES, _add_stamp("")))
+      (self.folder / "BUILD").write_text(
+        'lib(name = "offload")\n' + _add_stamp(_OLD_SECTION)
+      )
+      self._import()
+      self.assertLess(self._list_files(), set(_LIBRARY))
+      self.assertFalse((self.folder / "_src/old").exists())
+      targets = _EvaluatedBuild(self.folder / "BUILD").targets
+      self.assertFalse(targets.keys() & {"ledger", "shims", "shims_test"})
+      self.assertLess({"offload", "src_low_shims_test"}, targets.keys())
+      self.assertEqual(targets["src_low"]["srcs"], ["_src/low/shims.py"])
+      self.assertIn("Already up to date", self._import())
+
+  def test_a_folders_library_makes_no_cycle_with_tensorflow(self):
+    # The optimizers depend on :loss_scale, which needs one file of _src/low.
+    # Another file of that folder, which only user.py needs, imports them.
+    files = {
+      "_src/low/deep/shims.py": (
+        "from tensorflow.python.training import optimizer\n"
+      ),
+      "user.py": "from ._src.low.deep import shims\n",
+    }
+    _write(self.library, files)
+    training = _VISIBLE_PACKAGE + (
+      'py_library(name = "optimizer", srcs = ["optimizer.py"], '
+      f'deps = ["{_LABEL_PREFIX}loss_scale"])\n'
+    )
+    layout_2_x = {**_LAYOUT_2_X, "tensorflow/python/training/BUILD": training}
+    for layout, optimizers in [
+      (layout_2_x, "//tensorflow/python/training:optimizer"),
+      (_LAYOUT_1_15, "//tensorflow/python:training_lib"),
+    ]:
+      shutil.rmtree(self.root, ignore_errors=True)
+      _write(self.root, {**_SOURCES, **layout})
+      self._import()
+      build = self.folder / "BUILD"
+      targets = _EvaluatedBuild(build).targets
+      self.assertEqual(
+        targets["src_low"]["srcs"],
+        ["_src/low/deep/shims.py", "_src/low/shims.py"],
+      )
+      self.assertNotIn(optimizers, targets["src_low"]["deps"])
+      self.assertNotIn(optimizers, targets["loss_scale"]["deps"])
+      self.assertIn(f"# {optimizers} is omitted", build.read_text())
+      self.assertEqual(targets["user"]["deps"], [":src_low", optimizers])
+      self.assertIn("Already up to date", self._import())
 
   def test_dry_run_and_second_run_change_nothing(self):
-    self._make(_SPLIT)
-    before = lib.snapshot(self.root)
+    self._make_fork(_LAYOUT_2_X)
+    before = lib.read_files(self.root)
     planned = self._import("--dry-run").splitlines()
-    self.assertEqual(lib.snapshot(self.root), before)
+    self.assertEqual(lib.read_files(self.root), before)
     self.assertEqual(self._import().splitlines()[:-1], planned[:-1])
-    after = lib.snapshot(self.root)
+    after = lib.read_files(self.root)
     self.assertIn("Already up to date", self._import())
-    self.assertEqual(lib.snapshot(self.root), after)
+    self.assertEqual(lib.read_files(self.root), after)
 
   def test_an_update_keeps_exports_and_later_targets(self):
-    self._make(_SINGLE)
+    self._make_fork(_LAYOUT_1_15)
     _write(self.library, {"old.py": "", "_src/gone/older.py": ""})
     self._import()
     _write(self.folder, {"BUILD": 'py_library(name = "later")\n'})
@@ -345,35 +412,35 @@ class SourceTreeTest(unittest.TestCase):
     self.assertRegex(
       (self.folder / "loss_scale.py").read_text(), r"(?s)NEW = 1.*old\.Name"
     )
-    targets = _Macros(self.folder / "BUILD").targets
+    targets = _EvaluatedBuild(self.folder / "BUILD").targets
     self.assertEqual(("later" in targets, "old" in targets), (True, False))
 
   def test_uncommitted_edits_are_refused(self):
-    self._make(_SINGLE)
+    self._make_fork(_LAYOUT_1_15)
     for name in (f"{_FOLDER}/loss_scale.py", "tensorflow/python/BUILD", _WHEEL):
       _write(self.root, {name: "# Edited.\n"})
       self._assert_refused(f"uncommitted edits: {name}")
       self._commit()
-    _write(self.root, {"tensorflow/python/framework/ops.py": "# Not ours.\n"})
+    _write(self.root, {"tensorflow/python/framework/ops.py": "# Unrelated.\n"})
     self._import()
 
   def test_edits_to_an_import_are_refused_even_if_committed(self):
-    self._make(_SPLIT)
+    self._make_fork(_LAYOUT_2_X)
     self._import()
     build = self.folder / "BUILD"
-    build.write_text(build.read_text().replace(":tf_compat", ":other"))
-    for name in "window.py", "_src/base/tf_compat.py":
+    build.write_text(build.read_text().replace(":src_low", ":other"))
+    for name in "window.py", "_src/low/shims.py":
       _write(self.folder, {name: "# Edited.\n"})
     self._commit()
     self._assert_refused(
-      "edited after the last import: .*tf_compat.py, .*window.py, .*BUILD"
+      "edited after the last import: .*shims.py, .*window.py, .*BUILD"
     )
 
   def test_the_forks_own_subfolders_are_not_lost(self):
-    self._make(_SINGLE)
+    self._make_fork(_LAYOUT_1_15)
     for name, reason in [
       ("_src", "_src stands where a folder must go"),
-      ("_src/base/tf_compat.py", "tf_compat.py is the fork's own"),
+      ("_src/low/shims.py", "shims.py is the fork's own"),
       ("_src/BUILD", "_src is a package of the fork's own"),
       ("theirs/offload.py", "offload.py would drop out of the build"),
     ]:
@@ -382,10 +449,10 @@ class SourceTreeTest(unittest.TestCase):
       (self.folder / name).unlink()
     _write(self.folder, {"theirs/offload.py": "", "theirs/BUILD": ""})
     self._import()
-    self.assertIn("theirs/offload.py", self._files())
+    self.assertIn("theirs/offload.py", self._list_files())
 
   def test_the_forks_own_work_is_not_lost(self):
-    self._make(_SINGLE, window="")
+    self._make_fork(_LAYOUT_1_15, window="")
     self._assert_refused("window.py is the fork's own")
     (self.folder / "window.py").rename(self.folder / "offload.py")
     self._assert_refused("offload.py would drop out of the build")
@@ -394,14 +461,14 @@ class SourceTreeTest(unittest.TestCase):
     self._commit()
     self._assert_refused("defines extra, which")
 
-  def test_a_target_name_that_is_taken(self):
-    self._make(_SPLIT)
+  def test_a_target_name_that_is_taken_is_refused(self):
+    self._make_fork(_LAYOUT_2_X)
     _write(self.folder, {"BUILD": 'lib(name = "window")\n'})
     self._assert_refused("a target of its own named window")
 
-  def test_trees_that_do_not_fit(self):
+  def test_unsupported_trees_are_refused(self):
     self._assert_refused("is not TensorFlow")
-    self._make(_SPLIT)
+    self._make_fork(_LAYOUT_2_X)
     self.assertIn(
       "is not TensorFlow", lib.run_tool(self.tools.parent, succeeds=False)
     )
@@ -413,18 +480,18 @@ class SourceTreeTest(unittest.TestCase):
     self._assert_refused("needs tensorflow.python.training.optimizer")
 
   def test_a_link_to_another_tree_is_not_followed(self):
-    self._make(_SPLIT)
+    self._make_fork(_LAYOUT_2_X)
     self.folder.rename(self.root.parent / "elsewhere")
     self.folder.symlink_to(self.root.parent / "elsewhere")
     self._assert_refused("leads out of")
 
   def test_a_subfolder_that_is_a_link_is_not_followed(self):
-    self._make(_SPLIT)
+    self._make_fork(_LAYOUT_2_X)
     (self.folder / "_src").symlink_to(self.tools)
     self._assert_refused("_src leads out of")
 
-  def test_without_git_it_says_so(self):
-    _write(self.root, {**_SOURCES, **_SPLIT, _WHEEL: ""})
+  def test_notes_a_missing_history_and_wheel_target(self):
+    _write(self.root, {**_SOURCES, **_LAYOUT_2_X, _WHEEL: ""})
     printed = self._import()
     self.assertIn("no git history", printed)
     self.assertIn("To put the whole library into the wheel", printed)

@@ -1,1 +1,4 @@
-"""The parts of tools/import_into_fork. tools/update_build uses the readers."""
+"""The modules behind tools/import_into_fork.
+
+tools/update_build shares the modules that read Python files and BUILD files.
+"""

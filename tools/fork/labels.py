@@ -1,4 +1,4 @@
-"""Finds the label under which a source tree offers a Python module."""
+"""Finds the Bazel label that provides a Python module in a TensorFlow tree."""
 
 import posixpath
 from typing import Callable, Dict, Iterable, List, Optional, Set
@@ -15,8 +15,8 @@ _THIRD_PARTY = {
   "numpy": "//third_party/py/numpy",
   "six": "@six_archive//:six",
 }
-# The entries of a `visibility` that let the library's package in.
-_ADMITTING = {
+# Each of these `visibility` entries makes a target visible to the library.
+_VISIBLE_TO_LIBRARY = {
   "//visibility:public",
   "//tensorflow:internal",
   "//tensorflow:__subpackages__",
@@ -27,13 +27,13 @@ _ADMITTING = {
 }
 
 
-def is_inner(module: str) -> bool:
-  """Whether this dotted name is one of TensorFlow's own source modules."""
+def is_tensorflow_internal(module: str) -> bool:
+  """Returns whether a dotted name is one of TensorFlow's source modules."""
   return module.startswith(("tensorflow.python.", "tensorflow.core."))
 
 
-def installed(module: str) -> Optional[str]:
-  """The label for an installed package's module, or a name in it, if any."""
+def find_installed_label(module: str) -> Optional[str]:
+  """Returns the label for a name in an installed package, if it has one."""
   if module.partition(".")[0] == "tensorflow":
     return "//tensorflow:tensorflow_py"
   while module and module not in _THIRD_PARTY:
@@ -41,8 +41,10 @@ def installed(module: str) -> Optional[str]:
   return _THIRD_PARTY.get(module)
 
 
-def reachable(start: str, deps_of: Callable[[str], Iterable[str]]) -> Set[str]:
-  """`start` and all that it depends on."""
+def find_reachable(
+  start: str, deps_of: Callable[[str], Iterable[str]]
+) -> Set[str]:
+  """Returns `start` and every target that it depends on, even indirectly."""
   found, waiting = {start}, [start]
   while waiting:
     new = set(deps_of(waiting.pop())) - found
@@ -59,85 +61,94 @@ class Index:
     self._files: Dict[str, starlark.BuildFile] = {}
     self._deps: Dict[str, List[str]] = {}
 
-  def package(self, name: str) -> starlark.BuildFile:
+  def read_package(self, name: str) -> starlark.BuildFile:
     if name not in self._files:
       self._files[name] = starlark.BuildFile(self._tree.root / name / "BUILD")
     return self._files[name]
 
-  def owner(self, path: str) -> str:
-    """The package that this file lies in."""
+  def find_package_of(self, path: str) -> str:
+    """Returns the Bazel package that contains this file."""
     folder = posixpath.dirname(path)
     while folder and not (self._tree.root / folder / "BUILD").is_file():
       folder = posixpath.dirname(folder)
     return folder
 
-  def deps(self, label: str) -> List[str]:
-    """A target's direct dependencies, as //package:name.
+  def list_deps(self, label: str) -> List[str]:
+    """Returns a target's direct dependencies, each as //package:name.
 
-    Only those under tensorflow/python can lead back to the library.
+    Only targets under tensorflow/python can depend on the library, so any other
+    target counts as having no dependencies.
     """
     if label not in self._deps:
       package, _, name = label[2:].partition(":")
-      is_near = label.startswith("//tensorflow/python")
-      target = self.package(package).targets.get(name) if is_near else None
-      listed = (
-        target.strings("deps") + target.strings("actual") if target else []
-      )
-      self._deps[label] = [_absolute(dep, package) for dep in listed]
+      listed = []
+      if label.startswith("//tensorflow/python"):
+        target = self.read_package(package).targets.get(name)
+        if target:
+          listed = target.get_strings("deps") + target.get_strings("actual")
+      self._deps[label] = [_make_absolute(dep, package) for dep in listed]
     return self._deps[label]
 
-  def label_of(self, module: str) -> Optional[str]:
-    """A target that the library may depend on to get `module`, if any."""
-    if not is_inner(module):
-      return installed(module)
+  def find_label(self, module: str) -> Optional[str]:
+    """Returns a target that provides `module` to the library, if any does."""
+    if not is_tensorflow_internal(module):
+      return find_installed_label(module)
     if module.startswith("tensorflow.core.") and module.endswith("_pb2"):
       return "//tensorflow/core:protos_all_py"
     path = module.replace(".", "/") + ".py"
-    package = self.owner(path)
+    package = self.find_package_of(path)
     source = posixpath.relpath(path, package)
-    targets = self.package(package).targets
+    targets = self.read_package(package).targets
     libraries = [t for t in targets.values() if "library" in t.macro]
     stem = module.rpartition(".")[2]
     if (self._tree.root / path).is_file():
-      holders = [t for t in libraries if t.holds(source)]
-    else:  # An op wrapper, gen_x_ops, is made by the target x_ops_gen.
+      providers = [t for t in libraries if t.has_source(source)]
+    else:  # The target x_ops_gen generates the op wrapper gen_x_ops.
       stem = stem[len("gen_") :] if stem.startswith("gen_") else ""
-      holders = [t for t in targets.values() if t.name == stem + "_gen"]
-    for target in sorted(holders, key=lambda t: t.name != stem):
+      providers = [t for t in targets.values() if t.name == stem + "_gen"]
+    for target in sorted(providers, key=lambda t: t.name != stem):
       if self._is_usable(target, package):
         return f"//{package}:{target.name}"
-    return self._user_of(holders[0], package, stem) if holders else None
+    if not providers:
+      return None
+    return self._find_usable_dependent(providers[0], package, stem)
 
-  def _user_of(
+  def _find_usable_dependent(
     self, private: starlark.Target, package: str, stem: str
   ) -> Optional[str]:
-    """A usable library that depends on a private one, and so brings it."""
+    """Returns a usable library that depends on a private target, if any does.
+
+    The library named `stem` is preferred, and then the one with fewest `deps`.
+    """
     label = f"//{package}:{private.name}"
     friends = [
       entry[2:].partition(":")[0]
-      for entry in private.strings("visibility")
+      for entry in private.get_strings("visibility")
       if entry.startswith("//tensorflow/python")
     ]
     users = [
-      (target.name != stem, len(self.deps(user)), user)
+      (target.name != stem, len(self.list_deps(user)), user)
       for friend in {package, *friends}
-      for target in self.package(friend).targets.values()
+      for target in self.read_package(friend).targets.values()
       for user in [f"//{friend}:{target.name}"]
       if "library" in target.macro
-      and label in self.deps(user)
+      and label in self.list_deps(user)
       and self._is_usable(target, friend)
     ]
     return min(users)[-1] if users else None
 
   def _is_usable(self, target: starlark.Target, package: str) -> bool:
-    visibility = target.strings("visibility")
+    """Returns whether the library's targets may depend on this target."""
+    visibility = target.get_strings("visibility")
     if not visibility and "private" not in target.macro:
-      visibility = self.package(package).default_visibility
-    admits = any(_absolute(v, package) in _ADMITTING for v in visibility)
-    return admits and not target.literal("testonly")
+      visibility = self.read_package(package).default_visibility
+    is_visible = any(
+      _make_absolute(v, package) in _VISIBLE_TO_LIBRARY for v in visibility
+    )
+    return is_visible and not target.get_literal("testonly")
 
 
-def _absolute(label: str, package: str) -> str:
+def _make_absolute(label: str, package: str) -> str:
   if not label.startswith(("//", "@")):
     return f"//{package}:{label.lstrip(':')}"
   return label if ":" in label else f"{label}:{posixpath.basename(label)}"

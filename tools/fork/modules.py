@@ -1,4 +1,4 @@
-"""Which of our Python files a fork gets, and their text inside it."""
+"""Selects the Python files that a fork gets, and adapts their text to it."""
 
 import ast
 import pathlib
@@ -13,88 +13,111 @@ _RELATIVE_IMPORT = re.compile(
 
 
 class Library:
-  """The part of the library that can stand in a fork.
+  """The part of the library that works inside a fork.
+
+  A fork has no package named `tf_headroom`. So the tests and test helpers that
+  import that name are left out, as are the ones that import such a helper.
 
   Attributes:
-    modules: Its modules, by stem.
-    packages: The `__init__.py` of each subfolder that holds one of them.
-    own_imports: The stems of the modules that each module imports.
-    left_out: The tests that cannot run in a fork.
+    modules: The files that the fork gets, by dotted name.
+    targets: The same files, grouped by the name of their Bazel target.
+    packages: The `__init__.py` of each subfolder that holds one of the files.
+    imports_of: The files that each file imports relatively, by dotted name.
+    left_out: The paths of the tests and test helpers that are left out.
   """
 
   def __init__(self, path: pathlib.Path) -> None:
     folder = sources.Folder(path)
     self.modules = dict(folder.modules)
-    self.own_imports = {
-      name: folder.providers(module, module.relative)
+    self.imports_of = {
+      name: folder.resolve_imports(module, module.relative_imports)
       for name, module in self.modules.items()
     }
     self.left_out: List[str] = []
     while True:
-      unfit = [name for name in self.modules if self._needs_the_package(name)]
+      unfit = list(filter(self._must_be_left_out, self.modules.values()))
       if not unfit:
         break
-      self.left_out += [self.modules.pop(name).name for name in unfit]
+      for module in unfit:
+        del self.modules[module.dotted]
+        self.left_out.append(module.path)
+    self.targets = sources.group_by_target(self.modules.values())
     self.packages = [
       package
       for dotted, package in folder.packages.items()
-      if any(m.dotted.startswith(dotted + ".") for m in self.modules.values())
+      if any(name.startswith(dotted + ".") for name in self.modules)
     ]
 
-  def _needs_the_package(self, name: str) -> bool:
-    module = self.modules[name]
-    tops = {choices[0].partition(".")[0] for choices in module.imports}
-    return module.is_test_only and (
-      "tf_headroom" in tops or not self.own_imports[name] <= self.modules.keys()
+  def _must_be_left_out(self, module: sources.Source) -> bool:
+    if not module.is_test_only:
+      return False
+    packages = {names[0].partition(".")[0] for names in module.absolute_imports}
+    return trees.WHOLE_LIBRARY in packages or any(
+      other.dotted not in self.modules
+      for other in self.imports_of[module.dotted]
     )
 
 
-def text_in_fork(module: sources.Source, replaced: pathlib.Path) -> str:
-  """The text to write at `replaced`, where a file may be already."""
+def adapt_to_fork(module: sources.Source, destination: pathlib.Path) -> str:
+  """Returns the text that a file of the library has in the fork.
+
+  If the file replaces a module at `destination`, it takes over that module's
+  `tf_export` names, so that TensorFlow's public API stays the same.
+  """
   if module.is_test:  # TensorFlow runs its tests as scripts.
-    return trees.stamped(_with_absolute_imports(module))
-  if not replaced.exists():
-    return trees.stamped(module.text)
-  theirs = sources.parse(replaced)
-  exports = dict(_exports(theirs))
+    return trees.add_stamp(_make_imports_absolute(module))
+  if not destination.exists():
+    return trees.add_stamp(module.text)
+  old_syntax = sources.parse_file(destination)
+  exports = dict(_find_exports(old_syntax))
   needed = set(exports)
-  if not trees.has_stamp(trees.read(replaced)):
-    needed.update(name for name in _defined(theirs) if name[0] != "_")
-  missing = needed - set(_defined(module.syntax))
+  if not trees.has_stamp(trees.read_text(destination)):
+    needed.update(n for n in _list_definitions(old_syntax) if n[0] != "_")
+  missing = needed - set(_list_definitions(module.syntax))
   if missing:
     raise trees.Refusal(
-      f"{replaced} defines {', '.join(sorted(missing))}, which the module "
-      "that replaces it lacks. Move that to a file of its own."
+      f"{destination} defines {', '.join(sorted(missing))}, which the module "
+      "that replaces it lacks. Move that code to a file of its own."
     )
-  return trees.stamped(module.text + _export_lines(exports))
+  return trees.add_stamp(module.text + _format_exports(exports))
 
 
-def _with_absolute_imports(module: sources.Source) -> str:
-  def absolute(match: "re.Match[str]") -> str:
-    below = module.absolute(len(match[2]), match[3])
+def _make_imports_absolute(module: sources.Source) -> str:
+  def rewrite_import(match: "re.Match[str]") -> str:
+    below = module.resolve_relative_import(len(match[2]), match[3])
     return match[1] + ".".join((*trees.PACKAGE.split("/"), *below))
 
-  return _RELATIVE_IMPORT.sub(absolute, module.text)
+  return _RELATIVE_IMPORT.sub(rewrite_import, module.text)
 
 
-def _defined(syntax: ast.Module) -> List[str]:
+def _list_definitions(syntax: ast.Module) -> List[str]:
+  """Returns the names of a module's top-level functions and classes."""
   kinds = ast.FunctionDef, ast.ClassDef
   return [node.name for node in syntax.body if isinstance(node, kinds)]
 
 
-def _exports(syntax: ast.Module) -> Iterator[Tuple[str, ast.Call]]:
-  """Yields each exported name with its `tf_export(...)`, in either form."""
+def _find_exports(syntax: ast.Module) -> Iterator[Tuple[str, ast.Call]]:
+  """Yields each exported name with its `tf_export(...)` call.
+
+  A stock module uses a decorator. An imported one has `tf_export(...)(name)`.
+  """
   for node in syntax.body:
     for decorator in getattr(node, "decorator_list", []):
-      if sources.calls(decorator, "tf_export"):
+      if sources.is_call_to(decorator, "tf_export"):
         yield node.name, decorator
     call = node.value if isinstance(node, ast.Expr) else None
-    if isinstance(call, ast.Call) and sources.calls(call.func, "tf_export"):
+    if isinstance(call, ast.Call) and sources.is_call_to(
+      call.func, "tf_export"
+    ):
       yield call.args[0].id, call.func
 
 
-def _export_lines(exports: Dict[str, ast.Call]) -> str:
-  """Repeats the tree's own exports, as literals: its API generator parses."""
+def _format_exports(exports: Dict[str, ast.Call]) -> str:
+  """Returns the source lines that repeat the replaced module's exports.
+
+  The arguments must be literals, because TensorFlow's API generator parses the
+  module instead of running it.
+  """
   if not exports:
     return ""
   lines = ["", "", "from tensorflow.python.util.tf_export import tf_export", ""]
@@ -102,7 +125,7 @@ def _export_lines(exports: Dict[str, ast.Call]) -> str:
     arguments = call.args + [keyword.value for keyword in call.keywords]
     if not all(map(sources.is_literal, arguments)):
       raise trees.Refusal(
-        f"The tf_export of {name} has computed arguments. Write them out."
+        f"The tf_export of {name} has computed arguments. Use literals."
       )
     listed = [repr(ast.literal_eval(arg)) for arg in call.args]
     listed += [f"{k.arg}={ast.literal_eval(k.value)!r}" for k in call.keywords]

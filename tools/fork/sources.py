@@ -1,64 +1,98 @@
-"""The Python files of a folder, and what each imports."""
+"""Reads a folder's Python files, their imports, and their Bazel targets."""
 
 import ast
 import pathlib
-from typing import Dict, Iterable, Iterator, Optional, Set, Tuple
+from typing import Dict, Iterable, Iterator, List, Optional, Set, Tuple
 
 from . import trees
+
+_PRIVATE_FOLDER = "_src"
+_TEST_ONLY_FOLDERS = {"integration", "testing"}
 
 
 class Source:
   """One Python file.
 
   Attributes:
-    path: Its path below the folder, such as `_src/base/arguments.py`.
-    name: Its stem, which names its target.
-    dotted: Its module name below the folder, such as `_src.base.arguments`.
-    relative: What it imports relatively, as dotted names below the folder.
-    imports: Its other imports, as dotted names. Each is a tuple of which any
-      one will do, since `first_found` takes alternatives.
+    path: The path below the scanned folder, such as `_src/a/b.py`.
+    folders: The folder names in that path, such as `("_src", "a")`.
+    stem: The file's name without `.py`.
+    dotted: The module name below the scanned folder, such as `_src.a.b`.
+    is_test: Whether the file is a test.
+    is_test_only: Whether the file is a test or a test helper.
+    in_folder_library: Whether the file shares one Bazel library with the rest
+      of its `_src` folder. Every other file has a target to itself.
+    target: The name of the Bazel target that holds the file.
+    relative_imports: The names that the file imports relatively, as dotted
+      names below the scanned folder.
+    absolute_imports: The file's other imports. Each import is a tuple of
+      alternative dotted names, because the library's `first_found` function
+      tries several modules. An `import` statement has one alternative.
   """
 
   def __init__(self, folder: pathlib.Path, file: pathlib.Path) -> None:
     below = file.relative_to(folder)
-    self.path, self.name = below.as_posix(), file.stem
+    self.path, self.stem = below.as_posix(), file.stem
     self.folders = below.parent.parts
-    self.dotted = ".".join((*self.folders, self.name))
-    self.text, self.syntax = trees.read(file), parse(file)
-    self.is_test = self.name.endswith("_test")
-    self.is_test_only = self.name.endswith(("_test", "_testlib")) or bool(
-      {"testing", "integration"}.intersection(self.folders)
+    self.dotted = ".".join((*self.folders, self.stem))
+    self.text, self.syntax = trees.read_text(file), parse_file(file)
+    self.is_test = self.stem.endswith("_test")
+    self.is_test_only = self.stem.endswith(("_test", "_testlib")) or bool(
+      _TEST_ONLY_FOLDERS.intersection(self.folders)
     )
-    self.relative: Set[str] = set()
-    self.imports: Set[Tuple[str, ...]] = set()
-    for node in _run_time_nodes(self.syntax):
-      if isinstance(node, ast.Import):
-        self.imports.update((alias.name,) for alias in node.names)
-      elif isinstance(node, ast.ImportFrom) and node.level:
-        start = self.absolute(node.level, node.module)
-        self.relative.update(".".join((*start, a.name)) for a in node.names)
-      elif isinstance(node, ast.ImportFrom):
-        self.imports.update((f"{node.module}.{a.name}",) for a in node.names)
-      elif calls(node, "first_found") and all(map(is_literal, node.args)):
-        paths = [ast.literal_eval(arg).partition(":")[0] for arg in node.args]
-        self.imports.add(tuple("tensorflow.python." + path for path in paths))
+    self.in_folder_library = (
+      len(self.folders) > 1
+      and self.folders[0] == _PRIVATE_FOLDER
+      and not self.is_test_only
+    )
+    self.target = self._name_target()
+    self.relative_imports: Set[str] = set()
+    self.absolute_imports: Set[Tuple[str, ...]] = set()
+    for node in _walk_run_time_nodes(self.syntax):
+      self._record_imports(node)
 
-  def absolute(self, dots: int, module: Optional[str]) -> Tuple[str, ...]:
-    """The names below the folder that `from <dots><module>` stands for."""
+  def _name_target(self) -> str:
+    if self.in_folder_library:
+      parts = list(self.folders[:2])
+    else:
+      parts = [*self.folders, self.stem]
+    if parts[0] == _PRIVATE_FOLDER:
+      parts[0] = "src"
+    return "_".join(parts)
+
+  def _record_imports(self, node: ast.AST) -> None:
+    if isinstance(node, ast.Import):
+      self.absolute_imports.update((alias.name,) for alias in node.names)
+    elif isinstance(node, ast.ImportFrom) and node.level:
+      start = self.resolve_relative_import(node.level, node.module)
+      for alias in node.names:
+        self.relative_imports.add(".".join((*start, alias.name)))
+    elif isinstance(node, ast.ImportFrom):
+      for alias in node.names:
+        self.absolute_imports.add((f"{node.module}.{alias.name}",))
+    elif is_call_to(node, "first_found") and all(map(is_literal, node.args)):
+      # Each argument reads "module.below.tensorflow.python:attribute".
+      names = [ast.literal_eval(arg).partition(":")[0] for arg in node.args]
+      self.absolute_imports.add(tuple(f"tensorflow.python.{n}" for n in names))
+
+  def resolve_relative_import(
+    self, dots: int, module: Optional[str]
+  ) -> Tuple[str, ...]:
+    """Returns the parts of the dotted name in `from <dots><module> import`."""
     depth = len(self.folders) + 1 - dots
     if depth < 0:
       raise trees.Refusal(
-        f"{self.path} has a relative import that leaves the package. Take a "
-        "dot away."
+        f"{self.path} has a relative import that leaves the package. Remove a "
+        "dot from the import."
       )
     return (*self.folders[:depth], *(module.split(".") if module else ()))
 
 
 class Folder:
-  """The Python files in a folder and below it.
+  """The Python files in a folder and in all of its subfolders.
 
   Attributes:
-    modules: All but the `__init__.py` files, by stem.
+    modules: Every file except the `__init__.py` files, by dotted name.
     packages: The `__init__.py` of each subfolder, by the folder's dotted name.
   """
 
@@ -68,55 +102,71 @@ class Folder:
     self.packages: Dict[str, Source] = {}
     for file in sorted(path.rglob("[!.]*.py")):
       source = Source(path, file)
-      if source.name == "__init__":
-        if source.folders:
-          self.packages[".".join(source.folders)] = source
-      elif self.modules.setdefault(source.name, source) is not source:
-        raise trees.Refusal(
-          f"{self.modules[source.name].path} and {source.path}, in {path}, "
-          f"would both be the target :{source.name}. Rename one."
-        )
-    self._by_dotted = {m.dotted: m for m in self.modules.values()}
+      if source.stem != "__init__":
+        self.modules[source.dotted] = source
+      elif source.folders:
+        self.packages[".".join(source.folders)] = source
 
-  def provider(self, dotted: str) -> Optional[Source]:
-    """The module that is, or that holds, this name below the folder."""
-    while dotted and dotted not in self._by_dotted:
+  def find_module(self, dotted: str) -> Optional[Source]:
+    """Returns the module that has this dotted name, or that defines it."""
+    while dotted and dotted not in self.modules:
       dotted = dotted.rpartition(".")[0]
-    return self._by_dotted.get(dotted)
+    return self.modules.get(dotted)
 
-  def providers(self, importer: Source, names: Iterable[str]) -> Set[str]:
-    """The stems of the modules behind `names`, all of which must exist."""
-    stems = set()
+  def resolve_imports(
+    self, importer: Source, names: Iterable[str]
+  ) -> List[Source]:
+    """Returns the modules behind dotted names, and refuses an unknown name."""
+    found = []
     for name in sorted(names):
-      provider = self.provider(name)
-      if provider:
-        stems.add(provider.name)
+      module = self.find_module(name)
+      if module:
+        found.append(module)
       elif name not in self.packages:
         raise trees.Refusal(
           f"{importer.path} imports {name}, which no file in {self.path} "
           "provides. Correct the import."
         )
-    return stems
+    return found
 
 
-def _run_time_nodes(node: ast.AST) -> Iterator[ast.AST]:
-  """All nodes but those that only a type checker reads."""
+def group_by_target(modules: Iterable[Source]) -> Dict[str, List[Source]]:
+  """Returns the files of each Bazel target, sorted by the target's name."""
+  targets: Dict[str, List[Source]] = {}
+  for module in sorted(modules, key=lambda m: (m.target, m.path)):
+    files = targets.setdefault(module.target, [])
+    if files and not (files[0].in_folder_library and module.in_folder_library):
+      raise trees.Refusal(
+        f"{files[0].path} and {module.path} would both get a target named "
+        f":{module.target}. Rename one of the files."
+      )
+    files.append(module)
+  return targets
+
+
+def _walk_run_time_nodes(node: ast.AST) -> Iterator[ast.AST]:
+  """Yields every syntax node that is outside `if TYPE_CHECKING:` blocks."""
   yield node
-  is_hint = getattr(getattr(node, "test", None), "id", "") == "TYPE_CHECKING"
-  for child in node.orelse if is_hint else ast.iter_child_nodes(node):
-    yield from _run_time_nodes(child)
+  condition = getattr(node, "test", None)
+  if getattr(condition, "id", "") == "TYPE_CHECKING":
+    children = node.orelse
+  else:
+    children = ast.iter_child_nodes(node)
+  for child in children:
+    yield from _walk_run_time_nodes(child)
 
 
-def parse(path: pathlib.Path) -> ast.Module:
+def parse_file(path: pathlib.Path) -> ast.Module:
   try:
-    return ast.parse(trees.read(path))
+    return ast.parse(trees.read_text(path))
   except SyntaxError as error:
     raise trees.Refusal(
       f"{path} cannot be parsed: {error}. Correct it, or use a newer Python."
     ) from None
 
 
-def calls(node: ast.AST, name: str) -> bool:
+def is_call_to(node: ast.AST, name: str) -> bool:
+  """Returns whether the node calls a function or a method with this name."""
   function = node.func if isinstance(node, ast.Call) else None
   return name in (getattr(function, "id", ""), getattr(function, "attr", ""))
 

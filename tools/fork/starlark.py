@@ -1,4 +1,8 @@
-"""Reads and writes BUILD files, as far as plain calls and lists go."""
+"""Reads and writes BUILD files, without evaluating them.
+
+Python's parser reads the files, so only plain calls, lists and variables are
+understood.
+"""
 
 import ast
 import fnmatch
@@ -14,48 +18,52 @@ from . import trees
 
 
 class Target:
-  """A call with a `name`, in a BUILD file."""
+  """A call in a BUILD file that has a `name` argument."""
 
   def __init__(self, call: ast.Call, build: "BuildFile") -> None:
     self.macro, self.line = call.func.id, call.lineno
     self.attributes = {k.arg: k.value for k in call.keywords}
     self._build = build
-    self.name = self.literal("name")
+    self.name = self.get_literal("name")
 
-  def literal(self, attribute: str) -> Any:
-    """The attribute's value; None if it is absent or computed."""
+  def get_literal(self, attribute: str) -> Any:
+    """Returns the attribute's value, or None if it is absent or computed."""
     try:
       return ast.literal_eval(self.attributes[attribute])
     except (KeyError, ValueError):
       return None
 
-  def strings(self, attribute: str) -> List[str]:
-    """Every string that the attribute may hold, in any configuration."""
-    return self._build.strings(self.attributes.get(attribute))
+  def get_strings(self, attribute: str) -> List[str]:
+    """Returns every string that the attribute holds in any configuration."""
+    return self._build.collect_strings(self.attributes.get(attribute))
 
-  def holds(self, source: str) -> bool:
-    """Whether `srcs` names this file, or has a glob that takes it."""
+  def has_source(self, source: str) -> bool:
+    """Returns whether `srcs` names this file, or has a glob that matches it."""
     for node in ast.walk(self.attributes.get("srcs", ast.Pass())):
       if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "glob":
         parts = dict(zip(("include", "exclude"), node.args))
         parts.update((k.arg, k.value) for k in node.keywords)
         included, excluded = (
-          any(_matches(source, p) for p in self._build.strings(parts.get(key)))
+          any(
+            _matches_glob(source, p)
+            for p in self._build.collect_strings(parts.get(key))
+          )
           for key in ("include", "exclude")
         )
         if included:
           return not excluded
-    return source in (name.lstrip(":") for name in self.strings("srcs"))
+    return source in (name.lstrip(":") for name in self.get_strings("srcs"))
 
 
 class BuildFile:
-  """The targets of one BUILD file; one that is absent has none."""
+  """The targets of one BUILD file. A missing file has no targets."""
 
   def __init__(self, path: pathlib.Path) -> None:
     self.path = path
-    self.text = trees.read(path) if path.is_file() else ""
+    self.text = trees.read_text(path) if path.is_file() else ""
     self.targets: Dict[str, Target] = {}
-    self.loads: Dict[str, Tuple[str, str]] = {}  # To (file, name there).
+    # For each loaded name, the .bzl file and the name in that file.
+    self.loads: Dict[str, Tuple[str, str]] = {}
     self.default_visibility: List[str] = []
     self._variables: Dict[str, List[str]] = {}
     try:
@@ -68,52 +76,55 @@ class BuildFile:
       value = getattr(statement, "value", None)
       if isinstance(statement, ast.Assign):
         name = getattr(statement.targets[0], "id", "")
-        self._variables[name] = self.strings(value)
+        self._variables[name] = self.collect_strings(value)
         if getattr(getattr(value, "func", None), "id", "").endswith("_friends"):
-          # A visibility from tensorflow.bzl, where all of TensorFlow is one.
+          # The `*_friends()` macros of TensorFlow return a visibility, which
+          # in the open-source tree admits all of TensorFlow.
           self._variables[name] = ["//tensorflow:__subpackages__"]
       elif isinstance(value, ast.Call) and isinstance(value.func, ast.Name):
-        self._add(value)
+        self._record_call(value)
 
-  def _add(self, call: ast.Call) -> None:
+  def _record_call(self, call: ast.Call) -> None:
     target = Target(call, self)
     if target.macro == "load":
       file, *names = map(ast.literal_eval, call.args)
       self.loads.update((name, (file, name)) for name in names)
       self.loads.update(
-        (k, (file, target.literal(k))) for k in target.attributes
+        (k, (file, target.get_literal(k))) for k in target.attributes
       )
     elif target.macro == "package":
-      self.default_visibility = target.strings("default_visibility")
+      self.default_visibility = target.get_strings("default_visibility")
     elif target.name:
       self.targets[target.name] = target
 
-  def strings(self, expression: Optional[ast.AST]) -> List[str]:
+  def collect_strings(self, expression: Optional[ast.AST]) -> List[str]:
+    """Returns the strings in an expression and in the variables it reads."""
     found = []
     for node in ast.walk(expression or ast.Pass()):
       if isinstance(node, ast.Name):
         found += self._variables.get(node.id, [])
-      elif type(node).__name__ in ("Str", "Constant"):  # Python 3.7, later.
+      elif type(node).__name__ in ("Str", "Constant"):  # Str is Python 3.7's.
         found.append(ast.literal_eval(node))
     return [value for value in found if isinstance(value, str)]
 
-  def replacing(self, replacements: Dict[str, str]) -> str:
-    """The file's text, with these targets replaced; "" removes one."""
+  def replace_targets(self, replacements: Dict[str, str]) -> str:
+    """Returns the file's text with targets replaced, or removed if by ""."""
     lines = io.StringIO(self.text).readlines()
-    ends = list(_statement_ends(self.text))
+    ends = list(_find_statement_ends(self.text))
     for name, text in replacements.items():
       first = self.targets[name].line
       last = min(end for end in ends if end >= first)
       if not text and lines[last : last + 1] == ["\n"]:
         last += 1
+      # Empty strings pad the list, so that later line numbers stay valid.
       lines[first - 1 : last] = [text] + [""] * (last - first)
     return "".join(lines)
 
-  def statements(self) -> Iterator[Tuple[Optional[Target], str]]:
-    """Each statement's target, if it is one, and text with its comments."""
+  def split_statements(self) -> Iterator[Tuple[Optional[Target], str]]:
+    """Yields each statement's target or None, and its text with comments."""
     lines = io.StringIO(self.text).readlines()
     start = 0
-    for end in [*_statement_ends(self.text), len(lines)]:
+    for end in [*_find_statement_ends(self.text), len(lines)]:
       text = "".join(lines[start:end]).strip("\n")
       inside = [t for t in self.targets.values() if start < t.line <= end]
       if text:
@@ -121,18 +132,21 @@ class BuildFile:
       start = end
 
 
-def call(macro: str, attributes: Dict[str, Any]) -> str:
-  """A call as buildifier lays it out. List items with "#" are comments."""
-  lines = "".join(_attribute(key, value) for key, value in attributes.items())
+def format_call(macro: str, attributes: Dict[str, Any]) -> str:
+  """Formats a call as buildifier does. A list item "#..." is a comment."""
+  lines = "".join(
+    _format_attribute(key, value) for key, value in attributes.items()
+  )
   return f"{macro}(\n{lines})\n"
 
 
-def with_attribute(text: str, key: str, value: Any) -> str:
-  """The text of a call, with one attribute set and all else as it was.
+def set_attribute(text: str, key: str, value: Any) -> str:
+  """Returns the text of a call with one attribute set and the rest kept.
 
-  A new attribute goes last, but before `deps`. An empty one is removed.
+  A new attribute goes last, but before `deps`. An empty value removes the
+  attribute.
   """
-  spans, closing = _attribute_spans(text)
+  spans, closing = _locate_attributes(text)
   if key not in spans and not value:
     return text
   if key in spans:
@@ -145,19 +159,20 @@ def with_attribute(text: str, key: str, value: Any) -> str:
     before = before[:last] + "," + before[last:]
   if not before.endswith("\n"):
     before += "\n"
-  if after.startswith("#"):  # A comment at the end of the attribute's line.
-    return f"{before}{_attribute(key, value).rstrip() or '  '}  {after}"
+  if after.startswith("#"):  # The attribute's line ends with a comment.
+    line = _format_attribute(key, value).rstrip() or "  "
+    return f"{before}{line}  {after}"
   after = after[1:] if after.startswith("\n") else after
   indent = "" if after.startswith((")", " ", "\n")) else "    "
-  return before + _attribute(key, value) + indent + after
+  return before + _format_attribute(key, value) + indent + after
 
 
-def label_order(label: str) -> Tuple[int, List[str]]:
-  """The key by which buildifier sorts a list of labels."""
+def get_label_sort_key(label: str) -> Tuple[int, List[str]]:
+  """Returns the key by which buildifier sorts a list of labels."""
   return ":/@".index(label[0]), re.split("[.:]", label)
 
 
-def _attribute(key: str, value: Any) -> str:
+def _format_attribute(key: str, value: Any) -> str:
   if value is None or value == []:
     return ""
   if isinstance(value, list) and (len(value) > 1 or value[0][0] == "#"):
@@ -168,8 +183,8 @@ def _attribute(key: str, value: Any) -> str:
   return f"    {key} = {text},\n"
 
 
-def _attribute_spans(text: str) -> Tuple[Dict[str, Tuple[int, int]], int]:
-  """Where each attribute of a call lies, with its comma, and where ")" is."""
+def _locate_attributes(text: str) -> Tuple[Dict[str, Tuple[int, int]], int]:
+  """Returns each attribute's span with its comma, and the offset of ")"."""
   lines = io.StringIO(text).readlines()
   offsets = [0, 0, *itertools.accumulate(map(len, lines))]
   spans: Dict[str, Tuple[int, int]] = {}
@@ -190,13 +205,14 @@ def _attribute_spans(text: str) -> Tuple[Dict[str, Tuple[int, int]], int]:
   return spans, start
 
 
-def _matches(path: str, pattern: str) -> bool:
+def _matches_glob(path: str, pattern: str) -> bool:
   if "**" not in pattern and path.count("/") != pattern.count("/"):
     return False
   return fnmatch.fnmatchcase(path, pattern.replace("**/", "*"))
 
 
-def _statement_ends(text: str) -> Iterator[int]:
+def _find_statement_ends(text: str) -> Iterator[int]:
+  """Yields the number of the last line of each statement."""
   for token in tokenize.generate_tokens(io.StringIO(text).readline):
     if token.type == tokenize.NEWLINE:
       yield token.start[0]
