@@ -116,7 +116,7 @@ py_library(
     deps = [
         ":keras_models_testlib",
         ":session_models_testlib",
-        "//tensorflow/python/training/experimental:src_base",
+        "//tensorflow/python/training/experimental:src_compat",
         "//tensorflow/python/training/experimental:src_recompute",
         "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
@@ -175,6 +175,7 @@ py_test(
     data = ["//:manual"],
     deps = [
         ":source_testlib",
+        "//tensorflow:tensorflow_py",
         "//tensorflow/python/training/experimental:headroom",
         "//tensorflow/python/training/experimental:tf_headroom",
         "@absl_py//absl/testing:absltest",

@@ -8,6 +8,7 @@ import re
 from absl.testing import absltest
 import source_testlib
 from source_testlib import MODULES, nodes
+import tensorflow.compat.v1 as tf
 
 import tf_headroom as hr
 from tf_headroom import headroom
@@ -17,17 +18,23 @@ PAGE = (
 )
 MAY_KNOW_VERSIONS = {
   "__init__",  # It refuses those that `tf_compat` could not be imported on.
-  "_src.base.tf_callers",
-  "_src.base.tf_compat",
-  "_src.base.tf_graphs",
-  "_src.base.tf_restores",
-  "_src.base.tf_tracing",
-  "_src.base.tf_variables",
-  "_src.keras_support.compat",
-  "_src.keras_support.hooks",
+  *(name for name in MODULES if name.startswith("_src.compat.")),
+  "_src.keras.compat",
+  "_src.keras.hooks",
   # It is loaded so early in a fork that it cannot import those.
   "mixed_precision_global_state",
 }
+# The analysis of losses keeps searches and op tables of its own.
+ANALYSIS = {
+  "_src.analysis.dependence",
+  "_src.analysis.mixing",
+  "_src.analysis.reweighing",
+  "_src.diagnostics.exactness.structure",
+}
+# `compat` lies below the graph toolkit, and so cannot use it.
+TOOLKIT_USERS = {
+  m for m in MODULES if not m.startswith("_src.compat.")
+} - ANALYSIS
 TOP = ""
 
 
@@ -74,6 +81,34 @@ def kinds_of_any():
   return found
 
 
+def is_worklist_loop(loop):
+  """Whether a loop runs over a list to which its own body adds."""
+  source = loop.test if isinstance(loop, ast.While) else loop.iter
+  if not isinstance(source, ast.Name):
+    return False
+  for node in ast.walk(loop):
+    if isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Add):
+      grown = node.target
+    elif isinstance(node, ast.Attribute) and node.attr in ("append", "extend"):
+      grown = node.value
+    else:
+      continue
+    if getattr(grown, "id", None) == source.id:
+      return True
+  return False
+
+
+def count_op_types(literal):
+  """Counts the op types in a list, set or tuple, or in one string."""
+  items = getattr(literal, "elts", [literal])
+  texts = [getattr(item, "value", getattr(item, "s", None)) for item in items]
+  words = [
+    word for x in texts if isinstance(x, str) for word in re.split("[ |]", x)
+  ]
+  count = sum(word in vars(tf.raw_ops) and word[0] != "_" for word in words)
+  return count if 2 * count >= len(words) else 0
+
+
 class StructureTest(absltest.TestCase):
   def test_a_folder_imports_only_from_those_after_it(self):
     listed = re.findall(r"^\| `_src/(\w+)/`", PAGE.read_text("utf-8"), re.M)
@@ -100,8 +135,8 @@ class StructureTest(absltest.TestCase):
 
   def test_each_subpackage_has_tests_of_its_own(self):
     tested = {
-      path.parent.name
-      for path in source_testlib.CHECKOUT.glob("_src/*/*_test.py")
+      path.relative_to(source_testlib.CHECKOUT).parts[1]
+      for path in source_testlib.CHECKOUT.glob("_src/**/*_test.py")
     }
     self.assertContainsSubset(set(map(folder_of, MODULES)) - {TOP}, tested)
 
@@ -134,6 +169,31 @@ class StructureTest(absltest.TestCase):
       self.assertNoCommonElements(
         names_in(source_testlib.TREES[module]), ["VERSION", "__version__"]
       )
+
+  def test_graph_searches_use_the_toolkit(self):
+    searching = {
+      module
+      for module in TOOLKIT_USERS
+      if any(map(is_worklist_loop, nodes(module, (ast.For, ast.While))))
+    }
+    # The antichain's search finds augmenting paths in a flow that it changes.
+    self.assertCountEqual(
+      searching, ["_src.graph.traversal", "_src.diagnostics.memory.antichain"]
+    )
+
+  def test_one_module_lists_op_types(self):
+    kinds = ast.Constant, ast.List, ast.Set, ast.Str, ast.Tuple
+    listing = {
+      module
+      for module in TOOLKIT_USERS
+      if any(count_op_types(node) > 1 for node in nodes(module, kinds))
+    }
+    self.assertCountEqual(listing, ["_src.graph.op_types"])
+
+  def test_one_module_reads_stack_frames(self):
+    names = {"_getframe", "currentframe", "f_back", "f_locals", "walk_stack"}
+    reading = [m for m in MODULES if names & names_in(source_testlib.TREES[m])]
+    self.assertEqual(reading, ["_src.compat.call_stack"])
 
   def test_no_module_imports_the_tensorflow_package_itself(self):
     for module in MODULES:

@@ -46,17 +46,20 @@ py_library(
         ":recompute",
         ":recomputing_optimizer",
         ":saver",
-        ":src_base",
-        ":src_checking",
+        ":src_accumulation",
+        ":src_analysis",
+        ":src_checkpoint",
+        ":src_compat",
+        ":src_diagnostics",
         ":src_distribute",
         ":src_gradients",
         ":src_graph",
-        ":src_keras_support",
-        ":src_memory",
+        ":src_keras",
+        ":src_losses",
+        ":src_microbatching",
         ":src_optimizers",
         ":src_recompute",
-        ":src_splitting",
-        ":src_window",
+        ":src_utils",
         ":status_hook",
     ],
 )
@@ -67,11 +70,13 @@ py_library(
     visibility = ["//visibility:public"],
     deps = [
         ":loss_scale",
-        ":src_base",
+        ":src_accumulation",
+        ":src_checkpoint",
+        ":src_compat",
         ":src_distribute",
         ":src_gradients",
+        ":src_graph",
         ":src_optimizers",
-        ":src_window",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -95,10 +100,10 @@ py_library(
     srcs = ["accumulation_check.py"],
     visibility = ["//visibility:public"],
     deps = [
-        ":src_base",
-        ":src_checking",
+        ":src_compat",
+        ":src_diagnostics",
         ":src_gradients",
-        ":src_graph",
+        ":src_utils",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -122,9 +127,10 @@ py_library(
     srcs = ["adaptive_clipping.py"],
     visibility = ["//visibility:public"],
     deps = [
-        ":src_base",
+        ":src_compat",
         ":src_gradients",
         ":src_graph",
+        ":src_utils",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
     ],
@@ -147,10 +153,11 @@ py_library(
     srcs = ["batch_norm.py"],
     visibility = ["//visibility:public"],
     deps = [
-        ":src_base",
+        ":src_accumulation",
+        ":src_compat",
         ":src_gradients",
         ":src_graph",
-        ":src_window",
+        ":src_utils",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
     ],
@@ -180,10 +187,11 @@ py_library(
     srcs = ["chunked_loss.py"],
     visibility = ["//visibility:public"],
     deps = [
-        ":src_base",
+        ":src_compat",
         ":src_gradients",
         ":src_graph",
-        ":src_splitting",
+        ":src_losses",
+        ":src_utils",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
     ],
@@ -215,8 +223,9 @@ py_library(
     srcs = ["clipping.py"],
     visibility = ["//visibility:public"],
     deps = [
-        ":src_base",
+        ":src_compat",
         ":src_gradients",
+        ":src_utils",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -320,7 +329,7 @@ cuda_py_test(
         ":loss_scale_optimizer",
         ":loss_scaling_gradient_tape",
         ":mixed_precision",
-        ":src_base",
+        ":src_compat",
         ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -667,9 +676,9 @@ cuda_py_test(
     srcs = ["integration/step_count_test.py"],
     deps = [
         ":accumulating_optimizer",
+        ":src_accumulation",
         ":src_graph",
         ":src_testing_training_testlib",
-        ":src_window",
         "//tensorflow:tensorflow_py",
         "@absl_py//absl/testing:parameterized",
     ],
@@ -746,9 +755,9 @@ py_library(
     visibility = ["//visibility:public"],
     deps = [
         ":keras_optimizer",
-        ":src_base",
-        ":src_keras_support",
+        ":src_keras",
         ":src_recompute",
+        ":src_utils",
     ],
 )
 
@@ -758,9 +767,9 @@ py_library(
     visibility = ["//visibility:public"],
     deps = [
         ":loss_scale",
-        ":src_base",
-        ":src_keras_support",
-        ":src_window",
+        ":src_accumulation",
+        ":src_compat",
+        ":src_keras",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
     ],
@@ -771,9 +780,11 @@ py_library(
     srcs = ["loss_scale.py"],
     visibility = ["//visibility:public"],
     deps = [
-        ":src_base",
+        ":src_compat",
         ":src_gradients",
         ":src_graph",
+        ":src_optimizers",
+        ":src_utils",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
         "@six_archive//:six",
@@ -786,12 +797,14 @@ py_library(
     visibility = ["//visibility:public"],
     deps = [
         ":loss_scale",
-        ":src_base",
+        ":src_accumulation",
+        ":src_checkpoint",
+        ":src_compat",
         ":src_distribute",
         ":src_gradients",
         ":src_graph",
         ":src_optimizers",
-        ":src_window",
+        ":src_utils",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -829,7 +842,7 @@ py_library(
     visibility = ["//visibility:public"],
     deps = [
         ":loss_scale",
-        ":src_base",
+        ":src_compat",
         ":src_gradients",
         ":src_graph",
         ":src_optimizers",
@@ -844,7 +857,7 @@ cuda_py_test(
     deps = [
         ":loss_scale",
         ":loss_scaling_gradient_tape",
-        ":src_base",
+        ":src_compat",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
@@ -856,7 +869,7 @@ py_library(
     srcs = ["master_weights.py"],
     visibility = ["//visibility:public"],
     deps = [
-        ":src_base",
+        ":src_compat",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
     ],
@@ -879,11 +892,11 @@ py_library(
     srcs = ["micro_batch_size.py"],
     visibility = ["//visibility:public"],
     deps = [
-        ":src_base",
+        ":src_checkpoint",
+        ":src_compat",
+        ":src_diagnostics",
         ":src_gradients",
-        ":src_graph",
-        ":src_memory",
-        ":src_window",
+        ":src_utils",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -898,8 +911,8 @@ cuda_py_test(
         ":microbatch",
         ":peak_memory",
         ":recomputing_optimizer",
+        ":src_diagnostics",
         ":src_graph",
-        ":src_memory",
         ":src_testing_recompute_testlib",
         ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
@@ -913,9 +926,9 @@ py_library(
     srcs = ["microbatch.py"],
     visibility = ["//visibility:public"],
     deps = [
-        ":src_base",
+        ":src_compat",
+        ":src_microbatching",
         ":src_optimizers",
-        ":src_splitting",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -945,7 +958,7 @@ py_library(
         ":loss_scale_optimizer",
         ":mixed_precision_global_state",
         ":precision_config",
-        ":src_base",
+        ":src_compat",
         ":src_optimizers",
         "//tensorflow:tensorflow_py",
     ],
@@ -977,7 +990,7 @@ cuda_py_test(
         ":loss_scale_optimizer",
         ":mixed_precision",
         ":mixed_precision_global_state",
-        ":src_base",
+        ":src_compat",
         ":src_testing_precision_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -990,7 +1003,8 @@ py_library(
     srcs = ["packing.py"],
     visibility = ["//visibility:public"],
     deps = [
-        ":src_base",
+        ":src_compat",
+        ":src_utils",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
     ],
@@ -1012,8 +1026,8 @@ py_library(
     srcs = ["peak_memory.py"],
     visibility = ["//visibility:public"],
     deps = [
-        ":src_base",
-        ":src_memory",
+        ":src_compat",
+        ":src_diagnostics",
     ],
 )
 
@@ -1036,7 +1050,8 @@ py_library(
     srcs = ["precision_config.py"],
     visibility = ["//visibility:public"],
     deps = [
-        ":src_base",
+        ":src_compat",
+        ":src_utils",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -1060,7 +1075,7 @@ py_library(
     srcs = ["recompute.py"],
     visibility = ["//visibility:public"],
     deps = [
-        ":src_base",
+        ":src_compat",
         ":src_graph",
         ":src_recompute",
         "//tensorflow:tensorflow_py",
@@ -1086,7 +1101,7 @@ py_library(
     srcs = ["recomputing_optimizer.py"],
     visibility = ["//visibility:public"],
     deps = [
-        ":src_base",
+        ":src_compat",
         ":src_optimizers",
         ":src_recompute",
         "//tensorflow:tensorflow_py",
@@ -1098,8 +1113,8 @@ py_library(
     srcs = ["saver.py"],
     visibility = ["//visibility:public"],
     deps = [
-        ":src_base",
-        ":src_window",
+        ":src_checkpoint",
+        ":src_compat",
         "//tensorflow:tensorflow_py",
         "@absl_py//absl/logging",
     ],
@@ -1120,35 +1135,49 @@ cuda_py_test(
 )
 
 py_library(
-    name = "src_base",
+    name = "src_accumulation",
     srcs = [
-        "_src/base/aliases.py",
-        "_src/base/arguments.py",
-        "_src/base/call_stack.py",
-        "_src/base/heap.py",
-        "_src/base/notes.py",
-        "_src/base/per_graph.py",
-        "_src/base/sessions.py",
-        "_src/base/subclasses.py",
-        "_src/base/tf_callers.py",
-        "_src/base/tf_compat.py",
-        "_src/base/tf_graphs.py",
-        "_src/base/tf_restores.py",
-        "_src/base/tf_tracing.py",
-        "_src/base/tf_variables.py",
-        "_src/base/warn.py",
+        "_src/accumulation/apply.py",
+        "_src/accumulation/buffers.py",
+        "_src/accumulation/counters.py",
+        "_src/accumulation/dynamic_embedding.py",
+        "_src/accumulation/global_step.py",
+        "_src/accumulation/graph_state.py",
+        "_src/accumulation/layer_statistics.py",
+        "_src/accumulation/layout.py",
+        "_src/accumulation/locking.py",
+        "_src/accumulation/micro_batch.py",
+        "_src/accumulation/readback.py",
+        "_src/accumulation/settings.py",
+        "_src/accumulation/skip_limit.py",
+        "_src/accumulation/snapshots.py",
+        "_src/accumulation/staging.py",
+        "_src/accumulation/status.py",
+        "_src/accumulation/sums.py",
+        "_src/accumulation/update.py",
+        "_src/accumulation/user_warnings.py",
+        "_src/accumulation/window.py",
     ],
     deps = [
+        ":src_checkpoint",
+        ":src_compat",
+        ":src_distribute",
+        ":src_gradients",
+        ":src_graph",
+        ":src_optimizers",
+        ":src_utils",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
+        "@absl_py//absl/logging",
     ],
 )
 
 cuda_py_test(
-    name = "src_base_base_test",
-    srcs = ["_src/base/base_test.py"],
+    name = "src_accumulation_engine_test",
+    srcs = ["_src/accumulation/engine_test.py"],
     deps = [
-        ":src_base",
+        ":src_accumulation",
+        ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
@@ -1156,35 +1185,147 @@ cuda_py_test(
 )
 
 py_library(
-    name = "src_checking",
+    name = "src_analysis",
     srcs = [
-        "_src/checking/causes.py",
-        "_src/checking/findings.py",
-        "_src/checking/stillness.py",
-        "_src/checking/structure.py",
-        "_src/checking/trials.py",
-        "_src/checking/twin.py",
-        "_src/checking/verdict.py",
+        "_src/analysis/dependence.py",
+        "_src/analysis/mixing.py",
+        "_src/analysis/reweighing.py",
     ],
     deps = [
-        ":src_base",
+        ":src_compat",
+        ":src_graph",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
+    name = "src_checkpoint",
+    srcs = [
+        "_src/checkpoint/format_1.py",
+        "_src/checkpoint/restoring.py",
+        "_src/checkpoint/trackable.py",
+        "_src/checkpoint/window_variables.py",
+    ],
+    deps = [
+        ":src_compat",
+        ":src_distribute",
+        ":src_graph",
+        ":src_utils",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/logging",
+    ],
+)
+
+py_library(
+    name = "src_compat",
+    srcs = [
+        "_src/compat/call_stack.py",
+        "_src/compat/tf_checkpoints.py",
+        "_src/compat/tf_compat.py",
+        "_src/compat/tf_graphs.py",
+        "_src/compat/tf_optimizers.py",
+        "_src/compat/tf_sessions.py",
+        "_src/compat/tf_tracing.py",
+        "_src/compat/tf_variables.py",
+        "_src/compat/type_aliases.py",
+    ],
+    deps = [
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
+    name = "src_diagnostics",
+    srcs = [
+        "_src/diagnostics/exactness/causes.py",
+        "_src/diagnostics/exactness/freeze_random_ops.py",
+        "_src/diagnostics/exactness/graph_clone.py",
+        "_src/diagnostics/exactness/report.py",
+        "_src/diagnostics/exactness/runner.py",
+        "_src/diagnostics/exactness/structure.py",
+        "_src/diagnostics/exactness/verdict.py",
+        "_src/diagnostics/memory/antichain.py",
+        "_src/diagnostics/memory/bfc_model.py",
+        "_src/diagnostics/memory/categories.py",
+        "_src/diagnostics/memory/devices.py",
+        "_src/diagnostics/memory/extrapolation.py",
+        "_src/diagnostics/memory/fragmentation.py",
+        "_src/diagnostics/memory/in_place.py",
+        "_src/diagnostics/memory/lifetimes.py",
+        "_src/diagnostics/memory/loss_tensors.py",
+        "_src/diagnostics/memory/malloc.py",
+        "_src/diagnostics/memory/name_tree.py",
+        "_src/diagnostics/memory/peak_demand.py",
+        "_src/diagnostics/memory/persistent_buffers.py",
+        "_src/diagnostics/memory/probes.py",
+        "_src/diagnostics/memory/report.py",
+        "_src/diagnostics/memory/schedules.py",
+        "_src/diagnostics/memory/search.py",
+        "_src/diagnostics/memory/simulation.py",
+        "_src/diagnostics/memory/size_plan.py",
+        "_src/diagnostics/memory/traces.py",
+        "_src/diagnostics/memory/update_estimate.py",
+        "_src/diagnostics/progress.py",
+        "_src/diagnostics/samples.py",
+        "_src/diagnostics/sessions.py",
+    ],
+    deps = [
+        ":src_accumulation",
+        ":src_analysis",
+        ":src_compat",
+        ":src_distribute",
         ":src_gradients",
         ":src_graph",
-        ":src_splitting",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
     ],
 )
 
 cuda_py_test(
-    name = "src_checking_verdict_test",
-    srcs = ["_src/checking/verdict_test.py"],
+    name = "src_diagnostics_exactness_verdict_test",
+    srcs = ["_src/diagnostics/exactness/verdict_test.py"],
     deps = [
         ":accumulation_check",
         ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+cuda_py_test(
+    name = "src_diagnostics_memory_bfc_model_test",
+    srcs = ["_src/diagnostics/memory/bfc_model_test.py"],
+    deps = [
+        ":accumulating_optimizer",
+        ":micro_batch_size",
+        ":src_diagnostics",
+        ":src_testing_recompute_testlib",
+        ":src_testing_training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+cuda_py_test(
+    name = "src_diagnostics_memory_schedules_test",
+    srcs = ["_src/diagnostics/memory/schedules_test.py"],
+    deps = [
+        ":src_diagnostics",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+cuda_py_test(
+    name = "src_diagnostics_memory_traces_test",
+    srcs = ["_src/diagnostics/memory/traces_test.py"],
+    deps = [
+        ":src_diagnostics",
+        "//tensorflow:tensorflow_py",
     ],
 )
 
@@ -1196,7 +1337,7 @@ py_library(
         "_src/distribute/sparse_reduce.py",
     ],
     deps = [
-        ":src_base",
+        ":src_compat",
         ":src_gradients",
         ":src_graph",
         "//tensorflow:tensorflow_py",
@@ -1219,20 +1360,20 @@ cuda_py_test(
 py_library(
     name = "src_gradients",
     srcs = [
-        "_src/gradients/afterwork.py",
         "_src/gradients/barriers.py",
+        "_src/gradients/clip_transforms.py",
+        "_src/gradients/dead_branches.py",
         "_src/gradients/finiteness.py",
         "_src/gradients/gradient_ops.py",
+        "_src/gradients/gradient_pairs.py",
         "_src/gradients/norms.py",
-        "_src/gradients/pairs.py",
-        "_src/gradients/totals.py",
-        "_src/gradients/transforms.py",
-        "_src/gradients/untaken.py",
+        "_src/gradients/postprocessing.py",
         "_src/gradients/weighting.py",
     ],
     deps = [
-        ":src_base",
+        ":src_compat",
         ":src_graph",
+        ":src_utils",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
     ],
@@ -1265,23 +1406,24 @@ cuda_py_test(
 py_library(
     name = "src_graph",
     srcs = [
-        "_src/graph/ancestry.py",
         "_src/graph/assertions.py",
-        "_src/graph/branching.py",
-        "_src/graph/collected.py",
-        "_src/graph/completion.py",
+        "_src/graph/control_deps.py",
+        "_src/graph/control_flow.py",
+        "_src/graph/cycle_guard.py",
         "_src/graph/fills.py",
-        "_src/graph/functional_if.py",
         "_src/graph/fusions.py",
+        "_src/graph/graph_collections.py",
+        "_src/graph/name_scopes.py",
+        "_src/graph/op_types.py",
         "_src/graph/ordering.py",
         "_src/graph/placement.py",
-        "_src/graph/samples.py",
         "_src/graph/shared_variables.py",
-        "_src/graph/usage.py",
-        "_src/graph/writes.py",
+        "_src/graph/tensor_sizes.py",
+        "_src/graph/traversal.py",
+        "_src/graph/variable_access.py",
     ],
     deps = [
-        ":src_base",
+        ":src_compat",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
         "@absl_py//absl/logging",
@@ -1300,35 +1442,37 @@ cuda_py_test(
 )
 
 py_library(
-    name = "src_keras_support",
+    name = "src_keras",
     srcs = [
-        "_src/keras_support/accumulator.py",
-        "_src/keras_support/compat.py",
-        "_src/keras_support/hooks.py",
-        "_src/keras_support/moving_statistics.py",
-        "_src/keras_support/patches.py",
-        "_src/keras_support/rehearsal.py",
-        "_src/keras_support/split_step.py",
-        "_src/keras_support/steps.py",
+        "_src/keras/accumulator.py",
+        "_src/keras/compat.py",
+        "_src/keras/hooks.py",
+        "_src/keras/moving_statistics.py",
+        "_src/keras/patches.py",
+        "_src/keras/split_step.py",
+        "_src/keras/step_analysis.py",
+        "_src/keras/steps.py",
     ],
     deps = [
-        ":src_base",
+        ":src_accumulation",
+        ":src_analysis",
+        ":src_checkpoint",
+        ":src_compat",
         ":src_distribute",
         ":src_gradients",
         ":src_graph",
+        ":src_microbatching",
         ":src_recompute",
-        ":src_splitting",
-        ":src_window",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
     ],
 )
 
 cuda_py_test(
-    name = "src_keras_support_accumulator_test",
+    name = "src_keras_accumulator_test",
     size = "large",
-    srcs = ["_src/keras_support/accumulator_test.py"],
-    data = glob(["_src/keras_support/testdata/*"]),
+    srcs = ["_src/keras/accumulator_test.py"],
+    data = glob(["_src/keras/testdata/*"]),
     tags = ["between"],
     deps = [
         ":clipping",
@@ -1342,21 +1486,9 @@ cuda_py_test(
 )
 
 cuda_py_test(
-    name = "src_keras_support_rehearsal_test",
-    srcs = ["_src/keras_support/rehearsal_test.py"],
-    tags = ["between"],
-    deps = [
-        ":keras_api",
-        ":src_testing_keras_testlib",
-        "//tensorflow:tensorflow_py",
-        "//third_party/py/numpy",
-    ],
-)
-
-cuda_py_test(
-    name = "src_keras_support_split_step_test",
+    name = "src_keras_split_step_test",
     size = "large",
-    srcs = ["_src/keras_support/split_step_test.py"],
+    srcs = ["_src/keras/split_step_test.py"],
     tags = ["between"],
     deps = [
         ":chunked_loss",
@@ -1369,12 +1501,24 @@ cuda_py_test(
 )
 
 cuda_py_test(
-    name = "src_keras_support_steps_test",
-    srcs = ["_src/keras_support/steps_test.py"],
+    name = "src_keras_step_analysis_test",
+    srcs = ["_src/keras/step_analysis_test.py"],
     tags = ["between"],
     deps = [
         ":keras_api",
-        ":src_keras_support",
+        ":src_testing_keras_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+cuda_py_test(
+    name = "src_keras_steps_test",
+    srcs = ["_src/keras/steps_test.py"],
+    tags = ["between"],
+    deps = [
+        ":keras_api",
+        ":src_keras",
         ":src_testing_keras_testlib",
         ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
@@ -1383,56 +1527,52 @@ cuda_py_test(
 )
 
 py_library(
-    name = "src_memory",
-    srcs = [
-        "_src/memory/antichain.py",
-        "_src/memory/devices.py",
-        "_src/memory/forecast.py",
-        "_src/memory/foresight.py",
-        "_src/memory/fragmentation.py",
-        "_src/memory/holders.py",
-        "_src/memory/in_place.py",
-        "_src/memory/losses.py",
-        "_src/memory/malloc.py",
-        "_src/memory/name_tree.py",
-        "_src/memory/needs.py",
-        "_src/memory/orders.py",
-        "_src/memory/pool.py",
-        "_src/memory/probes.py",
-        "_src/memory/purposes.py",
-        "_src/memory/report.py",
-        "_src/memory/residents.py",
-        "_src/memory/search.py",
-        "_src/memory/simulation.py",
-        "_src/memory/size_plan.py",
-        "_src/memory/traces.py",
-    ],
+    name = "src_losses",
+    srcs = ["_src/losses/chunked_cross_entropy.py"],
     deps = [
-        ":src_base",
+        ":src_analysis",
+        ":src_compat",
         ":src_gradients",
         ":src_graph",
         "//tensorflow:tensorflow_py",
-        "//third_party/py/numpy",
     ],
 )
 
-cuda_py_test(
-    name = "src_memory_orders_test",
-    srcs = ["_src/memory/orders_test.py"],
+py_library(
+    name = "src_microbatching",
+    srcs = [
+        "_src/microbatching/batches.py",
+        "_src/microbatching/calls.py",
+        "_src/microbatching/copies.py",
+        "_src/microbatching/encoders.py",
+        "_src/microbatching/isolation.py",
+        "_src/microbatching/joined_sums.py",
+        "_src/microbatching/one_pass.py",
+        "_src/microbatching/per_example.py",
+        "_src/microbatching/randomness.py",
+        "_src/microbatching/running_sums.py",
+        "_src/microbatching/scan.py",
+        "_src/microbatching/two_passes.py",
+        "_src/microbatching/variable_snapshot.py",
+    ],
     deps = [
-        ":src_memory",
+        ":src_analysis",
+        ":src_compat",
+        ":src_gradients",
+        ":src_graph",
+        ":src_optimizers",
+        ":src_utils",
         "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/logging",
     ],
 )
 
 cuda_py_test(
-    name = "src_memory_pool_test",
-    srcs = ["_src/memory/pool_test.py"],
+    name = "src_microbatching_microbatching_test",
+    srcs = ["_src/microbatching/microbatching_test.py"],
     deps = [
-        ":accumulating_optimizer",
-        ":micro_batch_size",
-        ":src_memory",
-        ":src_testing_recompute_testlib",
+        ":src_microbatching",
         ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -1440,27 +1580,20 @@ cuda_py_test(
     ],
 )
 
-cuda_py_test(
-    name = "src_memory_traces_test",
-    srcs = ["_src/memory/traces_test.py"],
-    deps = [
-        ":src_memory",
-        "//tensorflow:tensorflow_py",
-    ],
-)
-
 py_library(
     name = "src_optimizers",
     srcs = [
+        "_src/optimizers/gradient_overrides.py",
         "_src/optimizers/nesting.py",
-        "_src/optimizers/overrides.py",
         "_src/optimizers/scaling.py",
+        "_src/optimizers/subclassing.py",
         "_src/optimizers/wrapper.py",
     ],
     deps = [
-        ":src_base",
+        ":src_compat",
         ":src_gradients",
         ":src_graph",
+        ":src_utils",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -1479,10 +1612,11 @@ cuda_py_test(
 py_library(
     name = "src_recompute",
     srcs = [
-        "_src/recompute/bypassed.py",
+        "_src/recompute/activations.py",
+        "_src/recompute/cheap_ops.py",
         "_src/recompute/conds.py",
         "_src/recompute/delays.py",
-        "_src/recompute/fleeting.py",
+        "_src/recompute/guards.py",
         "_src/recompute/masks.py",
         "_src/recompute/passes.py",
         "_src/recompute/plan.py",
@@ -1490,12 +1624,12 @@ py_library(
         "_src/recompute/rewire.py",
         "_src/recompute/savings.py",
         "_src/recompute/scopes.py",
-        "_src/recompute/sizes.py",
     ],
     deps = [
-        ":src_base",
+        ":src_compat",
         ":src_gradients",
         ":src_graph",
+        ":src_utils",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
     ],
@@ -1516,53 +1650,8 @@ cuda_py_test(
     name = "src_recompute_recomputation_test",
     srcs = ["_src/recompute/recomputation_test.py"],
     deps = [
-        ":src_memory",
+        ":src_diagnostics",
         ":src_recompute",
-        ":src_testing_training_testlib",
-        "//tensorflow:tensorflow_py",
-        "//third_party/py/numpy",
-        "@absl_py//absl/testing:parameterized",
-    ],
-)
-
-py_library(
-    name = "src_splitting",
-    srcs = [
-        "_src/splitting/batches.py",
-        "_src/splitting/calls.py",
-        "_src/splitting/copies.py",
-        "_src/splitting/dependence.py",
-        "_src/splitting/encoders.py",
-        "_src/splitting/isolation.py",
-        "_src/splitting/joined_sums.py",
-        "_src/splitting/logits.py",
-        "_src/splitting/loop.py",
-        "_src/splitting/mixing.py",
-        "_src/splitting/one_pass.py",
-        "_src/splitting/per_example.py",
-        "_src/splitting/randomness.py",
-        "_src/splitting/reweighing.py",
-        "_src/splitting/rewind.py",
-        "_src/splitting/running_sums.py",
-        "_src/splitting/two_passes.py",
-    ],
-    deps = [
-        ":src_base",
-        ":src_gradients",
-        ":src_graph",
-        ":src_memory",
-        ":src_optimizers",
-        "//tensorflow:tensorflow_py",
-        "//third_party/py/numpy",
-        "@absl_py//absl/logging",
-    ],
-)
-
-cuda_py_test(
-    name = "src_splitting_splitting_test",
-    srcs = ["_src/splitting/splitting_test.py"],
-    deps = [
-        ":src_splitting",
         ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -1642,7 +1731,7 @@ py_library(
     name = "src_testing_training_testlib",
     srcs = ["_src/testing/training_testlib.py"],
     deps = [
-        ":src_base",
+        ":src_utils",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
@@ -1650,52 +1739,25 @@ py_library(
 )
 
 py_library(
-    name = "src_window",
+    name = "src_utils",
     srcs = [
-        "_src/window/advice.py",
-        "_src/window/apply.py",
-        "_src/window/buffers.py",
-        "_src/window/counters.py",
-        "_src/window/dynamic_embedding.py",
-        "_src/window/global_step.py",
-        "_src/window/layer_statistics.py",
-        "_src/window/layout.py",
-        "_src/window/locking.py",
-        "_src/window/micro_batch.py",
-        "_src/window/owner.py",
-        "_src/window/progress.py",
-        "_src/window/readback.py",
-        "_src/window/restoring.py",
-        "_src/window/settings.py",
-        "_src/window/skip_limit.py",
-        "_src/window/snapshots.py",
-        "_src/window/staging.py",
-        "_src/window/state.py",
-        "_src/window/status.py",
-        "_src/window/sums.py",
-        "_src/window/unweighted.py",
-        "_src/window/update.py",
-        "_src/window/uses.py",
-        "_src/window/window.py",
+        "_src/utils/arguments.py",
+        "_src/utils/per_graph.py",
+        "_src/utils/warn.py",
     ],
     deps = [
-        ":src_base",
-        ":src_distribute",
-        ":src_gradients",
-        ":src_graph",
-        ":src_optimizers",
+        ":src_compat",
         "//tensorflow:tensorflow_py",
-        "//third_party/py/numpy",
-        "@absl_py//absl/logging",
     ],
 )
 
 cuda_py_test(
-    name = "src_window_engine_test",
-    srcs = ["_src/window/engine_test.py"],
+    name = "src_utils_utils_test",
+    srcs = ["_src/utils/utils_test.py"],
     deps = [
-        ":src_testing_training_testlib",
-        ":src_window",
+        ":src_compat",
+        ":src_optimizers",
+        ":src_utils",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
@@ -1707,11 +1769,12 @@ py_library(
     srcs = ["status_hook.py"],
     visibility = ["//visibility:public"],
     deps = [
-        ":src_base",
+        ":src_accumulation",
+        ":src_compat",
+        ":src_diagnostics",
         ":src_graph",
-        ":src_memory",
         ":src_optimizers",
-        ":src_window",
+        ":src_utils",
         "//tensorflow:tensorflow_py",
         "@absl_py//absl/logging",
     ],
@@ -1723,8 +1786,8 @@ cuda_py_test(
     deps = [
         ":accumulating_optimizer",
         ":loss_scale_optimizer",
+        ":src_diagnostics",
         ":src_testing_training_testlib",
-        ":src_window",
         ":status_hook",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",

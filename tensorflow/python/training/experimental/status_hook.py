@@ -110,7 +110,7 @@ class StatusHook(session_run_hook.SessionRunHook):
 
   def begin(self) -> None:
     counters = self._optimizer.counters
-    for outer in wrapper.walk_stack(self._stack):
+    for outer in wrapper.walk_optimizers(self._stack):
       scale = wrapper.traits_of(outer).skips_by
       if scale is not None:
         counters = counters._replace(loss_scale=scale())

@@ -292,7 +292,8 @@ class ConformanceTest(lib.TestCase):
   def test_eagerly(self, wrap, count):
     with context.eager_mode():
       recomputes = any(
-        isinstance(o, Recomputing) for o in wrapper.walk_stack(wrap(adam()))
+        isinstance(o, Recomputing)
+        for o in wrapper.walk_optimizers(wrap(adam()))
       )
     if not recomputes:
       self.train_eagerly(wrap, count, lambda fn: fn)

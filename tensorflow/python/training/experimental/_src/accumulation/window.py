@@ -16,7 +16,7 @@ from absl import logging
 from tensorflow.python.framework import constant_op, dtypes, ops
 from tensorflow.python.ops import array_ops, math_ops
 
-from ..checkpoint import format_1, snapshots, window_variables
+from ..checkpoint import format_1, window_variables
 from ..compat import tf_checkpoints, tf_graphs, tf_variables
 from ..compat.type_aliases import (
   LossScalePolicy,
@@ -45,6 +45,7 @@ from . import (
   locking,
   micro_batch,
   readback,
+  snapshots,
   status,
   update,
 )

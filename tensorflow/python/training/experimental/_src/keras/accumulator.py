@@ -11,8 +11,8 @@ from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import math_ops
 from tensorflow.python.platform import tf_logging
 
-from ..accumulation import settings, status, window
-from ..checkpoint import snapshots, trackable
+from ..accumulation import settings, snapshots, status, window
+from ..checkpoint import trackable
 from ..compat import (
   tf_checkpoints,
   tf_compat,

@@ -60,8 +60,9 @@ def check_unwritten(used: Sequence[Tensor], start: Operation) -> None:
   """Refuses a write, after `start`, to a variable that `encode_fn` uses."""
   for source in variable_access.handles_written_since(start):
     if any(source is each for each in used):
+      name = variable_access.variable_name(source)
       raise ValueError(
-        f"`loss_fn` writes {variable_access.variable_name(source)}, which `encode_fn` uses, so "
+        f"`loss_fn` writes {name}, which `encode_fn` uses, so "
         "the second pass would see another value. Write it after the gradients "
         "have been computed, or give each function its own."
       )

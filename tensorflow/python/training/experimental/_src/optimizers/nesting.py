@@ -30,7 +30,8 @@ def under_scale_optimizer() -> bool:
 def scales_loss(opt: optimizer.Optimizer) -> bool:
   """Whether any optimizer in the stack `opt` has a loss scale."""
   return any(
-    wrapper.traits_of(layer).scales_loss for layer in wrapper.walk_stack(opt)
+    wrapper.traits_of(layer).scales_loss
+    for layer in wrapper.walk_optimizers(opt)
   )
 
 
@@ -39,7 +40,7 @@ def loss_scale_of(
 ) -> Optional[LossScalePolicy]:
   """The loss scale of the stack `opt`, in this graph."""
   for traits in map(
-    wrapper.traits_of, [] if opt is None else wrapper.walk_stack(opt)
+    wrapper.traits_of, [] if opt is None else wrapper.walk_optimizers(opt)
   ):
     if traits.scales_loss:
       return traits.policy() if traits.policy else traits.skips_by
@@ -87,7 +88,7 @@ def _has_moving_scale(opt: optimizer.Optimizer) -> bool:
 
 def check_inside_window(opt: optimizer.Optimizer) -> None:
   """Refuses a stack that an `AccumulatingOptimizer` cannot wrap."""
-  for layer in wrapper.walk_stack(opt):
+  for layer in wrapper.walk_optimizers(opt):
     check_beside_window(layer)
     if wrapper.traits_of(layer).windows is not None:
       raise ValueError(

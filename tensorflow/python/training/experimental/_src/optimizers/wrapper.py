@@ -231,7 +231,7 @@ class Wrapper(optimizer.Optimizer):
 
 def _reaches_window_unseen(opt: optimizer.Optimizer) -> bool:
   """Whether only our code gets the pairs, which an override might feed."""
-  for layer in walk_stack(opt):
+  for layer in walk_optimizers(opt):
     base = traits_of(layer).applies_as
     if base is None or not subclassing.inherits_method(
       layer, base, "apply_gradients"
@@ -244,7 +244,7 @@ def _reaches_window_unseen(opt: optimizer.Optimizer) -> bool:
 
 def find_gradient_override(opt: optimizer.Optimizer) -> Optional[str]:
   """A class in the stack `opt` with a `compute_gradients` of its own."""
-  for layer in walk_stack(opt):
+  for layer in walk_optimizers(opt):
     bases = optimizer.Optimizer, Wrapper
     if not any(
       subclassing.inherits_method(layer, c, "compute_gradients") for c in bases
@@ -296,7 +296,7 @@ def traits_of(opt: object) -> Traits:
   return Traits() if parts is None else Traits(None, True, parts[1])
 
 
-def walk_stack(opt: optimizer.Optimizer) -> Iterator[optimizer.Optimizer]:
+def walk_optimizers(opt: optimizer.Optimizer) -> Iterator[optimizer.Optimizer]:
   """Yields `opt` and every optimizer that it wraps, outermost first."""
   found = [opt]
   for layer in found:
@@ -312,7 +312,7 @@ def find_accumulator(opt: object) -> Optional[optimizer.Optimizer]:
   if not isinstance(opt, optimizer.Optimizer):
     return None
   return next(
-    (o for o in walk_stack(opt) if traits_of(o).windows is not None), None
+    (o for o in walk_optimizers(opt) if traits_of(o).windows is not None), None
   )
 
 

@@ -36,7 +36,7 @@ class StackTest(lib.TestCase):
     summing = Summing(self.sgd)
     outer = Foreign(wrapper.Wrapper(summing))
     self.assertIs(wrapper.find_accumulator(outer), summing)
-    self.assertLen(list(wrapper.walk_stack(outer)), 4)
+    self.assertLen(list(wrapper.walk_optimizers(outer)), 4)
     with self.assertRaisesRegex(ValueError, "already accumulates"):
       nesting.check_inside_window(outer)
 

@@ -227,10 +227,10 @@ def _plan(
     raise ValueError(
       "`memory_budget` cannot be checked, since static shapes do not tell how "
       f"much memory {unsized[0].tensor} takes. The least that can be reached "
-      f"is about {least} bytes, if an unknown first axis is {activations.BATCH} "
-      f"long, any other {activations.LENGTH}, and each loop runs once. Give the "
-      "inputs full static shapes, or pass memory_budget=None to save as much "
-      "as possible."
+      f"is about {least} bytes, if an unknown first axis is "
+      f"{activations.BATCH} long, any other {activations.LENGTH}, and each "
+      "loop runs once. Give the inputs full static shapes, or pass "
+      "memory_budget=None to save as much as possible."
     )
   if least > budget:
     raise ValueError(

@@ -8,11 +8,11 @@ from typing import Dict, List, NamedTuple, Optional
 
 from tensorflow.python.ops import math_ops
 
-from ..accumulation import buffers
+from ..checkpoint import format_1, restoring, window_variables
 from ..compat import tf_variables
 from ..compat.type_aliases import Gradient, Tensor
 from ..gradients import gradient_ops
-from . import format_1, restoring, window_variables
+from . import buffers
 
 _TOTALS = ("updates", "skipped_updates", "consecutive_skips")
 _OF_WINDOW = ("begun", "micro_step")
