@@ -1,7 +1,7 @@
 """Pins the public names and signatures, and runs their docstrings' examples.
 
-A line in api.txt is a promise. Add lines; change one only by adding arguments
-that have defaults.
+api.txt makes a change of the public surface show in review. One that breaks a
+program needs an upgrade step in CHANGELOG.md.
 """
 
 import doctest

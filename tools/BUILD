@@ -118,6 +118,17 @@ py_library(
     srcs = ["quick_start.py"],
 )
 
+py_library(
+    name = "slowest_tests",
+    srcs = ["slowest_tests.py"],
+)
+
+py_test(
+    name = "slowest_tests_test",
+    srcs = ["slowest_tests_test.py"],
+    deps = [":slowest_tests"],
+)
+
 py_test(
     name = "update_build_test",
     srcs = ["update_build_test.py"],

@@ -16,13 +16,13 @@ jobs:
       fail-fast: false
       matrix:
         command:
-          - tools/test --tf newest
-          - tools/test --tf 2.15
-          - tools/test --tf 2.11 --config=core
-          - tools/test --tf 2.10 --config=core
-          - tools/test --tf 2.8 --config=core
-          - tools/test --tf 2.3 --config=core
-          - tools/test --tf 1.15
+          - tools/test --all --tf newest
+          - tools/test --all --tf 2.15
+          - tools/test --all --tf 2.11 --config=core
+          - tools/test --all --tf 2.10 --config=core
+          - tools/test --all --tf 2.8 --config=core
+          - tools/test --all --tf 2.3 --config=core
+          - tools/test --all --tf 1.15
           - tools/test --models
           - tools/test --clients
           - tools/test --placer

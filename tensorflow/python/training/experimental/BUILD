@@ -1237,6 +1237,17 @@ py_library(
     ],
 )
 
+cuda_py_test(
+    name = "src_compat_compat_test",
+    srcs = ["_src/compat/compat_test.py"],
+    tags = ["core"],
+    deps = [
+        ":src_compat",
+        "//tensorflow:tensorflow_py",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
 py_library(
     name = "src_diagnostics",
     srcs = [
@@ -1434,9 +1445,22 @@ cuda_py_test(
     name = "src_graph_graph_test",
     srcs = ["_src/graph/graph_test.py"],
     deps = [
+        ":src_compat",
         ":src_graph",
         ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+cuda_py_test(
+    name = "src_graph_traversal_test",
+    srcs = ["_src/graph/traversal_test.py"],
+    deps = [
+        ":src_graph",
+        ":src_testing_training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
     ],
 )
@@ -1755,8 +1779,6 @@ cuda_py_test(
     name = "src_utils_utils_test",
     srcs = ["_src/utils/utils_test.py"],
     deps = [
-        ":src_compat",
-        ":src_optimizers",
         ":src_utils",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",

@@ -54,10 +54,6 @@ _TF = "tensorflow.python."
 _SAVER_PURPOSE = (
   "tell that a stock Saver or a warm start takes part of a window"
 )
-_CHECKPOINT_MODULES = (
-  _TF + "checkpoint.checkpoint",
-  _TF + "training.tracking.util",
-)
 
 LAYER_ADD_WEIGHT = Caller(
   ["Layer.add_weight"],
@@ -121,15 +117,12 @@ RESTORE_ONE_OBJECT = Caller(
 )
 CHECKPOINT_SAVE = Caller(
   ["TrackableSaver.save"],
-  _CHECKPOINT_MODULES,
+  [_TF + "checkpoint.checkpoint", _TF + "training.tracking.util"],
   ["self"],
   "save a restored window again before the first training step",
 )
 LIST_SLOTS_TO_SAVE = Caller(
-  [
-    "serialize_slot_variables",
-    "_serialize_slot_variables",
-  ],
+  ["serialize_slot_variables", "_serialize_slot_variables"],
   [_TF + "checkpoint.util", _TF + "training.tracking.graph_view"],
   [],
   "keep a tf.train.Checkpoint from listing a wrapped optimizer's slots twice",
@@ -142,9 +135,8 @@ def find_locals(caller: Caller) -> Optional[Dict[str, Any]]:
   """Returns the local variables of `caller`, or None if it is not running."""
   _warn_of_missing_callers()
   names = [name.rpartition(".")[2] for name in caller.names]
-  for frame in itertools.islice(
-    _walk_stack(sys._getframe(2)), caller.max_depth
-  ):
+  frames = _walk_stack(sys._getframe(2))
+  for frame in itertools.islice(frames, caller.max_depth):
     if frame.f_code.co_name in names:
       local_variables = frame.f_locals
       if all(name in local_variables for name in caller.variables):

@@ -1,14 +1,7 @@
-"""TensorFlow's private means for graphs, ops and control flow."""
+"""The private parts of TensorFlow's graphs, ops and control flow."""
 
 import contextlib
-from typing import (
-  TYPE_CHECKING,
-  Any,
-  Callable,
-  Iterator,
-  List,
-  Optional,
-)
+from typing import TYPE_CHECKING, Any, Callable, Iterator, List, Optional
 
 from tensorflow.core.framework import attr_value_pb2
 from tensorflow.python.eager import context
@@ -23,35 +16,39 @@ if TYPE_CHECKING:
   from typing_extensions import TypeGuard
 
 
+# Where new ops are being built.
+
+
 def outermost_graph() -> Optional[Graph]:
-  """The graph that new variables go to; None if they would be eager."""
+  """Returns the graph that new variables go to, or None if they are eager."""
   with ops.init_scope():
     return None if context.executing_eagerly() else ops.get_default_graph()
 
 
 def current_control_flow() -> Any:
-  """The `cond` or loop being built, of either version, or None."""
+  """Returns the branch or loop that is being built, v1 or v2, or else None."""
   if context.executing_eagerly():
     return None
   graph = ops.get_default_graph()
   if type(graph).__name__.startswith(("CondBranch", "WhileBody", "WhileCond")):
     return graph
-  scope = graph._get_control_flow_context()
-  return None if scope is None or scope.IsXLAContext() else scope
+  v1_context = graph._get_control_flow_context()
+  return None if v1_context is None or v1_context.IsXLAContext() else v1_context
 
 
 def in_loop() -> bool:
-  """Whether a new op stands in a `while_loop`, of either version."""
+  """Whether a new op would be inside a `while_loop`, v1 or v2."""
   graph = ops.get_default_graph()
   while type(graph).__name__.startswith("CondBranch"):
     graph = graph.outer_graph
-  scope = graph._get_control_flow_context()
-  in_v1_loop = scope is not None and scope.GetWhileContext() is not None
-  return in_v1_loop or type(graph).__name__.startswith("While")
+  v1_context = graph._get_control_flow_context()
+  if v1_context is not None and v1_context.GetWhileContext() is not None:
+    return True
+  return type(graph).__name__.startswith("While")
 
 
 def in_session_graph() -> bool:
-  """Whether ops are built for a Session: not eagerly, not in `tf.function`."""
+  """Whether new ops are for a Session: not eager, nor in a `tf.function`."""
   if context.executing_eagerly():
     return False
   graph = ops.get_default_graph()
@@ -61,24 +58,45 @@ def in_session_graph() -> bool:
 
 
 def in_xla_function() -> bool:
-  """Whether XLA must compile every op that is built now."""
+  """Whether XLA will have to compile every new op."""
   return control_flow_util.GraphOrParentsInXlaContext(ops.get_default_graph())
+
+
+def outer_control_inputs() -> List[Any]:
+  """Returns the outer ops that the v2 branch being built has to wait for."""
+  graph = ops.get_default_graph()
+  if hasattr(graph, "function_captures"):
+    return list(graph.function_captures.control)
+  return list(getattr(graph, "control_captures", []))
+
+
+def estimator_loss_divisor() -> int:
+  """Returns the number by which the last `compute_gradients` divided its loss.
+
+  Under an Estimator with a strategy, that is the number of replicas.
+  """
+  if not ops.get_default_graph()._is_loss_scaled_by_optimizer:
+    return 1
+  return tf_compat.distribute.get_strategy().num_replicas_in_sync
+
+
+# Scopes that change how new ops are built.
 
 
 @contextlib.contextmanager
 def outside_xla() -> Iterator[None]:
-  """Keeps new ops out of the clusters that XLA picks or a `jit_scope` marks."""
-  never = {"_XlaCompile": attr_value_pb2.AttrValue(b=False)}
-  with ops.get_default_graph()._attr_scope(never):
+  """Keeps new ops out of XLA's automatic clusters, and out of `jit_scope`s."""
+  never_compile = {"_XlaCompile": attr_value_pb2.AttrValue(b=False)}
+  with ops.get_default_graph()._attr_scope(never_compile):
     yield
 
 
 @contextlib.contextmanager
 def control_flow_v1() -> Iterator[None]:
-  """Builds Switch and Merge ops, whatever the program's setting.
+  """Builds `cond`s and loops of Switch and Merge ops, whatever the setting.
 
-  No argument of `cond` or `while_loop` chooses the version, and only these ops
-  can write reference variables.
+  Only these ops can write reference variables, and no argument of `cond` or
+  `while_loop` chooses them.
   """
   setting = control_flow_util.ENABLE_CONTROL_FLOW_V2
   control_flow_util.ENABLE_CONTROL_FLOW_V2 = False
@@ -90,29 +108,31 @@ def control_flow_v1() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_switches(device: str) -> Iterator[None]:
-  """In the v1 branch being built, takes tensors of `device` with no Switch.
+  """Lets the v1 branch being built use tensors of `device` with no Switch op.
 
-  An op that uses one waits for the branch's pivot instead, as an op with no
-  inputs does, and so runs only if the branch is taken. A Switch for each slot
-  and weight doubles the time of a Session's first run. Tensors of other devices
-  keep theirs, which stops them from being sent in vain, or too early.
+  A Switch for each slot and weight doubles the time of a Session's first run.
+  An op that uses such a tensor waits for the branch's pivot instead, as an op
+  with no inputs does, and so still runs only if the branch is taken. Tensors of
+  other devices keep their Switch, which stops them from being sent in vain, or
+  too early.
   """
   branch = ops.get_default_graph()._get_control_flow_context()
-  add = branch._AddOpInternal
+  stock_add_op = branch._AddOpInternal
 
-  def add_directly(op: Operation) -> None:
-    outer = {t.name for t in op.inputs if t.device == device} - branch._values
+  def add_op(op: Operation) -> None:
+    # A branch adds no Switch for a tensor whose name is in its `_values`.
+    outer = {x.name for x in op.inputs if x.device == device} - branch._values
     if not outer or op.type.endswith("Merge"):  # A Merge ignores the pivot.
-      add(op)
+      stock_add_op(op)
       return
     branch._values.update(outer)
-    add(op)
+    stock_add_op(op)
     branch._values.difference_update(outer)
     if branch.pivot.op not in op.control_inputs:
       op._add_control_input(branch.pivot.op)
 
   if branch.GetWhileContext() is None:  # A loop needs its Enter ops.
-    branch._AddOpInternal = add_directly
+    branch._AddOpInternal = add_op
   try:
     yield
   finally:
@@ -121,17 +141,17 @@ def without_switches(device: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_control_inputs() -> Iterator[None]:
-  """`tf.control_dependencies(None)`, but it stays in any `cond` or loop."""
+  """Like `tf.control_dependencies(None)`, but stays in any `cond` or loop."""
   graph = ops.get_default_graph()
-  scope = graph._get_control_flow_context()
+  v1_context = graph._get_control_flow_context()
   with ops.control_dependencies(None):
-    graph._set_control_flow_context(scope)
+    graph._set_control_flow_context(v1_context)
     yield
 
 
 @contextlib.contextmanager
 def add_ops_to(graph: Any) -> Iterator[None]:
-  """Builds at the top of `graph`, in no scope, even if it is finalized."""
+  """Builds ops at the top level of `graph`, even if it has been finalized."""
   with contextlib.ExitStack() as scopes:
     if graph.finalized:
       graph._unsafe_unfinalize()
@@ -144,18 +164,45 @@ def add_ops_to(graph: Any) -> Iterator[None]:
     yield
 
 
-def prevent_lowering(if_op: Operation) -> None:
-  """Stops an `If` op from being lowered to Switch and Merge, or compiled."""
-  if_op._set_attr("_XlaCompile", attr_value_pb2.AttrValue(b=False))
-  if_op._clear_attr("_lower_using_switch_merge")
+# Reading ops and graphs.
 
 
-def set_int_attr(op: Operation, name: str, value: int) -> None:
-  op._set_attr(name, attr_value_pb2.AttrValue(i=value))
+def is_symbolic(value: object) -> "TypeGuard[Tensor]":
+  """Whether `value` is a tensor of a graph, and not an eager one."""
+  return isinstance(value, Tensor) and not isinstance(value, ops.EagerTensor)
+
+
+def op_id(op: Operation) -> int:
+  """Returns a number that rises with each op that is added to a graph."""
+  return op._id
+
+
+def control_flow_context(op: Operation) -> Any:
+  """Returns the v1 branch or loop that holds `op`, or else None."""
+  return op._get_control_flow_context()
+
+
+def control_outputs(op: Operation) -> List[Operation]:
+  """Returns the ops that have `op` as a control input."""
+  return op._control_outputs
+
+
+def is_stateful(op: Operation) -> bool:
+  """Whether TensorFlow has registered the op's type as stateful."""
+  return op._is_stateful
+
+
+def original_op(op: Any) -> Operation:
+  """Returns the op that `op` is a copy or a gradient of, or else `op`."""
+  return op._original_op or op
 
 
 def find_captures(graph: Any, tensor: Tensor) -> List[Tensor]:
-  """What stands for `tensor` in a branch that uses it; elsewhere, itself."""
+  """Returns the tensors by which the ops of `graph` can refer to `tensor`.
+
+  In a function that captures it, these are placeholders, and if the function
+  does not use it, there are none. Elsewhere the tensor stands for itself.
+  """
   if not graph.building_function or (
     is_symbolic(tensor) and tensor.graph is graph
   ):
@@ -163,56 +210,22 @@ def find_captures(graph: Any, tensor: Tensor) -> List[Tensor]:
   return [inner for outer, inner in graph.captures if outer is tensor]
 
 
-def outer_control_inputs() -> List[Any]:
-  """Ops outside the control flow v2 branch being built that it waits for."""
-  graph = ops.get_default_graph()
-  if hasattr(graph, "function_captures"):
-    return list(graph.function_captures.control)
-  return list(getattr(graph, "control_captures", []))
-
-
-def estimator_loss_divisor() -> int:
-  """What the last `compute_gradients` divided its loss by, for Estimator."""
-  divided = ops.get_default_graph()._is_loss_scaled_by_optimizer
-  return (
-    tf_compat.distribute.get_strategy().num_replicas_in_sync if divided else 1
-  )
-
-
-def is_symbolic(value: object) -> "TypeGuard[Tensor]":
-  """Whether `value` is a tensor of a graph."""
-  return isinstance(value, Tensor) and not isinstance(value, ops.EagerTensor)
-
-
-def op_id(op: Operation) -> int:
-  """A number that rises with each op made in a graph."""
-  return op._id
-
-
-def control_flow_context(op: Operation) -> Any:
-  """The v1 `cond` branch or `while_loop` that holds `op`, or None."""
-  return op._get_control_flow_context()
-
-
-def is_stateful(op: Operation) -> bool:
-  return op._is_stateful
-
-
 def function_definition(graph: Graph, name: str) -> Any:
-  """The `FunctionDef` of a branch, loop body or function that `graph` calls."""
+  """Returns the `FunctionDef` of a branch, loop body or function of `graph`."""
   function = graph._get_function(name)
   return getattr(function, "cached_definition", None) or function.definition
 
 
 def is_if(op: Operation) -> bool:
+  """Whether `op` is the functional form of a `cond`."""
   return op.type in ("If", "StatelessIf")
 
 
 def branch_graphs(op: Any) -> List[Graph]:
-  """The graphs of an `If` op's branches; for any other op, none."""
+  """Returns the graphs of an `If` op's two branches; for other ops, none."""
   if not is_if(op):
     return []
-  # On 1.15 they are imported anew at each call, which is slow.
+  # They are cached on the op, since TensorFlow 1.15 imports them at each call.
   name, graphs = getattr(op, "headroom_branches", ("", []))
   if name != op.get_attr("then_branch").name:
     graphs = list(tf_compat.import_first("ops.cond_v2:get_func_graphs")(op))
@@ -220,25 +233,30 @@ def branch_graphs(op: Any) -> List[Graph]:
   return graphs
 
 
-def set_original_op(op: Any, original: Operation) -> None:
-  op._original_op = original
-
-
-def original_op(op: Any) -> Operation:
-  """The op that `op` is a copy of, or differentiates; else `op` itself."""
-  return op._original_op or op
+# Changing ops that have been built.
 
 
 def replace_input(op: Operation, index: int, tensor: Any) -> None:
   op._update_input(index, tensor)
 
 
-def control_outputs(op: Operation) -> List[Operation]:
-  return op._control_outputs
-
-
 def add_control_input(op: Operation, before: Operation) -> None:
   op._add_control_input(before)
+
+
+def set_int_attr(op: Operation, name: str, value: int) -> None:
+  op._set_attr(name, attr_value_pb2.AttrValue(i=value))
+
+
+def set_original_op(op: Any, original: Operation) -> None:
+  """Records that `op` is a copy of `original`; see `original_op`."""
+  op._original_op = original
+
+
+def prevent_lowering(if_op: Operation) -> None:
+  """Keeps an `If` op from being lowered to Switch and Merge, or compiled."""
+  if_op._set_attr("_XlaCompile", attr_value_pb2.AttrValue(b=False))
+  if_op._clear_attr("_lower_using_switch_merge")
 
 
 def on_differentiation(

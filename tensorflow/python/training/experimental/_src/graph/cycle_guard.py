@@ -1,12 +1,16 @@
-"""Fails a run of a Session that has left out part of what it was asked for.
+"""Makes a Session fail, and not skip ops silently, if its graph has a cycle.
 
-If a rewrite of TensorFlow's makes a cycle of our edges (see `fusions`), a
-`tf.function` raises an error. A Session does not: it skips every op behind the
-cycle, and complains only if a fetched *tensor* has no value. So whenever an op
-that needs our edges is fetched, a tensor that waits for it is fetched too.
+Recomputation delays ops by control edges. If TensorFlow then fuses two ops with
+such an edge between them (see `fusions`), the graph has a cycle. A
+`tf.function` raises an error for that. A Session skips every op behind the
+cycle, and complains only if a fetched *tensor* gets no value. A train op is no
+tensor, so training would silently do nothing.
 
-That does not reach an op that is fetched by its name or by a callable, a graph
-that was imported, or a Session that takes no new ops.
+Therefore, whenever a fetched op depends on a delayed op, the Session also
+fetches a *sentinel*: a tensor that gets a value only once that op has run.
+
+The guard does not cover an op that is fetched by its name or by a callable, an
+imported graph, or a Session that takes no new ops.
 """
 
 import threading
@@ -17,72 +21,78 @@ from tensorflow.python.ops import gen_control_flow_ops
 
 from ..compat import tf_graphs, tf_sessions
 from ..compat.type_aliases import Operation, Tensor
-from . import traversal
+from . import op_types, traversal
 
-# Not a string, so that a MetaGraph leaves this collection out.
-_KEY = ("tf_headroom", "completion")
+# The key is not a string, so that a MetaGraph leaves the collection out.
+_COLLECTION = ("tf_headroom", "cycle_guard")
 
 
 class _Guard:
-  """The ops of one graph that we have delayed, and the fetches that need them.
+  """The delayed ops of one graph, and the sentinels of its fetches.
 
-  The proof of a fetched op is a tensor that has a value only once it has run.
+  Attributes:
+    delayed_ops: The delayed ops of the graph itself.
+    has_delays_in_functions: Whether a function of the graph has delayed ops.
   """
 
   def __init__(self) -> None:
-    self.delayed: Set[Operation] = set()
-    self.delays_in_functions = False
-    self._proofs: Dict[Operation, Optional[Tensor]] = {}
-    self._undelayed: Set[Operation] = set()
+    self.delayed_ops: Set[Operation] = set()
+    self.has_delays_in_functions = False
+    self._sentinels: Dict[Operation, Optional[Tensor]] = {}
+    self._safe_ops: Set[Operation] = set()
     self._lock = threading.Lock()
 
-  def proof_of(self, fetched: Operation) -> Optional[Tensor]:
+  def get_sentinel(self, fetched: Operation) -> Optional[Tensor]:
+    """Returns the tensor to fetch along with an op, if the op needs one."""
     with self._lock:
-      if fetched not in self._proofs:
-        at_risk = self._needs_a_delayed_op(fetched)
-        if at_risk and not tf_sessions.running_session_takes_new_ops():
-          return None
-        self._proofs[fetched] = _tensor_after(fetched) if at_risk else None
-      return self._proofs[fetched]
+      if fetched not in self._sentinels:
+        sentinel = None
+        if self._needs_delayed_op(fetched):
+          if not tf_sessions.running_session_takes_new_ops():
+            return None
+          sentinel = _build_sentinel(fetched)
+        self._sentinels[fetched] = sentinel
+      return self._sentinels[fetched]
 
-  def _needs_a_delayed_op(self, fetched: Operation) -> bool:
-    """Whether `fetched` waits for an op that we have delayed.
+  def _needs_delayed_op(self, fetched: Operation) -> bool:
+    """Whether `fetched` waits for a delayed op.
 
-    A run may fetch an op for each variable. So the search ends at the first
-    find, and never visits an op again that an earlier search has cleared.
+    A run may fetch one op for each variable. So the search ends at the first
+    find, and never revisits an op that an earlier search has shown to be safe.
     """
-    seen, pending = {fetched}, [fetched]
-    for op in pending:
-      if self._is_delayed(op) or self._proofs.get(op) is not None:
+    visited = []
+    for op in traversal.walk([fetched], self._list_unchecked_parents):
+      if self._is_delayed(op) or self._sentinels.get(op) is not None:
         return True
-      fresh = set(traversal.parents(op)) - seen - self._undelayed
-      seen |= fresh
-      pending += fresh
-    self._undelayed |= seen
+      visited.append(op)
+    self._safe_ops.update(visited)
     return False
 
+  def _list_unchecked_parents(self, op: Operation) -> Set[Operation]:
+    return set(traversal.parents(op)) - self._safe_ops
+
   def _is_delayed(self, op: Operation) -> bool:
-    """A Session inlines the functions of an `If`, a `While` or a call."""
-    return op in self.delayed or (
-      self.delays_in_functions and op.type.endswith(("If", "While", "Call"))
+    # A Session inlines the functions that an op runs.
+    return op in self.delayed_ops or (
+      self.has_delays_in_functions and op.type in op_types.RUNS_FUNCTION
     )
 
 
-def guard_ops(delayed: Iterable[Operation]) -> None:
-  """Has every run that needs one of these ops prove that it came to its end."""
+def guard_ops(delayed_ops: Iterable[Operation]) -> None:
+  """Has every run that needs one of the ops fail unless it runs to its end."""
   graph = tf_graphs.outermost_graph()
   if graph is None:
     return
-  guards: List[_Guard] = graph.get_collection_ref(_KEY)
+  guards: List[_Guard] = graph.get_collection_ref(_COLLECTION)
   if not guards:
     guards.append(_Guard())
   if graph is ops.get_default_graph():
-    guards[0].delayed.update(delayed)
+    guards[0].delayed_ops.update(delayed_ops)
   else:
-    guards[0].delays_in_functions = True
+    guards[0].has_delays_in_functions = True
 
 
-def _tensor_after(op: Operation) -> Tensor:
+def _build_sentinel(op: Operation) -> Tensor:
   with tf_graphs.add_ops_to(op.graph), op.graph.device(op.device):
     with ops.control_dependencies([op]):
       # Unlike other ops, this one runs even after a branch that is not taken.
@@ -92,11 +102,11 @@ def _tensor_after(op: Operation) -> Tensor:
       return constant_op.constant(0, name="run_has_ended")
 
 
-def _proof_of(fetched: Operation) -> Optional[Tensor]:
-  guards = fetched.graph.get_collection(_KEY)
+def _find_sentinel(fetched: Operation) -> Optional[Tensor]:
+  guards = fetched.graph.get_collection(_COLLECTION)
   if not guards or not fetched.graph.is_fetchable(fetched):
     return None
-  return guards[0].proof_of(fetched)
+  return guards[0].get_sentinel(fetched)
 
 
-tf_sessions.add_implicit_fetches(_proof_of)
+tf_sessions.add_implicit_fetches(_find_sentinel)

@@ -1,9 +1,9 @@
-"""The ops that TensorFlow may fuse into one, whatever edges we add around them.
+"""Knows the ops that TensorFlow may fuse, despite control edges between them.
 
-A fused op waits for the inputs of all its members. If an edge of ours makes one
+A fused op waits for the inputs of all its members. If the library has made one
 member wait for another, the fused op waits for itself, and never runs. Most
-rewrites refuse ops that have control edges, and XLA checks for cycles. These do
-neither:
+graph rewrites leave ops with control edges alone, and XLA checks for cycles.
+These rewrites do neither:
 
 - oneDNN's layout pass fuses a `BiasAddGrad` with the kernel's gradient that
   reads the same tensor. Intel's plugin does so for `MatMul` and `Conv3D` too.
@@ -11,7 +11,7 @@ neither:
 - For a GPU in float16, Grappler's remapper fuses a `ReluGrad` with the gradient
   of batch norm, even if a residual connection reads the `ReluGrad` too.
 
-`completion` fails a run in which some other fusion has made a cycle.
+`cycle_guard` fails a run in which some other fusion has made a cycle.
 """
 
 from typing import Dict, Iterable, List, Optional
@@ -20,23 +20,26 @@ from tensorflow.python.framework import dtypes
 from tensorflow.python.ops import check_ops
 
 from ..compat import tf_graphs
-from ..compat.type_aliases import Operation, Tensor
-from . import placement
+from ..compat.type_aliases import Operation
+from . import op_types, placement, traversal
 
-_ONEDNN_TYPES = dtypes.float32, dtypes.bfloat16
+_ONEDNN_DTYPES = dtypes.float32, dtypes.bfloat16
+# The index of `FusedBatchNormGradV3`'s input that holds cuDNN's reserve space.
+_RESERVE_SPACE_INPUT = 5
 
 
-def keep_bias_gradients_apart(backward: Iterable[Operation]) -> None:
-  """Gives each `BiasAddGrad` a view of its input that no other op reads.
+def keep_bias_gradients_apart(backward_ops: Iterable[Operation]) -> None:
+  """Keeps oneDNN from fusing each `BiasAddGrad`, by giving it its own input.
 
-  Which ops will read the same tensor cannot be told here, since Grappler first
-  removes and merges ops by the shapes that it infers. It never removes an
-  `EnsureShape`, which copies nothing.
+  It cannot be told here which ops will read the same tensor, since Grappler
+  first removes and merges ops by the shapes that it infers. So each one reads
+  an `EnsureShape` of its input, which Grappler never removes, and which copies
+  nothing.
   """
   if tf_graphs.in_xla_function():
     return
-  for op in backward:
-    if op.type == "BiasAddGrad" and op.inputs[0].dtype in _ONEDNN_TYPES:
+  for op in backward_ops:
+    if op.type == "BiasAddGrad" and op.inputs[0].dtype in _ONEDNN_DTYPES:
       gradient = op.inputs[0]
       with placement.on_device(op.device):
         view = check_ops.ensure_shape(gradient, gradient.shape, "unfused")
@@ -44,50 +47,47 @@ def keep_bias_gradients_apart(backward: Iterable[Operation]) -> None:
 
 
 def find_fusion_partners(
-  backward: Iterable[Operation],
+  backward_ops: Iterable[Operation],
 ) -> Dict[Operation, List[Operation]]:
-  """Pairs the gradients of batch norm and of ReLU that may be fused."""
-  found: Dict[Operation, List[Operation]] = {}
-  for op in backward:
+  """Maps gradients of batch norm and of ReLU to the ops they may fuse with."""
+  partners: Dict[Operation, List[Operation]] = {}
+  for op in backward_ops:
     relu_gradient = relu_gradient_of(op)
     if relu_gradient is not None:
-      found[op] = [relu_gradient]
-      found.setdefault(relu_gradient, []).append(op)
-  return found
+      partners[op] = [relu_gradient]
+      partners.setdefault(relu_gradient, []).append(op)
+  return partners
 
 
 def relu_gradient_of(op: Operation) -> Optional[Operation]:
-  """The `ReluGrad` that a GPU may fuse into `op`, a gradient of batch norm."""
+  """Returns the `ReluGrad` that a GPU may fuse into a batch norm gradient."""
   if op.type != "FusedBatchNormGradV3" or op.inputs[0].dtype != dtypes.float16:
     return None
-  producer = _source(op.inputs[0]).op
+  producer = traversal.skip_identities(op.inputs[0]).op
   return producer if producer.type == "ReluGrad" else None
 
 
 def mixes_two_batch_norms(op: Operation) -> bool:
-  """Whether `op` and its `ReluGrad` read different copies of one batch norm.
+  """Whether a batch norm gradient and its `ReluGrad` read different copies.
 
-  The remapper does not check that before it fuses them. cuDNN would then look
-  for the activation's mask in a reserve space that has none.
+  After recomputation, one may read the original batch norm and the other its
+  copy. The remapper does not check for that before it fuses them. cuDNN would
+  then look for the ReLU's mask in a reserve space that has none.
   """
   relu_gradient = relu_gradient_of(op)
   if relu_gradient is None:
     return False
-  relu = _source(relu_gradient.inputs[1]).op
-  norm = _source(relu.inputs[0]).op if relu.type == "Relu" else relu
-  return norm.type == "FusedBatchNormV3" and (
-    norm is not _source(op.inputs[5]).op
-  )
+  norm = traversal.skip_identities(relu_gradient.inputs[1]).op
+  if norm.type == "Relu":
+    norm = traversal.skip_identities(norm.inputs[0]).op
+  reserve_space = traversal.skip_identities(op.inputs[_RESERVE_SPACE_INPUT])
+  return norm.type == "FusedBatchNormV3" and norm is not reserve_space.op
 
 
 def may_fuse_with_its_reader(op: Operation) -> bool:
-  """If so, no other input of that reader may wait for the forward op `op`."""
-  producer = _source(op.outputs[0]).op if op.outputs else op
-  return producer.type in ("Conv2D", "Pad")
+  """Whether a forward op may be fused with the op that reads its output.
 
-
-def _source(tensor: Tensor) -> Tensor:
-  """Looks through identities, which Grappler removes."""
-  while tensor.op.type == "Identity":
-    tensor = tensor.op.inputs[0]
-  return tensor
+  If so, no other input of that reader may be made to wait for `op`.
+  """
+  producer = traversal.skip_identities(op.outputs[0]).op if op.outputs else op
+  return producer.type in op_types.FUSES_WITH_READER

@@ -1,4 +1,8 @@
-"""Keeps a graph's collections free of ops that cannot be fetched."""
+"""Keeps a graph's collections and names as an unwrapped optimizer leaves them.
+
+The library builds an optimizer's update inside a `cond`. Ops in a branch cannot
+be fetched, so they must not stay in a collection from which programs fetch.
+"""
 
 import contextlib
 from typing import Iterator
@@ -12,10 +16,13 @@ from ..compat.type_aliases import MaybeOp
 
 @contextlib.contextmanager
 def hide_enclosing_cond(outer_name_scope: str) -> Iterator[None]:
-  """Hides a `cond` from what is built inside it.
+  """Hides the enclosing `cond` from the code that runs in the block.
 
-  Variables get the names that they would have outside, and no op that cannot
-  be fetched is left in a collection.
+  New variables get the names that they would have had outside the `cond`. The
+  train ops and summaries that the block adds to collections are removed again.
+
+  Args:
+    outer_name_scope: The name scope that was current outside the `cond`.
   """
   if context.executing_eagerly():
     yield
@@ -36,5 +43,6 @@ def hide_enclosing_cond(outer_name_scope: str) -> Iterator[None]:
 
 
 def add_train_op(op: MaybeOp) -> None:
+  """Adds `op` to the `TRAIN_OP` collection, as `Optimizer.minimize` does."""
   if not context.executing_eagerly():
     ops.add_to_collection(ops.GraphKeys.TRAIN_OP, op)

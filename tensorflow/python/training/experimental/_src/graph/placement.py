@@ -1,4 +1,4 @@
-"""Where new ops go: beside their data, or on the CPU of the same task."""
+"""Places new ops on the device of their data, or on the host's CPU."""
 
 import contextlib
 from typing import ContextManager, Iterator, List, Sequence, Union
@@ -13,20 +13,20 @@ from ..compat.type_aliases import Tensor, Variable
 
 
 def current_device() -> str:
-  """The device that a new op of a graph asks for; "" leaves the choice open."""
+  """Returns the device that a new op would ask for, or "" if there is none."""
   if context.executing_eagerly():
     return ""
   return control_flow_ops.no_op(name="here").device
 
 
 def is_accelerator(device: str) -> bool:
-  kind = device_lib.DeviceSpec.from_string(device).device_type
-  return kind not in (None, "CPU", "XLA_CPU")
+  device_type = device_lib.DeviceSpec.from_string(device).device_type
+  return device_type not in (None, "CPU", "XLA_CPU")
 
 
 @contextlib.contextmanager
 def on_device(device: str) -> Iterator[None]:
-  """Asks for just this device, whatever scopes and functions are in force."""
+  """Like `tf.device`, but overrides all enclosing scopes and colocations."""
   graph = ops.get_default_graph()
   with graph.colocate_with(None, ignore_existing=True):
     with graph.device(None), graph.device(device):
@@ -34,7 +34,7 @@ def on_device(device: str) -> Iterator[None]:
 
 
 def on_device_of(value: Union[Tensor, Variable]) -> ContextManager[None]:
-  """Keeps work on a large value on the device that holds it, if one is set."""
+  """Places new ops on the device of `value`, so that it need not be copied."""
   device = getattr(value, "device", "")
   if not device or context.executing_eagerly():
     return contextlib.nullcontext()
@@ -42,7 +42,10 @@ def on_device_of(value: Union[Tensor, Variable]) -> ContextManager[None]:
 
 
 def on_host() -> ContextManager[None]:
-  """The CPU of this task. Strings, as in an `Assert`, have no GPU kernel."""
+  """Places new ops on the CPU of the current task.
+
+  Ops on strings, such as an `Assert` with its message, have no GPU kernel.
+  """
   if context.executing_eagerly() or tf_graphs.in_xla_function():
     return contextlib.nullcontext()
   spec = device_lib.DeviceSpec.from_string(current_device())
@@ -52,10 +55,14 @@ def on_host() -> ContextManager[None]:
 
 
 def copy_to_host(scalars: Sequence[Tensor]) -> List[Tensor]:
-  """The numbers as float64, in one copy: each copy makes a GPU's host wait."""
-  wide = [math_ops.cast(x, dtypes.float64) for x in scalars]
-  if len(wide) < 2:  # It must still wait for what an op built here waits for.
-    return list(map(gen_array_ops.identity, wide))
-  packed = tf_compat.stack(wide)
+  """Returns the scalars as float64, for the host to read in one transfer.
+
+  At each transfer from a GPU, the host waits until the GPU has caught up.
+  """
+  doubles = [math_ops.cast(x, dtypes.float64) for x in scalars]
+  if len(doubles) < 2:
+    # The identity gives the result the current control dependencies.
+    return list(map(gen_array_ops.identity, doubles))
+  packed = tf_compat.stack(doubles)
   with on_host(), tf_graphs.without_control_inputs():
-    return gen_array_ops.unpack(packed, len(wide))
+    return gen_array_ops.unpack(packed, len(doubles))

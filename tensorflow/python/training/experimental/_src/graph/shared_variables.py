@@ -1,4 +1,9 @@
-"""Lets user code be built more than once, and meet the same variables."""
+"""Lets a user's function be built several times with one set of variables.
+
+In a Session's graph, a function that makes variables would make new ones each
+time that the library builds it: a loss in a dry run and again in a loop, or an
+optimizer's update for a full window and again for a flush.
+"""
 
 import collections
 import contextlib
@@ -12,63 +17,70 @@ from ..compat.type_aliases import Tensor, Variable
 
 
 class SharedVariables:
-  """Hands later copies of some ops the variables that the first one made.
+  """Gives later builds of a function the variables that the first one made.
 
-  Unlike `tf.make_template`, it adds no scope and covers `tf.Variable`.
+  This is like `tf.make_template`, except that it adds no variable scope, and
+  also shares the variables that are made by `tf.Variable`.
   """
 
   def __init__(self) -> None:
-    self._scope: Any = None
-    self._counts: Dict[str, int] = {}
-    self._made: Dict[Optional[str], List[Variable]] = collections.defaultdict(
-      list
+    self._first_scope: Any = None
+    self._first_scope_counts: Dict[str, int] = {}
+    # The first build's variables by their requested name, in order of creation.
+    self._variables: Dict[Optional[str], List[Variable]] = (
+      collections.defaultdict(list)
     )
 
   def building(self) -> ContextManager[Any]:
-    """The scope to build each copy in."""
+    """Returns the scope in which to build the function, each time."""
     if not tf_graphs.in_session_graph():
       return contextlib.nullcontext()
-    if self._scope is not None:
-      return self._replaying()
-    self._scope = variable_scope.get_variable_scope()
-    self._counts = dict(tf_variables.scope_counts())
-    return variable_scope.variable_creator_scope_v1(self._record)
+    if self._first_scope is not None:
+      return self._reuse_variables()
+    self._first_scope = variable_scope.get_variable_scope()
+    self._first_scope_counts = dict(tf_variables.scope_counts())
+    return variable_scope.variable_creator_scope_v1(self._create_and_record)
 
-  def _record(self, create: Callable[..., Variable], **kwargs: Any) -> Variable:
-    # A tensor from inside a cond cannot initialise a variable; its value can.
+  def _create_and_record(
+    self, next_creator: Callable[..., Variable], **kwargs: Any
+  ) -> Variable:
+    # A tensor from inside a `cond` cannot initialize a variable; its value can.
     initial = kwargs["initial_value"]
     if isinstance(initial, Tensor) and tf_graphs.current_control_flow():
-      known = tensor_util.constant_value(initial)
-      kwargs["initial_value"] = initial if known is None else known
-    variable = create(**kwargs)
-    self._made[kwargs["name"]].append(variable)
+      value = tensor_util.constant_value(initial)
+      kwargs["initial_value"] = initial if value is None else value
+    variable = next_creator(**kwargs)
+    self._variables[kwargs["name"]].append(variable)
     return variable
 
   @contextlib.contextmanager
-  def _replaying(self) -> Iterator[None]:
-    taken: Dict[Optional[str], int] = collections.Counter()
+  def _reuse_variables(self) -> Iterator[None]:
+    requests: Dict[Optional[str], int] = collections.Counter()
 
-    def replay(create: Callable[..., Variable], **kwargs: Any) -> Variable:
+    def reuse(next_creator: Callable[..., Variable], **kwargs: Any) -> Variable:
       name = kwargs["name"]
-      taken[name] += 1
-      if taken[name] > len(self._made[name]):
-        raise _unshared_error(name)
-      return self._made[name][taken[name] - 1]
+      requests[name] += 1
+      if requests[name] > len(self._variables[name]):
+        raise _different_variables_error(name)
+      return self._variables[name][requests[name] - 1]
 
     with variable_scope.variable_scope(
-      self._scope, reuse=variable_scope.AUTO_REUSE, auxiliary_name_scope=False
+      self._first_scope,
+      reuse=variable_scope.AUTO_REUSE,
+      auxiliary_name_scope=False,
     ):
-      # Default scope names repeat. Leaving the scope undoes this.
+      # Scopes with a default name must get the numbers that they first got.
+      # Leaving the variable scope puts the current counts back.
       tf_variables.scope_counts().clear()
-      tf_variables.scope_counts().update(self._counts)
-      with variable_scope.variable_creator_scope_v1(replay):
+      tf_variables.scope_counts().update(self._first_scope_counts)
+      with variable_scope.variable_creator_scope_v1(reuse):
         yield
-    for name, count in taken.items():
-      if count != len(self._made[name]):
-        raise _unshared_error(name)
+    for name, count in requests.items():
+      if count != len(self._variables[name]):
+        raise _different_variables_error(name)
 
 
-def _unshared_error(name: Optional[str]) -> ValueError:
+def _different_variables_error(name: Optional[str]) -> ValueError:
   return ValueError(
     "A function that is built twice (`loss_fn`, or an update for its flush) "
     f"made different variables named {name!r} each time. Make them beforehand, "

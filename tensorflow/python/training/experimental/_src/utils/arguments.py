@@ -1,4 +1,8 @@
-"""Checks of arguments, with errors that name the argument and what it takes."""
+"""Checks of a user's arguments.
+
+Each function takes the argument's name and value. It returns the value in its
+plain Python form, or raises a ValueError that says what the argument takes.
+"""
 
 import math
 import numbers
@@ -9,7 +13,13 @@ T = TypeVar("T")
 
 
 def check_positive_int(name: str, value: object, otherwise: str = "") -> int:
-  """Returns `value` as an int; `otherwise` names what else `name` takes."""
+  """Returns `value` as an int, if it is an integer of at least 1.
+
+  Args:
+    name: The argument's name.
+    value: The argument's value.
+    otherwise: Words for the message on what else is allowed, as " or None".
+  """
   is_bool = isinstance(value, bool)
   if is_bool or not isinstance(value, numbers.Integral) or value < 1:
     raise ValueError(
@@ -33,12 +43,12 @@ def check_positive_number(name: str, value: object) -> float:
 
 
 def check_choice(name: str, value: object, *options: str) -> str:
-  """Returns the one of `options` that `value` spells, in any case."""
-  spelled = {option.lower(): option for option in options}
-  if not isinstance(value, str) or value.lower() not in spelled:
+  """Returns the option that `value` equals, ignoring upper and lower case."""
+  by_lowercase = {option.lower(): option for option in options}
+  if not isinstance(value, str) or value.lower() not in by_lowercase:
     listed = " or ".join(f'"{option}"' for option in options)
     raise ValueError(f"`{name}` must be {listed}, got {value!r}.")
-  return spelled[value.lower()]
+  return by_lowercase[value.lower()]
 
 
 def check_callable(name: str, value: T) -> T:

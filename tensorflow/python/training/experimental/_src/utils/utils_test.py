@@ -1,39 +1,17 @@
-"""Notes on lists, values per graph, and checks of arguments."""
+"""Values per graph, checks of arguments, and warnings that are logged once."""
 
 import copy
 import gc
+from unittest import mock
 import weakref
 
 from absl.testing import parameterized
 import numpy as np
 import tensorflow.compat.v1 as tf
 from tensorflow.python.eager import context
+from tensorflow.python.platform import tf_logging
 
-from ..compat import tf_graphs
-from ..optimizers import subclassing
-from . import arguments, per_graph
-
-
-class NotesTest(parameterized.TestCase):
-  def test_a_note_arrives_with_its_list(self):
-    noted = subclassing.attach_metadata(iter([1, 2]), "tested")
-    self.assertEqual(noted, [1, 2])
-    self.assertEqual(subclassing.find_metadata(noted, str), "tested")
-    self.assertIsNone(subclassing.find_metadata(noted, int))
-
-  @parameterized.parameters(
-    lambda x: x.append(3) or x,
-    lambda x: x.reverse() or x,
-    lambda x: x.__setitem__(0, [1]) or x,  # Equal, and yet another item.
-    lambda x: x[:],
-    lambda x: tf.nest.map_structure(lambda item: item, x),
-  )
-  def test_any_change_loses_it(self, change):
-    self.assertIsNone(
-      subclassing.find_metadata(
-        change(subclassing.attach_metadata([[1], [2]], "a")), str
-      )
-    )
+from . import arguments, per_graph, warn
 
 
 class PerGraphTest(parameterized.TestCase):
@@ -95,15 +73,15 @@ class ArgumentsTest(parameterized.TestCase):
       arguments.check_choice("device", 1, "CPU", "GPU")
 
 
-class CompatTest(parameterized.TestCase):
-  def test_the_version_of_control_flow_is_put_back(self):
-    was = tf.control_flow_v2_enabled()
-    with tf.Graph().as_default() as graph, self.assertRaises(KeyError):
-      with tf_graphs.control_flow_v1():
-        tf.cond(tf.placeholder(tf.bool, []), lambda: 1, lambda: 2)
-        raise KeyError
-    self.assertIn("Switch", [op.type for op in graph.get_operations()])
-    self.assertEqual(tf.control_flow_v2_enabled(), was)
+class WarnTest(parameterized.TestCase):
+  def test_each_graph_gets_each_message_once(self):
+    with mock.patch.object(tf_logging, "warning") as log:
+      for _ in range(2):
+        with tf.Graph().as_default():
+          for message in "100% a", "b", "100% a":
+            warn.once(message)
+    logged = [call[0][0] % call[0][1:] for call in log.call_args_list]
+    self.assertEqual(logged, ["100% a", "b"] * 2)
 
 
 if __name__ == "__main__":

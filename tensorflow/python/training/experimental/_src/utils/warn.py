@@ -1,4 +1,4 @@
-"""Warnings about what the user may mean."""
+"""Logs a warning once, however often the code that it is about is built."""
 
 from typing import Set
 
@@ -6,11 +6,11 @@ from tensorflow.python.platform import tf_logging
 
 from . import per_graph
 
-_given: per_graph.PerGraph[Set[str]] = per_graph.PerGraph(set)
+_logged_messages: per_graph.PerGraph[Set[str]] = per_graph.PerGraph(set)
 
 
 def once(message: str) -> None:
-  """Logs a warning, unless this graph has had it."""
-  if message not in _given.current():
-    _given.current().add(message)
+  """Logs a warning, unless it has been logged for the default graph."""
+  if message not in _logged_messages.current():
+    _logged_messages.current().add(message)
     tf_logging.warning("%s", message)
