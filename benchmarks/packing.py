@@ -2,7 +2,7 @@
 
     python benchmarks/packing.py [--quick]
 
-The model is that of examples/language_model.py, at its default size.
+The model is that of examples/byte_lm/language_model.py, at its default size.
 """
 
 import argparse
@@ -15,10 +15,10 @@ import timing
 
 import tf_headroom as hr
 
-_ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-sys.path.append(os.path.join(_ROOT, "examples"))
-import text_corpus  # noqa: E402
-import transformer  # noqa: E402
+# Python puts only this script's folder on the path, not the repository's root.
+sys.path.append(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+from examples.byte_lm import transformer  # noqa: E402
+from examples.shared import text_corpus  # noqa: E402
 
 
 def log_normal(max_length, share, sigma, count):

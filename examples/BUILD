@@ -4,7 +4,7 @@ package(default_visibility = ["//tensorflow:internal"])
 
 py_library(
     name = "bert_accumulation",
-    srcs = ["bert_accumulation.py"],
+    srcs = ["google_bert/bert_accumulation.py"],
     deps = [
         "//tensorflow:tensorflow_py",
         "//tensorflow/python/training/experimental:tf_headroom",
@@ -14,7 +14,7 @@ py_library(
 
 cuda_py_test(
     name = "bert_accumulation_test",
-    srcs = ["bert_accumulation_test.py"],
+    srcs = ["google_bert/bert_accumulation_test.py"],
     deps = [
         ":bert_accumulation",
         "//tensorflow:tensorflow_py",
@@ -25,7 +25,7 @@ cuda_py_test(
 
 py_library(
     name = "bert_classifier",
-    srcs = ["bert_classifier.py"],
+    srcs = ["bert/bert_classifier.py"],
     deps = [
         ":bert_model",
         ":labelled_text",
@@ -43,7 +43,7 @@ py_library(
 
 cuda_py_test(
     name = "bert_classifier_test",
-    srcs = ["bert_classifier_test.py"],
+    srcs = ["bert/bert_classifier_test.py"],
     tags = ["newest"],
     deps = [
         ":bert_classifier",
@@ -58,7 +58,7 @@ cuda_py_test(
 
 py_library(
     name = "bert_model",
-    srcs = ["bert_model.py"],
+    srcs = ["bert/bert_model.py"],
     deps = [
         ":pretrained",
         "//tensorflow:tensorflow_py",
@@ -67,7 +67,7 @@ py_library(
 
 cuda_py_test(
     name = "bert_model_test",
-    srcs = ["bert_model_test.py"],
+    srcs = ["bert/bert_model_test.py"],
     tags = ["newest"],
     deps = [
         ":bert_model",
@@ -81,13 +81,13 @@ cuda_py_test(
 
 py_library(
     name = "bert_testlib",
-    srcs = ["bert_testlib.py"],
+    srcs = ["bert/bert_testlib.py"],
     deps = ["//third_party/py/numpy"],
 )
 
 py_library(
     name = "demo",
-    srcs = ["demo.py"],
+    srcs = ["quickstart/demo.py"],
     deps = [
         ":mnist",
         "//tensorflow:tensorflow_py",
@@ -100,7 +100,7 @@ py_library(
 
 cuda_py_test(
     name = "demo_test",
-    srcs = ["demo_test.py"],
+    srcs = ["quickstart/demo_test.py"],
     tags = ["newest"],
     deps = [
         ":demo",
@@ -113,7 +113,7 @@ cuda_py_test(
 
 py_library(
     name = "float16_autoencoder",
-    srcs = ["float16_autoencoder.py"],
+    srcs = ["mixed_precision/float16_autoencoder.py"],
     deps = [
         ":mnist",
         "//tensorflow:tensorflow_py",
@@ -126,7 +126,7 @@ py_library(
 
 cuda_py_test(
     name = "float16_autoencoder_test",
-    srcs = ["float16_autoencoder_test.py"],
+    srcs = ["mixed_precision/float16_autoencoder_test.py"],
     tags = ["newest"],
     deps = [
         ":float16_autoencoder",
@@ -137,7 +137,7 @@ cuda_py_test(
 
 py_library(
     name = "gpt2_model",
-    srcs = ["gpt2_model.py"],
+    srcs = ["gpt2/gpt2_model.py"],
     deps = [
         ":pretrained",
         "//tensorflow:tensorflow_py",
@@ -147,7 +147,7 @@ py_library(
 
 py_library(
     name = "gpt2_tuning",
-    srcs = ["gpt2_tuning.py"],
+    srcs = ["gpt2/gpt2_tuning.py"],
     deps = [
         ":gpt2_model",
         ":memory_cap",
@@ -160,7 +160,7 @@ py_library(
 
 py_test(
     name = "gpt2_tuning_test",
-    srcs = ["gpt2_tuning_test.py"],
+    srcs = ["gpt2/gpt2_tuning_test.py"],
     tags = ["newest"],
     deps = [
         ":gpt2_model",
@@ -176,7 +176,7 @@ py_test(
 
 py_library(
     name = "image_classifier",
-    srcs = ["image_classifier.py"],
+    srcs = ["batch_norm/image_classifier.py"],
     deps = [
         ":mnist",
         ":training_loop",
@@ -189,7 +189,7 @@ py_library(
 
 cuda_py_test(
     name = "image_classifier_test",
-    srcs = ["image_classifier_test.py"],
+    srcs = ["batch_norm/image_classifier_test.py"],
     tags = ["newest"],
     deps = [
         ":image_classifier",
@@ -201,7 +201,7 @@ cuda_py_test(
 
 py_library(
     name = "keras_classifier",
-    srcs = ["keras_classifier.py"],
+    srcs = ["keras_recomputation/keras_classifier.py"],
     deps = [
         ":memory_cap",
         ":mnist",
@@ -215,7 +215,7 @@ py_library(
 
 py_test(
     name = "keras_classifier_test",
-    srcs = ["keras_classifier_test.py"],
+    srcs = ["keras_recomputation/keras_classifier_test.py"],
     tags = ["newest"],
     deps = [
         ":keras_classifier",
@@ -226,7 +226,7 @@ py_test(
 
 py_library(
     name = "labelled_text",
-    srcs = ["labelled_text.py"],
+    srcs = ["bert/labelled_text.py"],
     deps = [
         ":text_corpus",
         "//third_party/py/numpy",
@@ -235,7 +235,7 @@ py_library(
 
 py_test(
     name = "labelled_text_test",
-    srcs = ["labelled_text_test.py"],
+    srcs = ["bert/labelled_text_test.py"],
     tags = ["newest"],
     deps = [
         ":labelled_text",
@@ -246,7 +246,7 @@ py_test(
 
 py_library(
     name = "language_model",
-    srcs = ["language_model.py"],
+    srcs = ["byte_lm/language_model.py"],
     deps = [
         ":gpt2_model",
         ":gpt2_tuning",
@@ -263,7 +263,7 @@ py_library(
 
 cuda_py_test(
     name = "language_model_test",
-    srcs = ["language_model_test.py"],
+    srcs = ["byte_lm/language_model_test.py"],
     tags = ["newest"],
     deps = [
         ":language_model",
@@ -275,12 +275,12 @@ cuda_py_test(
 
 py_library(
     name = "memory_cap",
-    srcs = ["memory_cap.py"],
+    srcs = ["shared/memory_cap.py"],
 )
 
 py_test(
     name = "memory_cap_test",
-    srcs = ["memory_cap_test.py"],
+    srcs = ["shared/memory_cap_test.py"],
     tags = ["newest"],
     deps = [
         ":memory_cap",
@@ -292,13 +292,13 @@ py_test(
 
 py_library(
     name = "mnist",
-    srcs = ["mnist.py"],
+    srcs = ["shared/mnist.py"],
     deps = ["//third_party/py/numpy"],
 )
 
 py_library(
     name = "pretrained",
-    srcs = ["pretrained.py"],
+    srcs = ["shared/pretrained.py"],
     deps = [
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -307,7 +307,7 @@ py_library(
 
 py_library(
     name = "recipe_testlib",
-    srcs = ["recipe_testlib.py"],
+    srcs = ["shared/recipe_testlib.py"],
     deps = [
         "//tensorflow:tensorflow_py",
         "@absl_py//absl/testing:flagsaver",
@@ -316,12 +316,12 @@ py_library(
 
 py_library(
     name = "text_corpus",
-    srcs = ["text_corpus.py"],
+    srcs = ["shared/text_corpus.py"],
 )
 
 py_test(
     name = "text_corpus_test",
-    srcs = ["text_corpus_test.py"],
+    srcs = ["shared/text_corpus_test.py"],
     tags = ["newest"],
     deps = [
         ":text_corpus",
@@ -332,7 +332,7 @@ py_test(
 
 py_library(
     name = "training_loop",
-    srcs = ["training_loop.py"],
+    srcs = ["shared/training_loop.py"],
     deps = [
         "//tensorflow:tensorflow_py",
         "//tensorflow/python/training/experimental:tf_headroom",
@@ -343,7 +343,7 @@ py_library(
 
 py_library(
     name = "transformer",
-    srcs = ["transformer.py"],
+    srcs = ["byte_lm/transformer.py"],
     deps = [
         "//tensorflow:tensorflow_py",
         "//tensorflow/python/training/experimental:tf_headroom",
@@ -353,7 +353,7 @@ py_library(
 
 cuda_py_test(
     name = "transformer_test",
-    srcs = ["transformer_test.py"],
+    srcs = ["byte_lm/transformer_test.py"],
     tags = ["newest"],
     deps = [
         ":transformer",
@@ -365,7 +365,7 @@ cuda_py_test(
 
 py_library(
     name = "two_towers",
-    srcs = ["two_towers.py"],
+    srcs = ["retrieval/two_towers.py"],
     deps = [
         ":mnist",
         "//tensorflow:tensorflow_py",
@@ -378,7 +378,7 @@ py_library(
 
 py_test(
     name = "two_towers_test",
-    srcs = ["two_towers_test.py"],
+    srcs = ["retrieval/two_towers_test.py"],
     tags = ["newest"],
     deps = [
         ":recipe_testlib",
@@ -389,7 +389,7 @@ py_test(
 
 py_library(
     name = "wordpiece",
-    srcs = ["wordpiece.py"],
+    srcs = ["bert/wordpiece.py"],
     deps = [
         ":pretrained",
         "//third_party/py/numpy",

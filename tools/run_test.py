@@ -57,6 +57,7 @@ def main() -> None:
   with tempfile.TemporaryDirectory() as path:
     _link_package(library, pathlib.Path(path, "tf_headroom"))
     pathlib.Path(path, "sitecustomize.py").symlink_to(quick_start)
+    pathlib.Path(path, "examples").symlink_to(tools.parent / "examples")
     sys.path[0] = path
     paths = filter(None, [path, os.environ.get("PYTHONPATH")])
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)

@@ -1,0 +1,177 @@
+"""Compares batch sizes and batch norm layers on MNIST digits.
+
+    python -m examples.batch_norm.image_classifier
+
+It pretrains a small convolutional net with the stock optimizer and the stock
+batch norm layer. From that checkpoint it trains three times, on the same
+images with the same number of updates, and reports each accuracy.
+
+Ctrl-C saves, and the same command resumes. See docs/recipes.md.
+"""
+
+import functools
+import importlib.util
+import os
+import sys
+import tempfile
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# With Keras 3 installed, `tf.layers` works only through `tf_keras`.
+if importlib.util.find_spec("tf_keras"):
+  os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
+
+from absl import flags
+import numpy as np
+import tensorflow.compat.v1 as tf
+import tqdm
+
+from examples.shared import mnist, training_loop
+import tf_headroom as hr
+
+FLAGS = flags.FLAGS
+flags.DEFINE_string(
+  "output_dir",
+  os.path.join(tempfile.gettempdir(), "tf_headroom", "image_classifier"),
+  "Where checkpoints and summaries go. A run that is there is resumed.",
+)
+flags.DEFINE_integer("micro_batch", 4, "Images per small batch.", 1)
+flags.DEFINE_integer("accumulate", 16, "Small batches per update.", 1)
+flags.DEFINE_integer("pretrain_updates", 10, "Updates of pretraining.", 1)
+flags.DEFINE_integer("updates", 300, "Updates of each of the three runs.", 1)
+flags.DEFINE_integer("seed", 0, "Seeds the weights and the order of images.", 0)
+
+
+def model(images, normalize):
+  """Returns the logits. `normalize` is either batch norm function."""
+
+  def weights(name, *shape):
+    return tf.get_variable(name, shape, use_resource=True)
+
+  x = tf.reshape(images, [-1, 28, 28, 1])
+  for i, (inputs, outputs) in enumerate([(1, 16), (16, 32)]):
+    x = tf.nn.conv2d(x, weights(f"conv_{i}", 5, 5, inputs, outputs), 2, "SAME")
+    x = tf.nn.relu(normalize(x, momentum=0.9))
+  x = tf.reshape(x, [-1, 7 * 7 * 32])
+  x = tf.matmul(x, weights("hidden", 7 * 7 * 32, 64))
+  x = tf.nn.relu(normalize(x, momentum=0.9))
+  return tf.matmul(x, weights("logits", 64, 10))
+
+
+def is_unclipped(variable):
+  """The last layer, and vectors: `beta` starts at 0, so it could not move."""
+  return variable.op.name == "logits" or len(variable.shape) == 1
+
+
+def stock_layer(training):
+  return functools.partial(tf.layers.batch_normalization, training=training)
+
+
+def build(images, labels, batch_size, seed, normalize):
+  """Returns the input and its mean loss."""
+  images_in = tf.placeholder(tf.float32, [None, 784])
+  labels_in = tf.placeholder(tf.int32, [None])
+  order = tf.data.Dataset.range(len(labels)).shuffle(len(labels), seed=seed)
+  data = order.repeat().batch(batch_size, drop_remainder=True)
+  data = data.map(lambda i: (tf.gather(images_in, i), tf.gather(labels_in, i)))
+  source = training_loop.Input(data, {images_in: images, labels_in: labels})
+  logits = model(source.batch[0], normalize)
+  return source, tf.losses.sparse_softmax_cross_entropy(source.batch[1], logits)
+
+
+def pretrain(images, labels, directory):
+  """Writes a checkpoint as a program without tf-headroom would."""
+  tf.set_random_seed(FLAGS.seed)
+  source, loss = build(images, labels, 64, 1, stock_layer(training=True))
+  step = tf.train.get_or_create_global_step()
+  with tf.control_dependencies(tf.get_collection(tf.GraphKeys.UPDATE_OPS)):
+    train_op = tf.train.MomentumOptimizer(0.05, 0.9).minimize(loss, step)
+  with tf.Session() as session:
+    session.run(tf.global_variables_initializer())
+    source.start(session)
+    for _ in tqdm.trange(FLAGS.pretrain_updates, desc="pretrained"):
+      session.run(train_op)
+    tf.train.Saver().save(session, os.path.join(directory, "model.ckpt"), step)
+
+
+def fine_tune(images, labels, directory, checkpoint, batch_size, steps, ours):
+  tf.set_random_seed(FLAGS.seed)
+  step = tf.train.get_or_create_global_step()
+  end = FLAGS.pretrain_updates + FLAGS.updates
+  optimizer = hr.AccumulatingOptimizer(
+    tf.train.MomentumOptimizer(tf.train.cosine_decay(0.05, step, end), 0.9),
+    steps=steps,
+    transform=hr.adaptive_clip(0.1, exclude=is_unclipped),
+  )
+  if ours:
+    normalize = functools.partial(
+      hr.batch_normalization, optimizer=optimizer, training=True
+    )
+  else:
+    normalize = stock_layer(training=True)
+  source, loss = build(images, labels, batch_size, 2, normalize)
+  # Only the stock layer has UPDATE_OPS, which run on every micro-batch.
+  with tf.control_dependencies(tf.get_collection(tf.GraphKeys.UPDATE_OPS)):
+    loss = tf.identity(loss)
+  optimizer.minimize(loss, step)
+  training_loop.train(
+    optimizer,
+    source,
+    loss,
+    tf.constant(batch_size),
+    steps=steps,
+    updates=FLAGS.updates,
+    directory=directory,
+    start_from=checkpoint,
+  )
+
+
+def accuracy(images, labels, directory):
+  """Scores a checkpoint of either layer, read back by the stock one."""
+  images_in = tf.placeholder(tf.float32, [None, 784])
+  logits = model(images_in, stock_layer(training=False))
+  with tf.Session() as session:
+    tf.train.Saver().restore(session, tf.train.latest_checkpoint(directory))
+    return np.mean(session.run(logits, {images_in: images}).argmax(1) == labels)
+
+
+def in_new_graph(function, *args):
+  with tf.Graph().as_default():
+    return function(*args)
+
+
+def main():
+  try:
+    stock_layer(training=False)
+  except (AttributeError, ImportError):
+    sys.exit(
+      "The stock batch norm layer needs `tf_keras` on this TensorFlow. Install "
+      "the version that matches it, and do not set TF_USE_LEGACY_KERAS=0."
+    )
+  images, labels, *test_set = mnist.load()
+  fixed = ["micro_batch", "accumulate", "pretrain_updates", "seed"]
+  training_loop.claim(FLAGS.output_dir, **{n: FLAGS[n].value for n in fixed})
+  small, steps = FLAGS.micro_batch, FLAGS.accumulate
+
+  directory = os.path.join(FLAGS.output_dir, "pretrained")
+  if not tf.train.latest_checkpoint(directory):
+    in_new_graph(pretrain, images, labels, directory)
+  checkpoint = tf.train.latest_checkpoint(directory)
+  results = [("pretrained", "64", in_new_graph(accuracy, *test_set, directory))]
+  for name, *run in [
+    ("large_stock", small * steps, 1, False),
+    ("small_stock", small, steps, False),
+    ("small_headroom", small, steps, True),
+  ]:
+    directory = os.path.join(FLAGS.output_dir, name)
+    in_new_graph(fine_tune, images, labels, directory, checkpoint, *run)
+    score = in_new_graph(accuracy, *test_set, directory)
+    training_loop.write_summary(directory, "test_accuracy", score)
+    results.append((name, f"{run[1]} x {run[0]}", score))
+
+  print("| Run | Images per update | Test accuracy |\n| --- | --- | --- |")
+  for name, batch, score in results:
+    print(f"| {name} | {batch} | {score:.1%} |")
+
+
+if __name__ == "__main__":
+  training_loop.run(main)

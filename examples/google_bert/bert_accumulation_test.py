@@ -1,0 +1,129 @@
+"""Tests accumulation on the unmodified BERT package, against whole batches."""
+
+import contextlib
+import io
+import unittest
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from examples.google_bert import bert_accumulation as example
+import tf_headroom as hr
+
+SCHEDULE = 1e-3, 8, 2  # The rate, all updates, and those of the warm-up.
+
+
+def _whole_batch_train_op(loss):
+  """BERT's own steps, on dense gradients; returns the op and both norms."""
+  variables = tf.trainable_variables()
+  gradients = tf.gradients(loss, variables)
+  dense = [g if g is None else tf.convert_to_tensor(g) for g in gradients]
+  clipped, norm = tf.clip_by_global_norm(dense, 1.0)
+  optimizer = example.adam_weight_decay(*SCHEDULE)
+  with tf.control_dependencies(
+    [optimizer.apply_gradients(zip(clipped, variables))]
+  ):
+    train_op = tf.train.get_global_step().assign_add(1)
+  return train_op, norm, tf.global_norm(gradients)
+
+
+@unittest.skipUnless(example.IS_RUNNABLE, example.NEEDS)
+class BertTest(tf.test.TestCase):
+  def test_four_by_eight_gives_the_weights_of_one_by_thirty_two(self):
+    data = example.examples(4 * 32 + 16)  # The last window needs the flush.
+    # The clip would hide a wrong divisor, so some updates stay below it.
+    loss_factors = [4.0, 0.1, 4.0, 0.1, 0.1]
+
+    def feed(start, size):
+      batch = [x[start : start + size] for x in data]
+      return {inputs: batch, factor: loss_factors[start // 32]}
+
+    with tf.Graph().as_default(), tf.Session() as session:
+      tf.set_random_seed(0)
+      inputs, loss, _ = example.masked_language_model()
+      factor = tf.placeholder(tf.float32, [])
+      fetches = _whole_batch_train_op(loss * factor)
+      variables = {v.name: v for v in tf.global_variables()}
+      session.run(tf.global_variables_initializer())
+      start = session.run(variables)
+      runs = [session.run(fetches, feed(i, 32)) for i in range(0, 144, 32)]
+      expected = session.run(variables)
+    _, norms, unmerged_norms = np.transpose(runs)
+    self.assertAllEqual(norms > 1, [True, False, True, False, False])
+    # What docs/bert.md says of duplicate rows.
+    self.assertGreater(np.abs(unmerged_norms / norms - 1).max(), 1e-3)
+
+    with tf.Graph().as_default(), tf.Session() as session:
+      inputs, loss, masked = example.masked_language_model()
+      factor = tf.placeholder(tf.float32, [])
+      train_op, optimizer = example.create_optimizer(
+        loss * factor, *SCHEDULE, accumulate=4, weight=masked
+      )
+      flush = optimizer.flush()
+      variables = {v.name: v for v in tf.global_variables()}
+      self.assertCountEqual(
+        [name for name in variables if "adam_" in name],
+        [name for name in expected if "adam_" in name],
+      )
+      session.run(tf.global_variables_initializer())
+      session.run([variables[name].assign(x) for name, x in start.items()])
+      for i in range(0, 144, 8):
+        session.run(train_op, feed(i, 8))
+      self.assertEqual(session.run(tf.train.get_global_step()), 4)
+      session.run(flush)
+      actual = session.run(variables)
+
+    self.assertEqual(actual["global_step:0"], 5)
+    for name, value in expected.items():
+      # Adam's slots are small, and show a wrong divisor best.
+      tolerance = 1e-7 if "adam_" in name else 1e-5
+      self.assertAllClose(actual[name], value, 0, tolerance, msg=name)
+    table = "bert/embeddings/word_embeddings:0"
+    self.assertGreater(np.abs(expected[table] - start[table]).max(), 1e-3)
+
+  def test_the_check_finds_the_weight(self):
+    with tf.Graph().as_default(), tf.Session() as session:
+      inputs, loss, masked = example.masked_language_model()
+      pairs = example.adam_weight_decay(*SCHEDULE).compute_gradients(loss)
+      session.run(tf.global_variables_initializer())
+      without, weighted = (
+        hr.check_accumulation(
+          session, loss, pairs, {inputs: example.examples(8)}, weight=weight
+        )
+        for weight in (None, masked)
+      )
+    self.assertEqual([without.exact, weighted.exact], [False, True])
+    self.assertRegex(str(without), "Pass `weight=.*num_present")
+
+  def test_two_passes_give_the_gradients_of_both_pretraining_losses(self):
+    ids, is_masked = example.examples(20)
+    batch = np.int32(ids), is_masked, np.arange(20) % 2
+    with tf.Graph().as_default(), tf.Session() as session:
+      with tf.variable_scope("model"):
+        _, pairs = hr.two_pass_gradients(
+          example.pretraining_terms, example.pretraining_loss, batch, 8
+        )
+      with tf.variable_scope("model", reuse=True):
+        terms = example.pretraining_terms(list(map(tf.constant, batch)))
+      want = tf.gradients(
+        example.pretraining_loss(terms), [v for _, v in pairs]
+      )
+      dense = [
+        list(map(tf.convert_to_tensor, x)) for x in (next(zip(*pairs)), want)
+      ]
+      session.run(tf.global_variables_initializer())
+      for got, wanted in zip(*session.run(dense)):
+        self.assertAllClose(got, wanted, 1e-4, 1e-6)
+
+  def test_example_runs(self):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+      example.main()
+    whole, parts, difference = output.getvalue().splitlines()
+    self.assertEqual(
+      [whole, parts], ["1 x 32: 11 updates", "4 x 8: 11 updates"]
+    )
+    self.assertLess(float(difference.split()[-1]), 1e-5)
+
+
+if __name__ == "__main__":
+  tf.test.main()

@@ -1,0 +1,30 @@
+"""A short form of the Keras example."""
+
+import re
+import unittest
+
+import tensorflow as tf
+
+from examples.shared import recipe_testlib
+
+RELEASE = tuple(map(int, tf.__version__.split(".")[:2]))
+
+
+@unittest.skipIf(RELEASE < (2, 15), "hr.keras needs Keras 2.15 or later.")
+class KerasClassifierTest(tf.test.TestCase):
+  def test_it_equals_plain_fit_and_trains(self):
+    from examples.keras_recomputation import keras_classifier
+
+    output = recipe_testlib.run(
+      keras_classifier, side=32, images=32, batch_size=32, epochs=1
+    )
+    moved, apart = re.search(
+      r"up to (\S+), .* at most (\S+)\.", output
+    ).groups()
+    self.assertGreater(float(moved), 0.1)
+    self.assertLess(float(apart), 1e-5)
+    self.assertIn("Held-out accuracy", output)
+
+
+if __name__ == "__main__":
+  tf.test.main()

@@ -1,0 +1,35 @@
+"""The demo, in short form."""
+
+import contextlib
+import io
+import re
+from unittest import mock
+
+from absl.testing import absltest, flagsaver
+import tensorflow.compat.v1 as tf
+
+from examples.quickstart import demo
+import tf_headroom as hr
+
+
+class DemoTest(absltest.TestCase):
+  @flagsaver.flagsaver(epochs=10)
+  def test_both_runs_learn_and_agree(self):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+      demo.main([])
+    text = output.getvalue()
+    whole, micro = map(float, re.findall(r"accuracy ([\d.]+)%", text))
+    self.assertGreater(min(whole, micro), 90)
+    self.assertIn("160 updates, 0 skipped", text)
+
+  @flagsaver.flagsaver(epochs=1)
+  def test_a_lost_short_window_fails_the_run(self):
+    with mock.patch.object(
+      hr.AccumulatingOptimizer, "flush", lambda _: tf.no_op()
+    ):
+      with self.assertRaisesRegex(SystemExit, "disagree"):
+        demo.main([])
+
+
+if __name__ == "__main__":
+  absltest.main()
