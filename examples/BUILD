@@ -136,6 +136,17 @@ cuda_py_test(
 )
 
 py_library(
+    name = "gpt2_baseline",
+    srcs = ["gpt2/gpt2_baseline.py"],
+    deps = [
+        ":gpt2_model",
+        ":memory_cap",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
     name = "gpt2_model",
     srcs = ["gpt2/gpt2_model.py"],
     deps = [

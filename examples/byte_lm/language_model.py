@@ -2,28 +2,23 @@
 
     python -m examples.byte_lm.language_model --text=book.txt --accumulate=4
 
-With a budget in MiB, it fine-tunes the pretrained GPT-2 on the text instead:
-
-    python -m examples.byte_lm.language_model --text=book.txt --memory_budget=3400
-
-Ctrl-C saves, and the same command resumes. See docs/recipes.md.
+The example shows gradient accumulation weighted by token count, with flags for
+sequence packing, mixed precision, recomputation and XLA. Ctrl-C saves a
+checkpoint, and the same command resumes training. See docs/recipes.md.
 """
 
 import contextlib
-import math
 import os
 import sys
 import tempfile
-import zlib
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
-from absl import flags, logging
+from absl import flags
 import tensorflow.compat.v1 as tf
 
 from examples.byte_lm import transformer
-from examples.gpt2 import gpt2_model, gpt2_tuning
-from examples.shared import pretrained, text_corpus, training_loop
+from examples.shared import text_corpus, training_loop
 import tf_headroom as hr
 
 FLAGS = flags.FLAGS
@@ -34,8 +29,7 @@ flags.DEFINE_string("encoding", None, "The file's encoding, if not UTF-8.")
 flags.DEFINE_string(
   "output_dir",
   os.path.join(tempfile.gettempdir(), "tf_headroom", "language_model"),
-  "Where checkpoints and summaries go. A run that is there is resumed. With "
-  "--memory_budget, the default ends in _pretrained.",
+  "Where checkpoints and summaries go. A run that is there is resumed.",
 )
 flags.DEFINE_bool("packed", True, "Pack lines into rows instead of padding.")
 flags.DEFINE_bool("compile", False, "Compile the model with XLA.")
@@ -51,7 +45,7 @@ flags.DEFINE_enum(
 )
 flags.DEFINE_integer("accumulate", 4, "Micro-batches per update.", 1)
 flags.DEFINE_integer("rows", 2, "Rows per micro-batch.", 1)
-flags.DEFINE_integer("max_length", 256, "Bytes per row, or tokens.", 1)
+flags.DEFINE_integer("max_length", 256, "Bytes per row.", 1)
 flags.DEFINE_integer("updates", 1200, "Updates to train for.", 1)
 flags.DEFINE_integer("layers", 2, "Transformer layers.", 1)
 flags.DEFINE_integer("width", 128, "The model's width.", 1)
@@ -60,26 +54,6 @@ flags.register_validator(
   lambda width: width % transformer.HEAD_WIDTH == 0,
   f"must be a multiple of {transformer.HEAD_WIDTH}",
 )
-flags.DEFINE_integer(
-  "memory_budget",
-  None,
-  "MiB for the whole process, on Linux. If given, --model is fine-tuned, by "
-  "default for 10 updates, on rows of as many tokens as it has positions.",
-  1,
-)
-flags.DEFINE_string(
-  "model", "openai-community/gpt2", "A folder, or a name on huggingface.co."
-)
-flags.DEFINE_integer("batch_size", 4, "Rows per update of --model.", 1)
-flags.DEFINE_float("learning_rate", 1e-4, "Adam's first rate for --model.")
-flags.register_validator(
-  "learning_rate", lambda rate: 0 < rate < math.inf, "must be positive"
-)
-flags.DEFINE_bool("compare", True, "Measure stock TensorFlow on --model too.")
-
-OF_BYTES = "packed compile recompute log_peak_memory_stats precision".split()
-OF_BYTES += "accumulate rows layers width".split()
-OF_PRETRAINED = "model batch_size learning_rate compare".split()
 
 
 def uncompiled(getter, *args, **kwargs):
@@ -159,72 +133,25 @@ def evaluate(lines):
   return total / count
 
 
-def given(name, otherwise=None):
-  return otherwise if FLAGS[name].using_default_value else FLAGS[name].value
-
-
-def fine_tune(checksum, lines, held_out):
-  logging.set_verbosity(logging.WARNING)  # The hub's client logs each request.
-  model = gpt2_model.Pretrained(FLAGS.model)
-  positions = model.config.n_positions
-  job = gpt2_tuning.Job(
-    model,
-    given("max_length", positions),
-    FLAGS.batch_size,
-    given("updates", 10),
-    FLAGS.learning_rate,
-    FLAGS.memory_budget,
-    given("output_dir", FLAGS.output_dir + "_pretrained"),
-  )
-  if job.length > positions:
-    raise pretrained.ModelError(
-      f"it has {positions} positions, fewer than --max_length={job.length}."
-    )
-  training_loop.claim(
-    job.folder,
-    text=checksum,
-    model=model.name,
-    max_length=job.length,
-    batch_size=job.batch_size,
-    updates=job.updates,
-    learning_rate=job.learning_rate,
-  )
-  print(f"Checkpoints go to {job.folder}")
-  gpt2_tuning.fine_tune(job, lines, held_out, FLAGS.compare)
-
-
 def main():
-  is_tuning = FLAGS.memory_budget is not None
-  for name in OF_BYTES if is_tuning else OF_PRETRAINED:
-    if given(name) is not None:
-      need = "has no effect with" if is_tuning else "needs"
-      sys.exit(f"--{name} {need} --memory_budget.")
   config = session_config()
   try:
-    if FLAGS.text is None:
-      lines = text_corpus.default_lines()
-    else:
-      lines = text_corpus.read_lines(FLAGS.text, FLAGS.encoding)
-    train_lines, held_out = text_corpus.hold_out(lines)
+    corpus = text_corpus.load(FLAGS.text, FLAGS.encoding)
   except text_corpus.TextError as error:
     sys.exit(str(error))
-  checksum = "checksum %08x" % zlib.crc32("\n".join(lines).encode())
-  if is_tuning:
-    try:
-      return fine_tune(checksum, train_lines, held_out)
-    except pretrained.ModelError as error:
-      sys.exit(f"Cannot use --model={FLAGS.model}: {error}")
   fixed = ["packed", "accumulate", "rows", "max_length", "layers", "width"]
   training_loop.claim(
     FLAGS.output_dir,
-    text=checksum,
+    text=corpus.checksum,
     **{name: FLAGS[name].value for name in fixed},
   )
-  print(f"{len(train_lines)} lines to train on, {len(held_out)} held out.")
+  print(
+    f"{len(corpus.train)} lines to train on, {len(corpus.held_out)} held out."
+  )
   with tf.Graph().as_default():
-    report = train(train_lines, config)
+    report = train(corpus.train, config)
   with tf.Graph().as_default():
-    loss = evaluate(held_out)
+    loss = evaluate(corpus.held_out)
   training_loop.write_summary(FLAGS.output_dir, "held_out_loss", loss)
 
   print(f"Held-out loss: {loss:.4f} nats per byte")

@@ -1,7 +1,11 @@
-"""Fine-tunes GPT-2 within a budget for the memory of the whole process.
+"""Fine-tunes GPT-2 on a text file, within a memory budget for the process.
 
-`language_model.py --memory_budget` calls this. Run by itself, it makes one
-update with stock TensorFlow, on one row, and prints the process's peak.
+    python -m examples.gpt2.gpt2_tuning --text=book.txt --memory_budget=3400
+
+The example finds the largest micro-batch that fits the budget, and trains with
+gradient accumulation, recomputation and a chunked cross-entropy loss. It needs
+Linux. Ctrl-C saves a checkpoint, and the same command resumes training. See
+docs/long_contexts.md.
 """
 
 import json
@@ -9,14 +13,49 @@ import math
 import os
 import subprocess
 import sys
-from typing import List, NamedTuple, Optional
+import tempfile
+from typing import NamedTuple, Optional
 
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+from absl import flags, logging
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from examples.gpt2 import gpt2_model
-from examples.shared import memory_cap, training_loop
+from examples.gpt2 import gpt2_baseline, gpt2_model
+from examples.shared import memory_cap, pretrained, text_corpus, training_loop
 import tf_headroom as hr
+
+FLAGS = flags.FLAGS
+flags.DEFINE_string(
+  "text", None, "A text file. Default: Python's language reference."
+)
+flags.DEFINE_string("encoding", None, "The file's encoding, if not UTF-8.")
+flags.DEFINE_string(
+  "model", "openai-community/gpt2", "A folder, or a name on huggingface.co."
+)
+flags.DEFINE_string(
+  "output_dir",
+  os.path.join(tempfile.gettempdir(), "tf_headroom", "gpt2_tuning"),
+  "Where checkpoints and summaries go. A run that is there is resumed.",
+)
+flags.DEFINE_integer(
+  "memory_budget", 3400, "The process is killed above this many MiB.", 1
+)
+flags.DEFINE_integer(
+  "max_length", None, "Tokens per row. Default: the model's context length.", 1
+)
+flags.DEFINE_integer("batch_size", 4, "Rows per update.", 1)
+flags.DEFINE_integer("updates", 10, "Updates to train for.", 1)
+flags.DEFINE_float(
+  "learning_rate", 1e-4, "Adam's initial learning rate, which decays to 0."
+)
+flags.register_validator(
+  "learning_rate", lambda rate: 0 < rate < math.inf, "must be positive"
+)
+flags.DEFINE_bool(
+  "compare", True, "After training, measure stock TensorFlow's peak memory."
+)
 
 MIB = 2**20
 # What sessions hold beside tensors: mostly their copies of the graph.
@@ -153,24 +192,61 @@ def _ask_for_more(mib: float, ending: str) -> None:
 
 def stock_peak(job: Job) -> str:
   """What a process of stock TensorFlow needs for an update on a single row."""
-  command = [sys.executable, "-m", __name__, job.model.name, str(job.length)]
+  command = [
+    sys.executable,
+    "-m",
+    gpt2_baseline.__name__,
+    job.model.name,
+    str(job.length),
+  ]
   child = subprocess.run(command, stdout=subprocess.PIPE, text=True)
   if child.returncode:
     return f"failed with the status {child.returncode}"
   return f"needs {float(child.stdout):,.0f} MiB"
 
 
-def fine_tune(
-  job: Job, lines: List[str], held_out: List[str], compare: bool
-) -> None:
-  rows, test_rows = (job.model.rows(x, job.length) for x in (lines, held_out))
+def prepare_job(corpus: text_corpus.Corpus) -> Job:
+  """Opens the model, checks the flags, and prepares the output folder."""
+  model = gpt2_model.Pretrained(FLAGS.model)
+  positions = model.config.n_positions
+  length = FLAGS.max_length or positions
+  if length > positions:
+    raise pretrained.ModelError(
+      f"it has {positions} positions, fewer than --max_length={length}."
+    )
+  training_loop.claim(
+    FLAGS.output_dir,
+    text=corpus.checksum,
+    model=model.name,
+    max_length=length,
+    batch_size=FLAGS.batch_size,
+    updates=FLAGS.updates,
+    learning_rate=FLAGS.learning_rate,
+  )
+  print(f"Checkpoints go to {FLAGS.output_dir}")
+  return Job(
+    model,
+    length,
+    FLAGS.batch_size,
+    FLAGS.updates,
+    FLAGS.learning_rate,
+    FLAGS.memory_budget,
+    FLAGS.output_dir,
+  )
+
+
+def fine_tune(job: Job, corpus: text_corpus.Corpus) -> None:
+  """Trains under the memory cap, and prints perplexity, speed and memory."""
+  rows = job.model.rows(corpus.train, job.length)
+  test_rows = job.model.rows(corpus.held_out, job.length)
   if not (len(rows) and len(test_rows)):
     sys.exit("The text has too few tokens. Give a longer one.")
   print(f"{len(rows)} rows of {job.length} tokens, {len(test_rows)} held out.")
   memory_cap.return_freed_blocks()
   resumed = tf.train.latest_checkpoint(job.folder)
-  advice = "Raise --memory_budget.", "Only the byte model runs without one."
-  with memory_cap.enforced(job.budget_mib, *advice):
+  with memory_cap.enforced(
+    job.budget_mib, "Raise --memory_budget.", "Run this example on Linux."
+  ):
     with tf.Graph().as_default():
       training = Training(job, rows)
       size = training.find_size()
@@ -194,31 +270,20 @@ def fine_tune(
     f"budget of {job.budget_mib:,}, at {job.batch_size} rows per update",
     flush=True,
   )
-  if compare:
+  if FLAGS.compare:
     print(f"Stock TensorFlow, at 1 row per update, {stock_peak(job)}")
 
 
-def stock_update(model: gpt2_model.Pretrained, length: int) -> None:
-  ids = tf.placeholder(tf.int32, [1, length])
-  gpt2 = gpt2_model.Gpt2(model)
-  losses = tf.nn.sparse_softmax_cross_entropy_with_logits(
-    labels=ids[0],
-    logits=tf.matmul(gpt2.hidden(ids), gpt2.table, transpose_b=True),
-  )
-  optimizer = tf.train.AdamOptimizer()
-  gradients, variables = zip(
-    *optimizer.compute_gradients(tf.reduce_mean(losses))
-  )
-  gradients, _ = tf.clip_by_global_norm(gradients, 1.0)
-  train_op = optimizer.apply_gradients(zip(gradients, variables))
-  with tf.Session() as session:
-    session.run(tf.global_variables_initializer())
-    session.run(train_op, {ids: [np.arange(length) % model.config.vocab_size]})
+def main() -> None:
+  logging.set_verbosity(logging.WARNING)  # The hub's client logs each request.
+  try:
+    corpus = text_corpus.load(FLAGS.text, FLAGS.encoding)
+    fine_tune(prepare_job(corpus), corpus)
+  except text_corpus.TextError as error:
+    sys.exit(str(error))
+  except pretrained.ModelError as error:
+    sys.exit(f"Cannot use --model={FLAGS.model}: {error}")
 
 
 if __name__ == "__main__":
-  tf.logging.set_verbosity(tf.logging.ERROR)
-  memory_cap.return_freed_blocks()
-  with tf.Graph().as_default():
-    stock_update(gpt2_model.Pretrained(sys.argv[1]), int(sys.argv[2]))
-  print(memory_cap.peak_mib())
+  training_loop.run(main)

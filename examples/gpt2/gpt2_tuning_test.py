@@ -11,8 +11,7 @@ import numpy as np
 import safetensors.numpy
 import tensorflow.compat.v1 as tf
 
-from examples.byte_lm import language_model
-from examples.gpt2 import gpt2_model
+from examples.gpt2 import gpt2_model, gpt2_tuning
 from examples.shared import memory_cap, recipe_testlib, text_corpus
 import tf_headroom as hr
 
@@ -100,7 +99,7 @@ class Gpt2Test(tf.test.TestCase):
   def recipe(self, **flags):
     usual = dict(model=self.folder, text=self.path("text.txt"))
     usual.update(output_dir=self.path("run"), updates=12, learning_rate=0.1)
-    return recipe_testlib.run(language_model, **{**usual, **flags})
+    return recipe_testlib.run(gpt2_tuning, **{**usual, **flags})
 
   def test_it_learns_within_its_budget_and_resumes(self):
     budget = int(memory_cap.peak_mib()) + 330
@@ -168,13 +167,10 @@ class Gpt2Test(tf.test.TestCase):
     self.assertAllEqual(got, want)
 
   def test_unusable_input_gets_its_cause(self):
-    for flags, message in [
-      (dict(), "--model needs --memory_budget"),
-      (dict(memory_budget=9999, rows=3), "--rows has no effect"),
-      (dict(memory_budget=9999, max_length=257), "it has 256 positions"),
-    ]:
-      with self.assertRaisesRegex(SystemExit, message):
-        self.recipe(**flags)
+    with self.assertRaisesRegex(SystemExit, "it has 256 positions"):
+      self.recipe(max_length=257)
+    with self.assertRaisesRegex(SystemExit, "Cannot read .*absent.txt"):
+      self.recipe(text=self.path("absent.txt"))
     self.write("tokenizer.json", "{}")
     with self.assertRaisesRegex(SystemExit, "tokenizer.json cannot be read"):
       self.recipe(memory_budget=9999)

@@ -1,7 +1,7 @@
 """Trains MobileNet on MNIST with `fit`, at a batch that does not fit.
 
     python -m examples.keras_recomputation.keras_classifier
-    python -m examples.keras_recomputation.keras_classifier --norecompute   # Exceeds the cap.
+    python -m examples.keras_recomputation.keras_classifier --norecompute
 
 First, at a batch that fits either way, it compares the weights with plain
 `fit`'s. The model has batch norm, which must see the whole batch, so it is

@@ -1,6 +1,6 @@
 """Trains one MNIST autoencoder in float32 and in real float16, on the CPU.
 
-    python -m examples.mixed_precision.float16_autoencoder --plot=float16_autoencoder.png
+    python -m examples.mixed_precision.float16_autoencoder --plot=loss.png
 
 The loss is a mean over millions of pixels, so a pixel's gradient lies near the
 smallest float16, 6e-8. Unscaled, most gradients become zero and training

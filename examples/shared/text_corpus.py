@@ -8,14 +8,30 @@ prints the lines of FILE as the language model reads them.
 from pydoc_data import topics
 import re
 import sys
-from typing import List, Optional, Tuple
+from typing import List, NamedTuple, Optional, Tuple
 import unicodedata
+import zlib
 
 from w3lib.encoding import read_bom
 
 
 class TextError(Exception):
   """The text cannot be used. The message gives the cause and the remedy."""
+
+
+class Corpus(NamedTuple):
+  """A text's lines, split into a training set and a held-out set."""
+
+  train: List[str]
+  held_out: List[str]
+  checksum: str  # Lets a resumed run check that the text has not changed.
+
+
+def load(path: Optional[str], encoding: Optional[str]) -> Corpus:
+  """Reads and splits a file, or the default text if `path` is None."""
+  lines = default_lines() if path is None else read_lines(path, encoding)
+  checksum = "checksum %08x" % zlib.crc32("\n".join(lines).encode())
+  return Corpus(*hold_out(lines), checksum)
 
 
 def default_lines() -> List[str]:
