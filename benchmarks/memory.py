@@ -331,15 +331,13 @@ PARTS = {
 
 
 def main(_):
-  # "pieces" is another name of that part.
-  parts = [{"pieces": "micro_batches"}.get(p, p) for p in FLAGS.parts]
-  if not set(parts) <= set(PARTS):
+  if not set(FLAGS.parts) <= set(PARTS):
     raise app.UsageError(f"--parts takes some of: {', '.join(PARTS)}.")
   if FLAGS.plot and "budgets" not in FLAGS.parts:
     raise app.UsageError("--plot needs --parts=budgets.")
   tf.logging.set_verbosity(tf.logging.ERROR)
   print(f"TensorFlow {tf.__version__}\n", flush=True)
-  for part in parts:
+  for part in FLAGS.parts:
     PARTS[part]()
 
 

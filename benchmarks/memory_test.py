@@ -17,7 +17,7 @@ def _run(*flags):
 
 class MemoryBenchmarkTest(tf.test.TestCase):
   def test_prints_every_table(self):
-    parts = ["models", "pieces", "two_passes", "depth", "graphs"]
+    parts = ["models", "micro_batches", "two_passes", "depth", "graphs"]
     parts += ["planning", "budgets"]
     plot = os.path.join(self.get_temp_dir(), "memory.png")
     can_plot = importlib.util.find_spec("matplotlib") is not None
