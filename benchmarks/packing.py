@@ -29,7 +29,9 @@ def log_normal(max_length, share, sigma, count):
 
 
 def print_fill(max_lengths, count):
-  words = [len(line.split()) for line in text_corpus.default_lines()[:count]]
+  words = [
+    len(line.split()) for line in text_corpus.load_default_lines()[:count]
+  ]
   rows = []
   for max_length in max_lengths:
     with tf.Graph().as_default(), tf.Session() as session:
@@ -53,14 +55,14 @@ def print_fill(max_lengths, count):
 def contender(lines, max_length, rows, packed, model, runs, counts):
   """Returns a function that reads `runs` batches, and trains if `model`."""
   with tf.Graph().as_default():
-    data, feed = transformer.sequences(lines, max_length, shuffle=True)
-    data = transformer.batches(data, max_length, rows, packed)
+    data, feed = transformer.make_dataset(lines, max_length, shuffle=True)
+    data = transformer.batch_sequences(data, max_length, rows, packed)
     # No prefetch: it would work while another contender is being timed.
     iterator = tf.data.make_initializable_iterator(data)
     batch = iterator.get_next()
     fetches = [tf.count_nonzero(batch["segment_ids"])]
     if model:
-      loss, _ = transformer.loss_and_tokens(batch, *model)
+      loss, _ = transformer.compute_loss(batch, *model)
       fetches.append(tf.train.AdamOptimizer(1e-3).minimize(loss))
     session = tf.Session()
     session.run([tf.global_variables_initializer(), iterator.initializer], feed)

@@ -2,11 +2,17 @@
 
     python -m examples.batch_norm.image_classifier
 
-It pretrains a small convolutional net with the stock optimizer and the stock
-batch norm layer. From that checkpoint it trains three times, on the same
-images with the same number of updates, and reports each accuracy.
+The example pretrains a small convolutional net with TensorFlow's own optimizer
+and batch norm layer. From that checkpoint it trains three times, on the same
+images and for the same number of updates, and reports each test accuracy:
 
-Ctrl-C saves, and the same command resumes. See docs/recipes.md.
+- large_stock: whole batches, with `tf.layers.batch_normalization`.
+- small_stock: accumulated micro-batches, with the same layer.
+- small_headroom: accumulated micro-batches, with `hr.batch_normalization`,
+  which updates its moving statistics once per update.
+
+Ctrl-C saves a checkpoint, and the same command resumes training. See
+docs/recipes.md.
 """
 
 import functools
@@ -14,6 +20,7 @@ import importlib.util
 import os
 import sys
 import tempfile
+from typing import Any, Callable, Tuple
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # With Keras 3 installed, `tf.layers` works only through `tf_keras`.
@@ -34,54 +41,70 @@ flags.DEFINE_string(
   os.path.join(tempfile.gettempdir(), "tf_headroom", "image_classifier"),
   "Where checkpoints and summaries go. A run that is there is resumed.",
 )
-flags.DEFINE_integer("micro_batch", 4, "Images per small batch.", 1)
-flags.DEFINE_integer("accumulate", 16, "Small batches per update.", 1)
+flags.DEFINE_integer("micro_batch", 4, "Images per micro-batch.", 1)
+flags.DEFINE_integer("accumulate", 16, "Micro-batches per update.", 1)
 flags.DEFINE_integer("pretrain_updates", 10, "Updates of pretraining.", 1)
 flags.DEFINE_integer("updates", 300, "Updates of each of the three runs.", 1)
 flags.DEFINE_integer("seed", 0, "Seeds the weights and the order of images.", 0)
 
+BatchNorm = Callable[..., tf.Tensor]
 
-def model(images, normalize):
-  """Returns the logits. `normalize` is either batch norm function."""
 
-  def weights(name, *shape):
+def compute_logits(images: tf.Tensor, batch_norm: BatchNorm) -> tf.Tensor:
+  """Builds the network with a batch norm function, and returns its logits."""
+
+  def get_kernel(name: str, *shape: int) -> tf.Variable:
     return tf.get_variable(name, shape, use_resource=True)
 
   x = tf.reshape(images, [-1, 28, 28, 1])
   for i, (inputs, outputs) in enumerate([(1, 16), (16, 32)]):
-    x = tf.nn.conv2d(x, weights(f"conv_{i}", 5, 5, inputs, outputs), 2, "SAME")
-    x = tf.nn.relu(normalize(x, momentum=0.9))
+    x = tf.nn.conv2d(
+      x, get_kernel(f"conv_{i}", 5, 5, inputs, outputs), 2, "SAME"
+    )
+    x = tf.nn.relu(batch_norm(x, momentum=0.9))
   x = tf.reshape(x, [-1, 7 * 7 * 32])
-  x = tf.matmul(x, weights("hidden", 7 * 7 * 32, 64))
-  x = tf.nn.relu(normalize(x, momentum=0.9))
-  return tf.matmul(x, weights("logits", 64, 10))
+  x = tf.matmul(x, get_kernel("hidden", 7 * 7 * 32, 64))
+  x = tf.nn.relu(batch_norm(x, momentum=0.9))
+  return tf.matmul(x, get_kernel("logits", 64, 10))
 
 
-def is_unclipped(variable):
-  """The last layer, and vectors: `beta` starts at 0, so it could not move."""
+def is_unclipped(variable: tf.Variable) -> bool:
+  """Returns whether adaptive gradient clipping should skip the variable.
+
+  It skips the last layer and all vectors. The clip is relative to a variable's
+  norm, so batch norm's `beta`, which starts at 0, could hardly move under it.
+  """
   return variable.op.name == "logits" or len(variable.shape) == 1
 
 
-def stock_layer(training):
+def make_stock_batch_norm(training: bool) -> BatchNorm:
   return functools.partial(tf.layers.batch_normalization, training=training)
 
 
-def build(images, labels, batch_size, seed, normalize):
-  """Returns the input and its mean loss."""
+def build_input_and_loss(
+  images: np.ndarray,
+  labels: np.ndarray,
+  batch_size: int,
+  seed: int,
+  batch_norm: BatchNorm,
+) -> Tuple[training_loop.Input, tf.Tensor]:
+  """Returns the input pipeline, and the mean loss of its next batch."""
   images_in = tf.placeholder(tf.float32, [None, 784])
   labels_in = tf.placeholder(tf.int32, [None])
   order = tf.data.Dataset.range(len(labels)).shuffle(len(labels), seed=seed)
   data = order.repeat().batch(batch_size, drop_remainder=True)
   data = data.map(lambda i: (tf.gather(images_in, i), tf.gather(labels_in, i)))
   source = training_loop.Input(data, {images_in: images, labels_in: labels})
-  logits = model(source.batch[0], normalize)
+  logits = compute_logits(source.batch[0], batch_norm)
   return source, tf.losses.sparse_softmax_cross_entropy(source.batch[1], logits)
 
 
-def pretrain(images, labels, directory):
+def pretrain(images: np.ndarray, labels: np.ndarray, directory: str) -> None:
   """Writes a checkpoint as a program without tf-headroom would."""
   tf.set_random_seed(FLAGS.seed)
-  source, loss = build(images, labels, 64, 1, stock_layer(training=True))
+  source, loss = build_input_and_loss(
+    images, labels, 64, 1, make_stock_batch_norm(training=True)
+  )
   step = tf.train.get_or_create_global_step()
   with tf.control_dependencies(tf.get_collection(tf.GraphKeys.UPDATE_OPS)):
     train_op = tf.train.MomentumOptimizer(0.05, 0.9).minimize(loss, step)
@@ -93,7 +116,16 @@ def pretrain(images, labels, directory):
     tf.train.Saver().save(session, os.path.join(directory, "model.ckpt"), step)
 
 
-def fine_tune(images, labels, directory, checkpoint, batch_size, steps, ours):
+def fine_tune(
+  images: np.ndarray,
+  labels: np.ndarray,
+  directory: str,
+  checkpoint: str,
+  batch_size: int,
+  steps: int,
+  use_headroom_layer: bool,
+) -> None:
+  """Trains from `checkpoint`, on `steps` batches of `batch_size` per update."""
   tf.set_random_seed(FLAGS.seed)
   step = tf.train.get_or_create_global_step()
   end = FLAGS.pretrain_updates + FLAGS.updates
@@ -102,13 +134,13 @@ def fine_tune(images, labels, directory, checkpoint, batch_size, steps, ours):
     steps=steps,
     transform=hr.adaptive_clip(0.1, exclude=is_unclipped),
   )
-  if ours:
-    normalize = functools.partial(
+  if use_headroom_layer:
+    batch_norm = functools.partial(
       hr.batch_normalization, optimizer=optimizer, training=True
     )
   else:
-    normalize = stock_layer(training=True)
-  source, loss = build(images, labels, batch_size, 2, normalize)
+    batch_norm = make_stock_batch_norm(training=True)
+  source, loss = build_input_and_loss(images, labels, batch_size, 2, batch_norm)
   # Only the stock layer has UPDATE_OPS, which run on every micro-batch.
   with tf.control_dependencies(tf.get_collection(tf.GraphKeys.UPDATE_OPS)):
     loss = tf.identity(loss)
@@ -125,48 +157,72 @@ def fine_tune(images, labels, directory, checkpoint, batch_size, steps, ours):
   )
 
 
-def accuracy(images, labels, directory):
-  """Scores a checkpoint of either layer, read back by the stock one."""
+def compute_accuracy(
+  images: np.ndarray, labels: np.ndarray, directory: str
+) -> float:
+  """Evaluates the latest checkpoint, always with the stock batch norm layer."""
   images_in = tf.placeholder(tf.float32, [None, 784])
-  logits = model(images_in, stock_layer(training=False))
+  logits = compute_logits(images_in, make_stock_batch_norm(training=False))
   with tf.Session() as session:
     tf.train.Saver().restore(session, tf.train.latest_checkpoint(directory))
     return np.mean(session.run(logits, {images_in: images}).argmax(1) == labels)
 
 
-def in_new_graph(function, *args):
+def call_in_new_graph(function: Callable[..., Any], *args: Any) -> Any:
   with tf.Graph().as_default():
     return function(*args)
 
 
-def main():
+def main() -> None:
   try:
-    stock_layer(training=False)
+    make_stock_batch_norm(training=False)
   except (AttributeError, ImportError):
     sys.exit(
       "The stock batch norm layer needs `tf_keras` on this TensorFlow. Install "
       "the version that matches it, and do not set TF_USE_LEGACY_KERAS=0."
     )
   images, labels, *test_set = mnist.load()
-  fixed = ["micro_batch", "accumulate", "pretrain_updates", "seed"]
-  training_loop.claim(FLAGS.output_dir, **{n: FLAGS[n].value for n in fixed})
-  small, steps = FLAGS.micro_batch, FLAGS.accumulate
+  flags_fixed_on_resume = [
+    "micro_batch",
+    "accumulate",
+    "pretrain_updates",
+    "seed",
+  ]
+  training_loop.prepare_output_dir(
+    FLAGS.output_dir, **{n: FLAGS[n].value for n in flags_fixed_on_resume}
+  )
+  micro_batch, steps = FLAGS.micro_batch, FLAGS.accumulate
 
   directory = os.path.join(FLAGS.output_dir, "pretrained")
   if not tf.train.latest_checkpoint(directory):
-    in_new_graph(pretrain, images, labels, directory)
+    call_in_new_graph(pretrain, images, labels, directory)
   checkpoint = tf.train.latest_checkpoint(directory)
-  results = [("pretrained", "64", in_new_graph(accuracy, *test_set, directory))]
-  for name, *run in [
-    ("large_stock", small * steps, 1, False),
-    ("small_stock", small, steps, False),
-    ("small_headroom", small, steps, True),
+  results = [
+    (
+      "pretrained",
+      "64",
+      call_in_new_graph(compute_accuracy, *test_set, directory),
+    )
+  ]
+  for name, batch_size, run_steps, use_headroom_layer in [
+    ("large_stock", micro_batch * steps, 1, False),
+    ("small_stock", micro_batch, steps, False),
+    ("small_headroom", micro_batch, steps, True),
   ]:
     directory = os.path.join(FLAGS.output_dir, name)
-    in_new_graph(fine_tune, images, labels, directory, checkpoint, *run)
-    score = in_new_graph(accuracy, *test_set, directory)
+    call_in_new_graph(
+      fine_tune,
+      images,
+      labels,
+      directory,
+      checkpoint,
+      batch_size,
+      run_steps,
+      use_headroom_layer,
+    )
+    score = call_in_new_graph(compute_accuracy, *test_set, directory)
     training_loop.write_summary(directory, "test_accuracy", score)
-    results.append((name, f"{run[1]} x {run[0]}", score))
+    results.append((name, f"{run_steps} x {batch_size}", score))
 
   print("| Run | Images per update | Test accuracy |\n| --- | --- | --- |")
   for name, batch, score in results:

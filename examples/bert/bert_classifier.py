@@ -1,9 +1,11 @@
-"""Fine-tunes BERT-base as a classifier, at batch 32, under a cap on memory.
+"""Fine-tunes BERT-base as a classifier, at batch 32, under a memory cap.
 
     python -m examples.bert.bert_classifier
     python -m examples.bert.bert_classifier --stock  # Exceeds the cap.
 
-After Ctrl-C or a kill, the same command resumes. See docs/fine_tuning.md.
+Gradient accumulation splits each batch into micro-batches that fit the cap.
+With --stock, plain TensorFlow trains on the whole batch instead. After Ctrl-C
+or a kill, the same command resumes training. See docs/fine_tuning.md.
 """
 
 import math
@@ -24,7 +26,8 @@ from examples.bert import bert_model, labelled_text, wordpiece
 from examples.shared import memory_cap, pretrained, training_loop
 import tf_headroom as hr
 
-_CHECK = re.compile(r"([^][]*)\[([^][]+)\]([^][]*)")
+# Splits --check into the text before, inside and after the brackets.
+_CHECK_PATTERN = re.compile(r"([^][]*)\[([^][]+)\]([^][]*)")
 
 FLAGS = flags.FLAGS
 flags.DEFINE_string(
@@ -35,12 +38,15 @@ flags.DEFINE_string(
 flags.DEFINE_string(
   "check",
   "The capital of France is [Paris].",
-  "A sentence whose word in brackets the model must guess. Empty: no check.",
+  "A sentence with one word in brackets. To check the loaded weights, the "
+  "model must predict that word. An empty value skips the check.",
 )
 flags.DEFINE_string(
-  "data", None, "A CSV file with the columns text and label. Default: films."
+  "data",
+  None,
+  "A CSV file with the columns text and label. Default: movie reviews.",
 )
-flags.DEFINE_string("encoding", None, "That of --data, if it is not UTF-8.")
+flags.DEFINE_string("encoding", None, "The encoding of --data, if not UTF-8.")
 flags.DEFINE_string(
   "output_dir",
   None,
@@ -48,22 +54,22 @@ flags.DEFINE_string(
   "Default: under tf_headroom/ in the temporary folder.",
 )
 flags.DEFINE_bool(
-  "stock", False, "Run the bare optimizer on the whole batch, to compare."
+  "stock", False, "Train on whole batches without tf-headroom, as a baseline."
 )
 flags.DEFINE_integer(
-  "memory_cap", 4096, "MiB of resident memory to be killed above. 0: no cap.", 0
+  "memory_cap", 4096, "The process is killed above this many MiB. 0: no cap.", 0
 )
 flags.DEFINE_integer("batch_size", 32, "Examples per update.", 1)
-flags.DEFINE_integer("micro_batch_size", 4, "Examples per run.", 1)
+flags.DEFINE_integer("micro_batch_size", 4, "Examples per micro-batch.", 1)
 flags.DEFINE_integer("max_length", 128, "Tokens per example.", 3)
 flags.DEFINE_integer("updates", 24, "Updates to train for.", 1)
 flags.DEFINE_integer("held_out", 300, "Examples to test on.", 1)
 flags.DEFINE_integer("save_seconds", 60, "The time between checkpoints.", 0)
-flags.DEFINE_float("learning_rate", 1e-4, "Adam's rate after the warm-up.")
-flags.DEFINE_float("dropout", 0.1, "The share of activations to drop.")
+flags.DEFINE_float("learning_rate", 1e-4, "Adam's peak learning rate.")
+flags.DEFINE_float("dropout", 0.1, "The dropout rate.")
 flags.register_validator(
   "check",
-  lambda text: not text or bool(_CHECK.fullmatch(text)),
+  lambda text: not text or bool(_CHECK_PATTERN.fullmatch(text)),
   "must have one word in [brackets], or be empty",
 )
 flags.register_validator(
@@ -82,6 +88,7 @@ class Model(NamedTuple):
 
 
 def open_model() -> Model:
+  """Opens the config, the weights and the tokenizer of --model."""
   files = pretrained.Files(FLAGS.model)
   config = bert_model.read_config(files)
   if FLAGS.max_length > config.max_position_embeddings:
@@ -96,9 +103,9 @@ def open_model() -> Model:
 def check_masked_word(model: Model) -> None:
   """Raises unless the word of --check is among the model's five guesses."""
   tokenizer = model.tokenizer
-  start, word, end = _CHECK.fullmatch(FLAGS.check).groups()
-  before, answer, after = map(tokenizer.pieces, (start, word, end))
-  ids = tokenizer.enclose([*before, tokenizer.mask, *after])
+  start, word, end = _CHECK_PATTERN.fullmatch(FLAGS.check).groups()
+  before, answer, after = map(tokenizer.encode, (start, word, end))
+  ids = tokenizer.add_special_tokens([*before, tokenizer.mask_id, *after])
   remedy = "Give another --check, or --check= for none."
   if len(answer) != 1 or tokenizer.tokens[answer[0]] == "[UNK]":
     raise pretrained.ModelError(f"{word!r} is not one of its tokens. {remedy}")
@@ -110,14 +117,16 @@ def check_masked_word(model: Model) -> None:
       "unchecked."
     )
   bert = bert_model.Bert(model.config, model.weights)
-  logits = bert.word_logits(tf.constant([ids]))[1 + len(before)]
+  logits = bert.compute_masked_lm_logits(tf.constant([ids]))[1 + len(before)]
   with tf.Session() as session:
     session.run(tf.global_variables_initializer())
-    chances = session.run(tf.nn.softmax(logits))[: len(tokenizer.tokens)]
-  if not np.isfinite(chances).all():
+    probabilities = session.run(tf.nn.softmax(logits))[: len(tokenizer.tokens)]
+  if not np.isfinite(probabilities).all():
     raise pretrained.ModelError("its weights give results that are not finite.")
-  best = np.argsort(-chances)[:5]
-  guesses = ", ".join(f"{tokenizer.tokens[i]} {chances[i]:.1%}" for i in best)
+  best = np.argsort(-probabilities)[:5]
+  guesses = ", ".join(
+    f"{tokenizer.tokens[i]} {probabilities[i]:.1%}" for i in best
+  )
   print(f"{start}[MASK]{end} -> {guesses}", flush=True)
   if answer[0] not in best:
     raise pretrained.ModelError(
@@ -126,68 +135,73 @@ def check_masked_word(model: Model) -> None:
     )
 
 
-def micro_batch_size() -> int:
-  whole = FLAGS.batch_size
-  return whole if FLAGS.stock else min(FLAGS.micro_batch_size, whole)
+def get_micro_batch_size() -> int:
+  if FLAGS.stock:
+    return FLAGS.batch_size
+  return min(FLAGS.micro_batch_size, FLAGS.batch_size)
 
 
-def micro_batches(ids: np.ndarray, labels: np.ndarray) -> training_loop.Input:
-  """Numbered micro-batches. A batch's last one may be smaller."""
+def make_input(ids: np.ndarray, labels: np.ndarray) -> training_loop.Input:
+  """Returns (index, micro-batch) pairs. A batch's last part may be smaller."""
   ids_in = tf.placeholder(tf.int32, [None, FLAGS.max_length])
   labels_in = tf.placeholder(tf.int32, [None])
 
-  def cut(*batch: tf.Tensor) -> tf.data.Dataset:
-    return tf.data.Dataset.from_tensor_slices(batch).batch(micro_batch_size())
+  def split_batch(*batch: tf.Tensor) -> tf.data.Dataset:
+    return tf.data.Dataset.from_tensor_slices(batch).batch(
+      get_micro_batch_size()
+    )
 
   data = tf.data.Dataset.from_tensor_slices((ids_in, labels_in))
   data = data.shuffle(len(ids), seed=1).repeat().batch(FLAGS.batch_size)
   feed = {ids_in: ids, labels_in: labels}
-  return training_loop.Input(data.flat_map(cut).enumerate(), feed)
+  return training_loop.Input(data.flat_map(split_batch).enumerate(), feed)
 
 
-def learning_rate(step: tf.Variable) -> tf.Tensor:
-  """Rises over a tenth of the updates, and then falls towards 0."""
+def compute_learning_rate(step: tf.Variable) -> tf.Tensor:
+  """Warms up over a tenth of the updates, and then decays linearly to 0."""
   done, warm_up = tf.cast(step, tf.float32), math.ceil(FLAGS.updates / 10)
-  falling = (FLAGS.updates - done) / (FLAGS.updates - warm_up + 1)
-  return FLAGS.learning_rate * tf.minimum((done + 1) / warm_up, falling)
+  decay = (FLAGS.updates - done) / (FLAGS.updates - warm_up + 1)
+  return FLAGS.learning_rate * tf.minimum((done + 1) / warm_up, decay)
 
 
 def train(
   model: Model, ids: np.ndarray, labels: np.ndarray, classes: int, folder: str
 ) -> training_loop.Report:
-  source = micro_batches(ids, labels)
-  number, (batch_ids, batch_labels) = source.batch
-  dropout = bert_model.Dropout(FLAGS.dropout, key=number)
+  """Builds the classifier and its optimizer, and trains or resumes training."""
+  source = make_input(ids, labels)
+  micro_batch_index, (batch_ids, batch_labels) = source.batch
+  dropout = bert_model.Dropout(FLAGS.dropout, key=micro_batch_index)
   bert = bert_model.Bert(model.config, model.weights, dropout)
   losses = tf.nn.sparse_softmax_cross_entropy_with_logits(
-    labels=batch_labels, logits=bert.class_logits(batch_ids, classes)
+    labels=batch_labels, logits=bert.compute_class_logits(batch_ids, classes)
   )
-  loss, examples = tf.reduce_mean(losses), tf.size(losses)
+  loss, example_count = tf.reduce_mean(losses), tf.size(losses)
   step = tf.train.get_or_create_global_step()  # Counts updates.
-  steps = math.ceil(FLAGS.batch_size / micro_batch_size())
+  steps = math.ceil(FLAGS.batch_size / get_micro_batch_size())
 
-  optimizer = tf.train.AdamOptimizer(learning_rate(step), epsilon=1e-6)
+  optimizer = tf.train.AdamOptimizer(compute_learning_rate(step), epsilon=1e-6)
   if FLAGS.stock:
     gradients, variables = zip(*optimizer.compute_gradients(loss))
-    # Dense, or the norm would count each occurrence of a token apart.
+    # Make the gradients dense. The norm of a sparse gradient would count each
+    # occurrence of a token as a separate row.
     gradients = [tf.convert_to_tensor(gradient) for gradient in gradients]
     gradients, _ = tf.clip_by_global_norm(gradients, 1.0)
     train_op = optimizer.apply_gradients(zip(gradients, variables), step)
-    optimizer = training_loop.Stock(train_op)
+    optimizer = training_loop.PlainOptimizer(train_op)
   else:
     optimizer = hr.AccumulatingOptimizer(
       optimizer, steps, transform=hr.clip_by_global_norm(1.0)
     )
-    optimizer.minimize(loss, step, weight=examples)
+    optimizer.minimize(loss, step, weight=example_count)
   return training_loop.train(
     optimizer,
     source,
     loss,
-    examples,
+    example_count,
     steps=steps,
     updates=FLAGS.updates,
     directory=folder,
-    large=True,
+    large_model=True,
     save_seconds=FLAGS.save_seconds,
   )
 
@@ -195,12 +209,12 @@ def train(
 def predict(
   model: Model, ids: np.ndarray, classes: int, folder: str
 ) -> np.ndarray:
-  """The class of each row, by the last checkpoint, if there is one."""
+  """Predicts each row's class, with the latest checkpoint if one exists."""
   ids_in = tf.placeholder(tf.int32, [None, None])
   bert = bert_model.Bert(model.config, model.weights)
-  logits = bert.class_logits(ids_in, classes)
+  logits = bert.compute_class_logits(ids_in, classes)
   lengths = (ids != wordpiece.PADDING).sum(1)
-  order, size = np.argsort(lengths), micro_batch_size()
+  order, size = np.argsort(lengths), get_micro_batch_size()
   predicted = np.zeros(len(ids), np.int32)
   checkpoint = tf.train.latest_checkpoint(folder)
   with tf.Session() as session:
@@ -209,46 +223,52 @@ def predict(
     else:
       session.run(tf.global_variables_initializer())
     for start in range(0, len(ids), size):
-      rows = order[start : start + size]  # Of like length, to pad little.
+      # The rows are sorted by length, so a batch needs little padding.
+      rows = order[start : start + size]
       feed = {ids_in: ids[rows, : lengths[rows].max()]}
       predicted[rows] = session.run(logits, feed).argmax(1)
   return predicted
 
 
-def claim_folder(
+def prepare_output_dir(
   model: Model, examples: Sequence[labelled_text.Example]
 ) -> str:
-  name = "bert_stock" if FLAGS.stock else f"bert_in_{micro_batch_size()}s"
+  """Returns the output folder. Exits if it holds a run with other settings."""
+  name = "bert_stock" if FLAGS.stock else f"bert_in_{get_micro_batch_size()}s"
   default = os.path.join(tempfile.gettempdir(), "tf_headroom", name)
   folder = FLAGS.output_dir or default
   text = "\0".join(field for example in examples for field in example)
-  fixed = ["stock", "batch_size", "max_length", "held_out"]
-  fixed += ["updates", "learning_rate", "dropout"]
-  training_loop.claim(
+  flags_fixed_on_resume = ["stock", "batch_size", "max_length", "held_out"]
+  flags_fixed_on_resume += ["updates", "learning_rate", "dropout"]
+  training_loop.prepare_output_dir(
     folder,
     model=model.name,
     data="checksum %08x" % zlib.crc32(text.encode()),
-    **{name: FLAGS[name].value for name in fixed},
-    micro_batch_size=micro_batch_size(),
+    **{name: FLAGS[name].value for name in flags_fixed_on_resume},
+    micro_batch_size=get_micro_batch_size(),
   )
   return folder
 
 
 def print_accuracy(
-  right: np.ndarray, labels: np.ndarray, names: List[str]
+  is_correct: np.ndarray, labels: np.ndarray, names: List[str]
 ) -> None:
+  """Prints the overall accuracy, and the correct predictions per label."""
   counts = np.bincount(labels)
   print(
-    f"Held-out accuracy after: {right.mean():.1%} (the commonest label has "
-    f"{counts.max() / len(labels):.1%})"
+    f"Held-out accuracy after: {is_correct.mean():.1%} (the most common label "
+    f"has {counts.max() / len(labels):.1%})"
   )
   for label in np.flatnonzero(counts):
-    print(f"  {names[label]}: {right[labels == label].sum()}/{counts[label]}")
+    print(
+      f"  {names[label]}: {is_correct[labels == label].sum()}/{counts[label]}"
+    )
 
 
 def fine_tune() -> None:
+  """Loads the data and the model, trains, and reports held-out accuracy."""
   if FLAGS.data is None:
-    examples = labelled_text.films()
+    examples = labelled_text.load_movie_reviews()
   else:
     examples = labelled_text.read_csv(FLAGS.data, FLAGS.encoding)
   train_set, held_out = labelled_text.hold_out(examples, FLAGS.held_out)
@@ -256,26 +276,31 @@ def fine_tune() -> None:
   if FLAGS.check:
     with tf.Graph().as_default():
       check_masked_word(model)
-  folder = claim_folder(model, examples)
+  folder = prepare_output_dir(model, examples)
 
   texts, answers = zip(*train_set, *held_out)
   names, labels = np.unique(answers, return_inverse=True)
-  ids, split = model.tokenizer.rows(texts, FLAGS.max_length), len(train_set)
+  ids, split = (
+    model.tokenizer.encode_batch(texts, FLAGS.max_length),
+    len(train_set),
+  )
   print(f"{split} texts to train on, {len(held_out)} held out.")
   print(f"Checkpoints go to {folder}.", flush=True)
 
-  def score() -> np.ndarray:
+  def check_predictions() -> np.ndarray:
+    """Returns whether each held-out example is classified correctly."""
     with tf.Graph().as_default():
       return predict(model, ids[split:], len(names), folder) == labels[split:]
 
   if not tf.train.latest_checkpoint(folder):
-    print(f"Held-out accuracy before: {score().mean():.1%}", flush=True)
+    accuracy = check_predictions().mean()
+    print(f"Held-out accuracy before: {accuracy:.1%}", flush=True)
   with tf.Graph().as_default():
     report = train(model, ids[:split], labels[:split], len(names), folder)
-  right = score()
-  training_loop.write_summary(folder, "held_out_accuracy", right.mean())
+  is_correct = check_predictions()
+  training_loop.write_summary(folder, "held_out_accuracy", is_correct.mean())
 
-  print_accuracy(right, labels[split:], list(names))
+  print_accuracy(is_correct, labels[split:], list(names))
   if report.items_per_second:
     seconds = FLAGS.batch_size / report.items_per_second
     print(f"Seconds per update: {seconds:.1f}")
@@ -287,7 +312,7 @@ def main() -> None:
   remedy = "Leave out --stock" if FLAGS.stock else "Lower --micro_batch_size"
   advice = f"{remedy}, or raise --memory_cap."
   try:
-    with memory_cap.enforced(FLAGS.memory_cap, advice):
+    with memory_cap.enforce(FLAGS.memory_cap, advice):
       fine_tune()
   except labelled_text.DataError as error:
     sys.exit(str(error))
@@ -300,5 +325,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-  sys.stdout.reconfigure(errors="backslashreplace")  # Labels are in any script.
+  # Labels may have characters that the terminal's encoding lacks.
+  sys.stdout.reconfigure(errors="backslashreplace")
   training_loop.run(main)

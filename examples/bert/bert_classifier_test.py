@@ -1,4 +1,4 @@
-"""The BERT classifier, on a tiny model with random weights."""
+"""Tests the BERT classifier on a tiny model with random weights."""
 
 import contextlib
 import functools
@@ -34,8 +34,8 @@ SMALL = dict(
   held_out=12,
   learning_rate=0.02,
 )
-# The command, made to outgrow its cap in the middle of its second window.
-OUTGROWING = """
+# Runs the example, and exceeds its memory cap partway through the second batch.
+EXCEED_THE_CAP = """
 import runpy, sys, time, tensorflow, tqdm
 from examples.shared import memory_cap
 cap, shown = int(memory_cap.peak_mib()) + 600, []
@@ -55,10 +55,10 @@ class BertClassifierTest(tf.test.TestCase):
   def setUpClass(cls):
     super().setUpClass()
     cls.folder = tempfile.TemporaryDirectory()
-    cls.weights = bert_testlib.random_weights(layers=1)
+    cls.weights = bert_testlib.make_random_weights(layers=1)
     cls.model = cls.write_model()
     cls.data = cls.write("data.csv", "\n".join(["text,label", *ROWS]).encode())
-    cls.output = cls.recipe("plain")
+    cls.output = cls.run_example("plain")
 
   @classmethod
   def tearDownClass(cls):
@@ -76,7 +76,7 @@ class BertClassifierTest(tf.test.TestCase):
 
   @classmethod
   def write_model(cls, changes=(), **config):
-    """A weight that is changed to None is left out."""
+    """Writes a model with changed weights. A value of None omits a weight."""
     weights = {**cls.weights, **dict(changes)}
     return bert_testlib.write_model(
       tempfile.mkdtemp(dir=cls.path()),
@@ -90,12 +90,12 @@ class BertClassifierTest(tf.test.TestCase):
     return {**SMALL, **paths, **flags}
 
   @classmethod
-  def recipe(cls, name, **flags):
+  def run_example(cls, name, **flags):
     return recipe_testlib.run(bert_classifier, **cls.flags(name, **flags))
 
   def assert_refused(self, message, **flags):
     with self.assertRaisesRegex(SystemExit, message):
-      self.recipe("refused", **flags)
+      self.run_example("refused", **flags)
 
   def test_learns_and_reports(self):
     before = re.search(r"accuracy before: (\S+)%", self.output).group(1)
@@ -106,7 +106,7 @@ class BertClassifierTest(tf.test.TestCase):
     self.assertRegex(self.output, r"process: [\d,]{3,} MiB, under a cap of 4,0")
     self.assertContainsSubset(
       ["micro_batch_loss", "held_out_accuracy"],
-      recipe_testlib.summary_tags(self.path("plain")),
+      recipe_testlib.read_summary_tags(self.path("plain")),
     )
 
   def test_uneven_micro_batches_end_on_the_weights_of_stock(self):
@@ -115,23 +115,24 @@ class BertClassifierTest(tf.test.TestCase):
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     train = functools.partial(training_loop.train, config=config)
     with mock.patch.object(training_loop, "train", train):
-      self.recipe("stock", stock=True, **flags)
-      self.recipe("uneven", **flags)
-    expected = recipe_testlib.variables(self.path("stock"))
+      self.run_example("stock", stock=True, **flags)
+      self.run_example("uneven", **flags)
+    expected = recipe_testlib.read_checkpoint(self.path("stock"))
     moved = (
       expected["pooler.dense.bias"] - self.weights["bert.pooler.dense.bias"]
     )
     self.assertGreater(abs(moved).max(), 0.005)
-    saved = recipe_testlib.variables(self.path("uneven"))
+    saved = recipe_testlib.read_checkpoint(self.path("uneven"))
     for name, value in expected.items():
-      # A key's bias has no gradient but rounding error, which Adam magnifies.
+      # The true gradient of the attention keys' bias is 0, and Adam magnifies
+      # its rounding error.
       atol = 1e-4 if name.endswith("key.bias") else 1e-5
       self.assertAllClose(saved[name], value, rtol=0, atol=atol, msg=name)
 
   def test_the_cap_kills_and_the_run_resumes_exactly(self):
     flags = self.flags("killed", save_seconds=0)
     killed = subprocess.run(
-      [sys.executable, "-c", OUTGROWING]
+      [sys.executable, "-c", EXCEED_THE_CAP]
       + [f"--{name}={value}" for name, value in flags.items()],
       capture_output=True,
       encoding="utf-8",
@@ -141,22 +142,24 @@ class BertClassifierTest(tf.test.TestCase):
     self.assertRegex(killed.stderr, "over its cap.*Lower --micro_batch_size")
     self.assertIn("| 0/30 ", killed.stderr)  # The progress bar.
     partial = self.write("killed/model.ckpt-6.index.tempstate1", b"cut short")
-    output = self.recipe("killed")
+    output = self.run_example("killed")
     self.assertIn("Resuming at update 1, micro-batch 2.", output)
     self.assertFalse(os.path.exists(partial))
-    saved = recipe_testlib.variables(self.path("killed"))
-    for name, value in recipe_testlib.variables(self.path("plain")).items():
+    saved = recipe_testlib.read_checkpoint(self.path("killed"))
+    for name, value in recipe_testlib.read_checkpoint(
+      self.path("plain")
+    ).items():
       self.assertAllEqual(saved[name], value, name)
 
   def test_the_check_refuses_random_weights(self):
     check = bert_classifier.FLAGS["check"].default
     self.assert_refused("did not guess 'Paris'.*untrained", check=check)
 
-  def test_the_check_passes_the_guess_at_the_mask(self):
-    weights, tokens = bert_testlib.random_weights(), bert_testlib.TOKENS
+  def test_the_check_accepts_the_top_prediction_for_the_mask(self):
+    weights, tokens = bert_testlib.make_random_weights(), bert_testlib.TOKENS
     ids = [tokens.index(t) for t in "[CLS] the [MASK] is good [SEP]".split()]
-    logits = bert_testlib.oracle(weights, ids)[1][2]
-    word, chance = (
+    logits = bert_testlib.compute_reference_outputs(weights, ids)[1][2]
+    word, probability = (
       tokens[logits.argmax()],
       1 / sum(np.exp(logits - max(logits))),
     )
@@ -166,16 +169,18 @@ class BertClassifierTest(tf.test.TestCase):
       bert_classifier.FLAGS.check = f"The [{word}] is good"
       with tf.Graph().as_default(), contextlib.redirect_stdout(printed):
         bert_classifier.check_masked_word(bert_classifier.open_model())
-    self.assertIn(f"[MASK] is good -> {word} {chance:.1%},", printed.getvalue())
+    self.assertIn(
+      f"[MASK] is good -> {word} {probability:.1%},", printed.getvalue()
+    )
 
-  def test_a_check_that_cannot_be_made_gets_its_cause(self):
+  def test_an_impossible_check_is_reported_with_its_cause(self):
     headless = self.write_model({"cls.predictions.bias": None})
     self.assert_refused("no head.*--check=", check="[good]", model=headless)
     self.assert_refused("'zebra' is not one of its tokens", check="[zebra]")
     self.assert_refused("'films' is not one of its tokens", check="[films]")
     self.assert_refused("too long", check="the " * 14 + "[film]")
 
-  def test_a_bad_file_of_the_model_gets_its_cause(self):
+  def test_a_bad_model_file_is_reported_with_its_cause(self):
     for file, data, message in [
       ("config.json", None, "has no config.json"),
       ("config.json", b"{", "config.json is not JSON"),
@@ -188,10 +193,13 @@ class BertClassifierTest(tf.test.TestCase):
       ("model.safetensors", b"version https:", "damaged or incomplete"),
     ]:
       path = pathlib.Path(self.write_model(), file)
-      path.write_bytes(data) if data else path.unlink()
+      if data is None:
+        path.unlink()
+      else:
+        path.write_bytes(data)
       self.assert_refused(f"--model=.*{message}", model=str(path.parent))
 
-  def test_a_model_that_does_not_fit_gets_its_cause(self):
+  def test_an_unsupported_model_is_reported_with_its_cause(self):
     words = "bert.embeddings.word_embeddings.weight"
     for model, message in [
       (self.path("absent"), "no such folder"),
@@ -206,13 +214,13 @@ class BertClassifierTest(tf.test.TestCase):
     ]:
       self.assert_refused(message, model=model, check="[good]")
 
-  def test_a_name_is_asked_of_the_hub(self):
+  def test_a_model_name_is_looked_up_on_the_hub(self):
     with mock.patch.object(huggingface_hub, "hf_hub_download") as download:
       download.side_effect = OSError("offline")
       self.assert_refused("hub did not give.*offline", model="owner/bert")
     download.assert_called_once_with("owner/bert", "config.json")
 
-  def test_unusable_data_or_another_run_gets_its_cause(self):
+  def test_unusable_data_or_changed_settings_are_reported(self):
     other = "\n".join(["text,label", *ROWS[1:]]).encode()
     for flags, message in [
       (dict(data=self.write("bare.csv", b"a,b\n")), "bare.csv.*text and label"),
@@ -221,7 +229,7 @@ class BertClassifierTest(tf.test.TestCase):
       (dict(micro_batch_size=2), r"another --micro_batch_size \(3, not 2\)"),
     ]:
       with self.assertRaisesRegex(SystemExit, message):
-        self.recipe("plain", **flags)
+        self.run_example("plain", **flags)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A tiny BERT folder with random weights, and BERT in NumPy."""
+"""Writes a tiny BERT with random weights, and runs it in NumPy."""
 
 import json
 import math
@@ -22,9 +22,9 @@ CONFIG = dict(
 )
 
 
-def random_weights(layers=CONFIG["num_hidden_layers"]):
-  """Under the names that google-bert/bert-base-uncased has for them."""
-  width, wide = CONFIG["hidden_size"], CONFIG["intermediate_size"]
+def make_random_weights(layers=CONFIG["num_hidden_layers"]):
+  """Returns random weights, named as in google-bert/bert-base-uncased."""
+  width, intermediate_size = CONFIG["hidden_size"], CONFIG["intermediate_size"]
   random, weights = np.random.RandomState(0), {}
 
   def add(name, *shape, mean=0):
@@ -54,14 +54,14 @@ def random_weights(layers=CONFIG["num_hidden_layers"]):
     for part in "self.query", "self.key", "self.value", "output.dense":
       dense(f"{name}.attention.{part}")
     norm(f"{name}.attention.output")
-    dense(f"{name}.intermediate.dense", outputs=wide)
-    dense(f"{name}.output.dense", inputs=wide)
+    dense(f"{name}.intermediate.dense", outputs=intermediate_size)
+    dense(f"{name}.output.dense", inputs=intermediate_size)
     norm(f"{name}.output")
   return weights
 
 
 def write_model(folder, weights=None, **config):
-  """Makes `folder` a model's, and returns it."""
+  """Writes a model's config, vocabulary and weights, and returns `folder`."""
   os.makedirs(folder, exist_ok=True)
   for name, text in [
     ("config.json", json.dumps({**CONFIG, **config})),
@@ -71,12 +71,16 @@ def write_model(folder, weights=None, **config):
     with open(os.path.join(folder, name), "w") as file:
       file.write(text)
   path = os.path.join(folder, "model.safetensors")
-  safetensors.numpy.save_file(weights or random_weights(), path)
+  safetensors.numpy.save_file(weights or make_random_weights(), path)
   return folder
 
 
 def replace_vocab_txt(folder):
-  """Leaves the tokenizer as Transformers 5 saves it, after use on a batch."""
+  """Replaces vocab.txt with a tokenizer.json, as Transformers 5 saves one.
+
+  A tokenizer that has been used on a batch is saved with its truncation
+  setting.
+  """
   ids = {token: i for i, token in enumerate(TOKENS)}
   tokenizer = dict(
     version="1.0",
@@ -108,8 +112,8 @@ def replace_vocab_txt(folder):
   os.remove(os.path.join(folder, "vocab.txt"))
 
 
-def oracle(weights, ids):
-  """The pooled output and the word logits of one unpadded row, in float64."""
+def compute_reference_outputs(weights, ids):
+  """Returns one unpadded row's pooled output and MLM logits, in float64."""
   w = {name: value.astype(np.float64) for name, value in weights.items()}
 
   def dense(name, x):
@@ -137,8 +141,8 @@ def oracle(weights, ids):
       np.hsplit(dense(f"{name}.attention.self.{part}", x), count)
       for part in ("query", "key", "value")
     ]
-    mixed = np.hstack(list(map(attend, *heads)))
-    x += dense(f"{name}.attention.output.dense", mixed)
+    context = np.hstack(list(map(attend, *heads)))
+    x += dense(f"{name}.attention.output.dense", context)
     x = norm(f"{name}.attention.output", x)
     hidden = gelu(dense(f"{name}.intermediate.dense", x))
     x = norm(f"{name}.output", x + dense(f"{name}.output.dense", hidden))

@@ -11,6 +11,7 @@ import contextlib
 import os
 import sys
 import tempfile
+from typing import Any, Callable, List, Optional, Tuple
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
@@ -35,7 +36,7 @@ flags.DEFINE_bool("packed", True, "Pack lines into rows instead of padding.")
 flags.DEFINE_bool("compile", False, "Compile the model with XLA.")
 flags.DEFINE_bool("recompute", False, "Recompute activations to save memory.")
 flags.DEFINE_bool(
-  "log_peak_memory_stats", False, "Log peak memory, and list what holds it."
+  "log_peak_memory_stats", False, "Log peak memory and the largest tensors."
 )
 flags.DEFINE_enum(
   "precision",
@@ -56,28 +57,43 @@ flags.register_validator(
 )
 
 
-def uncompiled(getter, *args, **kwargs):
-  """Makes variables outside XLA: on 1.15 they would never seem initialized."""
+def create_variable_outside_xla(
+  getter: Callable[..., tf.Variable], *args: Any, **kwargs: Any
+) -> tf.Variable:
+  """A custom getter that keeps variables out of the XLA scope.
+
+  On TensorFlow 1.15, a variable that is created inside the scope is always
+  reported as uninitialized.
+  """
   with tf.xla.experimental.jit_scope(False):
     return getter(*args, **kwargs)
 
 
-def build(lines, training):
-  """Returns the input, its mean loss per token, and its count of tokens."""
-  data, feed = transformer.sequences(lines, FLAGS.max_length, shuffle=training)
-  data = transformer.batches(data, FLAGS.max_length, FLAGS.rows, FLAGS.packed)
+def build_model(
+  lines: List[str], training: bool
+) -> Tuple[training_loop.Input, tf.Tensor, tf.Tensor]:
+  """Returns the input pipeline, and a batch's mean loss and token count."""
+  data, feed = transformer.make_dataset(
+    lines, FLAGS.max_length, shuffle=training
+  )
+  data = transformer.batch_sequences(
+    data, FLAGS.max_length, FLAGS.rows, FLAGS.packed
+  )
   source = training_loop.Input(data, feed)
   with contextlib.ExitStack() as scopes:
     if training and FLAGS.compile:
       scopes.enter_context(tf.xla.experimental.jit_scope())
-      scopes.enter_context(tf.variable_scope("", custom_getter=uncompiled))
-    loss, tokens = transformer.loss_and_tokens(
+      scopes.enter_context(
+        tf.variable_scope("", custom_getter=create_variable_outside_xla)
+      )
+    loss, tokens = transformer.compute_loss(
       source.batch, FLAGS.width, FLAGS.layers
     )
   return source, loss, tokens
 
 
-def session_config():
+def make_session_config() -> Optional[tf.ConfigProto]:
+  """Returns a config that turns on mixed precision, or None for float32."""
   if FLAGS.precision == "float32":
     return None
   has_gpu = tf.config.experimental.list_physical_devices("GPU")
@@ -88,9 +104,12 @@ def session_config():
     sys.exit(f"Cannot use --precision={FLAGS.precision}. {error}")
 
 
-def train(lines, config):
+def train(
+  lines: List[str], config: Optional[tf.ConfigProto]
+) -> training_loop.Report:
+  """Builds the optimizer, and trains or resumes training."""
   tf.set_random_seed(0)
-  source, loss, tokens = build(lines, training=True)
+  source, loss, tokens = build_model(lines, training=True)
   step = tf.train.get_or_create_global_step()  # Counts updates.
   warm_up = tf.minimum(tf.cast(step + 1, tf.float32) / 20, 1.0)
   rate = warm_up * tf.train.cosine_decay(3e-3, step, FLAGS.updates, alpha=0.05)
@@ -118,9 +137,9 @@ def train(lines, config):
   )
 
 
-def evaluate(lines):
+def evaluate(lines: List[str]) -> float:
   """Returns the last checkpoint's loss per byte, in float32."""
-  source, loss, tokens = build(lines, training=False)
+  source, loss, tokens = build_model(lines, training=False)
   total = count = 0.0
   with tf.Session() as session:
     checkpoint = tf.train.latest_checkpoint(FLAGS.output_dir)
@@ -133,17 +152,24 @@ def evaluate(lines):
   return total / count
 
 
-def main():
-  config = session_config()
+def main() -> None:
+  config = make_session_config()
   try:
     corpus = text_corpus.load(FLAGS.text, FLAGS.encoding)
   except text_corpus.TextError as error:
     sys.exit(str(error))
-  fixed = ["packed", "accumulate", "rows", "max_length", "layers", "width"]
-  training_loop.claim(
+  flags_fixed_on_resume = [
+    "packed",
+    "accumulate",
+    "rows",
+    "max_length",
+    "layers",
+    "width",
+  ]
+  training_loop.prepare_output_dir(
     FLAGS.output_dir,
     text=corpus.checksum,
-    **{name: FLAGS[name].value for name in fixed},
+    **{name: FLAGS[name].value for name in flags_fixed_on_resume},
   )
   print(
     f"{len(corpus.train)} lines to train on, {len(corpus.held_out)} held out."

@@ -1,4 +1,4 @@
-"""Short forms of the language model recipe."""
+"""Tests the byte-level language model at small sizes."""
 
 import os
 import re
@@ -19,7 +19,7 @@ LINES = [f"{n} and {n * n} make {n + n * n}." for n in range(40)]
 SMALL = dict(width=32, layers=1, max_length=48, accumulate=3, updates=26)
 
 
-def _held_out_loss(output):
+def _parse_held_out_loss(output):
   return float(re.search(r"Held-out loss: (\S+)", output).group(1))
 
 
@@ -29,7 +29,7 @@ class LanguageModelTest(tf.test.TestCase):
     super().setUpClass()
     cls.folder = tempfile.TemporaryDirectory()
     cls.text = cls.write("clean.txt", "\n".join(LINES).encode())
-    cls.output = cls.recipe("plain")
+    cls.output = cls.run_example("plain")
 
   @classmethod
   def tearDownClass(cls):
@@ -47,28 +47,31 @@ class LanguageModelTest(tf.test.TestCase):
     return cls.path(name)
 
   @classmethod
-  def recipe(cls, name, **flags):
+  def run_example(cls, name, **flags):
     flags = {**SMALL, "text": cls.text, "output_dir": cls.path(name), **flags}
     return recipe_testlib.run(language_model, **flags)
 
   def test_learns_and_reports(self):
-    self.assertLess(_held_out_loss(self.output), np.log(256) - 1)
+    self.assertLess(_parse_held_out_loss(self.output), np.log(256) - 1)
     self.assertRegex(self.output, r"Tokens per second: [1-9]")
     self.assertRegex(self.output, r"Peak memory: 0\.[1-9] MiB\n")
     self.assertContainsSubset(
       ["micro_batch_loss", "held_out_loss", "AccumulatingOptimizer/updates"],
-      recipe_testlib.summary_tags(self.path("plain")),
+      recipe_testlib.read_summary_tags(self.path("plain")),
     )
 
   def test_resumes_exactly_after_sigint_in_mid_window(self):
-    # Before the first update, where the stock hook would not save again.
-    output = self.recipe("resumed", interrupt_after=2)
+    # Interrupt before the first update. `CheckpointSaverHook` would not save
+    # here, because the global step has not changed.
+    output = self.run_example("resumed", interrupt_after=2)
     self.assertIn("Saved at update 0, micro-batch 2.", output)
     messy = "\r\n\r\n".join(LINES).encode("utf-8-sig")
-    output = self.recipe("resumed", text=self.write("messy.txt", messy))
+    output = self.run_example("resumed", text=self.write("messy.txt", messy))
     self.assertIn("Resuming at update 0, micro-batch 2.", output)
-    expected = recipe_testlib.variables(self.path("plain"))
-    for name, value in recipe_testlib.variables(self.path("resumed")).items():
+    expected = recipe_testlib.read_checkpoint(self.path("plain"))
+    for name, value in recipe_testlib.read_checkpoint(
+      self.path("resumed")
+    ).items():
       self.assertAllEqual(value, expected[name], name)
 
   def test_command_saves_and_exits_on_sigint(self):
@@ -87,33 +90,39 @@ class LanguageModelTest(tf.test.TestCase):
     process.send_signal(signal.SIGINT)
     output = process.communicate(timeout=120)[0]
     self.assertEqual(process.returncode, 130, output)
-    saved = recipe_testlib.variables(self.path("command"))["global_step"]
+    saved = recipe_testlib.read_checkpoint(self.path("command"))["global_step"]
     self.assertGreater(saved, 0)
     self.assertIn(f"Saved at update {saved},", output)
 
   def test_compiled_and_recomputed_model_learns_the_same(self):
-    output = self.recipe(
+    output = self.run_example(
       "compiled", compile=True, recompute=True, log_peak_memory_stats=True
     )
     self.assertIn("not counting XLA's buffers", output)  # So XLA ran.
     self.assertIn("peak on /job:localhost", output)
-    self.assertNear(_held_out_loss(output), _held_out_loss(self.output), 1e-3)
+    self.assertNear(
+      _parse_held_out_loss(output), _parse_held_out_loss(self.output), 1e-3
+    )
 
   def test_half_precision_learns_nearly_the_same_or_is_refused(self):
-    plain = recipe_testlib.variables(self.path("plain"))["model/logits/kernel"]
+    plain = recipe_testlib.read_checkpoint(self.path("plain"))[
+      "model/logits/kernel"
+    ]
     for precision in "float16", "bfloat16":
       if tf.__version__.startswith("1."):
         with self.assertRaisesRegex(
           SystemExit, f"--precision={precision}.*2.15"
         ):
-          self.recipe(precision, precision=precision)
+          self.run_example(precision, precision=precision)
         continue
-      output = self.recipe(precision, precision=precision)
-      self.assertNear(_held_out_loss(output), _held_out_loss(self.output), 0.05)
-      saved = recipe_testlib.variables(self.path(precision))
+      output = self.run_example(precision, precision=precision)
+      self.assertNear(
+        _parse_held_out_loss(output), _parse_held_out_loss(self.output), 0.05
+      )
+      saved = recipe_testlib.read_checkpoint(self.path(precision))
       self.assertGreater(abs(saved["model/logits/kernel"] - plain).max(), 1e-5)
 
-  def test_unusable_input_gets_its_cause(self):
+  def test_unusable_input_is_reported_with_its_cause(self):
     for flags, message in [
       (dict(text=self.write("empty.txt", b"")), "empty.txt is empty"),
       (dict(text=self.write("old.txt", b"caf\xe9\n")), "not utf-8 text"),
@@ -122,7 +131,7 @@ class LanguageModelTest(tf.test.TestCase):
       (dict(output_dir=self.text), "Cannot use --output_dir"),
     ]:
       with self.assertRaisesRegex(SystemExit, message):
-        self.recipe("plain", **flags)
+        self.run_example("plain", **flags)
 
 
 if __name__ == "__main__":

@@ -17,13 +17,17 @@ LINES = [
 ]
 
 
-def _window(packed, rows, weights=None):
-  """Returns one pass's loss, micro-batches, and weights before and after."""
+def _run_one_update(packed, rows, weights=None):
+  """Makes one update on all of `LINES`, in two micro-batches if `packed`.
+
+  Returns the mean loss, each micro-batch's token count, and the weights before
+  and after the update.
+  """
   with tf.Graph().as_default(), tf.Session() as session:
-    data, feed = transformer.sequences(LINES, LENGTH)
-    data = transformer.batches(data, LENGTH, rows, packed)
+    data, feed = transformer.make_dataset(LINES, LENGTH)
+    data = transformer.batch_sequences(data, LENGTH, rows, packed)
     iterator = tf.data.make_initializable_iterator(data)
-    loss, tokens = transformer.loss_and_tokens(iterator.get_next(), 64, 2)
+    loss, tokens = transformer.compute_loss(iterator.get_next(), 64, 2)
     variables = tf.trainable_variables()
     optimizer = tf.train.GradientDescentOptimizer(1.0)
     if packed:
@@ -37,7 +41,8 @@ def _window(packed, rows, weights=None):
       session.run([v.assign(w) for v, w in zip(variables, weights)])
     before = session.run(variables)
     session.run(iterator.initializer, feed)
-    runs = [session.run([loss, tokens, train_op]) for _ in range(1 + packed)]
+    steps = 2 if packed else 1
+    runs = [session.run([loss, tokens, train_op]) for _ in range(steps)]
     losses, counts, _ = zip(*runs)
     mean = np.average(losses, weights=counts)
     return mean, counts, before, session.run(variables)
@@ -45,9 +50,11 @@ def _window(packed, rows, weights=None):
 
 class TransformerTest(tf.test.TestCase):
   def test_packed_micro_batches_give_the_padded_loss_and_gradients(self):
-    loss, (count,), start, expected = _window(packed=False, rows=8)
+    loss, (count,), start, expected = _run_one_update(packed=False, rows=8)
     self.assertEqual(count, len("".join(LINES).encode()) + len(LINES))
-    packed_loss, counts, _, actual = _window(packed=True, rows=2, weights=start)
+    packed_loss, counts, _, actual = _run_one_update(
+      packed=True, rows=2, weights=start
+    )
     self.assertEqual(sum(counts), count)
     self.assertNotEqual(*counts)
     self.assertAllClose(packed_loss, loss, rtol=1e-6)
@@ -57,7 +64,7 @@ class TransformerTest(tf.test.TestCase):
 
   def test_labels_are_the_next_bytes(self):
     with tf.Graph().as_default(), tf.Session() as session:
-      data, feed = transformer.sequences(["abcd", "e"], 3)
+      data, feed = transformer.make_dataset(["abcd", "e"], 3)
       iterator = tf.data.make_initializable_iterator(data)
       element = iterator.get_next()
       session.run(iterator.initializer, feed)

@@ -2,13 +2,15 @@
 
     python -m examples.google_bert.bert_accumulation
 
-`create_optimizer` is the part to copy: it takes the place of
-`bert.optimization.create_optimizer`. The rest trains a tiny BERT to fill in
-masked tokens, as 1 x 32 and as 4 x 8, and compares the weights. It needs
-TensorFlow 1.15, as the package does. See docs/bert.md.
+`create_optimizer` is the part to copy: it replaces
+`bert.optimization.create_optimizer`. The rest of this file trains a tiny masked
+language model twice, on batches of 32 and on 4 micro-batches of 8, and compares
+the weights. Like the package, it needs TensorFlow 1.15. See docs/bert.md.
 """
 
+import math
 import sys
+from typing import List, Optional, Sequence, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -21,39 +23,59 @@ except ImportError:
   modeling = optimization = None
 
 IS_RUNNABLE = modeling is not None and tf.__version__.startswith("1.")
-NEEDS = "This needs TensorFlow 1.15 and the package bert-tensorflow."
-VOCABULARY, LENGTH, MASK = 24, 12, 0
+REQUIREMENTS = (
+  "This example needs TensorFlow 1.15 and the package bert-tensorflow."
+)
+VOCAB_SIZE, LENGTH, MASK_ID = 24, 12, 0
 
 
-def adam_weight_decay(init_lr, num_train_steps, num_warmup_steps):
-  """BERT's optimizer, with a linear warm-up and then a linear decay."""
+def create_adam_weight_decay(
+  init_lr: float, num_train_steps: int, num_warmup_steps: int
+) -> tf.train.Optimizer:
+  """Creates BERT's optimizer, with a linear warm-up and a linear decay."""
   step = tf.cast(tf.train.get_or_create_global_step(), tf.float32)
-  rising = step / max(num_warmup_steps, 1)
-  falling = tf.maximum(1 - step / num_train_steps, 0.0)
+  warmup = step / max(num_warmup_steps, 1)
+  decay = tf.maximum(1 - step / num_train_steps, 0.0)
   return optimization.AdamWeightDecayOptimizer(
-    init_lr * tf.where(step < num_warmup_steps, rising, falling),
+    init_lr * tf.where(step < num_warmup_steps, warmup, decay),
     weight_decay_rate=0.01,
     exclude_from_weight_decay=["LayerNorm", "layer_norm", "bias"],
   )
 
 
 def create_optimizer(
-  loss, init_lr, num_train_steps, num_warmup_steps, accumulate, weight=None
-):
-  """Returns the train op and the optimizer. Both step counts are of updates."""
+  loss: tf.Tensor,
+  init_lr: float,
+  num_train_steps: int,
+  num_warmup_steps: int,
+  accumulate: int,
+  weight: Optional[tf.Tensor] = None,
+) -> Tuple[tf.Operation, hr.AccumulatingOptimizer]:
+  """Returns the train op and the accumulating optimizer.
+
+  Args:
+    loss: The mean loss of a micro-batch.
+    init_lr: The learning rate, before warm-up and decay are applied.
+    num_train_steps: The total number of updates, not of micro-batches.
+    num_warmup_steps: The number of updates in the warm-up.
+    accumulate: The number of micro-batches per update.
+    weight: The number of tokens or examples that `loss` is the mean of. If
+      None, all micro-batches count equally.
+  """
   optimizer = hr.AccumulatingOptimizer(
-    adam_weight_decay(init_lr, num_train_steps, num_warmup_steps),
+    create_adam_weight_decay(init_lr, num_train_steps, num_warmup_steps),
     steps=accumulate,
     transform=hr.clip_by_global_norm(1.0),  # In place of BERT's own clip.
   )
-  # This also moves the global step, so BERT's `global_step.assign` goes.
+  # `minimize` increments the global step, so BERT's own `global_step.assign` is
+  # not needed.
   step = tf.train.get_or_create_global_step()
   return optimizer.minimize(loss, step, weight=weight), optimizer
 
 
-def tiny_config():
+def make_tiny_config() -> "modeling.BertConfig":
   return modeling.BertConfig(
-    VOCABULARY,
+    VOCAB_SIZE,
     hidden_size=16,
     num_hidden_layers=1,
     num_attention_heads=2,
@@ -64,76 +86,92 @@ def tiny_config():
   )
 
 
-def masked_language_model():
-  """Returns two placeholders, the mean loss, and how many tokens it is over."""
+def build_masked_lm() -> Tuple[
+  Tuple[tf.Tensor, tf.Tensor], tf.Tensor, tf.Tensor
+]:
+  """Returns the placeholders, the mean loss and the masked token count."""
   ids = tf.placeholder(tf.int32, [None, LENGTH])
   is_masked = tf.placeholder(tf.bool, [None, LENGTH])
-  inputs = tf.where(is_masked, tf.fill(tf.shape(ids), MASK), ids)
-  model = modeling.BertModel(tiny_config(), is_training=True, input_ids=inputs)
-  logits = tf.layers.dense(model.get_sequence_output(), VOCABULARY)
+  inputs = tf.where(is_masked, tf.fill(tf.shape(ids), MASK_ID), ids)
+  model = modeling.BertModel(
+    make_tiny_config(), is_training=True, input_ids=inputs
+  )
+  logits = tf.layers.dense(model.get_sequence_output(), VOCAB_SIZE)
   weights = tf.cast(is_masked, tf.float32)
   loss = tf.losses.sparse_softmax_cross_entropy(ids, logits, weights)
   return (ids, is_masked), loss, tf.reduce_sum(weights)
 
 
-def pretraining_terms(batch):
-  """Per example: its masked tokens' loss and count, and its pair's loss."""
+def pretraining_terms(batch: Sequence[tf.Tensor]) -> Tuple[tf.Tensor, ...]:
+  """Returns the per-example terms of BERT's pretraining loss.
+
+  The terms are the summed loss of the masked tokens, the number of masked
+  tokens, and the loss of next-sentence prediction.
+  """
   ids, is_masked, is_next = batch
-  inputs = tf.where(is_masked, tf.fill(tf.shape(ids), MASK), ids)
-  model = modeling.BertModel(tiny_config(), is_training=True, input_ids=inputs)
-  weights = tf.cast(is_masked, tf.float32)
-  of_tokens = tf.nn.sparse_softmax_cross_entropy_with_logits(
-    labels=ids, logits=tf.layers.dense(model.get_sequence_output(), VOCABULARY)
+  inputs = tf.where(is_masked, tf.fill(tf.shape(ids), MASK_ID), ids)
+  model = modeling.BertModel(
+    make_tiny_config(), is_training=True, input_ids=inputs
   )
-  of_pairs = tf.nn.sparse_softmax_cross_entropy_with_logits(
+  weights = tf.cast(is_masked, tf.float32)
+  token_losses = tf.nn.sparse_softmax_cross_entropy_with_logits(
+    labels=ids, logits=tf.layers.dense(model.get_sequence_output(), VOCAB_SIZE)
+  )
+  next_sentence_losses = tf.nn.sparse_softmax_cross_entropy_with_logits(
     labels=is_next, logits=tf.layers.dense(model.get_pooled_output(), 2)
   )
   return (
-    tf.reduce_sum(of_tokens * weights, 1),
+    tf.reduce_sum(token_losses * weights, 1),
     tf.reduce_sum(weights, 1),
-    of_pairs,
+    next_sentence_losses,
   )
 
 
-def pretraining_loss(terms):
-  """Two means, each with a divisor of its own, for `hr.two_pass_gradients`."""
-  of_tokens, counts, of_pairs = terms
-  by_token = tf.reduce_sum(of_tokens) / (tf.reduce_sum(counts) + 1e-5)
-  return by_token + tf.reduce_mean(of_pairs)
+def pretraining_loss(terms: Sequence[tf.Tensor]) -> tf.Tensor:
+  """Reduces `pretraining_terms` to the loss of the whole batch.
+
+  The loss adds a mean over tokens to a mean over examples. No single `weight`
+  fits both means, so this loss needs `hr.two_pass_gradients`.
+  """
+  token_losses, counts, next_sentence_losses = terms
+  masked_lm_loss = tf.reduce_sum(token_losses) / (tf.reduce_sum(counts) + 1e-5)
+  return masked_lm_loss + tf.reduce_mean(next_sentence_losses)
 
 
-def examples(count):
-  """Runs of consecutive tokens, and which of them to mask."""
+def make_examples(count: int) -> Tuple[np.ndarray, np.ndarray]:
+  """Returns rows of consecutive token ids, and which positions to mask."""
   random = np.random.RandomState(0)
-  starts = random.randint(VOCABULARY, size=[count, 1])
-  ids = 1 + (starts + np.arange(LENGTH)) % (VOCABULARY - 1)
+  starts = random.randint(VOCAB_SIZE, size=[count, 1])
+  ids = 1 + (starts + np.arange(LENGTH)) % (VOCAB_SIZE - 1)
   return ids, random.uniform(size=ids.shape) < 0.3
 
 
-def train(data, batch_size, accumulate):
+def train(
+  data: Sequence[np.ndarray], batch_size: int, accumulate: int
+) -> List[np.ndarray]:
   """Makes one pass over `data`, and returns the weights."""
   with tf.Graph().as_default(), tf.Session() as session:
     tf.set_random_seed(0)
-    inputs, loss, masked = masked_language_model()
-    updates = -(-len(data[0]) // (batch_size * accumulate))
+    inputs, loss, masked_count = build_masked_lm()
+    updates = math.ceil(len(data[0]) / (batch_size * accumulate))
     train_op, optimizer = create_optimizer(
-      loss, 1e-3, updates, 1, accumulate, weight=masked
+      loss, 1e-3, updates, 1, accumulate, weight=masked_count
     )
     flush = optimizer.flush()
     session.run(tf.global_variables_initializer())
     for i in range(0, len(data[0]), batch_size):
       session.run(train_op, {inputs: [x[i : i + batch_size] for x in data]})
-    session.run(flush)  # The last examples may not fill a window.
+    session.run(flush)  # Applies the last batch, which may be incomplete.
     step = session.run(tf.train.get_global_step())
     print(f"{accumulate} x {batch_size}: {step} updates")
     return session.run(tf.trainable_variables())
 
 
-def main():
+def main() -> None:
   if not IS_RUNNABLE:
-    sys.exit(NEEDS)
+    sys.exit(REQUIREMENTS)
   tf.logging.set_verbosity(tf.logging.ERROR)
-  data = examples(10 * 32 + 16)
+  data = make_examples(10 * 32 + 16)
   pairs = zip(train(data, 32, accumulate=1), train(data, 8, accumulate=4))
   difference = max(np.abs(whole - parts).max() for whole, parts in pairs)
   print(f"Largest difference in a weight: {difference:.1e}")

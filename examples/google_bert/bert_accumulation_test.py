@@ -10,16 +10,20 @@ import tensorflow.compat.v1 as tf
 from examples.google_bert import bert_accumulation as example
 import tf_headroom as hr
 
-SCHEDULE = 1e-3, 8, 2  # The rate, all updates, and those of the warm-up.
+SCHEDULE = 1e-3, 8, 2  # Learning rate, total updates, warm-up updates.
 
 
-def _whole_batch_train_op(loss):
-  """BERT's own steps, on dense gradients; returns the op and both norms."""
+def _build_reference_update(loss):
+  """Builds BERT's own update, without accumulation, on dense gradients.
+
+  Returns the train op, the norm of the dense gradients, and the norm of the
+  sparse gradients, in which repeated rows are not merged.
+  """
   variables = tf.trainable_variables()
   gradients = tf.gradients(loss, variables)
   dense = [g if g is None else tf.convert_to_tensor(g) for g in gradients]
   clipped, norm = tf.clip_by_global_norm(dense, 1.0)
-  optimizer = example.adam_weight_decay(*SCHEDULE)
+  optimizer = example.create_adam_weight_decay(*SCHEDULE)
   with tf.control_dependencies(
     [optimizer.apply_gradients(zip(clipped, variables))]
   ):
@@ -27,11 +31,13 @@ def _whole_batch_train_op(loss):
   return train_op, norm, tf.global_norm(gradients)
 
 
-@unittest.skipUnless(example.IS_RUNNABLE, example.NEEDS)
+@unittest.skipUnless(example.IS_RUNNABLE, example.REQUIREMENTS)
 class BertTest(tf.test.TestCase):
   def test_four_by_eight_gives_the_weights_of_one_by_thirty_two(self):
-    data = example.examples(4 * 32 + 16)  # The last window needs the flush.
-    # The clip would hide a wrong divisor, so some updates stay below it.
+    data = example.make_examples(
+      4 * 32 + 16
+    )  # The last window needs the flush.
+    # The clip would hide a wrong divisor, so some updates are unclipped.
     loss_factors = [4.0, 0.1, 4.0, 0.1, 0.1]
 
     def feed(start, size):
@@ -40,9 +46,9 @@ class BertTest(tf.test.TestCase):
 
     with tf.Graph().as_default(), tf.Session() as session:
       tf.set_random_seed(0)
-      inputs, loss, _ = example.masked_language_model()
+      inputs, loss, _ = example.build_masked_lm()
       factor = tf.placeholder(tf.float32, [])
-      fetches = _whole_batch_train_op(loss * factor)
+      fetches = _build_reference_update(loss * factor)
       variables = {v.name: v for v in tf.global_variables()}
       session.run(tf.global_variables_initializer())
       start = session.run(variables)
@@ -50,11 +56,11 @@ class BertTest(tf.test.TestCase):
       expected = session.run(variables)
     _, norms, unmerged_norms = np.transpose(runs)
     self.assertAllEqual(norms > 1, [True, False, True, False, False])
-    # What docs/bert.md says of duplicate rows.
+    # As docs/bert.md says, repeated embedding rows change the sparse norm.
     self.assertGreater(np.abs(unmerged_norms / norms - 1).max(), 1e-3)
 
     with tf.Graph().as_default(), tf.Session() as session:
-      inputs, loss, masked = example.masked_language_model()
+      inputs, loss, masked = example.build_masked_lm()
       factor = tf.placeholder(tf.float32, [])
       train_op, optimizer = example.create_optimizer(
         loss * factor, *SCHEDULE, accumulate=4, weight=masked
@@ -81,14 +87,20 @@ class BertTest(tf.test.TestCase):
     table = "bert/embeddings/word_embeddings:0"
     self.assertGreater(np.abs(expected[table] - start[table]).max(), 1e-3)
 
-  def test_the_check_finds_the_weight(self):
+  def test_check_accumulation_asks_for_the_token_count_as_weight(self):
     with tf.Graph().as_default(), tf.Session() as session:
-      inputs, loss, masked = example.masked_language_model()
-      pairs = example.adam_weight_decay(*SCHEDULE).compute_gradients(loss)
+      inputs, loss, masked = example.build_masked_lm()
+      pairs = example.create_adam_weight_decay(*SCHEDULE).compute_gradients(
+        loss
+      )
       session.run(tf.global_variables_initializer())
       without, weighted = (
         hr.check_accumulation(
-          session, loss, pairs, {inputs: example.examples(8)}, weight=weight
+          session,
+          loss,
+          pairs,
+          {inputs: example.make_examples(8)},
+          weight=weight,
         )
         for weight in (None, masked)
       )
@@ -96,7 +108,7 @@ class BertTest(tf.test.TestCase):
     self.assertRegex(str(without), "Pass `weight=.*num_present")
 
   def test_two_passes_give_the_gradients_of_both_pretraining_losses(self):
-    ids, is_masked = example.examples(20)
+    ids, is_masked = example.make_examples(20)
     batch = np.int32(ids), is_masked, np.arange(20) % 2
     with tf.Graph().as_default(), tf.Session() as session:
       with tf.variable_scope("model"):

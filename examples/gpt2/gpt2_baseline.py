@@ -22,7 +22,9 @@ def run_update(model: gpt2_model.Pretrained, length: int) -> None:
   gpt2 = gpt2_model.Gpt2(model)
   losses = tf.nn.sparse_softmax_cross_entropy_with_logits(
     labels=ids[0],
-    logits=tf.matmul(gpt2.hidden(ids), gpt2.table, transpose_b=True),
+    logits=tf.matmul(
+      gpt2.compute_hidden_states(ids), gpt2.token_embeddings, transpose_b=True
+    ),
   )
   optimizer = tf.train.AdamOptimizer()
   gradients, variables = zip(

@@ -58,11 +58,14 @@ flags.DEFINE_bool(
 )
 
 MIB = 2**20
-# What sessions hold beside tensors: mostly their copies of the graph.
+# An estimate of the memory that sessions hold in addition to tensors. Most of
+# it is their copies of the graph.
 _SESSION_BYTES, _SESSION_BYTES_PER_OP = 100 * MIB, 16 * 1024
 
 
 class Job(NamedTuple):
+  """The model and the settings of one fine-tuning run."""
+
   model: gpt2_model.Pretrained
   length: int
   batch_size: int
@@ -72,8 +75,12 @@ class Job(NamedTuple):
   folder: str
 
 
-class Training:
-  """The one graph that is searched, trained and evaluated."""
+class Trainer:
+  """Builds one graph, and uses it to size micro-batches, train and evaluate.
+
+  The micro-batch size is a placeholder, so that it can be chosen after the
+  graph is built.
+  """
 
   def __init__(self, job: Job, rows: np.ndarray) -> None:
     self._job, self._sample = job, rows[:1]
@@ -86,6 +93,7 @@ class Training:
     data = data.flat_map(
       lambda batch: tf.data.Dataset.from_tensor_slices(batch).batch(size)
     )
+    # Pair each micro-batch with the number of micro-batches per update.
     data = data.map(lambda part: (part, (job.batch_size + size - 1) // size))
     self._feed = {rows_in: rows}
     self._source = training_loop.Input(data, self._feed)
@@ -94,10 +102,10 @@ class Training:
     model = gpt2_model.Gpt2(job.model)
     labels = tf.reshape(self._rows[:, 1:], [-1])
     self._loss, self._tokens = hr.chunked_softmax_cross_entropy(
-      model.hidden(self._rows[:, :-1]),
-      model.table,
+      model.compute_hidden_states(self._rows[:, :-1]),
+      model.token_embeddings,
       labels,
-      tf.not_equal(labels, gpt2_model.IGNORED),
+      tf.not_equal(labels, gpt2_model.PADDING),
     )
     step = tf.train.get_or_create_global_step()  # Counts updates.
     rate = tf.train.polynomial_decay(job.learning_rate, step, job.updates, 0)
@@ -110,41 +118,46 @@ class Training:
     self._weights = tf.trainable_variables()
     self._saver = tf.train.Saver(self._weights)
 
-  def find_size(self) -> int:
-    """The rows in a micro-batch. A resumed run keeps the size that it had."""
+  def find_micro_batch_size(self) -> int:
+    """Returns the most rows that fit the budget, or a resumed run's size."""
     path = os.path.join(self._job.folder, "micro_batch_size.json")
     if tf.train.latest_checkpoint(self._job.folder):
       with open(path) as file:
         return json.load(file)
-    pairs = self._optimizer.compute_gradients(self._loss)
-    ops = len(self._loss.graph.get_operations())
-    reserve = (_SESSION_BYTES + ops * _SESSION_BYTES_PER_OP) / MIB
-    beside = math.ceil((memory_cap.resident_mib() or 0) + reserve)
-    print(f"{beside:,} MiB of the budget go to TensorFlow and the graph.")
-    budget = (self._job.budget_mib - beside) * MIB
-    weights = sum(v.shape.num_elements() * 4 for v in self._weights)
-    if budget < 4 * weights:  # With Adam's two slots, and the sums.
-      _ask_for_more(beside + 4 * weights / MIB, ", plus room for a row.")
+    grads_and_vars = self._optimizer.compute_gradients(self._loss)
+    op_count = len(self._loss.graph.get_operations())
+    session_mib = (_SESSION_BYTES + op_count * _SESSION_BYTES_PER_OP) / MIB
+    overhead_mib = math.ceil((memory_cap.resident_mib() or 0) + session_mib)
+    print(f"{overhead_mib:,} MiB of the budget go to TensorFlow and the graph.")
+    tensor_budget = (self._job.budget_mib - overhead_mib) * MIB
+    weight_bytes = sum(v.shape.num_elements() * 4 for v in self._weights)
+    # Training holds the weights, Adam's two moments and the gradient sums.
+    if tensor_budget < 4 * weight_bytes:
+      _exit_with_required_budget(
+        overhead_mib + 4 * weight_bytes / MIB, ", plus room for a row."
+      )
     with tf.Session() as session:
-      # The gradients need no slots and no sums, but the plan counts them.
+      # Initialize only the weights. The search counts Adam's moments and the
+      # gradient sums, but does not need them allocated.
       session.run(tf.variables_initializer(self._weights))
       plan = hr.find_micro_batch_size(
         session,
-        pairs,
+        grads_and_vars,
         {self._rows: self._sample},
-        budget,
+        tensor_budget,
         max_size=self._job.batch_size,
       )
     print(plan, flush=True)
     if not plan.size:
-      if plan.usual_peak_bytes > budget:
-        needed = beside + plan.usual_peak_bytes / MIB
-        _ask_for_more(needed, ", or lower --max_length.")
-      # A chance is worth taking here: the cap is enforced, and a run resumes.
-      safe = _with_margin(beside + plan.peak_bytes / MIB)
+      if plan.usual_peak_bytes > tensor_budget:
+        needed_mib = overhead_mib + plan.usual_peak_bytes / MIB
+        _exit_with_required_budget(needed_mib, ", or lower --max_length.")
+      # One row fits unless TensorFlow schedules the ops in an unlucky order.
+      # That risk is acceptable, because a run that the cap kills can resume.
+      safe_mib = _add_margin(overhead_mib + plan.peak_bytes / MIB)
       print(
         "Training goes on with micro-batches of 1 row, which fit in the usual "
-        f"order of the ops. Every order fits with --memory_budget={safe}.",
+        f"order of the ops. Every order fits with --memory_budget={safe_mib}.",
         flush=True,
       )
     size = max(plan.size, 1)
@@ -153,6 +166,7 @@ class Training:
     return size
 
   def train(self, size: int) -> training_loop.Report:
+    """Trains, or resumes training, with micro-batches of `size` rows."""
     self._feed[self._size] = size
     return training_loop.train(
       self._optimizer,
@@ -162,11 +176,13 @@ class Training:
       steps=math.ceil(self._job.batch_size / size),
       updates=self._job.updates,
       directory=self._job.folder,
-      large=True,
+      large_model=True,
     )
 
-  def perplexity(self, rows: np.ndarray, checkpoint: Optional[str]) -> float:
-    """By the checkpoint, or else by the pretrained weights."""
+  def compute_perplexity(
+    self, rows: np.ndarray, checkpoint: Optional[str]
+  ) -> float:
+    """Evaluates the checkpoint, or the pretrained weights if it is None."""
     with tf.Session() as session:
       if checkpoint:
         self._saver.restore(session, checkpoint)
@@ -181,17 +197,18 @@ class Training:
       return float(np.exp(np.average(losses, weights=tokens)))
 
 
-def _with_margin(mib: float) -> int:
-  """Resident memory varies from run to run."""
+def _add_margin(mib: float) -> int:
+  """Adds 2%, because resident memory varies from run to run."""
   return math.ceil(1.02 * mib)
 
 
-def _ask_for_more(mib: float, ending: str) -> None:
-  sys.exit(f"Raise --memory_budget to at least {_with_margin(mib)}{ending}")
+def _exit_with_required_budget(mib: float, ending: str) -> None:
+  """Exits with a message that asks for `mib` MiB and ends with `ending`."""
+  sys.exit(f"Raise --memory_budget to at least {_add_margin(mib)}{ending}")
 
 
-def stock_peak(job: Job) -> str:
-  """What a process of stock TensorFlow needs for an update on a single row."""
+def measure_baseline(job: Job) -> str:
+  """Runs `gpt2_baseline`, and returns a phrase that gives its peak memory."""
   command = [
     sys.executable,
     "-m",
@@ -214,7 +231,7 @@ def prepare_job(corpus: text_corpus.Corpus) -> Job:
     raise pretrained.ModelError(
       f"it has {positions} positions, fewer than --max_length={length}."
     )
-  training_loop.claim(
+  training_loop.prepare_output_dir(
     FLAGS.output_dir,
     text=corpus.checksum,
     model=model.name,
@@ -237,30 +254,30 @@ def prepare_job(corpus: text_corpus.Corpus) -> Job:
 
 def fine_tune(job: Job, corpus: text_corpus.Corpus) -> None:
   """Trains under the memory cap, and prints perplexity, speed and memory."""
-  rows = job.model.rows(corpus.train, job.length)
-  test_rows = job.model.rows(corpus.held_out, job.length)
+  rows = job.model.encode_rows(corpus.train, job.length)
+  test_rows = job.model.encode_rows(corpus.held_out, job.length)
   if not (len(rows) and len(test_rows)):
     sys.exit("The text has too few tokens. Give a longer one.")
   print(f"{len(rows)} rows of {job.length} tokens, {len(test_rows)} held out.")
   memory_cap.return_freed_blocks()
-  resumed = tf.train.latest_checkpoint(job.folder)
-  with memory_cap.enforced(
+  initial_checkpoint = tf.train.latest_checkpoint(job.folder)
+  with memory_cap.enforce(
     job.budget_mib, "Raise --memory_budget.", "Run this example on Linux."
   ):
     with tf.Graph().as_default():
-      training = Training(job, rows)
-      size = training.find_size()
-      before = training.perplexity(test_rows, None)
+      trainer = Trainer(job, rows)
+      size = trainer.find_micro_batch_size()
+      before = trainer.compute_perplexity(test_rows, None)
       print(f"Held-out perplexity before: {before:.2f}", flush=True)
       memory_cap.trim()
-      report = training.train(size)
+      report = trainer.train(size)
       checkpoint = tf.train.latest_checkpoint(job.folder)
-      after = training.perplexity(test_rows, checkpoint)
+      after = trainer.compute_perplexity(test_rows, checkpoint)
   training_loop.write_summary(job.folder, "held_out_perplexity", after)
   print(f"Held-out perplexity after: {after:.2f}")
   if not after < before:
-    print("That is no better. Try a lower --learning_rate.")
-  if checkpoint == resumed:
+    print("The perplexity did not improve. Try a lower --learning_rate.")
+  if checkpoint == initial_checkpoint:
     print("This run had already ended. For a new one, change --output_dir.")
     return
   if report.items_per_second:
@@ -271,7 +288,7 @@ def fine_tune(job: Job, corpus: text_corpus.Corpus) -> None:
     flush=True,
   )
   if FLAGS.compare:
-    print(f"Stock TensorFlow, at 1 row per update, {stock_peak(job)}")
+    print(f"Stock TensorFlow, at 1 row per update, {measure_baseline(job)}")
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""GPT-2's fine-tuning, on a tiny model with random weights."""
+"""Tests GPT-2's fine-tuning on a tiny model with random weights."""
 
 import json
 import os
@@ -28,7 +28,7 @@ CONFIG = dict(
 )
 
 
-def random_weights():
+def make_random_weights():
   shapes = {"wte.weight": [len(WORDS), WIDTH], "wpe.weight": [LENGTH, WIDTH]}
   for name, shape in [
     *((name, [WIDTH]) for name in ("h.0.ln_1", "h.0.ln_2", "ln_f")),
@@ -42,8 +42,8 @@ def random_weights():
   return {k: np.float32(random.normal(0, 0.5, s)) for k, s in shapes.items()}
 
 
-def oracle(w, row):
-  """The loss of each label of an unpadded row, in NumPy."""
+def compute_reference_losses(w, row):
+  """Computes the loss of each label of an unpadded row with GPT-2 in NumPy."""
 
   def dense(name, x):
     return x @ w[f"{name}.weight"] + w[f"{name}.bias"]
@@ -67,7 +67,8 @@ def oracle(w, row):
   return np.log(np.exp(logits).sum(1)) - logits[np.arange(len(x)), row[1:]]
 
 
-def number(output, label):
+def parse_number(output, label):
+  """Returns the number that follows `label` in the output."""
   return float(re.search(label + r" ([\d.,]+\d)", output)[1].replace(",", ""))
 
 
@@ -86,7 +87,7 @@ class Gpt2Test(tf.test.TestCase):
     self.write("config.json", json.dumps(CONFIG))
     self.write("text.txt", "\n".join(LINES))
     safetensors.numpy.save_file(
-      random_weights(), self.path("model.safetensors")
+      make_random_weights(), self.path("model.safetensors")
     )
 
   def path(self, name):
@@ -96,39 +97,42 @@ class Gpt2Test(tf.test.TestCase):
     with open(self.path(name), "w") as file:
       file.write(text)
 
-  def recipe(self, **flags):
+  def run_example(self, **flags):
     usual = dict(model=self.folder, text=self.path("text.txt"))
     usual.update(output_dir=self.path("run"), updates=12, learning_rate=0.1)
     return recipe_testlib.run(gpt2_tuning, **{**usual, **flags})
 
   def test_it_learns_within_its_budget_and_resumes(self):
     budget = int(memory_cap.peak_mib()) + 330
-    output = self.recipe(memory_budget=budget, interrupt_after=3)
+    output = self.run_example(memory_budget=budget, interrupt_after=3)
     self.assertRegex(output, r"A micro-batch of [1-9]\d* fits")
     _, held_out = text_corpus.hold_out(LINES)
-    rows = gpt2_model.Pretrained(self.folder).rows(held_out, LENGTH)
-    losses = [oracle(random_weights(), row[row >= 0]) for row in rows]
+    rows = gpt2_model.Pretrained(self.folder).encode_rows(held_out, LENGTH)
+    losses = [
+      compute_reference_losses(make_random_weights(), row[row >= 0])
+      for row in rows
+    ]
     before = np.exp(np.concatenate(losses).mean())
-    self.assertNear(number(output, "before:"), before, 0.01)
+    self.assertNear(parse_number(output, "before:"), before, 0.01)
 
-    output = self.recipe(memory_budget=budget)
+    output = self.run_example(memory_budget=budget)
     self.assertIn("Resuming at update 3", output)
-    self.assertLess(number(output, "after:"), before / 2)
-    self.assertLessEqual(number(output, "of the process:"), budget)
-    self.assertGreater(number(output, "1 row per update, needs"), 100)
+    self.assertLess(parse_number(output, "after:"), before / 2)
+    self.assertLessEqual(parse_number(output, "of the process:"), budget)
+    self.assertGreater(parse_number(output, "1 row per update, needs"), 100)
 
-    output = self.recipe(memory_budget=budget)
+    output = self.run_example(memory_budget=budget)
     self.assertIn("had already ended", output)
     self.assertNotIn("Peak memory", output)
     with self.assertRaisesRegex(SystemExit, "another --learning_rate"):
-      self.recipe(memory_budget=budget, learning_rate=0.2)
+      self.run_example(memory_budget=budget, learning_rate=0.2)
 
-  def test_a_refused_budget_leaves_the_folder_free_and_divergence_is_told(self):
+  def test_a_refused_run_frees_its_folder_and_divergence_is_reported(self):
     with mock.patch.object(memory_cap, "resident_mib", return_value=9990):
       with self.assertRaisesRegex(SystemExit, r"to at least 10\d+, plus"):
-        self.recipe(memory_budget=9999)
+        self.run_example(memory_budget=9999)
     flags = dict(max_length=64, learning_rate=1e3, updates=2, compare=False)
-    output = self.recipe(memory_budget=9999, **flags)
+    output = self.run_example(memory_budget=9999, **flags)
     self.assertIn("A micro-batch of 4 fits", output)
     self.assertIn("Try a lower --learning_rate", output)
 
@@ -139,16 +143,16 @@ class Gpt2Test(tf.test.TestCase):
     )
     with mock.patch.object(hr, "find_micro_batch_size", return_value=plan):
       with self.assertRaisesRegex(SystemExit, r"least 1[78]\d{3}, or lower"):
-        self.recipe(**flags)
+        self.run_example(**flags)
       plan.usual_peak_bytes = 2**20
-      output = self.recipe(**flags)
+      output = self.run_example(**flags)
     self.assertRegex(
       output, r"Every order fits with --memory_budget=1[78]\d{3}"
     )
     self.assertIn("Peak memory of the process", output)
 
   def test_a_tokenizer_saved_with_truncation_and_padding(self):
-    want = gpt2_model.Pretrained(self.folder).rows(LINES[:9], 8)
+    want = gpt2_model.Pretrained(self.folder).encode_rows(LINES[:9], 8)
     with open(self.path("tokenizer.json")) as file:
       settings = json.load(file)
     settings["truncation"] = dict(
@@ -163,20 +167,20 @@ class Gpt2Test(tf.test.TestCase):
       pad_token="?",
     )
     self.write("tokenizer.json", json.dumps(settings))
-    got = gpt2_model.Pretrained(self.folder).rows(LINES[:9], 8)
+    got = gpt2_model.Pretrained(self.folder).encode_rows(LINES[:9], 8)
     self.assertAllEqual(got, want)
 
-  def test_unusable_input_gets_its_cause(self):
+  def test_unusable_input_is_reported_with_its_cause(self):
     with self.assertRaisesRegex(SystemExit, "it has 256 positions"):
-      self.recipe(max_length=257)
+      self.run_example(max_length=257)
     with self.assertRaisesRegex(SystemExit, "Cannot read .*absent.txt"):
-      self.recipe(text=self.path("absent.txt"))
+      self.run_example(text=self.path("absent.txt"))
     self.write("tokenizer.json", "{}")
     with self.assertRaisesRegex(SystemExit, "tokenizer.json cannot be read"):
-      self.recipe(memory_budget=9999)
+      self.run_example(memory_budget=9999)
     self.write("config.json", json.dumps(dict(CONFIG, model_type="bert")))
     with self.assertRaisesRegex(SystemExit, "only 'gpt2' is supported"):
-      self.recipe(memory_budget=9999)
+      self.run_example(memory_budget=9999)
 
 
 if __name__ == "__main__":

@@ -2,14 +2,15 @@
 
     python -m examples.mixed_precision.float16_autoencoder --plot=loss.png
 
-The loss is a mean over millions of pixels, so a pixel's gradient lies near the
-smallest float16, 6e-8. Unscaled, most gradients become zero and training
-stalls. With a dynamic loss scale it follows float32.
+The loss is a mean over millions of pixels, so each pixel's gradient is close to
+the smallest float16 number, 6e-8. Without loss scaling, most gradients
+underflow to zero and training stalls. With a dynamic loss scale, the float16
+run matches the float32 run.
 
 Use the newest TensorFlow: on 2.15 and 1.15, float16 on the CPU is very slow.
 """
 
-from typing import List, NamedTuple
+from typing import Dict, List, NamedTuple, Tuple
 
 from absl import app, flags
 import numpy as np
@@ -18,7 +19,7 @@ import tensorflow.compat.v1 as tf
 from examples.shared import mnist
 import tf_headroom as hr
 
-# Each run's label: its type, micro-batches per update, and whether it scales.
+# Maps a run's label to (dtype, micro-batches per update, use loss scaling).
 RUNS = {
   "float32": (tf.float32, 1, False),
   "float16, 2 micro-batches": (tf.float16, 2, False),
@@ -29,39 +30,52 @@ RUNS = {
 class History(NamedTuple):
   errors: List[float]  # On the held-out images, after each update.
   scales: List[float]  # The loss scale, after each update.
-  zeros: float  # The share of the output's gradients that are 0 at the end.
-  skipped: int
+  zero_fraction: float  # The share of logit gradients that are 0 at the end.
+  skipped_updates: int
 
 
-def autoencoder(images, dtype):
-  """Returns the squared error, and the logits. Variables are float32."""
+def build_autoencoder(
+  images: tf.Tensor, dtype: tf.DType
+) -> Tuple[tf.Tensor, tf.Tensor]:
+  """Returns the mean squared error and the logits. Variables stay float32."""
   random = np.random.RandomState(0)
 
-  def dense(x, name, units):
+  def dense(x: tf.Tensor, name: str, units: int) -> tf.Tensor:
     shape = (int(x.shape[1]), units)
-    start = random.normal(scale=shape[0] ** -0.5, size=shape)
-    kernel = tf.get_variable(name, shape, dtype, tf.constant_initializer(start))
+    initial = random.normal(scale=shape[0] ** -0.5, size=shape)
+    kernel = tf.get_variable(
+      name, shape, dtype, tf.constant_initializer(initial)
+    )
     bias = tf.get_variable(
       f"{name}_bias", [units], dtype, tf.zeros_initializer()
     )
     return tf.matmul(x, kernel) + bias
 
   with tf.variable_scope("model", custom_getter=hr.float32_master_getter):
-    code = tf.tanh(dense(tf.cast(images, dtype), "encoder", 32))
-    logits = dense(code, "decoder", int(images.shape[1]))
-  # The loss is float32: a float16 one could not hold the scale.
+    latent = tf.tanh(dense(tf.cast(images, dtype), "encoder", 32))
+    logits = dense(latent, "decoder", int(images.shape[1]))
+  # Compute the loss in float32, because the scaled loss could overflow float16.
   pixels = tf.cast(tf.sigmoid(logits), tf.float32)
   return tf.reduce_mean(tf.square(pixels - images)), logits
 
 
-def train(images, held_out, dtype, steps, is_scaled, updates, weight=0.5):
-  """Minimizes `weight` times the error on all `images`; returns a History."""
+def train(
+  images: np.ndarray,
+  held_out: np.ndarray,
+  dtype: tf.DType,
+  steps: int,
+  use_loss_scale: bool,
+  updates: int,
+  loss_weight: float = 0.5,
+) -> History:
+  """Minimizes `loss_weight` times the error, with `images` as one batch."""
   with tf.Graph().as_default(), tf.Session() as session:
     batch = tf.placeholder(tf.float32, [None, images.shape[1]])
-    error, logits = autoencoder(batch, dtype)
-    loss = weight * error
-    # A short period, so that a short run shows the scale finding its limit.
-    scale = hr.DynamicLossScale(increment_period=3) if is_scaled else None
+    error, logits = build_autoencoder(batch, dtype)
+    loss = loss_weight * error
+    # The scale grows every 3 updates, so that it reaches its limit even in a
+    # short run.
+    scale = hr.DynamicLossScale(increment_period=3) if use_loss_scale else None
     opt = hr.AccumulatingOptimizer(
       tf.train.AdamOptimizer(0.02), steps, loss_scale=scale
     )
@@ -75,12 +89,12 @@ def train(images, held_out, dtype, steps, is_scaled, updates, weight=0.5):
       if status.applied:
         errors.append(session.run(error, {batch: held_out}))
         scales.append(status.loss_scale)
-    zeros = np.mean(session.run(gradient, {batch: micro_batch}) == 0)
-  return History(errors, scales, zeros, status.skipped_updates)
+    zero_fraction = np.mean(session.run(gradient, {batch: micro_batch}) == 0)
+  return History(errors, scales, zero_fraction, status.skipped_updates)
 
 
-def plot(histories, path):
-  from matplotlib.figure import Figure  # Only the plot needs it.
+def plot_histories(histories: Dict[str, History], path: str) -> None:
+  from matplotlib.figure import Figure  # An optional dependency.
 
   figure = Figure(figsize=(8, 3), constrained_layout=True)
   left, right = figure.subplots(1, 2)
@@ -94,7 +108,7 @@ def plot(histories, path):
   figure.savefig(path, dpi=90)
 
 
-def main(argv):
+def main(argv: List[str]) -> None:
   if argv[1:]:
     raise app.UsageError(f"Only flags are taken, got {argv[1:]}. See --help.")
   images, _, held_out, _ = mnist.load()
@@ -107,10 +121,11 @@ def main(argv):
     run = train(images, held_out, *settings, flags.FLAGS.updates)
     histories[label] = run
     print(
-      f"| {label} | {run.errors[-1]:.4f} | {run.zeros:.0%} | {run.skipped} |"
+      f"| {label} | {run.errors[-1]:.4f} | "
+      f"{run.zero_fraction:.0%} | {run.skipped_updates} |"
     )
   if flags.FLAGS.plot:
-    plot(histories, flags.FLAGS.plot)
+    plot_histories(histories, flags.FLAGS.plot)
 
 
 if __name__ == "__main__":

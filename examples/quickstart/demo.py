@@ -1,6 +1,9 @@
 """Trains on MNIST with whole batches, then with micro-batches, and compares.
 
-Exits with 1 if the two disagree by more than float32 rounding.
+    python -m examples.quickstart.demo
+
+Gradient accumulation should give the same weights as the whole batch. The
+program exits with status 1 if they differ by more than float32 rounding.
 """
 
 import sys
@@ -17,7 +20,9 @@ import tf_headroom as hr
 FLAGS = flags.FLAGS
 flags.DEFINE_integer("epochs", 30, "Passes over the digits.", lower_bound=1)
 flags.DEFINE_integer("batch_size", 256, "Examples per update.", lower_bound=1)
-flags.DEFINE_integer("micro_batch_size", 32, "Examples per run.", lower_bound=1)
+flags.DEFINE_integer(
+  "micro_batch_size", 32, "Examples per micro-batch.", lower_bound=1
+)
 flags.DEFINE_integer("seed", 0, "Seeds the weights and the order of digits.")
 flags.register_multi_flags_validator(
   ["batch_size", "micro_batch_size"],
@@ -25,7 +30,7 @@ flags.register_multi_flags_validator(
   "--batch_size must be a multiple of --micro_batch_size.",
 )
 
-# Float32 rounding leaves differences of some 1e-7.
+# Float32 rounding leaves differences of about 1e-7.
 TOLERANCE = 1e-5
 
 
@@ -35,24 +40,31 @@ class Result(NamedTuple):
   counters: Dict[str, Any]
 
 
-def network(x: tf.Tensor) -> tf.Tensor:
-  """Smooth, since a ReLU that flips on rounding makes two runs drift apart."""
+def compute_logits(x: tf.Tensor) -> tf.Tensor:
+  """Builds a three-layer perceptron, and returns its logits.
+
+  The activation is tanh because it is smooth. With ReLU, a rounding error can
+  switch a unit on or off, and the two runs would drift apart.
+  """
   random = np.random.RandomState(FLAGS.seed)
   for i, shape in enumerate([(784, 256), (256, 64), (64, 10)]):
     initial = random.normal(0, shape[0] ** -0.5, shape).astype(np.float32)
     kernel = tf.get_variable(f"kernel{i}", initializer=initial)
     bias = tf.get_variable(f"bias{i}", initializer=tf.zeros(shape[1]))
-    x = tf.matmul(tf.tanh(x) if i else x, kernel) + bias
+    if i > 0:
+      x = tf.tanh(x)
+    x = tf.matmul(x, kernel) + bias
   return x
 
 
 def train(data: Any, accumulate: bool) -> Result:
+  """Trains on micro-batches if `accumulate` is true, else on whole batches."""
   images, labels, test_images, test_labels = data
   size = FLAGS.micro_batch_size if accumulate else FLAGS.batch_size
   with tf.Graph().as_default():
     x = tf.placeholder(tf.float32, [None, 784])
     y = tf.placeholder(tf.int32, [None])
-    logits = network(x)
+    logits = compute_logits(x)
     loss = tf.losses.sparse_softmax_cross_entropy(y, logits)
     step = tf.train.get_or_create_global_step()
     opt = tf.train.MomentumOptimizer(0.05, 0.9)
@@ -74,10 +86,11 @@ def train(data: Any, accumulate: bool) -> Result:
         for start in range(0, len(order), size):
           rows = order[start : start + size]
           session.run(train_op, {x: images[rows], y: labels[rows]})
-        session.run(end_epoch)  # 4,000 digits leave a short last window.
-      guesses = session.run(logits, {x: test_images}).argmax(1)
+        # The epoch's last batch is short, so apply its gradients explicitly.
+        session.run(end_epoch)
+      predictions = session.run(logits, {x: test_images}).argmax(1)
       return Result(
-        np.mean(guesses == test_labels),
+        np.mean(predictions == test_labels),
         *session.run([tf.trainable_variables(), counters]),
       )
 
@@ -85,17 +98,19 @@ def train(data: Any, accumulate: bool) -> Result:
 def main(_: List[str]) -> None:
   tf.logging.set_verbosity(tf.logging.ERROR)
   data = mnist.load()
-  whole, micro = train(data, False), train(data, True)
-  gap = np.max([abs(a - b).max() for a, b in zip(whole.weights, micro.weights)])
+  whole, micro = train(data, accumulate=False), train(data, accumulate=True)
+  difference = np.max(
+    [abs(a - b).max() for a, b in zip(whole.weights, micro.weights)]
+  )
   print(
     f"whole batches: accuracy {whole.accuracy:.1%}, "
     f"{whole.counters['updates']} updates\n"
     f"micro-batches: accuracy {micro.accuracy:.1%}, "
     f"{micro.counters['updates']} updates, "
     f"{micro.counters['skipped_updates']} skipped\n"
-    f"largest difference between the weights: {gap:.1e}"
+    f"largest difference between the weights: {difference:.1e}"
   )
-  if not gap <= TOLERANCE:
+  if not difference <= TOLERANCE:
     sys.exit(f"The two runs disagree by more than {TOLERANCE}.")
 
 

@@ -1,4 +1,4 @@
-"""The demo, in short form."""
+"""Tests the demo with fewer epochs."""
 
 import contextlib
 import io
@@ -23,7 +23,7 @@ class DemoTest(absltest.TestCase):
     self.assertIn("160 updates, 0 skipped", text)
 
   @flagsaver.flagsaver(epochs=1)
-  def test_a_lost_short_window_fails_the_run(self):
+  def test_the_demo_fails_if_the_short_last_batch_is_not_flushed(self):
     with mock.patch.object(
       hr.AccumulatingOptimizer, "flush", lambda _: tf.no_op()
     ):

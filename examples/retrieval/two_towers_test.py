@@ -1,4 +1,4 @@
-"""A short form of the retrieval example."""
+"""Tests the retrieval example at small sizes."""
 
 import importlib.util
 import os

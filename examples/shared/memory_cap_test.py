@@ -1,4 +1,4 @@
-"""The cap on memory, on small processes that the test starts."""
+"""Tests the memory cap on small child processes."""
 
 import os
 import signal
@@ -15,7 +15,7 @@ PROGRAM = """
 import sys, time
 from examples.shared import memory_cap
 cap, size, seconds = map(int, sys.argv[1:])
-with memory_cap.enforced(cap, "Use less."):
+with memory_cap.enforce(cap, "Use less."):
   len(b"x" * (size << 20))  # Freed at once.
   time.sleep(seconds)
 print(memory_cap.peak_mib())
@@ -36,6 +36,7 @@ with tf.Graph().as_default(), tf.Session() as session:
 
 
 def allocate(cap, size, seconds=0):
+  """Runs a process that briefly holds `size` MiB under a cap of `cap` MiB."""
   return subprocess.run(
     [sys.executable, "-c", PROGRAM, str(cap), str(size), str(seconds)],
     capture_output=True,
@@ -45,7 +46,7 @@ def allocate(cap, size, seconds=0):
 
 
 class MemoryCapTest(absltest.TestCase):
-  def test_a_passing_peak_kills_within_the_block_or_at_its_end(self):
+  def test_a_brief_peak_kills_within_the_block_or_at_its_end(self):
     for seconds in 600, 0:
       result = allocate(cap=80, size=100, seconds=seconds)
       self.assertEqual(result.returncode, -signal.SIGKILL, result.stderr)

@@ -1,4 +1,4 @@
-"""Finds a pretrained model's files, and reads its weights one at a time."""
+"""Finds a Hugging Face model's files, and loads its weights one at a time."""
 
 import json
 import os
@@ -11,20 +11,24 @@ import tensorflow.compat.v1 as tf
 import tokenizers
 
 _WEIGHTS = "model.safetensors"
-C = TypeVar("C", bound=Any)
+ConfigT = TypeVar("ConfigT", bound=Any)
 
 
 class ModelError(Exception):
-  """The model cannot be used. The message gives the cause."""
+  """The model cannot be used.
+
+  The message gives the cause. It continues the sentence "Cannot use
+  --model=NAME: ", so it starts in lower case.
+  """
 
 
-def encoder(parts: tokenizers.Tokenizer) -> Any:
-  """From version 1 of `tokenizers` on, only a compiled tokenizer encodes."""
-  return parts.compile() if hasattr(parts, "compile") else parts
+def compile_tokenizer(tokenizer: tokenizers.Tokenizer) -> Any:
+  """Returns a tokenizer that can encode: `tokenizers` 1.0 needs it compiled."""
+  return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 class Files:
-  """The files of a folder, or else of that name on huggingface.co."""
+  """A model's files, in a local folder or in a repository on huggingface.co."""
 
   def __init__(self, model: str) -> None:
     self._is_folder = os.path.isdir(model)
@@ -35,7 +39,7 @@ class Files:
     self.name = os.path.abspath(model) if self._is_folder else model
 
   def path(self, file: str) -> str:
-    """Where `file` is on this machine, after a download if it needs one."""
+    """Returns the local path of `file`, and downloads the file if necessary."""
     if self._is_folder:
       path = os.path.join(self.name, file)
       if not os.path.isfile(path):
@@ -43,14 +47,14 @@ class Files:
       return path
     try:
       return huggingface_hub.hf_hub_download(self.name, file)
-    except Exception as error:  # Its errors have no base that versions share.
+    except Exception as error:  # The error classes differ between versions.
       raise ModelError(
         f"it is not a folder, and the model hub did not give its {file}. "
         f"{type(error).__name__}: {error}"
       ) from None
 
-  def first_of(self, *files: str) -> str:
-    """The first of these files that the model has."""
+  def find_first(self, *files: str) -> str:
+    """Returns the first of the file names that exists in the model."""
     for file in files:
       try:
         self.path(file)
@@ -59,63 +63,67 @@ class Files:
         cause = error
     raise ModelError(f"it needs {' or '.join(files)}, and {cause}")
 
-  def text(self, file: str) -> str:
+  def read_text(self, file: str) -> str:
     try:
       with open(self.path(file), encoding="utf-8-sig") as opened:
         return opened.read()
     except (OSError, UnicodeDecodeError) as error:
       raise ModelError(f"{file} cannot be read: {error}.") from None
 
-  def settings(self, file: str) -> Dict[str, Any]:
-    """The object in a JSON file."""
+  def read_json(self, file: str) -> Dict[str, Any]:
+    """Returns the JSON object in `file`."""
     try:
-      settings = json.loads(self.text(file))
+      settings = json.loads(self.read_text(file))
     except ValueError as error:
       raise ModelError(f"{file} is not JSON: {error}.") from None
     if not isinstance(settings, dict):
       raise ModelError(f"{file} does not hold a JSON object.")
     return settings
 
-  def tokenizer(self) -> Any:
-    """The `encoder` that tokenizer.json describes."""
-    # Saved settings of these two would cut texts, or add tokens to them.
+  def load_tokenizer(self) -> Any:
+    """Returns the tokenizer that tokenizer.json describes, ready to encode."""
+    # Saved truncation and padding settings would cut texts or add tokens.
     settings = dict(
-      self.settings("tokenizer.json"), truncation=None, padding=None
+      self.read_json("tokenizer.json"), truncation=None, padding=None
     )
     try:
-      return encoder(tokenizers.Tokenizer.from_str(json.dumps(settings)))
+      return compile_tokenizer(
+        tokenizers.Tokenizer.from_str(json.dumps(settings))
+      )
     except Exception as error:  # The library raises no narrower class.
       raise ModelError(f"tokenizer.json cannot be read: {error}.") from None
 
-  def config(self, kind: Type[C], required: Mapping[str, object]) -> C:
-    """config.json as a named tuple of positive numbers.
+  def read_config(
+    self, config_class: Type[ConfigT], required: Mapping[str, object]
+  ) -> ConfigT:
+    """Reads config.json into a named tuple of positive numbers.
 
     Args:
-      kind: The tuple's class, whose fields have the names in the file.
-      required: The one value that each of these other settings may have.
+      config_class: A `NamedTuple` class whose fields are keys of config.json.
+      required: Other keys of config.json, each with its only supported value.
     """
-    settings = {**kind._field_defaults, **self.settings("config.json")}
+    settings = {**config_class._field_defaults, **self.read_json("config.json")}
     for name, value in required.items():
       if settings.get(name, value) != value:
         raise ModelError(
           f"config.json has {name} = {settings[name]!r}, and only {value!r} is "
           "supported."
         )
-    for name, number in kind.__annotations__.items():
-      if type(settings.get(name)) is not number or not settings[name] > 0:
+    for name, field_type in config_class.__annotations__.items():
+      if type(settings.get(name)) is not field_type or not settings[name] > 0:
         raise ModelError(
-          f"config.json needs a positive {number.__name__} as {name}, got "
+          f"config.json needs a positive {field_type.__name__} as {name}, got "
           f"{settings.get(name)!r}."
         )
-    return kind(*(settings[name] for name in kind._fields))
+    return config_class(*(settings[name] for name in config_class._fields))
 
 
 class Weights:
-  """A model's `model.safetensors`, as float32 variables.
+  """Creates float32 variables from a model's `model.safetensors`.
 
   Args:
     files: The model's files.
-    rename: Turns a name in the file into the name to ask for.
+    rename: Maps a tensor's name in the file to the name that callers use.
   """
 
   def __init__(self, files: Files, rename: Callable[[str], str] = str) -> None:
@@ -131,20 +139,20 @@ class Weights:
   def __contains__(self, name: str) -> bool:
     return name in self._keys
 
-  def variable(self, name: str, shape: Sequence[int]) -> tf.Variable:
-    """A variable whose initializer reads the file, when and if it is run."""
-    self._check(name, list(shape))
+  def create_variable(self, name: str, shape: Sequence[int]) -> tf.Variable:
+    """Creates a variable that reads the file only when its initializer runs."""
+    self._check_tensor(name, list(shape))
 
     def initial_value() -> tf.Tensor:
-      value = tf.py_func(lambda: self._read(name), [], tf.float32)
+      value = tf.py_func(lambda: self._read_tensor(name), [], tf.float32)
       value.set_shape(shape)
-      # A variable on NumPy's buffer would be copied at the first update, when
-      # memory is scarcest.
+      # A variable that shared NumPy's buffer would be copied at the first
+      # update, when memory is scarcest. So copy the buffer now.
       return tf.raw_ops.DeepCopy(x=value)
 
     return tf.Variable(initial_value, name=name, use_resource=True)
 
-  def _check(self, name: str, shape: Sequence[int]) -> None:
+  def _check_tensor(self, name: str, shape: Sequence[int]) -> None:
     if name not in self:
       raise ModelError(f"{_WEIGHTS} has no {name}.")
     with safetensors.safe_open(self._path, "np") as file:
@@ -158,7 +166,8 @@ class Weights:
     if dtype not in ("F16", "F32", "F64"):
       raise ModelError(f"{name} is stored as {dtype}. Save it as float32.")
 
-  def _read(self, name: str) -> np.ndarray:
-    # The file is mapped, and what was read stays resident until it is closed.
+  def _read_tensor(self, name: str) -> np.ndarray:
+    # The file is memory-mapped, and its pages stay resident until it is closed.
+    # So it is opened anew for each tensor.
     with safetensors.safe_open(self._path, "np") as file:
       return file.get_tensor(self._keys[name]).astype(np.float32, copy=False)

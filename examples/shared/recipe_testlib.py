@@ -1,4 +1,4 @@
-"""Runs a recipe's `main` in this process, and reads what it wrote."""
+"""Runs an example's `main` in the test's process, and reads its outputs."""
 
 import contextlib
 import glob
@@ -12,8 +12,12 @@ import tensorflow.compat.v1 as tf
 import tqdm
 
 
-def run(recipe, interrupt_after=None, **flags):
-  """Returns what it printed; SIGINT may come after that many micro-batches."""
+def run(example, interrupt_after=None, **flags):
+  """Runs `example.main()` with the given flags, and returns its stdout.
+
+  If `interrupt_after` is set, the process gets SIGINT, as from Ctrl-C, after
+  that many micro-batches.
+  """
   show, shown = tqdm.tqdm.set_postfix, []
 
   def show_and_interrupt(*args, **kwargs):
@@ -31,17 +35,17 @@ def run(recipe, interrupt_after=None, **flags):
     )
     if interrupt_after:
       stack.enter_context(contextlib.suppress(KeyboardInterrupt))
-    recipe.main()
+    example.main()
   return output.getvalue()
 
 
-def variables(directory):
-  """The values in the last checkpoint, by name."""
+def read_checkpoint(directory):
+  """Returns the values in the latest checkpoint, by variable name."""
   reader = tf.train.load_checkpoint(directory)
   return {n: reader.get_tensor(n) for n in reader.get_variable_to_shape_map()}
 
 
-def summary_tags(directory):
+def read_summary_tags(directory):
   return {
     value.tag
     for path in glob.glob(os.path.join(directory, "events.*"))

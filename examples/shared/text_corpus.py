@@ -1,8 +1,8 @@
-"""Reads the language model's text: one sequence per line.
+"""Reads a text file for language modelling, as one sequence per line.
+
+To print the lines of a file as the examples read them, run:
 
     python -m examples.shared.text_corpus FILE
-
-prints the lines of FILE as the language model reads them.
 """
 
 from pydoc_data import topics
@@ -29,13 +29,13 @@ class Corpus(NamedTuple):
 
 def load(path: Optional[str], encoding: Optional[str]) -> Corpus:
   """Reads and splits a file, or the default text if `path` is None."""
-  lines = default_lines() if path is None else read_lines(path, encoding)
+  lines = load_default_lines() if path is None else read_lines(path, encoding)
   checksum = "checksum %08x" % zlib.crc32("\n".join(lines).encode())
   return Corpus(*hold_out(lines), checksum)
 
 
-def default_lines() -> List[str]:
-  """The sentences of the language reference that ships with Python.
+def load_default_lines() -> List[str]:
+  """Returns the sentences of the language reference that ships with Python.
 
   The text is by the Python Software Foundation, under the PSF License, and
   differs between versions of Python.
@@ -52,7 +52,8 @@ def default_lines() -> List[str]:
 def read_text(path: str, encoding: Optional[str] = None) -> str:
   """Returns a file's text, with composed accents and plain spaces.
 
-  The encoding is a byte order mark's, or else `encoding`, or else UTF-8.
+  A byte order mark decides the encoding. Without one, the encoding is
+  `encoding`, or UTF-8 if that is None.
   """
   try:
     with open(path, "rb") as file:
@@ -71,17 +72,18 @@ def read_text(path: str, encoding: Optional[str] = None) -> str:
     before = data[: error.start].decode(encoding, "replace")
     raise TextError(
       f"{path} is not {encoding} text: byte {data[error.start]:#04x} on line "
-      f"{_last_line(before)} cannot be decoded. Save it as UTF-8, or name its "
-      "encoding, as in --encoding=cp1252."
+      f"{_count_lines(before)} cannot be decoded. Save it as UTF-8, or name "
+      "its encoding, as in --encoding=cp1252."
     ) from None
   before, nul, _ = text.partition("\0")
   if nul:
     raise TextError(
-      f"{path} has a NUL character on line {_last_line(before)}, so it is "
-      "binary, or UTF-16 without a byte order mark. Save it as UTF-8 text, or "
-      "pass --encoding=utf-16-le."
+      f"{path} has a NUL character on line {_count_lines(before)}, so it "
+      "is binary, or UTF-16 without a byte order mark. Save it as UTF-8 text, "
+      "or pass --encoding=utf-16-le."
     )
-  # Joined files have marks in the middle too. DOS ends a file with Ctrl-Z.
+  # Concatenated files have byte order marks in the middle too, and DOS ends a
+  # file with Ctrl-Z.
   text = text.replace("\ufeff", "").replace("\x1a", "")
   return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
 
@@ -95,7 +97,8 @@ def read_lines(path: str, encoding: Optional[str] = None) -> List[str]:
   return lines
 
 
-def _last_line(text: str) -> int:
+def _count_lines(text: str) -> int:
+  """Returns the number of the line on which `text` ends, counting from 1."""
   return len((text + ".").splitlines())
 
 

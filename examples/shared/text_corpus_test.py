@@ -44,7 +44,7 @@ class ReadLinesTest(parameterized.TestCase):
     self.assertEqual(self.read(CLEAN.encode(encoding), encoding), LINES)
 
   @parameterized.parameters("utf-8-sig", "utf-16", "utf-32")
-  def test_a_mark_overrules_the_named_encoding(self, encoding):
+  def test_a_byte_order_mark_overrules_the_named_encoding(self, encoding):
     self.assertEqual(self.read(CLEAN.encode(encoding), "cp1252"), LINES)
 
   def test_the_named_encoding_is_not_second_guessed(self):
@@ -80,8 +80,8 @@ class ReadLinesTest(parameterized.TestCase):
 
 class HoldOutTest(absltest.TestCase):
   def test_no_held_out_line_is_trained_on(self):
-    lines = text_corpus.default_lines()
-    self.assertGreater(len(lines), len(set(lines)))  # It has repeats.
+    lines = text_corpus.load_default_lines()
+    self.assertGreater(len(lines), len(set(lines)))  # Some lines repeat.
     train, held_out = text_corpus.hold_out(lines)
     self.assertNoCommonElements(train, held_out)
     self.assertEqual(set(train + held_out), set(lines))
