@@ -1,9 +1,12 @@
-"""`hr.keras` beside plain `fit`, Keras's own accumulation and `keras.remat`.
+"""Compares `hr.keras` with plain `fit` and Keras's own ways to save memory.
 
-Memory is the growth of a fresh process's peak over its first two updates, with
-their tracing. Linux only.
+    python benchmarks/keras_fit.py
+
+The memory figure is how much a fresh process's peak grows during its first two
+updates, which include tracing. The benchmark needs Linux.
 """
 
+import importlib
 import json
 import os
 import subprocess
@@ -16,35 +19,50 @@ import numpy as np
 import timing
 
 FLAGS = flags.FLAGS
-# The job and its sizes, those of `--quick`, our method and Keras 3's.
-WORKS = {
+# Each workload is (a model in keras_jobs.py, its sizes, its sizes under
+# --quick, tf-headroom's method, the comparable method of Keras 3).
+WORKLOADS = {
   "micro": ("dense", (131072, 12, 256), (64, 1, 8), "micro", "accumulate"),
   "dense": ("dense", (65536, 36, 256), (64, 7, 8), "recompute", "remat"),
   "mobile_net": ("mobile_net", (64, 224), (2, 32), "recompute", "remat"),
 }
-flags.DEFINE_list("works", list(WORKS), "What to measure.")
-flags.DEFINE_enum("package", "keras", ["keras", "tf_keras"], "Which Keras.")
-flags.DEFINE_integer("rounds", 7, "Timed updates of each contender.", 1)
+flags.DEFINE_list("works", list(WORKLOADS), "The workloads to measure.")
+flags.DEFINE_enum(
+  "package", "keras", ["keras", "tf_keras"], "The Keras package to use."
+)
+flags.DEFINE_integer("rounds", 7, "Timed updates of each method.", 1)
 flags.DEFINE_bool("quick", False, "Tiny sizes, to check that all of it runs.")
 
 
-def in_fresh_process(*job: object) -> Dict[str, float]:
+def measure_in_new_process(*job: object) -> Dict[str, float]:
+  """Returns the result of `keras_jobs.measure(*job)` from a new process."""
   environment = dict(os.environ, MALLOC_MMAP_THRESHOLD_="131072")
   command = [sys.executable, keras_jobs.__file__, json.dumps(job)]
   output = subprocess.check_output(command, env=environment)
   return json.loads(output.splitlines()[-1])
 
 
-def rows_of(name: str) -> List[List[str]]:
-  work, sizes, tiny, ours, theirs = WORKS[name]
-  has_theirs = hasattr(__import__(FLAGS.package), "remat")
+def measure_workload(name: str) -> List[List[str]]:
+  """Returns a table row for each method of training the named workload."""
+  model, sizes, quick_sizes, headroom_method, keras_method = WORKLOADS[name]
+  methods = ["plain", headroom_method]
+  if hasattr(importlib.import_module(FLAGS.package), "remat"):  # Keras 3.
+    methods.append(keras_method)
   jobs = {
-    method: (FLAGS.package, method, work, *(tiny if FLAGS.quick else sizes))
-    for method in ["plain", ours, *[theirs] * has_theirs]
+    method: (
+      FLAGS.package,
+      method,
+      model,
+      *(quick_sizes if FLAGS.quick else sizes),
+    )
+    for method in methods
   }
-  fresh = {method: in_fresh_process(*job) for method, job in jobs.items()}
-  seconds = timing.interleave(
-    {method: keras_jobs.update_of(*job) for method, job in jobs.items()},
+  results = {
+    method: measure_in_new_process(*job) for method, job in jobs.items()
+  }
+  plain = results["plain"]
+  seconds = timing.time_interleaved(
+    {method: keras_jobs.make_update_fn(*job) for method, job in jobs.items()},
     1 if FLAGS.quick else FLAGS.rounds,
     warm_up=1,
   )
@@ -52,24 +70,24 @@ def rows_of(name: str) -> List[List[str]]:
     [
       name,
       method,
-      f"{found['growth']:,.0f}",
-      f"{fresh['plain']['growth'] / max(found['growth'], 1):.1f}×",
+      f"{result['growth']:,.0f}",
+      f"{plain['growth'] / max(result['growth'], 1):.1f}×",
       f"{np.median(seconds[method]):.2f}",
-      timing.ratio(seconds[method], seconds["plain"]),
-      f"{found['first']:.1f} ({found['first'] / fresh['plain']['first']:.2f}×)",
+      timing.format_ratio(seconds[method], seconds["plain"]),
+      f"{result['first']:.1f} ({result['first'] / plain['first']:.2f}×)",
     ]
-    for method, found in fresh.items()
+    for method, result in results.items()
   ]
 
 
 def main(_: List[str]) -> None:
   header = ["work", "method", "growth, MiB", "less", "update, s", "× plain"]
-  rows = [row for name in FLAGS.works for row in rows_of(name)]
+  rows = [row for name in FLAGS.works for row in measure_workload(name)]
   timing.print_table([*header, "first update, s"], rows)
 
 
 if __name__ == "__main__":
   flags.register_validator(
-    "works", set(WORKS).issuperset, f"Choose from {list(WORKS)}."
+    "works", set(WORKLOADS).issuperset, f"Choose from {list(WORKLOADS)}."
   )
   app.run(main)

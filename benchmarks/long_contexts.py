@@ -1,12 +1,16 @@
-"""The chunked loss against the plain one, and how well a budget is filled.
+"""Measures the chunked cross-entropy and the search for a micro-batch size.
 
     python benchmarks/long_contexts.py
 
-Memory is the meter's. Time is a ratio from interleaved rounds.
+The first table compares `hr.chunked_softmax_cross_entropy` with the plain loss.
+The second shows how much of a memory budget is used at the size that
+`hr.find_micro_batch_size` picks. Memory comes from `hr.measure_peak_memory`.
+Time is a ratio to the plain loss, from interleaved rounds.
 """
 
 import functools
 import time
+from typing import Any, Callable, List, Sequence, Tuple
 
 from absl import app, flags
 import memory_models as models
@@ -22,48 +26,64 @@ FLAGS = flags.FLAGS
 flags.DEFINE_bool("quick", False, "Tiny sizes, as a smoke test.")
 
 
-def plain_loss(hidden, table, labels):
+def compute_plain_loss(
+  hidden: tf.Tensor, table: tf.Tensor, labels: tf.Tensor
+) -> Tuple[tf.Tensor, tf.Tensor]:
+  """Returns the mean loss and the token count, from the full logits."""
   losses = tf.nn.sparse_softmax_cross_entropy_with_logits(
     labels=labels, logits=tf.matmul(hidden, table, transpose_b=True)
   )
   return tf.reduce_mean(losses), tf.size(losses)
 
 
-def chunked_row(tokens, words, rounds, width=256):
+def measure_chunked_loss(
+  tokens: int, vocab_size: int, rounds: int, width: int = 256
+) -> List[Any]:
+  """Returns a table row with both losses' peak memory and their time ratio."""
   initializer = tf.random_normal_initializer(stddev=0.1)
-  xs = [tf.Variable(initializer([rows, width])) for rows in (tokens, words)]
+  variables = [
+    tf.Variable(initializer([rows, width])) for rows in (tokens, vocab_size)
+  ]
   labels = tf.placeholder(tf.int32, [tokens])
-  feed = {labels: np.random.RandomState(0).randint(words, size=tokens)}
+  feed = {labels: np.random.RandomState(0).randint(vocab_size, size=tokens)}
   fetches = {
-    name: tf.gradients(loss(*xs, labels)[0], xs)
+    name: tf.gradients(loss(*variables, labels)[0], variables)
     for name, loss in [
-      ("plain", plain_loss),
-      ("ours", hr.chunked_softmax_cross_entropy),
+      ("plain", compute_plain_loss),
+      ("chunked", hr.chunked_softmax_cross_entropy),
     ]
   }
   with tf.Session() as session:
     session.run(tf.global_variables_initializer())
-    plain, ours = (
+    plain, chunked = (
       max(hr.measure_peak_memory(session, x, feed).peak_bytes.values()) / MIB
       for x in fetches.values()
     )
     runs = {
       k: functools.partial(session.run, x, feed) for k, x in fetches.items()
     }
-    seconds = timing.interleave(runs, rounds, 0)
-  ratio = timing.ratio(seconds["ours"], seconds["plain"])
+    seconds = timing.time_interleaved(runs, rounds, 0)
+  ratio = timing.format_ratio(seconds["chunked"], seconds["plain"])
   return [
     f"{tokens:,}",
     f"{plain:.0f}",
-    f"{ours:.0f}",
-    f"{plain / ours:.1f}",
+    f"{chunked:.0f}",
+    f"{plain / chunked:.1f}",
     ratio,
   ]
 
 
-def budget_row(model, example, recompute, mib):
-  x = tf.placeholder(tf.float32, [None, *example])
-  inputs = tf.reshape(x, [-1, example[-1]]) if len(example) == 2 else x
+def measure_budget_use(
+  model: models.Model,
+  example_shape: List[int],
+  recompute: bool,
+  budget_mib: int,
+) -> List[Any]:
+  """Returns a table row with the chosen size and its share of the budget."""
+  x = tf.placeholder(tf.float32, [None, *example_shape])
+  inputs = (
+    tf.reshape(x, [-1, example_shape[-1]]) if len(example_shape) == 2 else x
+  )
   loss = model.loss(inputs, lambda layer, h: layer(h))
   opt = tf.train.AdamOptimizer(1e-4)
   opt = hr.RecomputingOptimizer(opt) if recompute else opt
@@ -72,20 +92,27 @@ def budget_row(model, example, recompute, mib):
   with tf.Session() as session:
     session.run(tf.global_variables_initializer())
     start = time.perf_counter()
-    sample = {x: np.random.randn(1, *example)}
-    plan = hr.find_micro_batch_size(session, pairs, sample, mib * MIB)
+    sample = {x: np.random.randn(1, *example_shape)}
+    plan = hr.find_micro_batch_size(session, pairs, sample, budget_mib * MIB)
     seconds = time.perf_counter() - start
-    feed = {x: np.random.randn(plan.size, *example)}
+    feed = {x: np.random.randn(plan.size, *example_shape)}
     reports = [
       hr.measure_peak_memory(session, train_op, feed) for _ in range(4)
     ]
   peak = max(max(report.total_bytes.values()) for report in reports)
-  shares = [f"{size / (mib * MIB):.0%}" for size in (plan.peak_bytes, peak)]
-  title = model.title + ", recomputed" * recompute
-  return [title, mib, plan.size, *shares, f"{seconds:.0f}"]
+  shares = [
+    f"{size / (budget_mib * MIB):.0%}" for size in (plan.peak_bytes, peak)
+  ]
+  title = f"{model.title}, recomputed" if recompute else model.title
+  return [title, budget_mib, plan.size, *shares, f"{seconds:.0f}"]
 
 
-def table(header, make_row, cases):
+def print_cases(
+  header: Sequence[str],
+  make_row: Callable[..., List[Any]],
+  cases: Sequence[Tuple],
+) -> None:
+  """Prints a table with one row per case, each measured in a new graph."""
   rows = []
   for case in cases:
     with tf.Graph().as_default():
@@ -93,24 +120,24 @@ def table(header, make_row, cases):
   timing.print_table(header, rows)
 
 
-def main(_):
+def main(_: List[str]) -> None:
   tf.logging.set_verbosity(tf.logging.ERROR)
   print(f"TensorFlow {tf.__version__}\n", flush=True)
-  table(
+  print_cases(
     ["Tokens", "Plain MiB", "Chunked MiB", "Times less", "Time (quartiles)"],
-    chunked_row,
+    measure_chunked_loss,
     [(512, 100, 1)] if FLAGS.quick else [(2048, 32000, 9), (16384, 32000, 2)],
   )
   cases = [
-    (models.dense(12), [256], False, 400),
-    (models.convolutional(12), [32, 32, 16], False, 600),
-    (models.transformer(6), [128, 256], False, 400),
-    (models.transformer(6), [128, 256], True, 200),
+    (models.build_dense(12), [256], False, 400),
+    (models.build_convolutional(12), [32, 32, 16], False, 600),
+    (models.build_transformer(6), [128, 256], False, 400),
+    (models.build_transformer(6), [128, 256], True, 200),
   ]
-  table(
+  print_cases(
     ["Model", "Budget MiB", "Size", "Predicted", "True peak", "Seconds"],
-    budget_row,
-    [(models.dense(1), [256], False, 10)] if FLAGS.quick else cases,
+    measure_budget_use,
+    [(models.build_dense(1), [256], False, 10)] if FLAGS.quick else cases,
   )
 
 

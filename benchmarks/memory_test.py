@@ -21,9 +21,12 @@ class MemoryBenchmarkTest(tf.test.TestCase):
     parts += ["planning", "budgets"]
     plot = os.path.join(self.get_temp_dir(), "memory.png")
     can_plot = importlib.util.find_spec("matplotlib") is not None
-    if sys.platform == "linux":  # It reads /proc.
+    if sys.platform == "linux":  # The XLA measurement reads /proc.
       parts.append("xla")
-    output = _run("--parts=" + ",".join(parts), *["--plot=" + plot] * can_plot)
+    flags = ["--parts=" + ",".join(parts)]
+    if can_plot:
+      flags.append("--plot=" + plot)
+    output = _run(*flags)
     self.assertEqual(output.count("\n| --- |"), len(parts))
     for method in (
       "RecomputingOptimizer",

@@ -19,7 +19,9 @@ class SmokeTest(parameterized.TestCase):
   )
   def test_prints_its_tables(self, script, tables, row, *flags):
     if script == "keras_fit.py" and not importlib.util.find_spec("tf_keras"):
-      self.skipTest("It runs where the newest TensorFlow's Keras are.")
+      self.skipTest(
+        "This benchmark is tested only where tf_keras is installed."
+      )
     path = os.path.join(os.path.dirname(os.path.abspath(__file__)), script)
     output = subprocess.check_output(
       [sys.executable, path, "--quick", *flags], text=True
