@@ -119,7 +119,7 @@ def run_worker(
 
 
 def main(_: List[str]) -> None:
-  shape, rounds = ((2, 8), 1) if FLAGS.quick else (SHAPE, FLAGS.rounds)
+  shape, rounds = ((1, 8), 1) if FLAGS.quick else (SHAPE, FLAGS.rounds)
   with contextlib.ExitStack() as scopes:
     if importlib.util.find_spec("horovod"):
       from tf_headroom._src.testing import horovod_testlib

@@ -83,17 +83,20 @@ def measure_startup(count: int, use_headroom: bool) -> List[float]:
   ]
 
 
+def measure_startup_in_new_process(
+  count: int, use_headroom: bool
+) -> List[float]:
+  """Runs `measure_startup` where no earlier graph slows garbage collection."""
+  with multiprocessing.get_context("spawn").Pool(1) as pool:
+    return pool.apply(measure_startup, (count, use_headroom))
+
+
 def report_variables() -> None:
   """Reports the build time, graph size and first runs of Adam's train op."""
   rows = []
-  for count in scale_size(200), scale_size(2000):
-    # A process each, since an earlier graph slows the garbage collector.
-    with multiprocessing.get_context("spawn").Pool(
-      1, maxtasksperchild=1
-    ) as pool:
-      baseline, headroom = (
-        pool.apply(measure_startup, (count, o)) for o in (False, True)
-      )
+  for count in [2] if FLAGS.quick else [200, 2000]:
+    baseline = measure_startup_in_new_process(count, use_headroom=False)
+    headroom = measure_startup_in_new_process(count, use_headroom=True)
     rows.append(
       [count] + [f"{a:.1f} ({a / b:.2f}×)" for a, b in zip(headroom, baseline)]
     )

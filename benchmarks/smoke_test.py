@@ -10,7 +10,7 @@ from absl.testing import absltest, parameterized
 
 class SmokeTest(parameterized.TestCase):
   @parameterized.parameters(
-    ("window.py", 1, "| deep |"),
+    ("window.py", 1, "| tiny |"),
     ("growth.py", 6, "| 500 |"),
     ("exchange.py", 1, "| 16 | every micro-batch |"),
     ("keras_fit.py", 1, "| dense | recompute |", "--works=dense"),

@@ -233,19 +233,18 @@ def main(_: List[str]) -> None:
   tf.logging.set_verbosity(tf.logging.ERROR)
   tf.enable_resource_variables()
   columns = []
-  for shape in MODELS.values():
-    seconds = (
-      time_windows((2, 8), 1, 1)
-      if FLAGS.quick
-      else time_windows(shape, FLAGS.builds, FLAGS.rounds)
-    )
+  models, builds, rounds = MODELS, FLAGS.builds, FLAGS.rounds
+  if FLAGS.quick:
+    models, builds, rounds = {"tiny": (1, 8)}, 1, 1
+  for shape in models.values():
+    seconds = time_windows(shape, builds, rounds)
     floor_seconds = seconds.pop("floor")
     ratios = [
       timing.format_ratio(each, floor_seconds) for each in seconds.values()
     ]
     columns.append([f"{np.median(floor_seconds) * 1e3:.1f} ms", *ratios])
   print(f"TensorFlow {tf.__version__}: time / floor, median (quartiles)")
-  timing.print_table(["", *MODELS], list(zip(["floor", *seconds], *columns)))
+  timing.print_table(["", *models], list(zip(["floor", *seconds], *columns)))
 
 
 if __name__ == "__main__":
