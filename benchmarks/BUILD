@@ -106,8 +106,8 @@ py_library(
     srcs = ["packing.py"],
     deps = [
         ":timing",
-        "//examples:text_corpus",
-        "//examples:transformer",
+        "//examples:byte_lm_transformer",
+        "//examples:shared_text_corpus",
         "//tensorflow:tensorflow_py",
         "//tensorflow/python/training/experimental:tf_headroom",
         "//third_party/py/numpy",

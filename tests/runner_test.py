@@ -24,7 +24,7 @@ unittest.main()
 """
 EXAMPLE_TEST = """
 from model import A
-from shared.data import B
+from examples.shared.data import B
 from examples.two.model import C
 print(A, B, C)
 """
@@ -61,7 +61,7 @@ class RunnerTest(absltest.TestCase):
     )
     self.assertEqual(output, "tf_headroom._src.high 7\n")
 
-  def test_an_example_imports_from_its_folder_examples_and_the_root(self):
+  def test_an_example_imports_from_its_folder_and_other_examples(self):
     project, runner = self.create_project()
     project.create_file("examples/one/model.py", "A = 1")
     project.create_file("examples/shared/data.py", "B = 2")

@@ -244,10 +244,8 @@ def _resolve_absolute_import(
   # means the installed package, even if a folder has the same name.
   if package != _LIBRARY:
     # The search starts in the script's own folder, as Python's does.
-    places = [(package, ".".join((*importer.folders, name))), (package, name)]
-    if package == "benchmarks":  # Benchmarks put examples/ on their path.
-      places.append(("examples", name))
-    if top in _SCRIPT_PACKAGES:  # The name starts at the repository's root.
+    places = [(package, ".".join((*importer.folders, name)))]
+    if top == "examples":  # They run as modules, from the repository's root.
       places.append((top, rest))
     for place, dotted in places:
       module = folders[place].find_module(dotted)

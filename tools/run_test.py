@@ -11,7 +11,6 @@ import pathlib
 import runpy
 import sys
 import tempfile
-from typing import List
 
 _LIBRARY = "tensorflow/python/training/experimental"
 
@@ -23,18 +22,6 @@ def _link_package(library: pathlib.Path, package: pathlib.Path) -> None:
     (package / source.name).symlink_to(source)
   if not (package / "__init__.py").exists():
     (package / "__init__.py").touch()
-
-
-def _list_import_folders(test: pathlib.Path, root: pathlib.Path) -> List[str]:
-  """Returns the folders from which a test outside the library imports.
-
-  They are the test's own folder, its top-level folder such as `examples/`, and
-  the repository's root. tools/update_build searches the same folders.
-  """
-  folders = [test.parent]
-  if root in test.parent.parents:
-    folders += [root / test.relative_to(root).parts[0], root]
-  return [str(folder) for folder in folders]
 
 
 def _require_gpu() -> None:
@@ -66,7 +53,7 @@ def main() -> None:
       name = ".".join(("tf_headroom", *below.parts))
       runpy.run_module(name, run_name="__main__", alter_sys=True)
     else:
-      sys.path[1:1] = _list_import_folders(test, tools.parent)
+      sys.path.insert(1, str(test.parent))
       runpy.run_path(str(test), run_name="__main__")
 
 

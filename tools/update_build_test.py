@@ -143,14 +143,15 @@ class UpdateBuildTest(unittest.TestCase):
   def test_scripts_depend_on_the_library_and_each_other(self):
     files = {
       "examples/shared/data.py": "import tf_headroom as hr\n",
-      "examples/one/model.py": "from shared import data\n",
-      "examples/one/train.py": "import model, shared.data\n",
+      "examples/one/model.py": "from examples.shared import data\n",
+      "examples/one/train.py": "import model, examples.shared.data\n",
       "examples/two/model.py": "from examples.one import model\n",
       "examples/two/train.py": "import keras\nfrom model import Model\n",
       "examples/keras/fit.py": "import keras\n",
       "benchmarks/base.py": "from tf_headroom import Front\n",
       "benchmarks/speed.py": (
-        "import base, examples.two.model\nfrom shared.data import load\n"
+        "import base, examples.two.model\n"
+        "from examples.shared.data import load\n"
         "from tf_headroom._src.testing import helper\n"
       ),
       "tests/deep/a_test.py": "from tf_headroom import front\nimport model\n",
