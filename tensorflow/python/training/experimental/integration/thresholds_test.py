@@ -11,7 +11,7 @@ from tensorflow.python.eager import context
 
 from .. import headroom as hr
 from .._src.gradients import finiteness
-from .._src.graph import ordering
+from .._src.graph import ordering, tensor_sizes
 from .._src.recompute import masks, plan
 from .._src.testing import keras_testlib
 from .._src.testing import training_testlib as lib
@@ -89,7 +89,7 @@ class SizesTest(lib.TestCase):
       return list(map(len, ordering.group_large_tensors(shapes)))
 
     counts = [x.size for x in initial_weights(MODELS["small_and_large"])]
-    large = ordering._LARGE_BYTES // 4
+    large = tensor_sizes._LARGE_BYTES // 4
     sides = [finiteness._SMALL, finiteness._SMALL + 64, large - 4, large]
     self.assertContainsSubset(sides, counts)
     self.assertEqual(2 * 4 * 1024**2, ordering._GROUP_BYTES)
@@ -145,15 +145,15 @@ class SessionTest(TestCase):
       self.assertTrained(self.train(start, build, [(IDS, TARGETS)]), start)
 
   def test_more_small_variables_than_are_tested_at_once(self):
-    start, slopes = many_scalars()
+    start, gradients = many_scalars()
     opt = hr.AccumulatingOptimizer(lib.SGD(1.0), 1)
 
     def build(weights, batch):
       return opt.apply_gradients(zip(tf.unstack(batch[0]), weights))
 
-    spoiled = np.append(slopes[:-1], np.float32("nan"))
-    got = self.train(start, build, [(spoiled,), (slopes,)])
-    self.assertAllEqual(got, -slopes)
+    spoiled = np.append(gradients[:-1], np.float32("nan"))
+    got = self.train(start, build, [(spoiled,), (gradients,)])
+    self.assertAllEqual(got, -gradients)
 
   def test_recomputation_with_more_layers_than_places_to_cut(self):
     with lib.graph(), tf.Session() as session:
@@ -252,12 +252,12 @@ class KerasTest(TestCase):
 
   @keras_testlib.each_keras
   def test_more_small_variables_than_are_tested_at_once(self, keras):
-    start, slopes = many_scalars()
+    start, gradients = many_scalars()
     weights = list(map(tf.Variable, start))
     opt = hr.keras.AccumulatingOptimizer(keras.optimizers.SGD(1.0), 1)
-    for each in np.append(slopes[:-1], np.float32("nan")), slopes:
+    for each in np.append(gradients[:-1], np.float32("nan")), gradients:
       opt.apply(tf.unstack(each), weights)
-    self.assertAllEqual([x.numpy() for x in weights], -slopes)
+    self.assertAllEqual([x.numpy() for x in weights], -gradients)
 
   @keras_testlib.each_keras
   def test_the_optimizer_on_two_replicas(self, keras):
