@@ -25,8 +25,8 @@ def check_accumulation(
 ) -> report.Report:
   """Checks on a sample that accumulating gives the whole batch's gradients.
 
-  It runs a copy of the graph, so no variable and no iterator moves. The copy
-  holds the weights once more, and has no dropout.
+  The check runs a copy of the graph, so no variable changes and no iterator
+  advances. The copy holds a second set of the weights, and has no dropout.
 
   >>> w = tf.Variable(1.0)
   >>> x = tf.placeholder(tf.float32, [None])
@@ -39,48 +39,49 @@ def check_accumulation(
   (False, ['total'])
 
   Args:
-    session: A `Session` or `MonitoredSession` with initialised variables.
+    session: A `Session` or `MonitoredSession` with initialized variables.
     loss: A micro-batch's scalar loss.
-    grads_and_vars: Its (gradient, variable) pairs.
-    sample: Maps each per-example tensor, a placeholder or an iterator's output,
-      to an array. It needs two examples or more, which differ as real ones do,
-      and as many as the tensors take if their size is fixed.
+    grads_and_vars: The (gradient, variable) pairs of `loss`.
+    sample: Maps each per-example tensor (a placeholder or an iterator's output)
+      to an array. The sample needs two examples or more, which differ as real
+      ones do. If the tensors have a fixed batch size, it needs that many.
     feed_dict: Any other feeds.
     weight: The tensor that the optimizer is given as `weight`, if any.
     reduction: The optimizer's `reduction`.
 
   Returns:
-    A report to print, with `exact` (True, False, or None for undecided),
-    `errors` (relative, by variable name) and `causes` (names of ops).
+    A report that prints as the verdict, the cause and the remedy. It has these
+    fields:
+
+    - `exact`: True, False, or None if the check cannot tell.
+    - `errors`: the relative error of each gradient, by its variable's name.
+    - `causes`: the names of the ops that are at fault.
   """
   reduction = arguments.check_choice("reduction", reduction, "mean", "sum")
   graph = getattr(session, "graph", None)
   pairs = [
-    (g, tf_variables.unwrap_variable(v))
-    for g, v in grads_and_vars
-    if g is not None
+    (gradient, tf_variables.unwrap_variable(variable))
+    for gradient, variable in grads_and_vars
+    if gradient is not None
   ]
-  fetched = [x for g, _ in pairs for x in gradient_ops.component_tensors(g)]
   scalars = [loss] if weight is None else [loss, weight]
-  for x in (*scalars, *fetched):
-    if not tf_graphs.is_symbolic(x) or x.graph is not graph:
+  gradients = [x for g, _ in pairs for x in gradient_ops.component_tensors(g)]
+  for tensor in scalars + gradients:
+    if not tf_graphs.is_symbolic(tensor) or tensor.graph is not graph:
       raise ValueError(
         "`loss`, `weight` and the gradients must be tensors of the graph of "
-        f"`session`, got {x!r}. Leave out a `weight` that is a constant."
+        f"`session`, got {tensor!r}. Leave out a `weight` that is a constant."
       )
-  is_scalar = all(x.shape.is_compatible_with([]) for x in scalars)
-  if not (pairs and is_scalar and loss.dtype.is_floating):
+  are_scalars = all(x.shape.is_compatible_with([]) for x in scalars)
+  if not (pairs and are_scalars and loss.dtype.is_floating):
     raise ValueError(
       "The check needs a scalar `loss`, a scalar `weight` or None, and at "
-      f"least one gradient, got {scalars} and {len(pairs)}."
+      f"least one gradient, got {scalars} and {len(pairs)} gradients."
     )
   with context.graph_mode():
     inputs = samples.check_sample(session.graph, sample, feed_dict)
-    copy = graph_clone.GraphClone(
-      session, scalars + fetched, [*inputs.arrays, *inputs.others]
-    )
-    with contextlib.closing(copy):
-      copy.load([variable for _, variable in pairs])
-      return verdict.Check(
-        copy, loss, pairs, inputs, weight, reduction
-      ).report()
+    fed = [*inputs.arrays, *inputs.other_feeds]
+    clone = graph_clone.GraphClone(session, scalars + gradients, fed)
+    with contextlib.closing(clone):
+      clone.load_variables(perturbed=[variable for _, variable in pairs])
+      return verdict.Check(clone, loss, pairs, inputs, weight, reduction).run()

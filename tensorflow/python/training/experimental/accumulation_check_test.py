@@ -69,6 +69,9 @@ class AccumulationCheckTest(lib.TestCase):
     with lib.graph():
       x, y = (tf.placeholder(tf.float32, [None]) for _ in range(2))
       loss = tf.reduce_mean(tf.Variable(1.0) * x * y)
+      shared = tf.raw_ops.CollectiveBcastRecv(
+        T=tf.float32, group_size=2, group_key=1, instance_key=1, shape=[]
+      )
       good = dict(
         session=self.enter(lib.start()),
         loss=loss,
@@ -81,6 +84,7 @@ class AccumulationCheckTest(lib.TestCase):
         ("Leave out a `weight`", dict(weight=2)),
         ("a scalar `loss`", dict(loss=x)),
         ("at least one gradient", dict(grads_and_vars=[])),
+        ("waits for other replicas", dict(weight=shared)),
         ("`sample` must map", dict(sample=[1, 2])),
         ("one row for each example", dict(sample={x: [1, 2], y: [3]})),
         ("need the input Placeholder_1", dict(sample={x: [1, 2]})),

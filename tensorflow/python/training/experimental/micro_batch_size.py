@@ -1,6 +1,6 @@
 """Finds the largest micro-batch that fits in a budget of memory."""
 
-from typing import Iterable, Optional
+from typing import Any, Iterable, List, Optional
 
 from tensorflow.python.eager import context
 
@@ -8,14 +8,7 @@ from ._src.checkpoint import restoring
 from ._src.compat import tf_graphs, tf_variables
 from ._src.compat.type_aliases import FeedDict, MaybeGradAndVar, Session, Tensor
 from ._src.diagnostics import samples, sessions
-from ._src.diagnostics.memory import (
-  categories,
-  peak_demand,
-  probes,
-  report,
-  search,
-  size_plan,
-)
+from ._src.diagnostics.memory import probes, search, size_plan
 from ._src.gradients import gradient_ops
 from ._src.utils import arguments
 
@@ -32,10 +25,10 @@ def find_micro_batch_size(
 ) -> size_plan.Plan:
   """Finds the largest micro-batch with which a training step fits.
 
-  It runs the gradients at small sizes first, and then only at sizes that those
-  runs show to fit, in any order of the ops and with the loss fetched too. The
-  update is counted from the graph, and is not run. No variable and no iterator
-  moves.
+  The search runs the gradients at small sizes first. It goes on only to sizes
+  that those runs show to fit, in any order of the ops and with the loss fetched
+  too. The optimizer's update is not run: its memory is estimated from the
+  graph. No variable changes, and no iterator advances.
 
   >>> x = tf.placeholder(tf.float32, [None, 1024])
   >>> loss = tf.reduce_mean(tf.tanh(x * tf.Variable(1.0)))
@@ -50,13 +43,14 @@ def find_micro_batch_size(
   (True, True)
 
   Args:
-    session: A `Session` or `MonitoredSession` with initialised variables. Its
+    session: A `Session` or `MonitoredSession` with initialized variables. Its
       graph must hold the train op.
-    grads_and_vars: The (gradient, variable) pairs that the train op applies;
-      after `minimize`, those of the same optimizer's `compute_gradients`.
-    sample: Maps each per-example tensor, a placeholder or an iterator's output,
-      to an array of the longest examples. They are repeated to make each size.
-      With `micro_batch_size`, it is a whole batch.
+    grads_and_vars: The (gradient, variable) pairs that the train op applies.
+      After `minimize`, pass the result of the same optimizer's
+      `compute_gradients`.
+    sample: Maps each per-example tensor (a placeholder or an iterator's output)
+      to an array of the longest examples, which are repeated to make each size.
+      With `micro_batch_size`, the sample must be a whole batch.
     memory_budget: The bytes that one device's tensors may take, variables
       included.
     feed_dict: Any other feeds.
@@ -65,10 +59,12 @@ def find_micro_batch_size(
     max_size: No larger size is tried. Pass the size of the whole batch.
 
   Returns:
-    A plan to print, with `size` (0 if not even one example fits),
-    `peak_bytes` (of a training step at that size, or else with one example, in
-    the worst order of its ops) and `usual_peak_bytes` (in the order that the
-    search saw).
+    A plan that prints as a table. It has these fields:
+
+    - `size`: the largest size that fits, or 0 if not even one example does.
+    - `peak_bytes`: the peak of a training step at that size (or else with one
+      example), in the worst order of its ops.
+    - `usual_peak_bytes`: that peak in the order that the search saw.
   """
   sessions.check_session(session)
   budget = arguments.check_positive_int(
@@ -77,17 +73,22 @@ def find_micro_batch_size(
   if max_size is not None:
     max_size = arguments.check_positive_int("max_size", max_size, " or None")
   pairs = [
-    (g, tf_variables.unwrap_variable(v))
-    for g, v in grads_and_vars
-    if g is not None
+    (gradient, tf_variables.unwrap_variable(variable))
+    for gradient, variable in grads_and_vars
+    if gradient is not None
   ]
-  tensors = [x for g, _ in pairs for x in gradient_ops.component_tensors(g)]
-  sizes = [] if micro_batch_size is None else [micro_batch_size]
-  for x in [*tensors, *sizes] if tensors else [None]:
-    if not tf_graphs.is_symbolic(x) or x.graph is not session.graph:
+  tensors: List[Any] = [
+    x for g, _ in pairs for x in gradient_ops.component_tensors(g)
+  ]
+  if not tensors:
+    tensors = [None]  # The check below refuses gradients that are all None.
+  if micro_batch_size is not None:
+    tensors.append(micro_batch_size)
+  for tensor in tensors:
+    if not tf_graphs.is_symbolic(tensor) or tensor.graph is not session.graph:
       raise ValueError(
         "The gradients and `micro_batch_size` must be tensors of the graph of "
-        f"`session`, got {x!r}."
+        f"`session`, got {tensor!r}."
       )
   with context.graph_mode():
     inputs = samples.check_sample(session.graph, sample, feed_dict)
@@ -96,16 +97,14 @@ def find_micro_batch_size(
         "The tensors of `sample` have a fixed batch size, so no other can be "
         "tried. Build the model with a batch size of None."
       )
-    steps = {
+    accumulation_steps = {
       id(variable): window.most_steps
       for window in restoring.open_windows(session.graph)
       for variable in window.weights
     }
-    prober = probes.Prober(session, pairs, inputs, micro_batch_size, steps)
-    size, need = search.largest_size(prober, session.graph, budget, max_size)
-  purpose = categories.Categorizer(
-    need.every, [variable for _, variable in pairs]
-  )
-  peak = report.Peak(need.moment, need.held, purpose)
-  usual = peak_demand.as_scheduled(need.every).total
-  return size_plan.Plan(size, budget, peak, usual, prober.ops)
+    prober = probes.Prober(
+      session, pairs, inputs, micro_batch_size, accumulation_steps
+    )
+    result = search.find_largest_size(prober, session.graph, budget, max_size)
+  variables = [variable for _, variable in pairs]
+  return size_plan.Plan(result, budget, variables, prober.ops)

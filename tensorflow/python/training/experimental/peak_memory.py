@@ -30,20 +30,25 @@ def measure_peak_memory(
 
   Args:
     session: A `Session` or a `MonitoredSession`.
-    fetches: As in `Session.run`. A train op does train.
+    fetches: As in `Session.run`. If they include a train op, the model trains.
     feed_dict: As in `Session.run`.
 
   Returns:
-    An object that prints as a table, with the fields `results`; `total_bytes`
-    (by device, with variables, constants, fed values and what other devices
-    send); `peak_bytes` (by device, only what its ops allocate); `largest` (by
-    device, the `(op name, bytes)` pairs behind `peak_bytes`); and `complete`
-    (False if XLA ran, whose buffers are not counted).
+    A report that prints as a table. It has these fields:
+
+    - `results`: the result of the run.
+    - `total_bytes`: each device's peak, with variables, constants, fed values
+      and the tensors that other devices send.
+    - `peak_bytes`: each device's peak, counting only what its own ops allocate.
+    - `largest`: for each device, the `(op name, bytes)` pairs that make up most
+      of `peak_bytes`.
+    - `complete`: False if XLA ran, whose buffers are not counted.
 
   Raises:
     TypeError: If `session` is not a session.
   """
   sessions.check_session(session)
-  graph, listed = getattr(session, "graph", None), devices.listed(session)
+  graph = getattr(session, "graph", None)
+  session_devices = devices.list_devices(session)
   results, trace = traces.run(session, fetches, feed_dict)
-  return report.of(trace, graph, results, listed)
+  return report.of(trace, graph, results, session_devices)

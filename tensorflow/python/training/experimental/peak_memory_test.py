@@ -184,15 +184,6 @@ class PeakMemoryTest(lib.TestCase):
     with self.assertRaisesRegex(TypeError, "`session` must be a Session"):
       peak_memory.measure_peak_memory(None, [])
 
-  def test_the_report_unpacks_into_four(self):
-    with tf.Graph().as_default(), _session() as session:
-      x, feed = _input()
-      report = peak_memory.measure_peak_memory(session, tf.exp(x), feed)
-    _, peak_bytes, _, complete = report
-    self.assertEqual((peak_bytes, complete), ({CPU + "0": MIB}, True))
-    changed = report._replace(results=None)
-    self.assertEqual(changed.total_bytes, {CPU + "0": 2 * MIB})
-
   @parameterized.named_parameters(lib.MAIN_MODES)
   def test_the_total_has_variables_that_the_run_leaves_alone(self, *mode):
     with lib.graph(*mode):
@@ -206,7 +197,7 @@ class PeakMemoryTest(lib.TestCase):
     self.assertEqual(mib, {"0": 2, "1": 3})
 
   @parameterized.named_parameters(lib.MAIN_MODES)
-  def test_a_window_by_purpose_and_scope(self, *mode):
+  def test_a_window_by_category_and_scope(self, *mode):
     with lib.graph(*mode):
       x = tf.placeholder(tf.float32, [4096, 512])  # 8 MiB, as each activation.
       opt = AccumulatingOptimizer(tf.train.AdamOptimizer(), 2)

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import threading
 from unittest import mock
 
 from absl.testing import parameterized
@@ -9,7 +10,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 from tensorflow.python.platform import tf_logging
 
-from ._src.diagnostics import progress
+from ._src.diagnostics.monitoring import progress
 from ._src.testing import training_testlib as lib
 from .accumulating_optimizer import AccumulatingOptimizer
 from .loss_scale_optimizer import MixedPrecisionLossScaleOptimizer
@@ -95,8 +96,9 @@ class StatusHookTest(lib.TestCase):
       with tf.train.MonitoredSession(hooks=[hook]) as session:
         for last in 3, 5:
           session.run(flush if how == "in_a_cond" else add, {g: 1})
-          for op in [add] * (how == "alone") + [flush]:
-            session.run(op, {g: last})
+          if how == "alone":
+            session.run(add, {g: last})
+          session.run(flush, {g: last})
     found = summaries(folder)
     self.assertEqual(found["loss"], {1: 40, 2: 60})
     norms = None if how == "in_a_cond" else {1: 4, 2: 6}
@@ -124,9 +126,19 @@ class StatusHookTest(lib.TestCase):
       config = tf.ConfigProto(device_count={"CPU": 2})
       creator = tf.train.ChiefSessionCreator(config=config)
       with tf.train.MonitoredSession(creator, hooks[:1]) as session:
-        session.run(train_op), session.run(train_op)
+        for _ in range(2):
+          session.run(train_op)
     found = summaries(folder)
     self.assertEqual([found["loss"], found["gradient_norm"]], [{1: want}] * 2)
+
+  def test_no_loss_is_reported_if_none_is_known(self):
+    with lib.graph(), self.assertLogs("absl", "INFO") as logs:
+      opt = AccumulatingOptimizer(lib.SGD(1.0), 2)
+      train_op = opt.apply_gradients([(tf.constant(3.0), tf.Variable(1.0))])
+      with tf.train.MonitoredSession(hooks=[StatusHook(opt)]) as session:
+        session.run(train_op)
+    self.assertIn("gradient_norm = 3.0", logs.output[-1])
+    self.assertNotIn("loss =", logs.output[-1])
 
   def test_saves_beside_a_scaffolds_own_saver(self):
     folder = self.path()
@@ -215,6 +227,34 @@ class StatusHookTest(lib.TestCase):
           session.run(opt.flush())
     (peaks,) = [v for tag, v in summaries(folder).items() if "peak" in tag]
     self.assertBetween(peaks[3], 4, 10)
+
+  def test_an_idle_variable_of_an_absent_device_counts_where_it_is(self):
+    with lib.graph(), self.assertLogs("absl", "INFO") as logs:
+      with tf.device("/cpu:7"):
+        tf.get_variable("idle", [3, 512, 512], trainable=False)
+      r = rig(1)
+      hook = StatusHook(r.opt, every_n_updates=2, log_peak_memory=True)
+      config = tf.ConfigProto(
+        allow_soft_placement=True, device_count={"GPU": 0}
+      )
+      creator = tf.train.ChiefSessionCreator(config=config)
+      with tf.train.MonitoredSession(creator, [hook]) as session:
+        r.run(session, 1, 1)
+    self.assertRegex(logs.output[0], r"total_memory_mib\S*CPU:0 = 3\.0")
+    self.assertNotIn("CPU:7", logs.output[0])
+
+  def test_a_traced_run_that_fails_leaves_no_thread_behind(self):
+    with lib.graph():
+      r = rig(1)
+      hook = StatusHook(r.opt, log_peak_memory=True)
+      with self.assertRaisesRegex(tf.errors.OpError, "must feed"):
+        with tf.train.MonitoredSession(hooks=[hook]) as session:
+          r.run(session, 1)
+          session.run(r.train_op)
+    for thread in threading.enumerate():
+      if thread.name == "heap_trimmer":
+        thread.join(timeout=60)
+    self.assertNotIn("heap_trimmer", [x.name for x in threading.enumerate()])
 
   def test_peak_memory_under_xla_warns_once(self):
     with lib.graph(), self.assertLogs("absl", "WARNING") as logs:

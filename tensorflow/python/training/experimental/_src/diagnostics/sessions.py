@@ -1,52 +1,55 @@
-"""Looks into a user's session, and leaves it as it was."""
+"""Reads a user's session without calling its hooks or changing its state."""
 
 import contextlib
-from typing import Iterator, Sequence
+from typing import Container, Iterator, Sequence
 
 import numpy as np
 
 from ..compat import tf_graphs
 from ..compat.type_aliases import Operation, Session, Tensor
+from ..graph import op_types
 
 
 def check_session(session: object) -> None:
   if not callable(getattr(session, "run", None)):
     raise TypeError(
-      f"`session` must be a Session or a MonitoredSession, got {session!r}."
+      f"`session` must be a Session or a MonitoredSession, got {session!r}. "
+      "Pass the session as the first argument."
     )
 
 
 def unwrap_session(session: Session) -> Session:
-  """The plain session inside a `MonitoredSession`, or else `session`."""
-  past_hooks = getattr(session, "run_step_fn", None)
-  if past_hooks is None:
+  """Returns the plain session inside a `MonitoredSession`, or `session`."""
+  run_step_fn = getattr(session, "run_step_fn", None)
+  if run_step_fn is None:
     return session
-  return past_hooks(lambda step_context: step_context.session)
+  return run_step_fn(lambda step_context: step_context.session)
 
 
-def find_variable_read(holder: Operation) -> Tensor:
-  """A read of a `VarHandleOp` or a `VariableV2`, with no new op."""
-  value = holder.outputs[0]
-  if holder.type == "VarHandleOp":  # Each variable is made with a read.
-    return _oldest_user(holder, "ReadVariableOp").outputs[0]
-  return value
+def find_variable_read(variable_op: Operation) -> Tensor:
+  """Returns a variable's value, with no new op: the graph may be finalized."""
+  if variable_op.type == "VarHandleOp":  # Each is created with a read.
+    return _find_oldest_consumer(variable_op, ["ReadVariableOp"]).outputs[0]
+  return variable_op.outputs[0]
 
 
 @contextlib.contextmanager
 def preserve_variables(
-  session: Session, holders: Sequence[Operation]
+  session: Session, variable_ops: Sequence[Operation]
 ) -> Iterator[None]:
-  """After the block, these variables have their values from before it."""
-  writers = [_oldest_user(op, "Assign", "AssignVariableOp") for op in holders]
-  # Copies, since a fetched array may be the variable's own buffer.
-  values = [np.array(session.run(find_variable_read(op))) for op in holders]
+  """Gives the variables their earlier values back when the block ends."""
+  initializers = [
+    _find_oldest_consumer(op, op_types.ASSIGN) for op in variable_ops
+  ]
+  # These are copies, since a fetched array may be the variable's own buffer.
+  values = [np.array(session.run(find_variable_read(x))) for x in variable_ops]
   try:
     yield
   finally:
-    for initializer, value in zip(writers, values):
+    for initializer, value in zip(initializers, values):
       session.run(initializer, {initializer.inputs[1]: value})
 
 
-def _oldest_user(holder: Operation, *types: str) -> Operation:
-  users = (op for op in holder.outputs[0].consumers() if op.type in types)
-  return min(users, key=tf_graphs.op_id)
+def _find_oldest_consumer(op: Operation, types: Container[str]) -> Operation:
+  consumers = (x for x in op.outputs[0].consumers() if x.type in types)
+  return min(consumers, key=tf_graphs.op_id)

@@ -1,11 +1,12 @@
 """Finds the op at which accumulation stops being exact.
 
-Whatever is per-example, constant, summed or averaged obeys
+A tensor T that is per-example, constant, summed or averaged is *additive*:
 
     T(ab) + T(ba) = T(aa) + T(bb)
 
-for two halves a and b. So the cause is where that first fails, on the way to
-the loss. This needs no batch axis and no table of ops.
+for batches that are made of a sample's halves a and b. So the cause is the op
+at which that first fails, on the way to the loss. This needs no batch axis and
+no table of ops.
 """
 
 from typing import List, Mapping, Sequence, Set
@@ -14,87 +15,96 @@ import numpy as np
 
 from ...compat import tf_graphs
 from ...compat.type_aliases import Operation, Tensor
-from . import runner
+from ...graph import traversal
+from . import runner as runner_lib
 from . import structure as structure_lib
 
-SIGNS = {"ab": 1, "ba": 1, "aa": -1, "bb": -1}
+# The four batches of the equation, with their signs if it is set equal to 0.
+BATCH_SIGNS = {"ab": 1, "ba": 1, "aa": -1, "bb": -1}
 
 
-class Search:
-  """Looks at the tensors behind some roots, in the four batches."""
+class CauseFinder:
+  """Compares the values that a model's tensors have in several batches."""
 
   def __init__(
-    self, structure: structure_lib.Structure, trials: runner.Runner
+    self, structure: structure_lib.Structure, runner: runner_lib.Runner
   ) -> None:
-    self._structure, self._trials = structure, trials
+    self._structure, self._runner = structure, runner
     # Batches of one shape round alike, so this can be stricter.
     self._tolerance = structure.tolerance / 10
 
-  def mixing(
-    self, roots: Sequence[Tensor], weights: Mapping[str, float]
+  def find_mixing_ops(
+    self, root: Tensor, weights: Mapping[str, float]
   ) -> List[Operation]:
-    """The first ops that break the rule, with `weights` as well as without."""
-    tensors = self._visible(roots)
-    runs = [self._trials.folded(batch, tensors) for batch in SIGNS]
-    kept: Set[str] = set()
-    broken: Set[str] = set()
-    for x, values in zip(tensors, zip(*runs)):
-      sizes, sums = zip(*values)
-      if len(set(sizes)) == 1 and np.isfinite(sums).all():
-        options = [1] * len(SIGNS), [weights[batch] for batch in SIGNS]
-        holds = any(self._holds(sums, factors) for factors in options)
-        (kept if holds else broken).add(x.name)
-    return self._first(roots, kept, broken)
+    """Returns the first ops before `root` whose outputs are not additive.
 
-  def growing(self, loss: Tensor) -> List[Operation]:
-    """The first scalars that change when each example is there twice."""
-    tensors = self._visible([loss])
-    once, twice = (self._trials.folded(batch, tensors) for batch in ("a", "aa"))
-    broken = {
-      x.name
-      for x, (size, a), (more, b) in zip(tensors, once, twice)
-      if size == more
-      and np.abs(a - b).max() > self._tolerance * np.abs(b).max()
+    Args:
+      root: The loss, or a gradient.
+      weights: The weight of each batch. A tensor also passes if its product
+        with the weight is additive, as that of a mean over tokens is.
+    """
+    tensors = self._list_fetchable_ancestors(root)
+    runs = [self._runner.run_checksums(batch, tensors) for batch in BATCH_SIGNS]
+    signs = list(BATCH_SIGNS.values())
+    weighted_signs = [sign * weights[x] for x, sign in BATCH_SIGNS.items()]
+    passed: Set[str] = set()
+    failed: Set[str] = set()
+    for tensor, checksums in zip(tensors, zip(*runs)):
+      sizes, sums = zip(*checksums)
+      if len(set(sizes)) > 1 or not np.isfinite(sums).all():
+        continue  # These values cannot be compared.
+      if self._cancels(sums, signs) or self._cancels(sums, weighted_signs):
+        passed.add(tensor.name)
+      else:
+        failed.add(tensor.name)
+    return self._find_first_failures(root, passed, failed)
+
+  def find_summing_ops(self, loss: Tensor) -> List[Operation]:
+    """Returns the first reductions that change if each example comes twice."""
+    tensors = self._list_fetchable_ancestors(loss)
+    once = self._runner.run_checksums("a", tensors)
+    twice = self._runner.run_checksums("aa", tensors)
+    failed = {
+      tensor.name
+      for tensor, (size, sums), (size_2, sums_2) in zip(tensors, once, twice)
+      if size == size_2
+      and np.abs(sums - sums_2).max() > self._tolerance * np.abs(sums_2).max()
     }
-    return self._first([loss], {x.name for x in tensors} - broken, broken)
+    passed = {tensor.name for tensor in tensors} - failed
+    return self._find_first_failures(loss, passed, failed)
 
-  def _visible(self, roots: Sequence[Tensor]) -> List[Tensor]:
-    return list(
-      filter(self._structure.can_fetch, self._structure.behind(roots))
-    )
+  def _list_fetchable_ancestors(self, root: Tensor) -> List[Tensor]:
+    ancestors = self._structure.behind([root])
+    return list(filter(self._structure.can_fetch, ancestors))
 
-  def _holds(
+  def _cancels(
     self, sums: Sequence[np.ndarray], factors: Sequence[float]
   ) -> bool:
-    terms = [s * f * x for s, f, x in zip(SIGNS.values(), factors, sums)]
+    terms = [factor * x for factor, x in zip(factors, sums)]
     return np.abs(sum(terms)).max() <= self._tolerance * np.abs(terms).max()
 
-  def _first(
-    self, roots: Sequence[Tensor], kept: Set[str], broken: Set[str]
+  def _find_first_failures(
+    self, root: Tensor, passed: Set[str], failed: Set[str]
   ) -> List[Operation]:
-    """Walks back along what is broken: a fault that heals is no cause."""
-    found: Set[Operation] = set()
-    pending = self._next_broken(roots, kept, broken)
-    seen = {x.name for x in pending}
-    for x in pending:
-      earlier = self._next_broken(self._structure.inputs(x), kept, broken)
-      if not earlier:
-        found.add(x.op)
-      pending += [t for t in earlier if t.name not in seen]
-      seen.update(t.name for t in earlier)
-    return sorted(found, key=tf_graphs.op_id)
+    """Follows failed tensors back from `root`, and returns where they begin.
 
-  def _next_broken(
-    self, tensors: Sequence[Tensor], kept: Set[str], broken: Set[str]
-  ) -> List[Tensor]:
-    """The broken ones among `tensors`, or behind those that cannot be seen."""
-    found, pending, seen = [], list(tensors), set()
-    for x in pending:
-      if x.name in seen or x.name in kept or not x.dtype.is_floating:
-        continue
-      seen.add(x.name)
-      if x.name in broken:
-        found.append(x)
-      else:
-        pending += self._structure.inputs(x)
-    return found
+    The search stops at a tensor that passed, since a fault that cancels out
+    before the root is no cause. It looks through tensors that were not tested.
+    """
+
+    def inputs_if_untested(x: Tensor) -> List[Tensor]:
+      is_tested = x.name in passed or x.name in failed
+      if is_tested or not x.dtype.is_floating:
+        return []
+      return self._structure.inputs(x)
+
+    def nearest_failures(tensors: Sequence[Tensor]) -> List[Tensor]:
+      reached = traversal.walk(tensors, inputs_if_untested, key=id)
+      return [x for x in reached if x.name in failed and x.dtype.is_floating]
+
+    def earlier_failures(x: Tensor) -> List[Tensor]:
+      return nearest_failures(self._structure.inputs(x))
+
+    chain = traversal.walk(nearest_failures([root]), earlier_failures, key=id)
+    causes = {x.op for x in chain if not earlier_failures(x)}
+    return sorted(causes, key=tf_graphs.op_id)

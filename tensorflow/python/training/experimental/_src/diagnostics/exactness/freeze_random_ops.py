@@ -1,60 +1,65 @@
-"""Rewrites a `GraphDef` so that its random ops give constants."""
+"""Rewrites a `GraphDef` so that its random ops give constants.
 
-import re
+The check compares the gradients of several runs, so these must not differ by
+chance.
+"""
+
 from typing import Any, Iterable, List, Mapping
 
 from tensorflow.core.framework import function_pb2, graph_pb2
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.python.framework import tensor_util
 
-from ...graph import traversal
+from ...graph import op_types, traversal
 
 Functions = Mapping[str, function_pb2.FunctionDef]
 
-# At 0.7, dropout of a lower rate keeps every unit, and so does a layer that is
-# kept with a higher probability.
-_VALUES = {"RandomUniform": 0.7, "RandomNormal": 0.5, "TruncatedNormal": 0.5}
-_INTEGERS = "RandomUniformInt"
-_RESTLESS = re.compile(
-  r"Random(?!Get|GammaGrad)|Sampler|Multinomial|Shuffle|SampleDistorted"
-  r"|Stateful(?!Partitioned)|Mutable\w*HashTable|TFRA"
-)
+# At 0.7, dropout of a lower rate keeps every unit. Stochastic depth keeps a
+# layer whose probability of being kept is higher.
+_UNIFORM_VALUE = 0.7
+_NORMAL_VALUE = 0.5
 
 
-def hold_still(graph_def: graph_pb2.GraphDef) -> None:
-  _fill(graph_def.node, False)
+def freeze(graph_def: graph_pb2.GraphDef) -> None:
+  """Replaces uniform and normal draws by `Fill` ops, in functions too."""
+  _freeze_nodes(graph_def.node, in_function=False)
   for function in graph_def.library.function:
-    _fill(function.node_def, True)
+    _freeze_nodes(function.node_def, in_function=True)
 
 
-def _fill(nodes: Any, in_function: bool) -> None:
+def find_unfrozen(nodes: Iterable[NodeDef], functions: Functions) -> List[str]:
+  """Returns the names of the remaining random ops, and of mutable tables."""
+  return [
+    node.name
+    for node in traversal.nodes_with_callees(nodes, functions)
+    if op_types.is_random(node.op) or op_types.is_mutable_table(node.op)
+  ]
+
+
+def _freeze_nodes(nodes: Any, in_function: bool) -> None:
   for node in list(nodes):
-    kind = re.sub("^Stateless|Standard|V2$", "", node.op)
-    if kind not in _VALUES and kind != _INTEGERS:
+    draws_integers = "RandomUniformInt" in node.op
+    if not draws_integers and not op_types.is_random_float(node.op):
       continue
-    shape, *others = (x for x in node.input if not x.startswith("^"))
-    controls = [x for x in node.input if x.startswith("^")]
-    dtype, index_type = (
-      node.attr[first if first in node.attr else second].type
-      for first, second in (("dtype", "Tout"), ("Tshape", "T"))
-    )
-    if kind == _INTEGERS:
-      value = others[-2]  # The least.
+    shape, *arguments = (x for x in node.input if not x.startswith("^"))
+    control_inputs = [x for x in node.input if x.startswith("^")]
+    dtype = node.attr["dtype" if "dtype" in node.attr else "Tout"].type
+    index_type = node.attr["Tshape" if "Tshape" in node.attr else "T"].type
+    if draws_integers:
+      value = arguments[-2]  # This is `minval`.
     else:
-      constant = nodes.add(name=node.name + "/held_still", op="Const")
+      number = _UNIFORM_VALUE if "Uniform" in node.op else _NORMAL_VALUE
+      constant = nodes.add(name=node.name + "/frozen_value", op="Const")
       constant.attr["dtype"].type = dtype
-      proto = tensor_util.make_tensor_proto(_VALUES[kind], dtype)
+      proto = tensor_util.make_tensor_proto(number, dtype)
       constant.attr["value"].tensor.CopyFrom(proto)
-      if not in_function:  # This puts it into the same loop.
+      if in_function:
+        value = constant.name + ":output:0"
+      else:
+        value = constant.name
+        # This edge puts the constant into the same v1 loop as the op.
         constant.input.append("^" + shape.partition(":")[0])
-      value = constant.name + (":output:0" if in_function else "")
     node.op = "Fill"
-    node.input[:] = [shape, value, *controls]
+    node.input[:] = [shape, value, *control_inputs]
     node.attr.clear()
     node.attr["T"].type, node.attr["index_type"].type = dtype, index_type
-
-
-def restless(nodes: Iterable[NodeDef], functions: Functions) -> List[str]:
-  """The names of the random ops that are left, and of mutable tables."""
-  every = traversal.nodes_with_callees(nodes, functions)
-  return [node.name for node in every if _RESTLESS.search(node.op)]

@@ -1,7 +1,7 @@
-"""A session of our own, on a copy of the part of a graph that is checked.
+"""Copies the part of a graph that is checked into a session of its own.
 
-It has its own variables and no randomness, and it reads no input. So the user's
-session stays as it was, and its graph may be finalized.
+The clone has its own variables and no randomness, and it reads no input. So the
+user's session stays as it was, and its graph may be finalized.
 """
 
 from typing import Any, Dict, List, Mapping, Sequence, Set
@@ -20,62 +20,62 @@ from tensorflow.python.ops import (
 )
 
 from ...compat import tf_variables
-from ...compat.type_aliases import Operation, Session, Tensor, Variable
-from ...graph import traversal, variable_access
+from ...compat.type_aliases import Graph, Operation, Session, Tensor, Variable
+from ...graph import op_types, traversal, variable_access
 from .. import samples, sessions
 from . import freeze_random_ops
 
-_BUCKETS = 251  # A prime, so that no axis of a tensor folds onto itself.
+# It is a prime, so that no axis of a tensor lines up with the buckets.
+_NUM_BUCKETS = 251
+# The noise on a weight is this share of the weight's standard deviation.
+_NOISE_SCALE = 0.05
 
 
 class GraphClone:
-  """Runs the user's tensors by their names.
+  """Runs copies of the user's tensors, which it finds by their names.
+
+  Args:
+    session: The user's session.
+    fetched: The user's tensors that will be fetched.
+    fed: The user's tensors that will be fed.
 
   Attributes:
     ops: The user's ops that the fetched tensors need, oldest first.
     functions: The graph's functions, by name.
-    restless: The names of ops whose randomness or state it cannot hold still.
+    unfrozen: The names of the ops whose randomness or state remains.
   """
 
   def __init__(
     self, session: Session, fetched: Sequence[Tensor], fed: Sequence[Tensor]
   ) -> None:
-    self._source = sessions.unwrap_session(session)
-    graph = session.graph
-    whole = graph.as_graph_def()
-    freeze_random_ops.hold_still(whole)
-    self.functions = {f.signature.name: f for f in whole.library.function}
-    self._stand_ins = {x.name: f"fed_for_check/{i}" for i, x in enumerate(fed)}
-    nodes = self._with_placeholders(whole, fed)
-    needed = _behind(nodes, [self._name(x) for x in fetched])
-    listed = graph.get_operations()
-    self.ops = [op for op in listed if op.name in needed]
+    self._user_session = sessions.unwrap_session(session)
+    graph_def = session.graph.as_graph_def()
+    freeze_random_ops.freeze(graph_def)
+    self.functions = {f.signature.name: f for f in graph_def.library.function}
+    self._placeholder_names = _replace_by_placeholders(graph_def, fed)
+    nodes = {node.name: node for node in graph_def.node}
+    needed = _find_needed_nodes(nodes, [self._clone_name(x) for x in fetched])
+    self.ops = [x for x in session.graph.get_operations() if x.name in needed]
     samples.check_self_contained(self.ops, fed)
-    self.restless = freeze_random_ops.restless(
+    self.unfrozen = freeze_random_ops.find_unfrozen(
       (nodes[op.name] for op in self.ops), self.functions
     )
-    self._tables = [
-      op.name
-      for op in (
-        getattr(x, "op", x)
-        for x in graph.get_collection(ops.GraphKeys.TABLE_INITIALIZERS)
-      )
-      if any(
-        "Table" in x.type and x.name in needed
-        for x in traversal.ancestors([op])
-      )
-    ]
-    kept = needed | _behind(nodes, self._tables) | set(self._stand_ins.values())
-    part = graph_pb2.GraphDef(library=whole.library, versions=whole.versions)
-    part.node.extend(node for name, node in nodes.items() if name in kept)
-    for node in part.node:
+    self._table_initializers = _find_table_initializers(session.graph, needed)
+
+    needed |= _find_needed_nodes(nodes, self._table_initializers)
+    needed.update(self._placeholder_names.values())
+    clone_def = graph_pb2.GraphDef(
+      library=graph_def.library, versions=graph_def.versions
+    )
+    clone_def.node.extend(x for name, x in nodes.items() if name in needed)
+    for node in clone_def.node:
       node.device = ""
-      node.attr.pop("_class", None)
+      node.attr.pop("_class", None)  # This holds the colocation constraints.
     with ops.Graph().as_default() as self._graph:
-      importer.import_graph_def(part, name="")
-    self._written: Dict[Tensor, np.ndarray] = {}
-    self._resets: List[Operation] = []
-    self._folded: Dict[str, List[Tensor]] = {}
+      importer.import_graph_def(clone_def, name="")
+    self._reset_ops: List[Operation] = []
+    self._reset_feeds: Dict[Tensor, np.ndarray] = {}
+    self._checksums: Dict[str, List[Tensor]] = {}
     config = config_pb2.ConfigProto(allow_soft_placement=True)
     config.gpu_options.allow_growth = True
     self._session = session_lib.Session(graph=self._graph, config=config)
@@ -83,94 +83,109 @@ class GraphClone:
   def close(self) -> None:
     self._session.close()
 
-  def load(self, jittered: Sequence[Variable]) -> None:
-    """Copies the variables that it needs, one by one.
+  def load_variables(self, perturbed: Sequence[Variable]) -> None:
+    """Copies the variables that the clone needs from the user, one by one.
 
-    Those in `jittered` get noise, since a layer that starts at zero would hide
-    what is behind it.
+    Args:
+      perturbed: The variables that get noise, since a layer that starts at zero
+        would hide the layers before it.
     """
-    noisy = {part.op for v in jittered for part in tf_variables.components(v)}
+    noisy = {copy.op for v in perturbed for copy in tf_variables.components(v)}
     written = {x.op for x in variable_access.handles_written_by(self.ops)}
-    holders = [
-      op for op in self.ops if op.type in ("VarHandleOp", "VariableV2")
-    ]
+    variable_ops = [op for op in self.ops if op.type in op_types.VARIABLE]
     with self._graph.as_default():
-      writers = list(map(self._writer, holders))
+      assignments = list(map(self._build_assignment, variable_ops))
     random = np.random.RandomState(0)
-    for holder, writer in zip(holders, writers):
-      value = np.asarray(self._source.run(sessions.find_variable_read(holder)))
-      if holder in noisy:
-        wide = value.astype(np.float64)
-        noise = random.standard_normal(value.shape) * 0.05 * (wide.std() or 1)
-        value = (wide + noise).astype(value.dtype)
-      self._session.run(writer, {writer.inputs[1]: value})
-      if holder in written:
-        self._written[writer.inputs[1]] = value
-        self._resets.append(writer)
-    if self._tables:
-      self._session.run(self._tables)
+    for variable_op, assignment in zip(variable_ops, assignments):
+      read = sessions.find_variable_read(variable_op)
+      value = np.asarray(self._user_session.run(read))
+      if variable_op in noisy:
+        upcast = value.astype(np.float64)
+        noise = random.standard_normal(value.shape) * _NOISE_SCALE
+        value = (upcast + noise * (upcast.std() or 1)).astype(value.dtype)
+      self._session.run(assignment, {assignment.inputs[1]: value})
+      if variable_op in written:
+        self._reset_ops.append(assignment)
+        self._reset_feeds[assignment.inputs[1]] = value
+    if self._table_initializers:
+      self._session.run(self._table_initializers)
 
-  def reset(self) -> None:
-    """Undoes what runs have written."""
-    if self._resets:
-      self._session.run(self._resets, self._written)
+  def reset_variables(self) -> None:
+    """Undoes the writes of all runs since `load_variables`."""
+    if self._reset_ops:
+      self._session.run(self._reset_ops, self._reset_feeds)
 
-  def own(self, tensor: Tensor) -> Tensor:
-    return self._graph.get_tensor_by_name(self._name(tensor))
+  def clone_of(self, tensor: Tensor) -> Tensor:
+    """Returns the clone's copy of a user's tensor."""
+    return self._graph.get_tensor_by_name(self._clone_name(tensor))
 
-  def folded(self, tensor: Tensor) -> List[Tensor]:
-    """A tensor's size, and a few sums that are linear in it."""
-    if tensor.name not in self._folded:
+  def checksum_of(self, tensor: Tensor) -> List[Tensor]:
+    """Returns a user's tensor's size, and a few sums that are linear in it."""
+    if tensor.name not in self._checksums:
       with self._graph.as_default():
-        flat = array_ops.reshape(self.own(tensor), [-1])
+        flat = array_ops.reshape(self.clone_of(tensor), [-1])
         size = array_ops.size(flat)
-        wide = math_ops.cast(flat, dtypes.float64)
-        rows = array_ops.pad(wide, [[0, -size % _BUCKETS]])
-        sums = math_ops.reduce_sum(array_ops.reshape(rows, [-1, _BUCKETS]), 0)
-      self._folded[tensor.name] = [size, sums]
-    return self._folded[tensor.name]
+        upcast = math_ops.cast(flat, dtypes.float64)
+        padded = array_ops.pad(upcast, [[0, -size % _NUM_BUCKETS]])
+        rows = array_ops.reshape(padded, [-1, _NUM_BUCKETS])
+        self._checksums[tensor.name] = [size, math_ops.reduce_sum(rows, 0)]
+    return self._checksums[tensor.name]
 
   def run(self, fetches: object, feeds: Mapping[Tensor, object]) -> Any:
-    """`fetches` are its own tensors, and the keys of `feeds` the user's."""
-    return self._session.run(
-      fetches, {self.own(k): v for k, v in feeds.items()}
-    )
+    """Runs the clone's `fetches`. The keys of `feeds` are a user's tensors."""
+    feed_dict = {self.clone_of(x): value for x, value in feeds.items()}
+    return self._session.run(fetches, feed_dict)
 
-  def _name(self, tensor: Tensor) -> str:
-    stand_in = self._stand_ins.get(tensor.name)
-    return tensor.name if stand_in is None else stand_in + ":0"
+  def _clone_name(self, tensor: Tensor) -> str:
+    placeholder = self._placeholder_names.get(tensor.name)
+    return tensor.name if placeholder is None else placeholder + ":0"
 
-  def _with_placeholders(
-    self, whole: graph_pb2.GraphDef, fed: Sequence[Tensor]
-  ) -> Dict[str, NodeDef]:
-    """The nodes by name, with each fed tensor cut off from its op."""
-    replaced = dict(self._stand_ins)
-    for x in fed:
-      stand_in = self._stand_ins[x.name]
-      node = whole.node.add(name=stand_in, op="Placeholder")
-      node.attr["dtype"].type = x.dtype.base_dtype.as_datatype_enum
-      replaced["^" + x.op.name] = "^" + stand_in
-      if x.value_index == 0:
-        replaced[x.op.name] = stand_in
-    for node in whole.node:
-      node.input[:] = [replaced.get(name, name) for name in node.input]
-    return {node.name: node for node in whole.node}
-
-  def _writer(self, holder: Operation) -> Operation:
-    target = self.own(holder.outputs[0])
-    value = array_ops.placeholder(holder.get_attr("dtype"))
-    if holder.type == "VariableV2":
-      return state_ops.assign(target, value, validate_shape=False).op
-    return gen_resource_variable_ops.assign_variable_op(target, value)
+  def _build_assignment(self, variable_op: Operation) -> Operation:
+    """Returns an op that writes a fed value to the clone of a variable."""
+    handle = self.clone_of(variable_op.outputs[0])
+    value = array_ops.placeholder(variable_op.get_attr("dtype"))
+    if variable_op.type == "VarHandleOp":
+      return gen_resource_variable_ops.assign_variable_op(handle, value)
+    return state_ops.assign(handle, value, validate_shape=False).op
 
 
-def _behind(nodes: Mapping[str, NodeDef], roots: Sequence[str]) -> Set[str]:
-  """The names of the nodes that tensors or ops of these names need."""
-  found: Set[str] = set()
-  pending = list(roots)
-  while pending:
-    name = pending.pop().lstrip("^").partition(":")[0]
-    if name not in found:
-      found.add(name)
-      pending += nodes[name].input
-  return found
+def _replace_by_placeholders(
+  graph_def: graph_pb2.GraphDef, fed: Sequence[Tensor]
+) -> Dict[str, str]:
+  """Cuts each fed tensor off from its op. Returns the placeholders' names."""
+  placeholder_names = {x.name: f"fed_for_check/{i}" for i, x in enumerate(fed)}
+  new_inputs = dict(placeholder_names)
+  for tensor in fed:
+    name = placeholder_names[tensor.name]
+    node = graph_def.node.add(name=name, op="Placeholder")
+    node.attr["dtype"].type = tensor.dtype.base_dtype.as_datatype_enum
+    new_inputs["^" + tensor.op.name] = "^" + name
+    if tensor.value_index == 0:
+      new_inputs[tensor.op.name] = name
+  for node in graph_def.node:
+    node.input[:] = [new_inputs.get(name, name) for name in node.input]
+  return placeholder_names
+
+
+def _find_needed_nodes(
+  nodes: Mapping[str, NodeDef], roots: Sequence[str]
+) -> Set[str]:
+  """Returns the names of the nodes that the named tensors or ops need."""
+
+  def node_names(inputs: Sequence[str]) -> List[str]:
+    return [name.lstrip("^").partition(":")[0] for name in inputs]
+
+  return set(
+    traversal.walk(node_names(roots), lambda x: node_names(nodes[x].input))
+  )
+
+
+def _find_table_initializers(graph: Graph, needed: Set[str]) -> List[str]:
+  """Returns the names of the ops that fill the lookup tables in `needed`."""
+  names = []
+  for initializer in graph.get_collection(ops.GraphKeys.TABLE_INITIALIZERS):
+    op = getattr(initializer, "op", initializer)
+    ancestors = traversal.ancestors([op])
+    if any("Table" in x.type and x.name in needed for x in ancestors):
+      names.append(op.name)
+  return names

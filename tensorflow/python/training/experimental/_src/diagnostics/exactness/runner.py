@@ -1,119 +1,131 @@
-"""Runs batches that are made of a sample's halves, a and b."""
+"""Runs the model on batches that are put together from a sample's two halves.
 
-from typing import (
-  Any,
-  Dict,
-  List,
-  Optional,
-  Sequence,
-  Tuple,
-)
+A batch is named by its parts: "a" and "b" are the halves, and "r" is "a" in
+reverse. So "ab" is the whole sample, and "aa" is the first half twice.
+
+To save memory, a gradient is kept as a *sketch*: a random projection, which is
+linear in the gradient and has about its norm.
+"""
+
+from typing import Any, Dict, List, Optional, Sequence, Tuple
 
 import numpy as np
 
 from ...compat.type_aliases import GradAndVar, Tensor
 from ...gradients import gradient_ops
-from ..samples import Sample
+from .. import samples
 from . import graph_clone
 
-# A gradient is kept as a sketch of at most about this many numbers.
-_SKETCH = 2**16
+# A sketch has at most about this many numbers.
+_SKETCH_SIZE = 2**16
 # A gradient that is smaller than this share of the largest is mostly rounding.
-_FLOOR = 1e-2
+_NOISE_FLOOR = 1e-2
 
-Sketches = List[np.ndarray]
+Sketches = List[np.ndarray]  # One for the gradient of each variable.
 
 
 class Runner:
-  """Names a batch by its halves: "a", "ab", "bb" and so on.
+  """Runs named batches on a clone of the user's graph.
 
   Attributes:
-    order: The examples, of which the first half is a and the next is b.
+    permutation: The examples' indices. The first half is "a", and the next "b".
+      It must not change once gradients have been computed.
   """
 
   def __init__(
     self,
-    twin: graph_clone.GraphClone,
-    sample: Sample,
-    pairs: Sequence[GradAndVar],
+    clone: graph_clone.GraphClone,
+    sample: samples.Sample,
+    grads_and_vars: Sequence[GradAndVar],
   ) -> None:
-    self._twin, self._sample, self._pairs = twin, sample, pairs
-    self.order = np.arange(sample.size)
-    self._known: Dict[str, Sketches] = {}
+    self.permutation = np.arange(sample.size)
+    self._clone, self._sample = clone, sample
+    self._grads_and_vars = grads_and_vars
+    self._cache: Dict[str, Sketches] = {}
 
   def gradients(self, batch: str) -> Sketches:
-    if batch not in self._known:
-      self._twin.reset()
-      self._known[batch] = self.gradients_again(batch)
-    return self._known[batch]
+    """Returns the gradients on `batch`, from the variables' loaded values."""
+    if batch not in self._cache:
+      self._clone.reset_variables()
+      self._cache[batch] = self.run_gradients(batch)
+    return self._cache[batch]
 
-  def gradients_again(self, batch: str) -> Sketches:
-    """They are computed with the variables as the last run left them."""
+  def run_gradients(self, batch: str) -> Sketches:
+    """Computes the gradients with the variables as the last run left them."""
     fetches = [
-      [self._twin.own(x) for x in gradient_ops.component_tensors(g)]
-      for g, _ in self._pairs
+      list(map(self._clone.clone_of, gradient_ops.component_tensors(gradient)))
+      for gradient, _ in self._grads_and_vars
     ]
-    found = self._twin.run(fetches, self._feeds(batch))
+    gradients = self._clone.run(fetches, self._make_feeds(batch))
     return [
-      _sketch(v.shape.as_list(), *x) for x, (_, v) in zip(found, self._pairs)
+      _make_sketch(variable.shape.as_list(), *components)
+      for components, (_, variable) in zip(gradients, self._grads_and_vars)
     ]
 
-  def folded(
+  def run_checksums(
     self, batch: str, tensors: Sequence[Tensor]
   ) -> List[Tuple[int, np.ndarray]]:
-    """For each tensor, its size and sums that are linear in it."""
+    """Returns each tensor's size, and a few sums that are linear in it."""
     if not tensors:
       return []
-    fetches = list(map(self._twin.folded, tensors))
-    self._twin.reset()
-    return self._twin.run(fetches, self._feeds(batch))
+    fetches = list(map(self._clone.checksum_of, tensors))
+    self._clone.reset_variables()
+    return self._clone.run(fetches, self._make_feeds(batch))
 
-  def _feeds(self, batch: str) -> Dict[Tensor, object]:
+  def _make_feeds(self, batch: str) -> Dict[Tensor, object]:
     half = self._sample.size // 2
-    a, b = self.order[:half], self.order[half : 2 * half]
+    a, b, leftover = np.split(self.permutation, [half, 2 * half])
     parts = [{"a": a, "b": b, "r": a[::-1]}[letter] for letter in batch]
-    if self._sample.is_fixed:  # An odd example is in every batch.
-      parts.append(self.order[2 * half :])
-    rows = np.concatenate(parts)
-    chosen = {k: x[rows] for k, x in self._sample.arrays.items()}
-    return {**self._sample.others, **chosen}
+    if self._sample.is_fixed:  # An odd size needs this example in every batch.
+      parts.append(leftover)
+    return self._sample.make_feeds(np.concatenate(parts))
 
 
-def _sketch(
-  shape: List[Any], values: np.ndarray, ids: Optional[np.ndarray] = None
+def _make_sketch(
+  shape: List[Any], values: np.ndarray, indices: Optional[np.ndarray] = None
 ) -> np.ndarray:
-  """Few numbers that are linear in a gradient, and have about its norm."""
-  width = max(int(np.prod(shape[1:] if ids is not None else shape[1:][-1:])), 1)
-  rows = np.reshape(values, [-1, width])
-  ids = np.arange(len(rows)) if ids is None else np.ravel(ids)
-  height = max(min(_SKETCH, int(np.prod(shape))) // width, 1)
+  """Adds a gradient's rows, with pseudo-random signs, into a few buckets.
+
+  Args:
+    shape: The shape of the variable.
+    values: A dense gradient, or the rows of a sparse one.
+    indices: The indices of a sparse gradient's rows.
+  """
+  row_shape = shape[1:][-1:] if indices is None else shape[1:]
+  row_size = max(int(np.prod(row_shape)), 1)
+  rows = np.reshape(values, [-1, row_size])
+  ids = np.arange(len(rows)) if indices is None else np.ravel(indices)
   ids = ids.astype(np.int64)
-  # A hash of the row, so that errors in many rows do not cancel.
-  signs = 1.0 - 2 * ((ids // height * 2654435761 + ids * 40503) >> 13 & 1)
-  sketch = np.zeros([height, rows.shape[1]])
-  for start in range(0, len(rows), height):
-    chunk = slice(start, start + height)
-    np.add.at(
-      sketch,
-      ids[chunk] % height,
-      rows[chunk].astype(np.float64) * signs[chunk, None],
-    )
+  num_buckets = max(min(_SKETCH_SIZE, int(np.prod(shape))) // row_size, 1)
+  # The sign is a hash of the row, so that errors in many rows do not cancel.
+  hashes = ids // num_buckets * 2654435761 + ids * 40503
+  signs = 1.0 - 2 * (hashes >> 13 & 1)
+  sketch = np.zeros([num_buckets, row_size])
+  for start in range(0, len(rows), num_buckets):
+    chunk = slice(start, start + num_buckets)
+    signed_rows = rows[chunk].astype(np.float64) * signs[chunk, None]
+    np.add.at(sketch, ids[chunk] % num_buckets, signed_rows)
   return sketch
 
 
-def combined(*terms: Tuple[float, Sketches]) -> Sketches:
-  """The sum of these (factor, gradients)."""
-  by_variable = zip(*(sketches for _, sketches in terms))
+def weighted_sum(
+  factors: Sequence[float], gradients: Sequence[Sketches]
+) -> Sketches:
+  """Returns the sum of several runs' gradients, each times its factor."""
   return [
-    np.sum([factor * x for (factor, _), x in zip(terms, each)], 0)
-    for each in by_variable
+    np.sum([factor * x for factor, x in zip(factors, sketches)], axis=0)
+    for sketches in zip(*gradients)
   ]
 
 
-def errors(got: Sketches, want: Sketches, sizes: Sequence[int]) -> List[float]:
-  """For each variable, the norm of the difference over that of `want`."""
-  roots = np.sqrt(np.maximum(sizes, 1))
-  norms = np.array([[np.linalg.norm(x) for x in each] for each in (got, want)])
-  floors = np.maximum(_FLOOR * (norms / roots).max() * roots, 1e-300)
-  gaps = [np.linalg.norm(x - y) for x, y in zip(got, want)]
-  return (gaps / np.maximum(norms[1], floors)).tolist()
+def relative_errors(
+  actual: Sketches, expected: Sketches, variable_sizes: Sequence[int]
+) -> List[float]:
+  """Returns the norm of each difference, divided by the expected norm."""
+  sqrt_sizes = np.sqrt(np.maximum(variable_sizes, 1))
+  actual_norms = np.array([np.linalg.norm(x) for x in actual])
+  expected_norms = np.array([np.linalg.norm(x) for x in expected])
+  largest_rms = (np.maximum(actual_norms, expected_norms) / sqrt_sizes).max()
+  floors = np.maximum(_NOISE_FLOOR * largest_rms * sqrt_sizes, 1e-300)
+  distances = [np.linalg.norm(x - y) for x, y in zip(actual, expected)]
+  return (distances / np.maximum(expected_norms, floors)).tolist()

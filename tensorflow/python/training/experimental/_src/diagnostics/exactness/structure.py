@@ -61,7 +61,7 @@ class Structure:
     self._finder = mixing.Finder(self._on)
     self._size = sample.size
     self._run = set(twin.ops)
-    self._fed = {x.name for x in (*sample.arrays, *sample.others)}
+    self._fed = {x.name for x in (*sample.arrays, *sample.other_feeds)}
     self._maybe_dead = _maybe_dead(twin.ops)
     self.counts: List[Count] = []
     self.hidden: List[Operation] = []

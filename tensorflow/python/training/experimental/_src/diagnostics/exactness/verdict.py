@@ -1,12 +1,16 @@
-"""Decides, from runs on a sample's halves, whether a loss accumulates.
+"""Decides, from runs on a sample's halves, whether a loss accumulates exactly.
 
 If the graph takes any batch size, the halves' gradients are accumulated and
-compared with the whole's. If not, they must obey the rule in `causes`, and the
-ops must show that the loss is a mean.
+compared with those of the whole sample. If the size is fixed, the gradients
+must be additive (see `causes.py`), and the ops must show that the loss is a
+mean. `runner.py` explains the batches' names, such as "ab".
+
+A *count* is a number that the data give and that the loss may divide by, such
+as the number of tokens.
 """
 
 import re
-from typing import Dict, List, Mapping, Optional, Sequence
+from typing import Dict, List, Mapping, Optional, Sequence, Tuple
 
 import numpy as np
 from tensorflow.python.framework import errors as errors_lib
@@ -17,321 +21,343 @@ from ...graph import variable_access
 from .. import samples
 from . import causes as causes_lib
 from . import graph_clone, runner
-from . import structure as structure_lib
 from .report import Report
+from .structure import Count, Structure
 
-Weights = Mapping[str, float]  # By batch.
+Weights = Mapping[str, float]  # The weight of each batch, by the batch's name.
 
-_SPLITS = 8  # How many ways to halve the sample are tried.
-_CLEARLY = 10  # An error with no cause in the forward pass must stand out so.
+_MAX_SPLITS = 8  # This many ways to halve the sample are tried.
+# An error with no cause in the forward pass must be this many times the noise.
+_SIGNIFICANCE = 10
 _BATCH_NORM = re.compile(r"batch_?norm|(^|/)moments", re.IGNORECASE)
-_VARY = "Use a larger sample, whose examples differ in length and in labels."
-_OPEN_SIZE = "For the check, build the model with a batch size of None."
+_VARY_SAMPLE = (
+  "Use a larger sample, whose examples differ in length and in labels."
+)
+_UNFIX_SIZE = "For the check, build the model with a batch size of None."
 
 
 class Check:
-  """One call of `check_accumulation`."""
+  """The state of one call of `check_accumulation`, which has the arguments."""
 
   def __init__(
     self,
-    twin: graph_clone.GraphClone,
+    clone: graph_clone.GraphClone,
     loss: Tensor,
-    pairs: Sequence[GradAndVar],
+    grads_and_vars: Sequence[GradAndVar],
     sample: samples.Sample,
     weight: Optional[Tensor],
     reduction: str,
   ) -> None:
-    self._twin, self._loss, self._pairs = twin, loss, pairs
+    self._clone, self._loss, self._grads_and_vars = clone, loss, grads_and_vars
     self._sample, self._reduction = sample, reduction
-    self._weight = (
-      None if weight is None else structure_lib.Count(weight, False)
-    )
-    self._structure = structure_lib.Structure(twin, loss, sample)
-    self._trials = runner.Runner(twin, sample, pairs)
-    self._search = causes_lib.Search(self._structure, self._trials)
+    self._weight = None if weight is None else Count(weight, is_size=False)
+    self._structure = Structure(clone, loss, sample)
+    self._runner = runner.Runner(clone, sample, grads_and_vars)
+    self._cause_finder = causes_lib.CauseFinder(self._structure, self._runner)
     self._tolerance = self._structure.tolerance
-    self._sizes = [variable.shape.num_elements() for _, variable in pairs]
+    self._variable_sizes = [v.shape.num_elements() for _, v in grads_and_vars]
     self._batches = (
-      list(causes_lib.SIGNS) if sample.is_fixed else ["ab", "a", "b"]
+      list(causes_lib.BATCH_SIGNS) if sample.is_fixed else ["ab", "a", "b"]
     )
-    self._errors: Dict[str, float] = {}
+    self._errors_by_name: Dict[str, float] = {}
 
-  def report(self) -> Report:
-    if self._twin.restless:
-      return self._undecided(
+  def run(self) -> Report:
+    """Runs the batches that the verdict needs, and returns the report."""
+    if self._clone.unfrozen:
+      return self._report_undecided(
         "the model has randomness or a table that the check cannot hold still.",
         "Feed the results of these ops, or build the model without them.",
-        self._twin.restless,
+        self._clone.unfrozen,
       )
     if self._sample.size < 2:
-      return self._undecided(
-        "one example shows nothing.", f"{_VARY} {_OPEN_SIZE}"
+      return self._report_undecided(
+        "one example shows nothing.", f"{_VARY_SAMPLE} {_UNFIX_SIZE}"
       )
-    unvaried = self._split()
-    runs = list(map(self._trials.gradients, self._batches))
-    if not all(np.isfinite(x).all() for run in runs for x in run):
-      return self._undecided(
+    equal_counts = self._choose_halves()
+    runs = list(map(self._runner.gradients, self._batches))
+    if not all(np.isfinite(sketch).all() for run in runs for sketch in run):
+      return self._report_undecided(
         "a gradient is not finite on a half of the sample.",
         "Use a sample with tokens in each example, or a lower loss scale.",
       )
-    unsteady = self._unsteady()
-    if unsteady is not None:
-      return unsteady
-    weights = self._values(self._weight)
-    errors = self._compare(weights, self._reduction)
-    self._errors = {v.name: x for (_, v), x in zip(self._pairs, errors)}
+    report = self._check_repeatable()
+    if report is not None:
+      return report
+
+    weights = self._evaluate_weights(self._weight)
+    errors = self._accumulation_errors(weights, self._reduction)
+    self._record_errors(errors)
     if not np.isfinite(errors).all():
-      return self._undecided("the weight is 0 or not finite.", _VARY)
-    if max(errors) > self._tolerance:
-      return self._diagnosis(weights, errors)
-    doubt = self._doubt(unvaried, runs)
-    return self._exact() if doubt is None else doubt
-
-  def _split(self) -> List[structure_lib.Count]:
-    """Halves the sample so that its counts differ; returns any that do not."""
-    counts, random = self._structure.counts, np.random.RandomState(0)
-    tensors = [count.tensor for count in counts]
-    best = None
-    for _ in range(_SPLITS):
-      runs = [self._trials.folded(batch, tensors) for batch in ("aa", "bb")]
-      same, empty = [], 0
-      for count, (size, a), (other, b) in zip(counts, *runs):
-        values = (size, other) if count.is_size else (a, b)
-        same += [count] if np.allclose(*values, 1e-3, 0) else []
-        empty += not all(map(np.any, values))
-      if best is None or (empty, len(same)) < best[0]:
-        best = (empty, len(same)), self._trials.order, same
-      if best[0] == (0, 0):
-        break
-      self._trials.order = random.permutation(self._sample.size)
-    assert best is not None
-    _, self._trials.order, unvaried = best
-    return unvaried
-
-  def _values(self, count: Optional[structure_lib.Count]) -> Weights:
-    """A count, taken as the weight, in each batch."""
-    found = {}
-    for batch in {*self._batches, *causes_lib.SIGNS}:
-      found[batch] = 1.0
-      if count is not None:
-        [(size, sums)] = self._trials.folded(batch, [count.tensor])
-        found[batch] = float(size if count.is_size else sums.sum())
-    return found
-
-  def _between(self, got: runner.Sketches, want: runner.Sketches) -> float:
-    return max(runner.errors(got, want, self._sizes))
-
-  def _compare(self, weights: Weights, reduction: str) -> List[float]:
-    def total(*batches: str) -> runner.Sketches:
-      divisor = (
-        sum(map(weights.__getitem__, batches)) if reduction == "mean" else 1
+      return self._report_undecided(
+        "the weight is 0 or not finite.", _VARY_SAMPLE
       )
-      return runner.combined(
-        *(
-          (weights[b] / (divisor or np.nan), self._trials.gradients(b))
-          for b in batches
-        )
+    if max(errors) > self._tolerance:
+      return self._diagnose(weights, errors)
+
+    # The gradients agree, but something may be wrong that they cannot show.
+    report = self._check_sample_suffices(equal_counts, weights, runs)
+    if report is None:
+      report = self._check_ops_confirm_result()
+    if report is None:
+      explanation = "micro-batches give the whole batch's gradients."
+      report = Report(True, self._errors_by_name, explanation)
+    return report
+
+  def _choose_halves(self) -> List[Count]:
+    """Halves the sample so that its counts differ. Returns any that do not."""
+    random = np.random.RandomState(0)
+    splits = []
+    for _ in range(_MAX_SPLITS):
+      num_empty, equal_counts = self._compare_counts_of_halves()
+      penalty = num_empty, len(equal_counts)
+      splits.append((penalty, self._runner.permutation, equal_counts))
+      if not any(penalty):
+        break
+      self._runner.permutation = random.permutation(self._sample.size)
+    _, self._runner.permutation, equal_counts = min(splits, key=lambda x: x[0])
+    return equal_counts
+
+  def _compare_counts_of_halves(self) -> Tuple[int, List[Count]]:
+    """Returns how many counts are 0 in a half, and those equal in both."""
+    counts = self._structure.counts
+    tensors = [count.tensor for count in counts]
+    runs = [self._runner.run_checksums(x, tensors) for x in ("aa", "bb")]
+    num_empty, equal_counts = 0, []
+    for count, (size_a, sums_a), (size_b, sums_b) in zip(counts, *runs):
+      a, b = (size_a, size_b) if count.is_size else (sums_a, sums_b)
+      if np.allclose(a, b, rtol=1e-3, atol=0):
+        equal_counts.append(count)
+      if not (np.any(a) and np.any(b)):
+        num_empty += 1
+    return num_empty, equal_counts
+
+  def _evaluate_weights(self, count: Optional[Count]) -> Weights:
+    """Returns the value of `count` in each batch, or 1 if it is None."""
+    weights = dict.fromkeys([*self._batches, *causes_lib.BATCH_SIGNS], 1.0)
+    if count is not None:
+      for batch in weights:
+        [(size, sums)] = self._runner.run_checksums(batch, [count.tensor])
+        weights[batch] = float(size if count.is_size else sums.sum())
+    return weights
+
+  def _errors(
+    self, actual: runner.Sketches, expected: runner.Sketches
+  ) -> List[float]:
+    return runner.relative_errors(actual, expected, self._variable_sizes)
+
+  def _record_errors(self, errors: Sequence[float]) -> None:
+    names = [variable.name for _, variable in self._grads_and_vars]
+    self._errors_by_name = dict(zip(names, errors))
+
+  def _accumulation_errors(
+    self, weights: Weights, reduction: str
+  ) -> List[float]:
+    """Returns each gradient's error, if it is accumulated in this way."""
+
+    def accumulate(*batches: str) -> runner.Sketches:
+      divisor = sum(weights[x] for x in batches) if reduction == "mean" else 1
+      return runner.weighted_sum(
+        [weights[batch] / (divisor or np.nan) for batch in batches],
+        [self._runner.gradients(batch) for batch in batches],
       )
 
     if self._sample.is_fixed:
-      return runner.errors(total("aa", "bb"), total("ab", "ba"), self._sizes)
-    return runner.errors(total("a", "b"), total("ab"), self._sizes)
+      return self._errors(accumulate("aa", "bb"), accumulate("ab", "ba"))
+    return self._errors(accumulate("a", "b"), accumulate("ab"))
 
-  def _unsteady(self) -> Optional[Report]:
-    """The report, if one batch gives other gradients the second time."""
-    first = self._trials.gradients("ab")
-    self._twin.reset()
-    if (
-      not self._between(self._trials.gradients_again("ab"), first)
-      <= self._tolerance
-    ):
-      return self._undecided(
+  def _check_repeatable(self) -> Optional[Report]:
+    """Returns a report if one batch gives other gradients the second time."""
+    first = self._runner.gradients("ab")
+    self._clone.reset_variables()
+    error = max(self._errors(self._runner.run_gradients("ab"), first))
+    if np.isnan(error) or error > self._tolerance:
+      return self._report_undecided(
         "two runs on one batch give different gradients.",
         "Feed the results of any `py_func`, or op with state of its own.",
-        [op.name for op in self._twin.ops if "PyFunc" in op.type],
+        [op.name for op in self._clone.ops if "PyFunc" in op.type],
       )
     writers = [
-      op for op in self._twin.ops if variable_access.handles_written_by([op])
+      op for op in self._clone.ops if variable_access.handles_written_by([op])
     ]
     if not writers:
       return None
-    errors = runner.errors(
-      self._trials.gradients_again("ab"), first, self._sizes
-    )
+    # This run sees the variables as the previous one has written them.
+    errors = self._errors(self._runner.run_gradients("ab"), first)
     if max(errors) <= self._tolerance:
       return None
-    self._errors = {v.name: x for (_, v), x in zip(self._pairs, errors)}
-    return self._inexact(
+    self._record_errors(errors)
+    return self._report_inexact(
       "each run writes a variable that the next one's gradients depend on.",
       "Write it once per update, in `on_update`.",
       writers,
     )
 
-  def _doubt(
+  def _check_sample_suffices(
     self,
-    unvaried: Sequence[structure_lib.Count],
+    equal_counts: Sequence[Count],
+    weights: Weights,
     runs: Sequence[runner.Sketches],
   ) -> Optional[Report]:
-    """The report, if something may be wrong that these runs could not show."""
-    if unvaried:
-      return self._undecided(
+    """Returns a report if another sample might have shown an error."""
+    if equal_counts:
+      return self._report_undecided(
         "the loss uses a count that is the same for both halves of the sample, "
         "which would hide a mean over tokens.",
-        f"{_VARY} If the count is random, feed what it counts.",
-        [count.tensor.op.name for count in unvaried],
+        f"{_VARY_SAMPLE} If the count is random, feed what it counts.",
+        [count.tensor.op.name for count in equal_counts],
       )
-    weights = self._values(self._weight)
     if self._structure.hidden and weights["aa"] == weights["bb"]:
-      return self._undecided(
+      return self._report_undecided(
         "a `cond`, a loop or a function may divide by a count, and the check "
         "cannot see whether the sample varies it.",
         "Compute the loss outside it, or pass that count as `weight`.",
         [op.name for op in self._structure.hidden],
       )
-    for (gradient, variable), each in zip(self._pairs, zip(*runs)):
-      if not any(x.any() for x in each):
-        return self._undecided(
+    for (gradient, variable), sketches in zip(self._grads_and_vars, zip(*runs)):
+      if not any(sketch.any() for sketch in sketches):
+        return self._report_undecided(
           f"the gradient of {variable.name} is 0 on this sample, so that part "
           "of the model has not been checked.",
           "Use a sample that reaches it, or leave it out of `grads_and_vars`.",
           [gradient_ops.values(gradient).op.name],
         )
+    return None
+
+  def _check_ops_confirm_result(self) -> Optional[Report]:
+    """Returns a report if frozen draws, 16 bits or a fixed size leave doubt."""
     if self._structure.by_chance:
-      return self._undecided(
+      return self._report_undecided(
         "random numbers may mix examples, as in mixup.",
         "Mix in the input pipeline, or feed those numbers.",
         [op.name for op in self._structure.by_chance],
       )
-    kind = self._reduction if self._weight is None else "mean"
-    unlike = self._structure.unlike(self._loss, kind)
-    if unlike is not None and self._structure.is_half:
-      return self._undecided(
-        f"the ops do not show that the loss is a {kind}, and rounding to 16 "
-        "bits could hide a small error.",
+    reduction = self._reduction if self._weight is None else "mean"
+    unexplained_op = self._structure.unlike(self._loss, reduction)
+    if unexplained_op is not None and self._structure.is_half:
+      return self._report_undecided(
+        f"the ops do not show that the loss is a {reduction}, and rounding to "
+        "16 bits could hide a small error.",
         "Check the model in float32.",
-        [unlike.name],
+        [unexplained_op.name],
       )
     if not self._sample.is_fixed:
       return None
-    if unlike is not None:
-      return self._undecided(
+    if unexplained_op is not None:
+      return self._report_undecided(
         "no example affects another, but the batch size is fixed, and the ops "
-        f"do not show that the loss is a {kind}.",
-        _OPEN_SIZE,
-        [unlike.name],
+        f"do not show that the loss is a {reduction}.",
+        _UNFIX_SIZE,
+        [unexplained_op.name],
       )
-    moved = [self._trials.gradients(batch) for batch in ("ba", "rb")]
-    if max(self._between(x, runs[0]) for x in moved) > self._tolerance:
-      return self._undecided(
+    if max(map(self._reordering_error, ("ba", "rb"))) > self._tolerance:
+      return self._report_undecided(
         "the gradients depend on the order of the examples.",
-        f"Put every per-example input in `sample`. {_OPEN_SIZE}",
+        f"Put every per-example input in `sample`. {_UNFIX_SIZE}",
       )
     return None
 
-  def _diagnosis(self, weights: Weights, errors: Sequence[float]) -> Report:
-    mixing = self._search.mixing([self._loss], weights)
-    right = self._right_arguments()
-    if right is not None:
+  def _reordering_error(self, batch: str) -> float:
+    """Returns how far the gradients move if the sample has another order."""
+    gradients = self._runner.gradients
+    return max(self._errors(gradients(batch), gradients("ab")))
+
+  def _diagnose(self, weights: Weights, errors: Sequence[float]) -> Report:
+    """Returns the report on gradients that do not accumulate exactly."""
+    mixing_ops = self._cause_finder.find_mixing_ops(self._loss, weights)
+    arguments = self._find_exact_arguments()
+    if arguments is not None:
       fallback = self._loss if self._weight is None else self._weight.tensor
-      return self._inexact(
+      return self._report_inexact(
         "the loss is divided otherwise than `weight` and `reduction` say.",
-        f"Pass {right}, here and to the optimizer.",
-        mixing or self._growing() or [fallback.op],
+        f"Pass {arguments}, here and to the optimizer.",
+        mixing_ops or self._find_summing_ops() or [fallback.op],
       )
-    if mixing:
-      return self._inexact(
-        "examples affect one another.", _remedy(mixing), mixing
+    if mixing_ops:
+      return self._report_inexact(
+        "examples affect one another.", _suggest_remedy(mixing_ops), mixing_ops
       )
-    gradients = self._trials.gradients
-    noise = self._between(gradients("ba"), gradients("ab"))
-    if max(errors) > _CLEARLY * max(self._tolerance, noise):
-      if self._has_two_kinds_of_terms():
-        return self._inexact(
+    noise = max(self._tolerance, self._reordering_error("ba"))
+    if max(errors) > _SIGNIFICANCE * noise:
+      if self._has_both_sum_and_mean():
+        return self._report_inexact(
           "one part of the loss is summed over the batch, and another is not.",
           'Make each term a mean, and leave `reduction="mean"`.',
-          self._growing() or [self._loss.op],
+          self._find_summing_ops() or [self._loss.op],
         )
-      late = self._mixing_in_gradients(weights, errors)
-      if late:
-        return self._inexact(
+      mixing_ops = self._find_mixing_in_backward_pass(weights, errors)
+      if mixing_ops:
+        return self._report_inexact(
           "the loss is fine, but its gradient is not a mean over examples.",
           "Move a clip, or other work on the gradients, into `transform`. "
-          f"Otherwise: {_remedy(late)}",
-          late,
+          f"Otherwise: {_suggest_remedy(mixing_ops)}",
+          mixing_ops,
         )
-    return self._undecided(
+    return self._report_undecided(
       f"the gradients differ by {max(errors):.0e}, and no op is seen to cause "
       "it. It may be rounding.",
       "Check the model in a wider type, or on a CPU.",
     )
 
-  def _right_arguments(self) -> Optional[str]:
-    """Those with which the loss would accumulate exactly, if there are any."""
-    options = [
-      (None, kind, words)
-      for kind, words in [
-        ("mean", 'no `weight` but the batch size, and `reduction="mean"`'),
-        ("sum", '`reduction="sum"` and no `weight`'),
-      ]
+  def _find_exact_arguments(self) -> Optional[str]:
+    """Describes a `weight` and a `reduction` that would be exact, if any."""
+    candidates: List[Tuple[Optional[Count], str, str]] = []
+    for reduction, description in [
+      ("mean", 'no `weight` but the batch size, and `reduction="mean"`'),
+      ("sum", '`reduction="sum"` and no `weight`'),
+    ]:
       # At a fixed size, only the ops tell a sum from a mean.
-      if not (
-        self._sample.is_fixed and self._structure.unlike(self._loss, kind)
-      )
-    ]
-    options += [
-      (count, "mean", f"`weight={count}`")  # type: ignore[misc]
-      for count in self._structure.counts
-      if count.is_size or count.tensor.shape.ndims == 0
-    ]
-    for count, reduction, words in options:
-      if max(self._compare(self._values(count), reduction)) <= self._tolerance:
-        return words
+      is_fixed = self._sample.is_fixed
+      if not (is_fixed and self._structure.unlike(self._loss, reduction)):
+        candidates.append((None, reduction, description))
+    for count in self._structure.counts:
+      if count.is_size or count.tensor.shape.ndims == 0:
+        candidates.append((count, "mean", f"`weight={count}`"))
+    for weight, reduction, description in candidates:
+      weights = self._evaluate_weights(weight)
+      if max(self._accumulation_errors(weights, reduction)) <= self._tolerance:
+        return description
     return None
 
-  def _growing(self) -> List[Operation]:
-    is_moot = self._sample.is_fixed or self._reduction == "sum"
-    return [] if is_moot else self._search.growing(self._loss)
+  def _find_summing_ops(self) -> List[Operation]:
+    if self._sample.is_fixed or self._reduction == "sum":
+      return []
+    return self._cause_finder.find_summing_ops(self._loss)
 
-  def _has_two_kinds_of_terms(self) -> bool:
-    """Whether each copy of the examples adds the same to the gradient."""
+  def _has_both_sum_and_mean(self) -> bool:
+    """Whether each further copy of the examples adds the same gradient."""
     if self._sample.is_fixed:
       return False
-    once, twice, thrice = map(self._trials.gradients, ("a", "aa", "aaa"))
-    line = runner.combined((2, twice), (-1, once))
-    is_flat = self._between(once, twice) <= self._tolerance
-    return (
-      not is_flat and self._between(line, thrice) <= _CLEARLY * self._tolerance
-    )
+    once, twice, thrice = map(self._runner.gradients, ("a", "aa", "aaa"))
+    if max(self._errors(once, twice)) <= self._tolerance:
+      return False
+    extrapolated = runner.weighted_sum([2, -1], [twice, once])
+    error = max(self._errors(extrapolated, thrice))
+    return error <= _SIGNIFICANCE * self._tolerance
 
-  def _mixing_in_gradients(
+  def _find_mixing_in_backward_pass(
     self, weights: Weights, errors: Sequence[float]
   ) -> List[Operation]:
-    gradient, _ = self._pairs[int(np.argmax(errors))]
+    worst_gradient, _ = self._grads_and_vars[int(np.argmax(errors))]
+    values = gradient_ops.values(worst_gradient)
     try:
-      return self._search.mixing([gradient_ops.values(gradient)], weights)
+      return self._cause_finder.find_mixing_ops(values, weights)
     except errors_lib.InvalidArgumentError:  # A branch's gradient was dead.
       return []
 
-  def _exact(self) -> Report:
-    return Report(
-      True, self._errors, "micro-batches give the whole batch's gradients."
-    )
-
-  def _inexact(
-    self, finding: str, remedy: str, causes: Sequence[Operation]
+  def _report_inexact(
+    self, explanation: str, remedy: str, causes: Sequence[Operation]
   ) -> Report:
-    return Report(
-      False, self._errors, finding, remedy, [op.name for op in causes]
-    )
+    names = [op.name for op in causes]
+    return Report(False, self._errors_by_name, explanation, remedy, names)
 
-  def _undecided(
-    self, finding: str, remedy: str, causes: Sequence[str] = ()
+  def _report_undecided(
+    self, explanation: str, remedy: str, causes: Sequence[str] = ()
   ) -> Report:
-    return Report(None, self._errors, finding, remedy, causes)
+    return Report(None, self._errors_by_name, explanation, remedy, causes)
 
 
-def _remedy(causes: Sequence[Operation]) -> str:
-  if any(_BATCH_NORM.search(f"{op.name} {op.type}") for op in causes):
+def _suggest_remedy(mixing_ops: Sequence[Operation]) -> str:
+  if any(_BATCH_NORM.search(f"{op.name} {op.type}") for op in mixing_ops):
     return (
       "Batch norm must see the whole batch: use `hr.RecomputingOptimizer` with "
       "no accumulation. Or freeze it, or use group or layer norm."

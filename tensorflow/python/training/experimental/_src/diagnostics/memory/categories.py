@@ -1,7 +1,8 @@
-"""Tells what each buffer of a traced run is for.
+"""Tells what each buffer of a run is for: activations, gradients and so on.
 
-Grappler renames, fuses and inlines ops, so a buffer is known by where it comes
-from and who reads it. Only the backward pass is known by its name scope.
+Grappler renames, fuses and inlines ops, so a buffer is recognized by its
+producer's inputs and by its readers. Only the backward pass and recomputation
+are recognized by their name scopes.
 """
 
 import re
@@ -9,99 +10,109 @@ from typing import Dict, Iterable, Set
 
 from ...compat import tf_variables
 from ...compat.type_aliases import Variable
-from ...graph import name_scopes
-from . import persistent_buffers, traces
+from ...graph import name_scopes, op_types
+from . import timeline
+from .timeline import Buffer, OpRun
 
+# The categories, as reports show them.
 VARIABLES = "variables"
 SLOTS = "optimizer slots"
-SUMS = "gradient sums"
+GRADIENT_SUMS = "gradient sums"
 CONSTANTS = "constants and fed values"
-INITIAL = "initial values, unless the variables were restored"
-SAVED = "saved activations"
+INITIAL_VALUES = "initial values, unless the variables were restored"
+ACTIVATIONS = "saved activations"
 GRADIENTS = "gradients and the backward pass"
 UPDATE = "temporaries of the update"
 RECEIVED = "received from other devices"
 OTHER = "other temporaries"
 
+# The names of an `AccumulatingOptimizer`'s sums; see docs/checkpoints.md.
+_GRADIENT_SUM_NAME = re.compile(r"/(sum|rows|ids)(_\d+)?(/replica_\d+)?$")
+_UPDATE_INPUTS = (SLOTS, GRADIENT_SUMS, GRADIENTS, UPDATE)
 
-# The type of a step of the update that was foreseen, and not run.
-FORESEEN = "foreseen"
 
-BACKWARD = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/|_grad/")
-RECOMPUTED = re.compile(r"(^|/)recompute(_\d+)?/")
-# The ends of a window's names; see docs/checkpoints.md.
-_SUM = re.compile(r"/(sum|rows|ids)(_\d+)?(/replica_\d+)?$")
-_CARRIERS = ("Identity", "IdentityN", "If", "StatelessIf", "While", "_Retval")
+def is_backward(op_name: str) -> bool:
+  """Whether the name is that of an op of the backward pass."""
+  in_scope = name_scopes.BACKWARD_PATTERN.search(op_name) is not None
+  return in_scope or "_grad/" in op_name
+
+
+def is_recomputed(op_name: str) -> bool:
+  return name_scopes.RECOMPUTE_PATTERN.search(op_name) is not None
 
 
 class Categorizer:
-  """The purposes of one run's buffers."""
+  """Assigns a category to each buffer of one run.
+
+  Args:
+    buffers: The run's buffers, each after the buffers that it was made from.
+    trained_variables: The variables that may have slots and gradient sums.
+  """
 
   def __init__(
-    self, each: Iterable[traces.Buffer], trained: Iterable[Variable]
+    self, buffers: Iterable[Buffer], trained_variables: Iterable[Variable]
   ) -> None:
-    """`each` lists a buffer after those that it was made from."""
-    self._trained: Set[str] = {
+    self._trained_names: Set[str] = {
       copy.name.rpartition(":")[0]
-      for variable in trained
+      for variable in trained_variables
       for copy in tf_variables.components(variable)
     }
-    self._origins: Dict[traces.Buffer, str] = {}
-    for buffer in each:
-      self._origins[buffer] = self._origin(buffer)
+    self._by_producer: Dict[Buffer, str] = {}
+    for buffer in buffers:
+      self._by_producer[buffer] = self._categorize_by_producer(buffer)
 
-  def of(self, buffer: traces.Buffer, moment: float) -> str:
-    """What `buffer` holds at `moment`. Ops that work in place change that."""
-    origin = self._origins[buffer]
-    if not buffer.is_new or buffer.is_received:
-      return origin
-    before = [step for step in buffer.readers if step.end <= moment]
-    if any(
-      name_scopes.RUNNING_SUM in step.name for step in (buffer.maker, *before)
-    ):
-      return SUMS
-    if origin != OTHER:
-      return origin
-    if any(BACKWARD.search(step.name) for step in buffer.readers):
-      return SAVED
-    is_stored = buffer.adopted < float("inf")
-    updates = is_stored or any(map(self._updates, buffer.readers))
-    return UPDATE if updates else OTHER
+  def categorize(self, buffer: Buffer, time: float) -> str:
+    """Returns the buffer's category at `time`. In-place ops may change it."""
+    category = self._by_producer[buffer]
+    if not buffer.is_temporary or buffer.is_received:
+      return category
+    users = [buffer.producer, *(x for x in buffer.readers if x.end <= time)]
+    if any(name_scopes.RUNNING_SUM in user.name for user in users):
+      return GRADIENT_SUMS
+    if category != OTHER:
+      return category
+    if any(is_backward(reader.name) for reader in buffer.readers):
+      return ACTIVATIONS
+    if buffer.is_assigned or any(map(self._is_update, buffer.readers)):
+      return UPDATE
+    return OTHER
 
-  def _origin(self, buffer: traces.Buffer) -> str:
-    maker = buffer.maker
-    if maker.type == persistent_buffers.INITIAL_VALUE:
-      return INITIAL
+  def _categorize_by_producer(self, buffer: Buffer) -> str:
+    producer = buffer.producer
+    if producer.type == timeline.INITIAL_VALUE:
+      return INITIAL_VALUES
     if buffer.is_received:
       return RECEIVED
-    if not buffer.is_new:
-      is_variable = maker.type in traces.VARIABLE_OPS
-      return self._of_variable(maker.name) if is_variable else CONSTANTS
-    if BACKWARD.search(maker.name):
+    if not buffer.is_temporary:
+      if producer.type in op_types.VARIABLE:
+        return self._categorize_variable(producer.name)
+      return CONSTANTS
+    if is_backward(producer.name):
       return GRADIENTS
-    if RECOMPUTED.search(maker.name):
-      return SAVED
-    return UPDATE if self._updates(maker) else OTHER
+    if is_recomputed(producer.name):
+      return ACTIVATIONS
+    return UPDATE if self._is_update(producer) else OTHER
 
-  def _updates(self, step: traces.Step) -> bool:
-    if step.type == FORESEEN:
+  def _is_update(self, op_run: OpRun) -> bool:
+    """Whether the op computes with gradients, slots or what comes of them."""
+    if op_run.type == timeline.ESTIMATED_UPDATE:
       return True
-    later = (SLOTS, SUMS, GRADIENTS, UPDATE)
-    sources = (
-      source
-      for buffer in step.inputs
-      for source in (buffer.maker.inputs if buffer.is_received else [buffer])
-    )
-    return step.type not in _CARRIERS and any(
-      self._origins.get(buffer) in later for buffer in sources
-    )
+    if op_run.type in op_types.HANDS_OVER:
+      return False
+    sources = []
+    for buffer in op_run.inputs:
+      sources += buffer.producer.inputs if buffer.is_received else [buffer]
+    return any(self._by_producer.get(x) in _UPDATE_INPUTS for x in sources)
 
-  def _of_variable(self, name: str) -> str:
-    """A slot's name holds that of a trained variable, and so does a sum's."""
-    parts = name.split("/")
-    within = {
-      "/".join(parts[i:j]) for j in range(len(parts) + 1) for i in range(j)
+  def _categorize_variable(self, name: str) -> str:
+    # The name of a slot, or of a sum, contains that of its trained variable.
+    scopes = name.split("/")
+    contained_names = {
+      "/".join(scopes[start:stop])
+      for stop in range(len(scopes) + 1)
+      for start in range(stop)
     }
-    if name in self._trained or within.isdisjoint(self._trained):
+    is_trained = name in self._trained_names
+    if is_trained or contained_names.isdisjoint(self._trained_names):
       return VARIABLES
-    return SUMS if _SUM.search(name) else SLOTS
+    return GRADIENT_SUMS if _GRADIENT_SUM_NAME.search(name) else SLOTS

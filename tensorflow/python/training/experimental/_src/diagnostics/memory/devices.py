@@ -1,4 +1,4 @@
-"""Tells the device of an op that no trace has shown."""
+"""Finds a session's devices, and the device of an op that no trace shows."""
 
 import os
 from typing import List, Mapping, Optional
@@ -10,75 +10,86 @@ from ...compat.type_aliases import Operation, Session
 from ...graph import variable_access
 from .. import sessions
 
-_HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
-_parse = device_lib.DeviceSpec.from_string
+_LOCAL_CPU = "/job:localhost/replica:0/task:0/device:CPU:0"
+_DEFAULT_CPU_POOL_MIB = 2**16
 
 
-def listed(session: Session) -> Optional[List[str]]:
-  """The devices that the placer chooses from; None if `session` cannot say."""
-  plain = sessions.unwrap_session(session)
-  if not hasattr(plain, "list_devices"):
+def list_devices(session: Session) -> Optional[List[str]]:
+  """Returns the devices that ops may land on, or None if that is unknown."""
+  session = sessions.unwrap_session(session)
+  if not hasattr(session, "list_devices"):
     return None
-  return [each.name for each in plain.list_devices() if "XLA_" not in each.name]
+  return [x.name for x in session.list_devices() if "XLA_" not in x.name]
 
 
-def pool_limit(session: Session, name: str) -> int:
-  """The most that a device's BFC allocator takes from the system."""
-  if is_cpu(name):  # The limit that a CPU lists is the same on any machine.
-    return int(os.environ.get("TF_CPU_BFC_MEM_LIMIT_IN_MB") or 2**16) * 2**20
+def find_pool_limit(session: Session, device: str) -> int:
+  """Returns the most bytes that a device's BFC allocator takes."""
+  if is_cpu(device):  # The limit that a CPU lists is the same on any machine.
+    mib = os.environ.get("TF_CPU_BFC_MEM_LIMIT_IN_MB") or _DEFAULT_CPU_POOL_MIB
+    return int(mib) * 2**20
   limits = {x.name: x.memory_limit_bytes for x in session.list_devices()}
-  return limits[name]
+  return limits[device]
 
 
-def is_cpu(name: str) -> bool:
-  return "CPU:" in name
+def is_cpu(device: str) -> bool:
+  return "CPU:" in device
 
 
 class Placer:
-  """Follows a trace where it can, and else the rules of TensorFlow's placer."""
+  """Places ops as a trace shows, or else by TensorFlow's rules.
+
+  Args:
+    session_devices: The result of `list_devices`. If it is None, any device
+      that an op asks for is taken to exist.
+    traced_devices: The device of each op that a trace shows, by the op's name.
+  """
 
   def __init__(
-    self, present: Optional[List[str]], traced: Mapping[str, str]
+    self,
+    session_devices: Optional[List[str]],
+    traced_devices: Mapping[str, str],
   ) -> None:
-    """Takes the session's devices, if known, and the traced ops' by name."""
-    self._traced = traced
-    self._knows_all = present is not None
-    # The placer prefers an accelerator.
-    self._ranked = sorted(
-      present or set(traced.values()) or [_HOST],
-      key=lambda name: (is_cpu(name), name),
+    self._traced_devices = traced_devices
+    self._knows_all_devices = session_devices is not None
+    # TensorFlow prefers an accelerator.
+    self._by_preference = sorted(
+      session_devices or set(traced_devices.values()) or [_LOCAL_CPU],
+      key=lambda device: (is_cpu(device), device),
     )
 
   def device_of(self, op: Operation) -> str:
-    partners = [
-      op.name,
-      *(group.decode()[len("loc:@") :] for group in op.colocation_groups()),
-    ]
-    # An op that takes a variable runs beside it.
-    variables = [
+    colocated = [x.decode()[len("loc:@") :] for x in op.colocation_groups()]
+    for name in (op.name, *colocated):
+      if name in self._traced_devices:
+        return self._traced_devices[name]
+    # An op that takes a variable runs on the variable's device.
+    variable_ops = [
       x.op
       for x in op.inputs
       if x.dtype == dtypes.resource or variable_access.is_reference(x)
     ]
-    for name in partners:
-      if name in self._traced:
-        return self._traced[name]
-    if variables and not variables[0].inputs:
-      return self.device_of(variables[0])
-    return self._granted(op.device)
+    if variable_ops and not variable_ops[0].inputs:
+      return self.device_of(variable_ops[0])
+    return self._resolve(op.device)
 
-  def only(self, op: Operation) -> "Placer":
-    """The placer for the ops inside `op`, which count on its device."""
+  def for_branches_of(self, op: Operation) -> "Placer":
+    """Returns a placer that puts every op on the device of `op`."""
     return Placer([self.device_of(op)], {})
 
-  def _granted(self, requested: str) -> str:
-    """Soft placement drops the type and number of a device that is absent."""
-    whole = _parse(requested)
-    for spec in whole, whole.replace(device_type=None, device_index=None):
-      merged = [
-        _parse(name).make_merged_spec(spec).to_string() for name in self._ranked
+  def _resolve(self, requested: str) -> str:
+    """Returns the full name of the device that a request is granted."""
+    parse = device_lib.DeviceSpec.from_string
+    exact = parse(requested)
+    # Soft placement drops the type and the index of a device that is absent.
+    soft = exact.replace(device_type=None, device_index=None)
+    for spec in exact, soft:
+      candidates = [
+        parse(device).make_merged_spec(spec).to_string()
+        for device in self._by_preference
       ]
-      found = [name for name in merged if name in self._ranked]
-      if found or not self._knows_all:
-        return (found or merged)[0]
-    return self._ranked[0]
+      existing = [x for x in candidates if x in self._by_preference]
+      if existing:
+        return existing[0]
+      if not self._knows_all_devices:
+        return candidates[0]
+    return self._by_preference[0]

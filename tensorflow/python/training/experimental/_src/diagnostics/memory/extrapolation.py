@@ -1,8 +1,8 @@
-"""Predicts a step's peak at other sizes, from one probe or two.
+"""Predicts the size of each buffer at other batch sizes, from one run or two.
 
 A peak is the maximum of many curves, and at small sizes the weights' gradients
-hide the activations, so no line through two peaks will do. Each buffer is
-scaled by itself, and the peak is found anew among them.
+hide the activations. So no line through two peaks will do. Instead each buffer
+is scaled by itself, and the caller finds the peak anew among them.
 """
 
 import collections
@@ -10,111 +10,121 @@ import math
 from typing import Dict, List, NamedTuple, Optional, Tuple
 
 from ...compat.type_aliases import Graph
-from . import categories, simulation, traces
+from . import simulation, timeline
+from .timeline import Buffer, OpRun
 
-_Key = Tuple[str, int]  # An op's name, and which of its buffers.
-_HIGHEST_POWER = 3  # As in a loss over all triplets.
+# This identifies a buffer in any run: by the name and the type of its producer,
+# and by its index among the producer's buffers.
+_BufferKey = Tuple[str, str, int]
+_MAX_POWER = 3  # A loss over all triplets of examples has this power.
 
 
-class Sizes(NamedTuple):
-  """The examples in a micro-batch, and in the batch that is fed."""
+class BatchSizes(NamedTuple):
+  """The number of examples in a micro-batch, and in the batch that is fed."""
 
   micro: float
   fed: float
 
 
 class _Growth(NamedTuple):
-  """The fixed share of a buffer, and the power that the rest grows by."""
+  """The share of a buffer that is fixed, and the power that the rest has."""
 
-  fixed: float
+  fixed_share: float
   power: int = 1
 
 
-class Forecast:
-  """The buffers of one probe, with how each grows.
+class Extrapolator:
+  """Resizes the buffers of one run.
 
-  Attributes:
-    probed: The sizes of that probe.
+  Args:
+    buffers: The run's buffers.
+    batch_sizes: The run's batch sizes.
+    graph: The graph that ran.
+    previous: The extrapolator of a run at a smaller size, if there was one.
+      Without it, a buffer is either static or proportional to the size.
   """
 
   def __init__(
     self,
-    buffers: List[traces.Buffer],
-    probed: Sizes,
+    buffers: List[Buffer],
+    batch_sizes: BatchSizes,
     graph: Graph,
-    earlier: Optional["Forecast"] = None,
+    previous: Optional["Extrapolator"] = None,
   ) -> None:
-    self.probed = probed
-    self._buffers = buffers
-    self._bytes = [buffer.size for buffer in buffers]
-    keys, turns = _keys(buffers)
-    self._largest: Dict[_Key, int] = {}
-    for key, size in zip(keys, self._bytes):
-      self._largest[key] = max(size, self._largest.get(key, 0))
-    # What a loop makes follows the micro-batch, and the rest the fed batch.
-    self._in_loop = [turns[name] > 1 for name, _ in keys]
-    self._growths = [
-      self._growth(key, in_loop, earlier)
-      or _Growth(float(_is_static(b, graph)))
-      for b, key, in_loop in zip(buffers, keys, self._in_loop)
+    self._buffers, self._batch_sizes = buffers, batch_sizes
+    self._measured_bytes = [buffer.size for buffer in buffers]
+    keys = _make_keys(buffers)
+    self._max_bytes: Dict[_BufferKey, int] = {}
+    for key, buffer in zip(keys, buffers):
+      self._max_bytes[key] = max(buffer.size, self._max_bytes.get(key, 0))
+    # An op that made a first buffer more than once is in a loop.
+    key_counts = collections.Counter(keys)
+    self._is_in_loop = [
+      key_counts[name, op_type, 0] > 1 for name, op_type, _ in keys
     ]
+    self._growths = []
+    for buffer, key, is_in_loop in zip(buffers, keys, self._is_in_loop):
+      growth = self._fit_growth(key, is_in_loop, previous)
+      if growth is None:
+        growth = _Growth(1.0 if _has_static_size(buffer, graph) else 0.0)
+      self._growths.append(growth)
 
-  def resize(self, sizes: Sizes) -> None:
-    """Gives the probe's buffers the bytes that they ask for at these sizes."""
-    for buffer, size, in_loop, (fixed, power) in zip(
-      self._buffers, self._bytes, self._in_loop, self._growths
+  def resize(self, batch_sizes: BatchSizes) -> None:
+    """Sets the `size` of each buffer to its bytes at these batch sizes."""
+    for buffer, measured_bytes, is_in_loop, (fixed_share, power) in zip(
+      self._buffers, self._measured_bytes, self._is_in_loop, self._growths
     ):
-      factor = (
-        fixed + (1 - fixed) * _ratio(sizes, self.probed, in_loop) ** power
-      )
-      buffer.size = math.ceil(size * factor)
+      ratio = _size_ratio(batch_sizes, self._batch_sizes, is_in_loop)
+      factor = fixed_share + (1 - fixed_share) * ratio**power
+      buffer.size = math.ceil(measured_bytes * factor)
 
-  def _growth(
-    self, key: _Key, in_loop: bool, earlier: Optional["Forecast"]
+  def _fit_growth(
+    self, key: _BufferKey, is_in_loop: bool, previous: Optional["Extrapolator"]
   ) -> Optional[_Growth]:
-    """Through two probes: a line, or else a power, which is rounded up."""
-    if earlier is None or not earlier._largest.get(key):
+    """Fits a line through two runs, or else a power, which is rounded up."""
+    if previous is None or not previous._max_bytes.get(key):
       return None
-    ratio = _ratio(self.probed, earlier.probed, in_loop)
-    growth = max(self._largest[key] / earlier._largest[key], 1)
+    ratio = _size_ratio(self._batch_sizes, previous._batch_sizes, is_in_loop)
     if ratio <= 1:
       return None
-    power = math.ceil(math.log(growth, ratio) - 0.1)
-    if power > 1:  # Above the highest, a kernel has changed its algorithm.
-      return _Growth(0, power if power <= _HIGHEST_POWER else 1)
-    return _Growth(max(1 - (1 - 1 / growth) / (1 - 1 / ratio), 0))
+    bytes_ratio = max(self._max_bytes[key] / previous._max_bytes[key], 1)
+    power = math.ceil(math.log(bytes_ratio, ratio) - 0.1)
+    if power > _MAX_POWER:  # The kernel must have changed its algorithm.
+      return _Growth(0)
+    if power > 1:
+      return _Growth(0, power)
+    growing_share = (1 - 1 / bytes_ratio) / (1 - 1 / ratio)
+    return _Growth(max(1 - growing_share, 0))
 
 
-def _ratio(sizes: Sizes, base: Sizes, in_loop: bool) -> float:
-  return sizes.micro / base.micro if in_loop else sizes.fed / base.fed
+def _size_ratio(new: BatchSizes, old: BatchSizes, is_in_loop: bool) -> float:
+  # A loop's buffers follow the micro-batch, and the others the fed batch.
+  return new.micro / old.micro if is_in_loop else new.fed / old.fed
 
 
-def _keys(buffers: List[traces.Buffer]) -> Tuple[List[_Key], Dict[str, int]]:
-  """Each buffer's key, and how often each op has run."""
-  keys, turns = [], collections.Counter()  # type: ignore[var-annotated]
-  counts: Dict[int, int] = collections.Counter()
+def _make_keys(buffers: List[Buffer]) -> List[_BufferKey]:
+  keys = []
+  num_buffers: Dict[OpRun, int] = collections.Counter()
   for buffer in buffers:
-    step = buffer.maker
-    name = f"{step.name} {step.type}"
-    keys.append((name, counts[id(step)]))
-    turns[name] += not counts[id(step)]
-    counts[id(step)] += 1
-  return keys, turns
+    producer = buffer.producer
+    keys.append((producer.name, producer.type, num_buffers[producer]))
+    num_buffers[producer] += 1
+  return keys
 
 
-def _is_static(buffer: traces.Buffer, graph: Graph) -> bool:
-  """Whether the graph shows that its size is the same in any run."""
-  step = buffer.maker
-  if not buffer.is_new:
-    return not traces.is_feed(step)
-  if buffer.is_received and step.inputs:
-    return _is_static(step.inputs[0], graph)
-  if step.type == categories.FORESEEN:
+def _has_static_size(buffer: Buffer, graph: Graph) -> bool:
+  """Whether the graph shows that the buffer has the same size in any run."""
+  producer = buffer.producer
+  if not buffer.is_temporary:
+    return not producer.is_feed
+  if buffer.is_received and producer.inputs:
+    return _has_static_size(producer.inputs[0], graph)
+  if producer.type == timeline.ESTIMATED_UPDATE:
     return True
-  if "Conv" in step.type and buffer.is_scratch:
-    return True  # Its scratch space is filled to a limit, even for one image.
+  if "Conv" in producer.type and buffer.is_scratch:
+    return True  # The scratch space is filled to a limit, even for one image.
   try:
-    outputs = graph.get_operation_by_name(step.name).outputs
-  except (KeyError, ValueError):  # Grappler has made it.
+    outputs = graph.get_operation_by_name(producer.name).outputs
+  except (KeyError, ValueError):  # Grappler has made the op.
     return False
-  return buffer.size in map(simulation.static_size, outputs)
+  return buffer.size in map(simulation.static_bytes, outputs)

@@ -1,12 +1,17 @@
-"""Runs the gradients at one size, and tells a whole step's buffers."""
+"""Finds the buffers of a training step at one size, without training.
 
-from typing import Callable, Dict, List, NamedTuple, Optional, Sequence
+A *probe* is a traced run of the gradients and the loss. The variables and the
+update are added from the graph, so that no weight changes.
+"""
+
+import contextlib
+from typing import Callable, Dict, List, NamedTuple, Optional, Sequence, Set
 
 import numpy as np
 from tensorflow.core.protobuf import config_pb2, meta_graph_pb2
-from tensorflow.python.framework import dtypes, errors, ops
+from tensorflow.python.framework import errors, ops
 from tensorflow.python.grappler import item
-from tensorflow.python.ops import gen_array_ops
+from tensorflow.python.ops import control_flow_util, gen_array_ops
 
 from ...compat.type_aliases import (
   FeedDict,
@@ -16,155 +21,239 @@ from ...compat.type_aliases import (
   Tensor,
 )
 from ...gradients import gradient_ops
-from ...graph import traversal, variable_access
+from ...graph import op_types, tensor_sizes, traversal, variable_access
 from .. import samples, sessions
-from . import (
-  devices,
-  in_place,
-  loss_tensors,
-  persistent_buffers,
-  simulation,
-  traces,
-  update_estimate,
-)
+from . import devices, simulation, timeline, traces, update_estimate
+from .timeline import Buffer, Timeline
 
-_XLA = (
+_XLA_MESSAGE = (
   "The gradients are compiled with XLA, whose buffers no trace shows. Find the "
-  "size without XLA."
+  "size without XLA, and leave some of the budget spare."
 )
 
 
 class Probe(NamedTuple):
-  """A training step's buffers, and the size of each device's pool, if any."""
+  """A training step's buffers, and the limit of each device's BFC pool."""
 
-  buffers: List[traces.Buffer]
-  pools: Dict[str, int]
+  buffers: List[Buffer]
+  pool_limits: Dict[str, int]
 
 
 class Prober:
-  """One model in one session.
+  """Runs probes of one model in one session.
+
+  Args:
+    session: The user's session.
+    grads_and_vars: The gradients to run, and their variables.
+    sample: The examples to feed, which are repeated as needed.
+    size_tensor: The micro-batch size of a loop in the graph. If it is None, the
+      fed batch is the micro-batch.
+    accumulation_steps: See `update_estimate.AccumulationSteps`.
 
   Attributes:
-    most: The largest size that means anything, if there is one.
-    ops: Those that a probe runs, parents first.
+    batch_size: With a `size_tensor`, the size of the whole batch; else None.
+    ops: The ops that a probe runs, parents first.
   """
 
   def __init__(
     self,
     session: Session,
-    pairs: Sequence[GradAndVar],
+    grads_and_vars: Sequence[GradAndVar],
     sample: samples.Sample,
-    size: Optional[Tensor],
-    steps: update_estimate.Steps,
+    size_tensor: Optional[Tensor],
+    accumulation_steps: update_estimate.AccumulationSteps,
   ) -> None:
     self._graph = session.graph
     self._session = sessions.unwrap_session(session)
-    self._sample, self._size = sample, size
-    self.most = None if size is None else sample.size
-    fed = [*sample.arrays, *sample.others, *([] if size is None else [size])]
-    roots = [x.op for g, _ in pairs for x in gradient_ops.component_tensors(g)]
-    needed = samples.ops_run(roots, fed)
+    self._sample, self._size_tensor = sample, size_tensor
+    fed = [*sample.arrays, *sample.other_feeds]
+    if size_tensor is None:
+      self.batch_size, varied = None, list(sample.arrays)
+    else:
+      self.batch_size, varied = sample.size, [size_tensor]
+      fed.append(size_tensor)
+
+    roots = [
+      tensor.op
+      for gradient, _ in grads_and_vars
+      for tensor in gradient_ops.component_tensors(gradient)
+    ]
+    needed = samples.find_needed_ops(roots, fed)
     samples.check_self_contained(traversal.topological_order(needed), fed)
-    varied = list(sample.arrays) if size is None else [size]
     if not any(op in needed for x in varied for op in x.consumers()):
       raise ValueError(
         f"The gradients do not depend on {varied[0].name}, so its size changes "
         "nothing. Pass the tensors that they were built from."
       )
-    self._losses = loss_tensors.behind(needed, fed)
-    needed |= samples.ops_run([x.op for x in self._losses], fed)
+    self._losses = find_losses(needed, fed)
+    needed |= samples.find_needed_ops([x.op for x in self._losses], fed)
     self.ops = traversal.topological_order(needed)
-    if any(_is_compiled(op) for op in self.ops):
-      raise ValueError(_XLA)
-    self._update = update_estimate.Update(pairs, needed, steps)
-    self._written = [x.op for x in variable_access.handles_written_by(self.ops)]
-    self._devices = devices.listed(session)
+    if any(map(_is_marked_for_xla, self.ops)):
+      raise ValueError(_XLA_MESSAGE)
+    self._update = update_estimate.UpdateEstimator(
+      grads_and_vars, needed, accumulation_steps
+    )
+    self._written_variable_ops = [
+      handle.op for handle in variable_access.handles_written_by(self.ops)
+    ]
+    self._session_devices = devices.list_devices(session)
 
-  def rows(self, size: int) -> int:
-    """How many examples a probe is fed. Of a loop, it runs two turns."""
-    if self._size is None:
+  def count_fed_examples(self, size: int) -> int:
+    """Returns how many examples a probe at this micro-batch size is fed."""
+    if self.batch_size is None:
       return size
-    whole = self._sample.size
-    return whole if self._sample.is_fixed else min(2 * size, whole)
+    if self._sample.is_fixed:
+      return self.batch_size
+    return min(2 * size, self.batch_size)  # Two iterations of the loop will do.
 
   def run(self, size: int) -> Probe:
-    """The buffers of a step, with the gradients' own from a traced run."""
-    rows = np.arange(self.rows(size)) % self._sample.size
-    feeds = dict(self._sample.others)
-    feeds.update((x, array[rows]) for x, array in self._sample.arrays.items())
-    if self._size is not None:
-      feeds[self._size] = size
-    # As ops, so that each gradient is freed once it is made.
-    targets = [x.op for x in self._update.gradients]
-    with sessions.preserve_variables(self._session, self._written):
-      trace = self._trace(targets + self._losses, feeds)
+    """Runs a probe at this micro-batch size."""
+    indices = np.arange(self.count_fed_examples(size)) % self._sample.size
+    feeds = self._sample.make_feeds(indices)
+    if self._size_tensor is not None:
+      feeds[self._size_tensor] = size
+    # The gradients are fetched as ops, so that each is freed once it is made.
+    fetches = [x.op for x in self._update.gradient_tensors] + self._losses
+    with sessions.preserve_variables(self._session, self._written_variable_ops):
+      trace = self._trace(fetches, feeds)
     if traces.ran_xla(trace):
-      raise ValueError(_XLA)
-    traced = in_place.listed_apart(traces.read(trace, self._graph))
-    placer = devices.Placer(self._devices, traces.op_devices(trace))
-    pools = {
-      name: devices.pool_limit(self._session, name)
-      for name in traces.pooled_devices(trace)
+      raise ValueError(_XLA_MESSAGE)
+    traced = traces.read_timeline(trace, self._graph)
+    traced = timeline.split_in_place_ops(traced)
+    op_devices = traces.find_op_devices(trace)
+    placer = devices.Placer(self._session_devices, op_devices)
+    pool_limits = {
+      device: devices.find_pool_limit(self._session, device)
+      for device in traces.find_bfc_devices(trace)
     }
-    return Probe(self._whole_step(traced, placer), pools)
+    return Probe(self._add_rest_of_step(traced, placer), pool_limits)
 
-  def estimate_one(self) -> List[traces.Buffer]:
-    """Those of a step on one example, with no run, in the leanest schedule."""
+  def simulate_one_example(self) -> List[Buffer]:
+    """Returns a step's buffers with no run, if one op runs at a time."""
     times = {op: float(i) for i, op in enumerate(self.ops)}
-    placer = devices.Placer(self._devices, {})
-    estimated = simulation.buffers(times, self._sizes_for_one(), placer)
-    return self._whole_step(estimated, placer)
+    placer = devices.Placer(self._session_devices, {})
+    bytes_of = self._infer_sizes_for_one_example()
+    simulated = simulation.simulate(times, bytes_of, placer)
+    return self._add_rest_of_step(simulated, placer)
 
   def _trace(self, fetches: object, feeds: FeedDict) -> config_pb2.RunMetadata:
     try:
-      return traces.run(self._session, fetches, feeds, True)[1]
+      return traces.run(self._session, fetches, feeds, with_graphs=True)[1]
     except errors.InvalidArgumentError as error:
       if "disable_output_partition_graphs" not in error.message:
         raise
     return traces.run(self._session, fetches, feeds)[1]
 
-  def _whole_step(
-    self, probe: traces.Timeline, placer: devices.Placer
-  ) -> List[traces.Buffer]:
-    every = persistent_buffers.with_variables(probe.found, self._graph, placer)
-    return every + self._update.buffers(probe, placer)
+  def _add_rest_of_step(
+    self, probe: Timeline, placer: devices.Placer
+  ) -> List[Buffer]:
+    """Returns the probe's buffers, with the variables and the update."""
+    buffers = simulation.add_persistent_buffers(
+      probe.buffers, self._graph, placer
+    )
+    return buffers + self._update.estimate(probe, placer)
 
-  def _sizes_for_one(self) -> Callable[[Tensor], int]:
-    """By Grappler's inference of shapes; a length that it misses is 1."""
-    meta = meta_graph_pb2.MetaGraphDef(graph_def=self._graph.as_graph_def())
-    shapes = {x: np.asarray(v).shape for x, v in self._sample.others.items()}
-    for x, array in self._sample.arrays.items():
-      shapes[x] = (self.rows(1), *array.shape[1:])
-    # Not placeholders, whose shapes Grappler does not trust.
-    with ops.Graph().as_default() as made, ops.name_scope("stand_in_for_size"):
+  def _infer_sizes_for_one_example(self) -> Callable[[Tensor], int]:
+    """Returns a map from tensor to bytes, by Grappler's inference of shapes.
+
+    A length that Grappler cannot infer counts as 1.
+    """
+    fed_shapes = {
+      tensor: np.asarray(value).shape
+      for tensor, value in self._sample.other_feeds.items()
+    }
+    for tensor, array in self._sample.arrays.items():
+      fed_shapes[tensor] = (self.count_fed_examples(1), *array.shape[1:])
+    # Grappler does not trust the shapes of placeholders, so these replace them.
+    with ops.Graph().as_default() as graph, ops.name_scope("stand_in_for_size"):
       stand_ins = {
-        x.name: gen_array_ops.empty(
-          np.array(shape, np.int32), x.dtype.base_dtype
+        tensor.name: gen_array_ops.empty(
+          np.array(shape, np.int32), tensor.dtype.base_dtype
         ).name
-        for x, shape in shapes.items()
+        for tensor, shape in fed_shapes.items()
       }
-    meta.graph_def.node.extend(made.as_graph_def().node)
+    meta = meta_graph_pb2.MetaGraphDef(graph_def=self._graph.as_graph_def())
+    meta.graph_def.node.extend(graph.as_graph_def().node)
     for node in meta.graph_def.node:
       node.input[:] = [
         stand_ins.get(x if ":" in x else x + ":0", x) for x in node.input
       ]
-    fetched = meta.collection_def[ops.GraphKeys.TRAIN_OP].node_list.value
-    fetched.extend(x.op.name for x in self._update.gradients)
-    inferred = item.Item(meta).GetOpProperties()
+    fetches = meta.collection_def[ops.GraphKeys.TRAIN_OP].node_list.value
+    fetches.extend(x.op.name for x in self._update.gradient_tensors)
+    outputs_by_op = item.Item(meta).GetOpProperties()
 
-    def size_of(x: Tensor) -> int:
-      if x.dtype in (dtypes.variant, dtypes.resource):
-        return 0
-      lengths = [[n or 1 for n in x.shape.as_list()] if x.shape else []]
-      for each in inferred.get(x.op.name, [])[x.value_index :][:1]:
-        lengths.append([max(dim.size, 1) for dim in each.shape.dim])
-      return x.dtype.size * int(max(map(np.prod, lengths)))
+    def bytes_of(tensor: Tensor) -> int:
+      static_shape = tensor.shape.as_list() if tensor.shape else []
+      num_elements = np.prod([length or 1 for length in static_shape])
+      outputs = outputs_by_op.get(tensor.op.name, [])
+      if tensor.value_index < len(outputs):
+        dims = outputs[tensor.value_index].shape.dim
+        inferred = np.prod([max(dim.size, 1) for dim in dims])
+        num_elements = max(num_elements, inferred)
+      return tensor_sizes.num_bytes(int(num_elements), tensor.dtype)
 
-    return size_of
+    return bytes_of
 
 
-def _is_compiled(op: Operation) -> bool:
+def _is_marked_for_xla(op: Operation) -> bool:
   attrs = op.node_def.attr
-  return any(
-    k in attrs and attrs[k].b for k in ("_XlaCompile", "_XlaMustCompile")
+  marks = "_XlaCompile", "_XlaMustCompile"
+  return any(mark in attrs and attrs[mark].b for mark in marks)
+
+
+def find_losses(needed: Set[Operation], fed: Sequence[Tensor]) -> List[Tensor]:
+  """Returns the differentiated tensors, and the scalar results of loops.
+
+  A training step mostly fetches its loss, and the ops that only the loss needs
+  take memory too. They also hold their inputs, so that the backward pass may be
+  unable to overwrite those.
+
+  Args:
+    needed: The ops that the gradients need.
+    fed: The tensors that have values. A loss that needs others is left out.
+  """
+  forward_ops = set(filter(None, map(_find_forward_op, needed)))
+  inner_ops = traversal.ancestors(
+    parent for op in forward_ops for parent in traversal.parents(op)
   )
+  losses = [x for op in forward_ops - inner_ops for x in op.outputs[:1]]
+  for op in _find_loop_results(needed):
+    losses += [x for x in op.outputs if x.shape.ndims == 0]
+  return [
+    loss
+    for loss in sorted(losses, key=lambda x: x.name)
+    if loss.dtype.is_floating and _can_fetch(loss, needed, fed)
+  ]
+
+
+def _find_forward_op(op: Operation) -> Optional[Operation]:
+  """Returns "tower/Mean" for an op named "gradients/tower/Mean_grad/Tile"."""
+  name, separator, _ = op.name.partition("_grad/")
+  while separator and "/" in name:
+    name = name.partition("/")[2]
+    with contextlib.suppress(KeyError):
+      return op.graph.get_operation_by_name(name)
+  return None
+
+
+def _find_loop_results(needed: Set[Operation]) -> Set[Operation]:
+  """Returns the ops that yield any result of a loop that `needed` runs."""
+  candidates = set(needed)
+  for op in needed:
+    if op.type == "LoopCond":  # A v1 loop has one Switch and Exit per result.
+      for switch in op.outputs[0].consumers():
+        candidates.update(x for y in switch.outputs for x in y.consumers())
+  return {op for op in candidates if op.type in op_types.LOOP_RESULT}
+
+
+def _can_fetch(
+  loss: Tensor, needed: Set[Operation], fed: Sequence[Tensor]
+) -> bool:
+  extra_ops = samples.find_needed_ops([loss.op], fed) - needed
+  try:
+    samples.check_self_contained(list(extra_ops), fed)
+  except ValueError:
+    return False
+  context = control_flow_util.GetOutputContext(loss.op)
+  is_in_loop = control_flow_util.GetContainingWhileContext(context) is not None
+  return loss.graph.is_fetchable(loss.op) and not is_in_loop

@@ -1,151 +1,208 @@
-"""What a traced run held at its peak, as numbers and as a table."""
+"""Reports what a run held at its peak, as numbers and as a table."""
 
 import collections
-from typing import Any, Dict, Iterable, List, NamedTuple, Optional, Tuple
+import re
+from typing import Any, Dict, Iterable, List, Optional, Sequence, Set, Tuple
 
 from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.framework import ops
 
 from ...compat.type_aliases import Graph
-from . import categories, devices, name_tree, persistent_buffers, traces
+from ...graph import name_scopes
+from . import categories, devices, simulation, timeline, traces
 
-_Rows = List[Tuple[str, int]]
+_Rows = List[Tuple[str, int]]  # (label, bytes) pairs.
+_Scope = Tuple[str, ...]  # The parts of a name, between its slashes.
 
-_HOLDERS = 10
-
-
-class _Fields(NamedTuple):
-  results: Any
-  peak_bytes: Dict[str, int]
-  largest: Dict[str, _Rows]
-  complete: bool
+_MAX_ROWS = 10
+# A scope gets no row of its own if it has less than this share of the bytes.
+_MIN_SHARE = 1 / 50
+# Grappler adds this to the name of an op that it has inlined.
+_INLINING_SUFFIX = re.compile(r"_tfg_.*")
 
 
-class PeakMemory(_Fields):
-  """What `measure_peak_memory` found. Read the fields by name.
+class PeakMemory:
+  """The result of `measure_peak_memory`. It prints as a table.
 
   Attributes:
-    results: What `Session.run` returned.
+    results: The result of `Session.run`.
+    total_bytes: For each device, the most bytes that it held at once, with
+      variables, constants, fed values and the tensors that other devices sent.
     peak_bytes: For each device that allocated, the most bytes that the buffers
       of its own ops held at once.
-    largest: For each device, up to ten `(op name, bytes)` pairs, largest
-      first: the ops that allocated what `peak_bytes` counts.
-    complete: False if XLA ran. The trace does not show its buffers, so the
-      true peak is higher.
-    total_bytes: For each device, the peak with variables, constants, fed values
-      and what other devices send it. It is no part of the tuple, which programs
-      may unpack.
-  """
-
-  total_bytes: Dict[str, int] = {}  # noqa: RUF012
-
-  def _replace(self, **fields: Any) -> "PeakMemory":  # type: ignore[misc]
-    changed = super()._replace(**fields)
-    vars(changed).update(vars(self))
-    return changed
-
-  def __str__(self) -> str:
-    caveat = ["XLA ran, and its buffers are not counted."] * (not self.complete)
-    return (
-      "\n".join([*vars(self).get("tables", ()), *caveat])
-      or "The run held nothing."
-    )
-
-
-class Peak:
-  """One device's buffers, at the moment when it holds most.
-
-  Attributes:
-    held: Those that exist then.
-    total: Their bytes.
-    by_purpose: The bytes for each purpose, largest first.
+    largest: For each device, the ops that allocated most of `peak_bytes`, as up
+      to ten `(op name, bytes)` pairs, largest first.
+    complete: False if XLA ran. A trace does not show XLA's buffers, so the true
+      peak is then higher.
   """
 
   def __init__(
     self,
-    moment: float,
-    held: List[traces.Buffer],
-    purpose: categories.Categorizer,
+    results: Any,
+    total_bytes: Dict[str, int],
+    peak_bytes: Dict[str, int],
+    largest: Dict[str, _Rows],
+    complete: bool,
+    tables: Sequence[str],
   ) -> None:
-    self.held = held
-    self.total = sum(buffer.size for buffer in self.held)
-    self.by_purpose = _ranked(
-      (purpose.of(b, moment), b.size) for b in self.held
-    )
+    self.results = results
+    self.total_bytes = total_bytes
+    self.peak_bytes = peak_bytes
+    self.largest = largest
+    self.complete = complete
+    self._tables = tables
 
-  def table(self) -> str:
-    def lines(rows: _Rows) -> List[str]:
-      return [
-        f"{readable(n)}  {n / self.total:4.0%}  {name}" for name, n in rows
-      ]
-
-    text = [f"{readable(self.total)}  at the peak on {self.held[0].device}"]
-    text += lines(self.by_purpose)
-    new = [(b.maker.name, b.size) for b in self.held if b.is_new]
-    made, by_scope = sum(size for _, size in new), name_tree.rows(new)
-    rest = made - sum(size for _, size in by_scope)
-    if made:
-      text.append(
-        f"{readable(made)}  of that was made in the run, by name scope"
-      )
-      text += lines(by_scope + [("(other scopes)", rest)] * bool(rest))
-    return "\n".join(text)
+  def __repr__(self) -> str:
+    paragraphs = list(self._tables)
+    if not self.complete:
+      paragraphs.append("XLA ran, and its buffers are not counted.")
+    return "\n".join(paragraphs) or "The run held nothing."
 
 
 def of(
   trace: config_pb2.RunMetadata,
   graph: Optional[Graph],
   results: object = None,
-  listed: Optional[List[str]] = None,
+  session_devices: Optional[List[str]] = None,
 ) -> PeakMemory:
-  """The report on a run of `graph` with `traces.options()`.
+  """Returns the report on a traced run.
 
   Args:
-    trace: The run's metadata.
-    graph: With it, the variables that the run did not touch count too.
-    results: What the run returned.
-    listed: The session's devices, from `devices.listed`. Without them, a device
-      that such a variable asks for is taken to exist.
+    trace: The metadata of a run with `traces.make_run_options()`.
+    graph: The graph that ran. If it is given, the variables that the run did
+      not touch count too.
+    results: The result of the run.
+    session_devices: The result of `devices.list_devices`. If it is None, any
+      device that an untouched variable asks for is taken to exist.
   """
-  every, trained = traces.read(trace, graph).found, []
+  buffers = traces.read_timeline(trace, graph).buffers
+  trained_variables = []
   if graph is not None:
-    placer = devices.Placer(listed, traces.op_devices(trace))
-    every = persistent_buffers.with_variables(every, graph, placer)
-    trained = graph.get_collection(ops.GraphKeys.TRAINABLE_VARIABLES)
-  purpose = categories.Categorizer(every, trained)
-  by_device = collections.defaultdict(list)
-  for buffer in every:
-    by_device[buffer.device].append(buffer)
+    placer = devices.Placer(session_devices, traces.find_op_devices(trace))
+    buffers = simulation.add_persistent_buffers(buffers, graph, placer)
+    trained_variables = graph.get_collection(ops.GraphKeys.TRAINABLE_VARIABLES)
+  categorizer = categories.Categorizer(buffers, trained_variables)
 
-  report = PeakMemory(results, {}, {}, not traces.ran_xla(trace))
-  totals, tables = {}, []
-  for device, held in sorted(by_device.items()):
-    _, new = traces.held_at_peak(
-      (b for b in held if b.is_new and not b.is_received), until_adopted=False
+  total_bytes, peak_bytes, largest, tables = {}, {}, {}, []
+  for device, on_device in sorted(timeline.group_by_device(buffers).items()):
+    allocated = [x for x in on_device if x.is_temporary and not x.is_received]
+    peak = timeline.find_peak(allocated, has_variables=False)
+    if peak.buffers:
+      peak_bytes[device] = peak.total_bytes
+      by_op = _sum_by_label((x.producer.name, x.size) for x in peak.buffers)
+      largest[device] = by_op[:_MAX_ROWS]
+    peak = timeline.find_peak(on_device, has_variables=True)
+    if peak.buffers:
+      total_bytes[device] = peak.total_bytes
+      tables.append(format_table(peak, categorizer))
+  is_complete = not traces.ran_xla(trace)
+  return PeakMemory(
+    results, total_bytes, peak_bytes, largest, is_complete, tables
+  )
+
+
+def format_table(
+  peak: timeline.Peak, categorizer: categories.Categorizer
+) -> str:
+  """Returns a table of the peak by category, and then by name scope."""
+  total = peak.total_bytes
+
+  def format_rows(rows: _Rows) -> List[str]:
+    return [
+      f"{format_bytes(size)}  {size / total:4.0%}  {label}"
+      for label, size in rows
+    ]
+
+  lines = [f"{format_bytes(total)}  at the peak on {peak.buffers[0].device}"]
+  lines += format_rows(sum_by_category(peak, categorizer))
+  by_op = [(x.producer.name, x.size) for x in peak.buffers if x.is_temporary]
+  allocated = sum(size for _, size in by_op)
+  if allocated:
+    by_scope = sum_by_scope(by_op)
+    remainder = allocated - sum(size for _, size in by_scope)
+    if remainder:
+      by_scope.append(("(other scopes)", remainder))
+    lines.append(
+      f"{format_bytes(allocated)}  of that was made in the run, by name scope"
     )
-    if new:
-      report.peak_bytes[device] = sum(buffer.size for buffer in new)
-      by_op = _ranked((buffer.maker.name, buffer.size) for buffer in new)
-      report.largest[device] = by_op[:_HOLDERS]
-    peak = Peak(*traces.held_at_peak(held, until_adopted=True), purpose)
-    if peak.held:
-      totals[device] = peak.total
-      tables.append(peak.table())
-  vars(report).update(total_bytes=totals, tables=tuple(tables))
-  return report
+    lines += format_rows(by_scope)
+  return "\n".join(lines)
 
 
-def _ranked(sizes: Iterable[Tuple[str, int]]) -> _Rows:
-  summed: Dict[str, int] = collections.Counter()
-  for name, size in sizes:
-    summed[name] += size
-  rows = [row for row in summed.items() if row[1]]
-  return sorted(rows, key=lambda row: (-row[1], row[0]))
-
-
-def readable(size: float) -> str:
-  for unit in ("B  ", "KiB", "MiB", "GiB"):
-    if size < 1024 or unit == "GiB":
-      break
+def format_bytes(size: float) -> str:
+  """Returns a size such as "  12.0 MiB", padded to line up in a table."""
+  for unit in ("B  ", "KiB", "MiB"):
+    if size < 1024:
+      return f"{size:6.1f} {unit}"
     size /= 1024
-  return f"{size:6.1f} {unit}"
+  return f"{size:6.1f} GiB"
+
+
+def sum_by_category(
+  peak: timeline.Peak, categorizer: categories.Categorizer
+) -> _Rows:
+  """Returns the (category, bytes) pairs of a peak, largest first."""
+  return _sum_by_label(
+    (categorizer.categorize(buffer, peak.time), buffer.size)
+    for buffer in peak.buffers
+  )
+
+
+def sum_by_scope(op_sizes: Iterable[Tuple[str, int]]) -> _Rows:
+  """Sums (op name, bytes) pairs into up to ten name scopes, largest first.
+
+  The names form a tree. Starting from the top, the largest scope is replaced by
+  its children for as long as there are rows to spare. Numbered scopes, as of
+  layers, count together under a name with a `*`.
+  """
+  leaves: Dict[_Scope, int] = collections.Counter()
+  for name, size in op_sizes:
+    leaves[_normalize_name(name)] += size
+  min_bytes = _MIN_SHARE * sum(leaves.values())
+  rows = _sum_children((), leaves)
+  unsplittable: Set[_Scope] = set()
+  while True:
+    ranked = sorted(rows, key=lambda scope: (-rows[scope], scope))
+    shown = [scope for scope in ranked if rows[scope] >= min_bytes]
+    largest = next((x for x in shown if x not in unsplittable), None)
+    if largest is None:
+      return [("/".join(scope), rows[scope]) for scope in shown[:_MAX_ROWS]]
+    children = _sum_children(largest, leaves)
+    shown_sizes = [size for size in children.values() if size >= min_bytes]
+    is_an_op = largest in children
+    loses_little = sum(shown_sizes) >= rows[largest] - min_bytes
+    has_room = len(shown) - 1 + len(shown_sizes) <= _MAX_ROWS
+    if loses_little and has_room and not is_an_op:
+      del rows[largest]
+      rows.update(children)
+    else:
+      unsplittable.add(largest)
+
+
+def _normalize_name(op_name: str) -> _Scope:
+  """Returns the scopes that an op shares with its gradient and its siblings."""
+  name = _INLINING_SUFFIX.sub("", op_name)
+  # The backward pass and recomputation repeat the scopes of the forward pass.
+  for pattern in name_scopes.BACKWARD_PATTERN, name_scopes.RECOMPUTE_PATTERN:
+    while pattern.search(name):
+      name = pattern.split(name, maxsplit=1)[-1]
+  scopes = (re.sub("_grad$", "", scope) for scope in name.split("/"))
+  return tuple(re.sub(r"\d+$", "*", scope) for scope in scopes)
+
+
+def _sum_children(
+  parent: _Scope, leaves: Dict[_Scope, int]
+) -> Dict[_Scope, int]:
+  children: Dict[_Scope, int] = collections.Counter()
+  for leaf, size in leaves.items():
+    if leaf[: len(parent)] == parent:
+      children[leaf[: len(parent) + 1]] += size
+  return dict(children)
+
+
+def _sum_by_label(sizes: Iterable[Tuple[str, int]]) -> _Rows:
+  totals: Dict[str, int] = collections.Counter()
+  for label, size in sizes:
+    totals[label] += size
+  rows = [(label, size) for label, size in totals.items() if size]
+  return sorted(rows, key=lambda row: (-row[1], row[0]))

@@ -1,29 +1,32 @@
-"""The worst order of small graphs, against a search of every state."""
+"""The worst order of small graphs, and the model of the BFC allocator."""
 
 import itertools
 import random
 
 import tensorflow.compat.v1 as tf
 
-from . import antichain, categories, peak_demand, schedules, traces
+from . import antichain, bfc_model, schedules, search, timeline
 
 CPU, GPU = (f"/job:a/replica:0/task:0/device:{x}:0" for x in ("CPU", "GPU"))
+MIB = 2**20
 
 
 class Graph:
-  """Steps that each make one buffer, in the order of their creation."""
+  """Ops that each make one buffer, in the order of their creation."""
 
   def __init__(self):
     self.buffers = []
 
-  def add(self, size, *inputs, kind="Op", after=(), device=CPU, reuses=None):
+  def add(
+    self, size, *inputs, kind="Op", after=(), device=CPU, overwrites=None
+  ):
     time = 10.0 * len(self.buffers)
-    parents = [buffer.maker for buffer in (*inputs, *after)]
-    step = traces.Step(
+    parents = [buffer.producer for buffer in (*inputs, *after)]
+    step = timeline.OpRun(
       f"op_{len(self.buffers)}", kind, time + 1, inputs, parents
     )
-    made = traces.Buffer(step, device, size, time)
-    made.end, made.reuses = step.end, reuses
+    made = timeline.Buffer(step, device, size, time)
+    made.end, made.overwrites = step.end, overwrites
     for buffer in inputs:
       buffer.readers.append(step)
       buffer.end = step.end
@@ -31,19 +34,22 @@ class Graph:
     return made
 
   def worst(self):
-    return sum(buffer.size for buffer in schedules.Orders(self.buffers).worst())
+    return sum(
+      buffer.size for buffer in schedules.Schedules(self.buffers).worst_peak()
+    )
 
 
 def highest_of_all_states(buffers):
-  """Each step is waiting (0), running (1) or finished (2)."""
-  steps, most = [buffer.maker for buffer in buffers], 0
+  """Each op is waiting (0), running (1) or finished (2)."""
+  steps, most = [buffer.producer for buffer in buffers], 0
   for each in itertools.product(range(3), repeat=len(steps)):
     state = dict(zip(steps, each))
     if all(state[x] == 2 for s in steps if state[s] for x in s.parents):
       held = [
         b.size
         for b in buffers
-        if state[b.maker] and any(state[x] < 2 for x in (b.maker, *b.readers))
+        if state[b.producer]
+        and any(state[x] < 2 for x in (b.producer, *b.readers))
       ]
       most = max(most, sum(held))
   return most
@@ -59,7 +65,7 @@ def peak_of(events):
   return most
 
 
-class OrdersTest(tf.test.TestCase):
+class SchedulesTest(tf.test.TestCase):
   def test_no_state_of_a_random_graph_holds_more(self):
     for seed in range(40):
       generator, graph = random.Random(seed), Graph()
@@ -68,7 +74,7 @@ class OrdersTest(tf.test.TestCase):
         graph.add(generator.randint(1, 99), *inputs)
       highest = highest_of_all_states(graph.buffers)
       self.assertGreaterEqual(graph.worst(), highest)
-      events = schedules.Orders(graph.buffers).random_events(seed)
+      events = schedules.Schedules(graph.buffers).random_events(seed)
       self.assertLessEqual(peak_of(events), highest)
 
   def test_it_is_reached_if_no_buffer_has_two_readers(self):
@@ -82,7 +88,7 @@ class OrdersTest(tf.test.TestCase):
         unread.append(graph.add(generator.randint(1, 99), *inputs, after=after))
       highest = highest_of_all_states(graph.buffers)
       self.assertEqual(graph.worst(), highest)
-      events = schedules.Orders(graph.buffers).worst_events()
+      events = schedules.Schedules(graph.buffers).worst_events()
       self.assertEqual(peak_of(events), highest)
 
   def test_a_late_reader_keeps_an_op_from_working_in_place(self):
@@ -90,12 +96,12 @@ class OrdersTest(tf.test.TestCase):
       graph = Graph()
       x = graph.add(100)
       loss = graph.add(1, x)
-      graph.add(100, x, after=[loss] * is_awaited, reuses=x)
+      graph.add(100, x, after=[loss] if is_awaited else [], overwrites=x)
       self.assertEqual(graph.worst(), expected)
-      events = schedules.Orders(graph.buffers).worst_events()
+      events = schedules.Schedules(graph.buffers).worst_events()
       self.assertEqual(peak_of(events), expected)
 
-  def test_the_turns_of_a_loop_do_not_overlap(self):
+  def test_the_iterations_of_a_loop_do_not_overlap(self):
     graph = Graph()
     counter = graph.add(0, kind="Enter")
     for _ in range(3):
@@ -104,15 +110,15 @@ class OrdersTest(tf.test.TestCase):
       counter = graph.add(0, merge, kind="NextIteration")
     self.assertEqual(graph.worst(), 101)
 
-  def test_a_reader_that_no_turn_waits_for_may_fall_behind(self):
-    for turns_at_once, is_awaited, expected in [
+  def test_a_reader_that_no_iteration_waits_for_may_fall_behind(self):
+    for parallel_iterations, is_awaited, expected in [
       (1, False, 100),
       (4, True, 100),
       (4, False, 500),
     ]:
       graph = Graph()
       carried = graph.add(0, kind="Enter")
-      carried.maker.loops = (turns_at_once,)
+      carried.producer.loops = (parallel_iterations,)
       for _ in range(9):
         merge = graph.add(0, carried, kind="Merge")
         made = graph.add(100, after=[merge])
@@ -120,7 +126,7 @@ class OrdersTest(tf.test.TestCase):
         last = reader if is_awaited else made
         carried = graph.add(0, after=[last], kind="NextIteration")
         for name, buffer in zip("abcd", (merge, made, reader, carried)):
-          buffer.maker.name = name
+          buffer.producer.name = name
       self.assertEqual(graph.worst(), expected)
 
   def test_a_list_holds_its_elements_until_it_is_gathered(self):
@@ -164,29 +170,71 @@ class OrdersTest(tf.test.TestCase):
         for chosen in itertools.combinations(range(9), count)
         if not any(before[i] >> j & 1 for i in chosen for j in chosen)
       }
-      found = tuple(antichain.heaviest(weights, before))
+      found = tuple(antichain.find_heaviest(weights, before))
       self.assertEqual(totals[found], max(totals.values()))
 
 
 class BudgetedDevicesTest(tf.test.TestCase):
-  def need(self, graph, device, variable_bytes):
-    step = traces.Step("w", "VarHandleOp", 0)
-    variable = traces.Buffer(step, device, variable_bytes)
-    return peak_demand.Needs([variable, *graph.buffers]).in_any_order().total
+  def peak_bytes(self, graph, device, variable_bytes):
+    step = timeline.OpRun("w", "VarHandleOp", 0)
+    variable = timeline.Buffer(step, device, variable_bytes)
+    buffers = [variable, *graph.buffers]
+    by_device = search.make_schedules(buffers)
+    return search.find_worst_peak(buffers, by_device).total_bytes
 
   def test_an_idle_accelerator_does_not_hide_the_host(self):
     graph = Graph()
     graph.add(100)
-    graph.add(1, kind=categories.FORESEEN, device=GPU)
-    self.assertEqual(self.need(graph, CPU, 1000), 1100)
-    self.assertEqual(self.need(graph, GPU, 10), 100)
+    graph.add(1, kind=timeline.ESTIMATED_UPDATE, device=GPU)
+    self.assertEqual(self.peak_bytes(graph, CPU, 1000), 1100)
+    self.assertEqual(self.peak_bytes(graph, GPU, 10), 100)
 
   def test_beside_a_working_one_the_host_counts_without_its_variables(self):
     graph = Graph()
     graph.add(50, device=GPU)
-    self.assertEqual(self.need(graph, CPU, 1000), 50)
+    self.assertEqual(self.peak_bytes(graph, CPU, 1000), 50)
     graph.add(100)
-    self.assertEqual(self.need(graph, CPU, 1000), 100)
+    self.assertEqual(self.peak_bytes(graph, CPU, 1000), 100)
+
+
+def serves(limit, first_region, *script):
+  """Sizes are in MiB. A negative one frees the oldest buffer of that size."""
+  live, events = [], []
+  for mib in script:
+    if mib > 0:
+      live.append(timeline.Buffer(timeline.OpRun("", "", 0), "", mib * MIB))
+      events.append(timeline.AllocatorEvent(live[-1], True))
+    else:
+      freed = next(buffer for buffer in live if buffer.size == -mib * MIB)
+      live.remove(freed)
+      events.append(timeline.AllocatorEvent(freed, False))
+  return bfc_model.Pool(limit * MIB, first_region * MIB).replay(events)
+
+
+class PoolTest(tf.test.TestCase):
+  def test_a_tensor_needs_one_chunk_and_free_neighbours_merge(self):
+    self.assertFalse(serves(16, 16, 4, 3, 4, -4, 6))
+    self.assertTrue(serves(16, 16, 4, 3, 4, -4, -3, 6))
+
+  def test_a_chunk_under_twice_the_request_is_not_split(self):
+    self.assertFalse(serves(16, 16, 9, 1))
+    self.assertTrue(serves(16, 16, 8, 1))
+
+  def test_regions_are_never_joined(self):
+    self.assertFalse(serves(14, 2, 2, 4, 8, -2, -4, -8, 9))
+    self.assertTrue(serves(14, 2, 9))
+
+  def test_a_check_replays_the_buffers_at_their_present_sizes(self):
+    graph = Graph()
+    activation = graph.add(3 * MIB)
+    graph.add(MIB, activation)
+    weights = timeline.Buffer(timeline.OpRun("w", "VarHandleOp", 0), CPU, MIB)
+    check = bfc_model.FragmentationCheck(16 * MIB)
+    check.add_probe(schedules.Schedules([weights, *graph.buffers]))
+    self.assertTrue(check.can_train())
+    # That makes 16 MiB in all, but the first regions are too small for it.
+    activation.size = 14 * MIB
+    self.assertFalse(check.can_train())
 
 
 if __name__ == "__main__":

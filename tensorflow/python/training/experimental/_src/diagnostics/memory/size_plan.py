@@ -1,16 +1,20 @@
-"""What `find_micro_batch_size` returns."""
+"""Explains the result of `find_micro_batch_size`, and suggests remedies."""
 
 from typing import List, Sequence
 
-from ...compat.type_aliases import Operation
-from . import categories, report, traces
+from ...compat.type_aliases import Operation, Variable
+from ...graph import op_types
+from . import categories, report, search, timeline
 
-# A purpose with this share of the peak is worth a remedy.
-_NOTABLE = 0.1
+# A category with this share of the peak is worth a remedy.
+_NOTABLE_SHARE = 0.1
 _REMEDIES = {
+  categories.ACTIVATIONS: "Recompute activations, with a RecomputingOptimizer.",
   categories.SLOTS: "Use an optimizer with fewer slots, or train a part.",
-  categories.SUMS: "Train a part of the variables, since each has a sum.",
-  categories.INITIAL: (
+  categories.GRADIENT_SUMS: (
+    "Train a part of the variables, since each has a sum."
+  ),
+  categories.INITIAL_VALUES: (
     "Wrap the optimizer in an AccumulatingOptimizer or a RecomputingOptimizer, "
     "whose slots keep no initial value."
   ),
@@ -19,87 +23,102 @@ _REMEDIES = {
     "variables at a time, and clip in its `transform`."
   ),
 }
-_RECOMPUTE = "Recompute activations, with a RecomputingOptimizer."
-_SHORTEN = "Use shorter examples, or compute in float16."
-_CHUNK = "Never hold all the logits: use chunked_softmax_cross_entropy."
-_SHRINK = (
+_SHORTEN_EXAMPLES = "Use shorter examples, or compute in float16."
+_CHUNK_LOGITS = "Never hold all the logits: use chunked_softmax_cross_entropy."
+_SHRINK_MODEL = (
   "The variables alone do not fit. Use a smaller model, or more devices."
+)
+_GROWS_WITH_EXAMPLES = (
+  categories.ACTIVATIONS,
+  categories.GRADIENTS,
+  categories.OTHER,
 )
 
 
 class Plan:
-  """Print it for the size, where the memory goes and, if none fits, remedies.
+  """Prints as the size, where the memory goes and, if none fits, the remedies.
 
   Attributes:
     size: The largest micro-batch that fits; 0 if not even one example does.
     peak_bytes: A training step's peak at that size, or else with one example,
       in the worst order of its ops.
-    usual_peak_bytes: The same in the order that the search saw.
+    usual_peak_bytes: That step's peak in the order that the search saw.
   """
 
   def __init__(
     self,
-    size: int,
+    result: search.Result,
     budget: int,
-    peak: report.Peak,
-    usual: int,
-    probed: Sequence[Operation],
+    trained_variables: Sequence[Variable],
+    probed_ops: Sequence[Operation],
   ) -> None:
-    self.size = size
-    self.peak_bytes = peak.total
-    self.usual_peak_bytes = usual
-    room = report.readable(budget).strip()
-    lines = [f"A micro-batch of {size} fits in {room}.", peak.table()]
-    if not size:
-      lines[0] = f"Not even one example fits in {room}."
-      if peak.total <= budget:
-        lines[0] += " The allocator's pool has no chunks for all its tensors."
-      elif usual <= budget:
-        lines[0] = (
-          f"Not even one example is sure to fit in {room}. It takes "
-          f"{report.readable(usual).strip()} in the order of ops that was "
-          "traced, and more in the worst order."
-        )
-      remedies = _remedies(peak, budget, probed)
-      lines += ["What would help:", *("- " + each for each in remedies)]
+    self.size = result.size
+    self.peak_bytes = result.peak.total_bytes
+    usual_peak = search.find_recorded_peak(result.buffers)
+    self.usual_peak_bytes = usual_peak.total_bytes
+    categorizer = categories.Categorizer(result.buffers, trained_variables)
+    lines = [
+      self._make_headline(budget),
+      report.format_table(result.peak, categorizer),
+    ]
+    if not self.size:
+      remedies = _suggest_remedies(result.peak, categorizer, budget, probed_ops)
+      lines += ["What would help:", *("- " + remedy for remedy in remedies)]
     self._text = "\n".join(lines)
 
   def __repr__(self) -> str:
     return self._text
 
+  def _make_headline(self, budget: int) -> str:
+    budget_text = report.format_bytes(budget).strip()
+    if self.size:
+      return f"A micro-batch of {self.size} fits in {budget_text}."
+    if self.peak_bytes <= budget:
+      return (
+        f"Not even one example fits in {budget_text}. The allocator's pool has "
+        "no chunks for all its tensors."
+      )
+    if self.usual_peak_bytes <= budget:
+      return (
+        f"Not even one example is sure to fit in {budget_text}. It takes "
+        f"{report.format_bytes(self.usual_peak_bytes).strip()} in the order of "
+        "ops that was traced, and more in the worst order."
+      )
+    return f"Not even one example fits in {budget_text}."
 
-def _remedies(
-  peak: report.Peak, budget: int, probed: Sequence[Operation]
+
+def _suggest_remedies(
+  peak: timeline.Peak,
+  categorizer: categories.Categorizer,
+  budget: int,
+  probed_ops: Sequence[Operation],
 ) -> List[str]:
-  if dict(peak.by_purpose).get(categories.VARIABLES, 0) > budget:
-    return [_SHRINK]
-  notable = _NOTABLE * peak.total
-  logits = sum(
-    buffer.size
-    for buffer in peak.held
-    if any(_is_of_loss(step) for step in (buffer.maker, *buffer.readers))
-  )
-  recomputes = any(categories.RECOMPUTED.search(op.name) for op in probed)
-  found = [_CHUNK] if logits >= notable else []
-  sizes = dict(peak.by_purpose)
-  if categories.SUMS in sizes:  # That is its remedy.
-    sizes.pop(categories.UPDATE, None)
-  for purpose, size in sizes.items():
-    if size >= notable and purpose == categories.SAVED and not recomputes:
-      found.append(_RECOMPUTE)
-    elif size >= notable and purpose in _REMEDIES:
-      found.append(_REMEDIES[purpose])
-  activations = (categories.SAVED, categories.GRADIENTS, categories.OTHER)
-  if (
-    not found
-    or sum(n for p, n in peak.by_purpose if p in activations) >= notable
-  ):
-    found.append(_SHORTEN)
-  return found
+  by_category = dict(report.sum_by_category(peak, categorizer))
+  if by_category.get(categories.VARIABLES, 0) > budget:
+    return [_SHRINK_MODEL]
+  already_applied = set()
+  if categories.GRADIENT_SUMS in by_category:
+    already_applied.add(categories.UPDATE)
+  if any(categories.is_recomputed(op.name) for op in probed_ops):
+    already_applied.add(categories.ACTIVATIONS)
+
+  notable_bytes = _NOTABLE_SHARE * peak.total_bytes
+  remedies = []
+  if sum(x.size for x in peak.buffers if _holds_logits(x)) >= notable_bytes:
+    remedies.append(_CHUNK_LOGITS)
+  for category, size in by_category.items():
+    has_remedy = category in _REMEDIES and category not in already_applied
+    if has_remedy and size >= notable_bytes:
+      remedies.append(_REMEDIES[category])
+  example_bytes = sum(by_category.get(x, 0) for x in _GROWS_WITH_EXAMPLES)
+  if not remedies or example_bytes >= notable_bytes:
+    remedies.append(_SHORTEN_EXAMPLES)
+  return remedies
 
 
-def _is_of_loss(step: traces.Step) -> bool:
-  is_softmax = step.type.endswith(
-    ("SoftmaxCrossEntropyWithLogits", "LogSoftmax")
+def _holds_logits(buffer: timeline.Buffer) -> bool:
+  """Whether a softmax loss that is not chunked makes or reads the buffer."""
+  return any(
+    op_types.is_softmax_loss(user.type) and "chunked_loss" not in user.name
+    for user in (buffer.producer, *buffer.readers)
   )
-  return is_softmax and "chunked_loss" not in step.name

@@ -1,136 +1,30 @@
-"""Reads a traced run as buffers: who made each, who used it, and when."""
+"""Runs a session with tracing, and reads the trace as a `Timeline`."""
 
 import collections
 import contextlib
 import math
 import re
-from typing import (
-  Dict,
-  Iterable,
-  List,
-  NamedTuple,
-  Optional,
-  Sequence,
-  Set,
-  Tuple,
-)
+from typing import Dict, List, Optional, Sequence, Set, Tuple
 
-from tensorflow.core.framework import step_stats_pb2
+from tensorflow.core.framework.step_stats_pb2 import NodeExecStats, NodeOutput
 from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.framework import dtypes
 
 from ...compat.type_aliases import FeedDict, Graph, Session
-from . import malloc
+from ...graph import op_types, tensor_sizes
+from .. import heap_trimmer
+from . import devices, timeline
+from .timeline import Buffer, OpRun, Timeline
 
-VARIABLE_OPS = ("VarHandleOp", "VariableV2", "Variable")
-# Ops that run compiled code, whose buffers bypass the trace.
-_XLA_OPS = ("_XlaRun", "XlaLaunch", "XlaLaunchV2")
-ENTERS, EXITS = ("Enter", "RefEnter"), ("Exit", "RefExit")
+# A trace labels an op as "name = Type(input, input)".
 _LABEL = re.compile(r" = (\w+)\((.*)")
-# The type of a step that brings a tensor from another device. A trace leaves
-# such ops out, but their readers name them: the sender's name and a number.
-RECEIVE = "_Recv"
-_RECEIVED = re.compile(r"(.+?)(/_\d+|_[SG]\d+)+")
+# A trace leaves out the ops that receive a tensor from another device. But
+# their readers name them, by the sender's name and a number.
+_RECEIVED_NAME = re.compile(r"(.+?)(/_\d+|_[SG]\d+)+")
 
 
-class Step:
-  """One execution of an op.
-
-  Attributes:
-    name: The op's name.
-    type: The op's type.
-    end: When it finished, in microseconds since the run began.
-    inputs: The buffers that it read.
-    outputs: The buffers that it yielded, in a traced run.
-    parents: The steps that it waited for, by data or control edges.
-    loops: The `parallel_iterations` of each loop around it, or 1 if that is
-      not known. A called function counts as a loop.
-  """
-
-  def __init__(
-    self,
-    name: str,
-    kind: str,
-    end: float,
-    inputs: Iterable[Optional["Buffer"]] = (),
-    parents: Iterable[Optional["Step"]] = (),
-  ) -> None:
-    self.name = name
-    self.type = kind
-    self.end = end
-    self.inputs = [buffer for buffer in inputs if buffer is not None]
-    self.outputs: List[Optional[Buffer]] = []
-    self.parents = [step for step in parents if step is not None]
-    self.loops: Tuple[int, ...] = max(
-      (step.loops for step in self.parents), key=len, default=()
-    )
-    if kind in EXITS:
-      self.loops = self.loops[:-1]
-    elif kind in ENTERS or (kind == "_Arg" and not is_feed(self)):
-      self.loops += (1,)
-
-  @property
-  def overlap(self) -> int:
-    """How many turns of a loop around it may run at once."""
-    return max(self.loops, default=1)
-
-
-class Buffer:
-  """A block of a device's memory. Times are in microseconds.
-
-  Attributes:
-    maker: The step that allocated it, or else the first that yielded it.
-    device: Whose memory it is.
-    size: The bytes that were asked for. Of scratch space, a trace tells only
-      those that the allocator gave.
-    start: Minus infinity for a variable, a constant or a fed value.
-    end: When it was freed; infinity if it outlived the run.
-    adopted: When it took the place of a variable's buffer, if it did.
-    readers: The steps that took it as an input.
-    is_scratch: Whether its maker had it only for its own use.
-    reuses: The input whose memory its maker took over, if it is listed apart.
-  """
-
-  def __init__(
-    self, maker: Step, device: str, size: int, start: float = -math.inf
-  ) -> None:
-    self.maker = maker
-    self.device = device
-    self.size = size
-    self.start = start
-    self.end = math.inf
-    self.adopted = math.inf
-    self.readers: List[Step] = []
-    self.is_scratch = False
-    self.reuses: Optional[Buffer] = None
-
-  @property
-  def is_new(self) -> bool:
-    """Whether the run allocated it."""
-    return self.start > -math.inf
-
-  @property
-  def is_received(self) -> bool:
-    """Whether it is the copy of a tensor of another device."""
-    return self.maker.type == RECEIVE
-
-
-class Timeline(NamedTuple):
-  """A run's buffers.
-
-  Attributes:
-    found: Every buffer that the run allocated or read, by its maker's end.
-    by_name: The last buffer that each tensor had.
-    steps: The last execution of each op, by its name.
-  """
-
-  found: List[Buffer]
-  by_name: Dict[str, Optional[Buffer]]
-  steps: Dict[str, Step]
-
-
-def options() -> config_pb2.RunOptions:
-  """Has a run traced. A full trace would start NVIDIA's profiler too."""
+def make_run_options() -> config_pb2.RunOptions:
+  """Returns options that trace a run, and do not start NVIDIA's profiler."""
   return config_pb2.RunOptions(trace_level=config_pb2.RunOptions.SOFTWARE_TRACE)
 
 
@@ -140,274 +34,288 @@ def run(
   feed_dict: Optional[FeedDict],
   with_graphs: bool = False,
 ) -> Tuple[object, config_pb2.RunMetadata]:
-  """The results of one run, and its trace.
+  """Runs `fetches` once, and returns the results and the trace.
 
   `with_graphs` adds the graphs that the devices ran, constants included. Only
   those show the control inputs of the ops that oneDNN has replaced.
   """
-  wanted = options()
-  wanted.output_partition_graphs = with_graphs
+  options = make_run_options()
+  options.output_partition_graphs = with_graphs
   trace = config_pb2.RunMetadata()
-  malloc.map_large_blocks()
-  try:
+  with contextlib.closing(heap_trimmer.HeapTrimmer()):
     results = session.run(
-      fetches, feed_dict=feed_dict, options=wanted, run_metadata=trace
+      fetches, feed_dict=feed_dict, options=options, run_metadata=trace
     )
-  finally:
-    malloc.keep_large_blocks()
   return results, trace
 
 
 def ran_xla(trace: config_pb2.RunMetadata) -> bool:
   """Whether a trace lacks buffers, since XLA does not report its own."""
   return any(
-    _parse(node)[0] in _XLA_OPS
-    for device in trace.step_stats.dev_stats
-    for node in device.node_stats
+    _parse_label(node)[0] in op_types.RUNS_XLA for _, node in _list_nodes(trace)
   )
 
 
-def read(trace: config_pb2.RunMetadata, graph: Optional[Graph]) -> Timeline:
-  nodes = [
-    (device.device, node)
-    for device in trace.step_stats.dev_stats
-    for node in device.node_stats
-  ]
-  origin = min((node.all_start_micros for _, node in nodes), default=0)
-  reader = _Reader(trace, graph, origin)
-  for device, node in sorted(nodes, key=lambda each: _end(each[1], origin)):
-    reader.add(device, node)
-  return Timeline(reader.found, reader.by_name, reader.steps)
+def find_op_devices(trace: config_pb2.RunMetadata) -> Dict[str, str]:
+  """Returns the device that each op ran on, by the op's name."""
+  return {node.node_name: device for device, node in _list_nodes(trace)}
 
 
-def op_devices(trace: config_pb2.RunMetadata) -> Dict[str, str]:
-  """The device that each op ran on, by the op's name."""
+def find_bfc_devices(trace: config_pb2.RunMetadata) -> Set[str]:
+  """Returns the devices whose memory is a BFC allocator's, as a GPU's is."""
   return {
-    node.node_name: device.device
-    for device in trace.step_stats.dev_stats
-    for node in device.node_stats
+    device
+    for device, node in _list_nodes(trace)
+    for memory in node.memory
+    if "bfc" in memory.allocator_name.lower()
+    and _find_memory_owner(device, memory.allocator_name) == device
   }
 
 
-def held_at_peak(
-  each: Iterable[Buffer], *, until_adopted: bool
-) -> Tuple[float, List[Buffer]]:
-  """The moment at which most bytes are held, and the buffers that are."""
-  events = []
-  for buffer in each:
-    end = min(buffer.end, buffer.adopted) if until_adopted else buffer.end
-    # Within one microsecond releases come first, but never ahead of the
-    # allocation that they undo.
-    release = (end, 0) if end > buffer.start else (buffer.start, 2)
-    events += [((buffer.start, 1), 1, buffer), (release, -1, buffer)]
-  events.sort(key=lambda event: event[0])
-  total = most = count = 0
-  for i, (_, sign, buffer) in enumerate(events, 1):
-    total += sign * buffer.size
-    if total > most:
-      most, count = total, i
-  signs: Dict[Buffer, int] = collections.Counter()
-  for _, sign, buffer in events[:count]:
-    signs[buffer] += sign
-  moment = events[count - 1][0][0] if count else -math.inf
-  return moment, [buffer for buffer, sign in signs.items() if sign]
+def read_timeline(
+  trace: config_pb2.RunMetadata, graph: Optional[Graph]
+) -> Timeline:
+  """Returns the buffers of a traced run of `graph`."""
+  nodes = _list_nodes(trace)
+  origin = min((node.all_start_micros for _, node in nodes), default=0)
+  reader = _TraceReader(trace, graph, origin)
+  for device, node in sorted(nodes, key=lambda x: _end_time(x[1], origin)):
+    reader.add_node(device, node)
+  return Timeline(reader.buffers, reader.by_tensor, reader.op_runs)
 
 
-class _Reader:
-  """Follows buffers from op to op: by a tensor's name, or by its address."""
+class _TraceReader:
+  """Follows buffers from op to op, by a tensor's name or by its address.
+
+  The public attributes are the fields of a `Timeline`.
+  """
 
   def __init__(
     self, trace: config_pb2.RunMetadata, graph: Optional[Graph], origin: int
   ) -> None:
-    self.found: List[Buffer] = []
-    self.by_name: Dict[str, Optional[Buffer]] = {}
-    self.steps: Dict[str, Step] = {}
+    self.buffers: List[Buffer] = []
+    self.by_tensor: Dict[str, Optional[Buffer]] = {}
+    self.op_runs: Dict[str, OpRun] = {}
     self._graph, self._origin = graph, origin
-    self._definitions = {
+    self._node_defs = {
       node.name: node
       for partition in trace.partition_graphs
       for node in partition.node
     }
-    self._nodes: Dict[str, step_stats_pb2.NodeExecStats] = {}
+    self._nodes: Dict[str, NodeExecStats] = {}
     self._by_address: Dict[Tuple[str, int], Buffer] = {}
 
-  def add(self, device: str, node: step_stats_pb2.NodeExecStats) -> None:
-    kind, names = _parse(node)
-    definition = self._definitions.get(node.node_name)
-    if definition is not None:
-      names = list(definition.input)
-    for name in names:
-      self._receive(name, device, node.node_name)
-    inputs = [self.by_name.get(x if ":" in x else x + ":0") for x in names]
-    parents = [self.steps.get(x.lstrip("^").partition(":")[0]) for x in names]
-    step = Step(node.node_name, kind, _end(node, self._origin), inputs, parents)
-    if definition is not None and kind in ENTERS:
-      step.loops = (*step.loops[:-1], definition.attr["parallel_iterations"].i)
-    self.steps[step.name], self._nodes[step.name] = step, node
-    for buffer in step.inputs:
-      buffer.readers.append(step)
-      if buffer.is_received:
-        buffer.end = max(
-          buffer.end, math.inf if kind == "_Retval" else step.end
-        )
-    new = _allocated(step, device, node, self._origin)
-    self.found += new
-    unclaimed = sorted(new, key=lambda buffer: -buffer.end)
+  def add_node(self, device: str, node: NodeExecStats) -> None:
+    """Records one execution of an op. Call it in the order of their ends."""
+    op_run, inputs = self._add_op_run(device, node)
+    allocated = _read_allocations(op_run, device, node, self._origin)
+    self.buffers += allocated
+    non_outputs = sorted(allocated, key=lambda buffer: -buffer.end)
     for output in node.output:
-      block = output.tensor_description.allocation_description
-      size = max(block.requested_bytes, block.allocated_bytes)
-      address = (device, block.ptr)
-      known = self._by_address.get(address) if block.ptr else None
-      fits = [b for b in unclaimed if block.requested_bytes <= b.size <= size]
-      if fits and fits[0].end >= int(step.end):
-        known = fits[0]
-        known.size = block.requested_bytes
-        unclaimed.remove(known)
-      elif kind == "ReadVariableOp" and step.inputs:
-        known = step.inputs[0]
-        known.size = max(known.size, block.requested_bytes)
-      elif _holds_its_own(step):
-        known = self._lasting(step, device, block.requested_bytes)
-      elif known not in step.inputs:
-        known = _received_behind(output, step.inputs) or known
-      if known is not None and block.ptr:
-        self._by_address[address] = known
-      self.by_name[f"{node.node_name}:{output.slot}"] = known
-      step.outputs.append(known)
+      buffer = self._find_output_buffer(op_run, device, output, non_outputs)
+      self.by_tensor[f"{op_run.name}:{output.slot}"] = buffer
+      op_run.outputs.append(buffer)
+    for buffer in non_outputs:
+      buffer.is_scratch = buffer.end <= op_run.end
 
-    for buffer in unclaimed:
-      buffer.is_scratch = buffer.end <= step.end
-
-    if kind == "AssignVariableOp":
-      adopted = [*inputs[1:2], *new]
-    elif kind.startswith(("Assign", "Resource")):  # They copy on write.
-      adopted = list(new if kind == "Assign" else unclaimed)
+    if op_run.type == "AssignVariableOp":
+      assigned = [*inputs[1:2], *allocated]
+    elif op_run.type == "Assign":
+      assigned = list(allocated)
+    elif op_run.type.startswith(("Assign", "Resource")):  # They copy on write.
+      assigned = list(non_outputs)
     else:
-      adopted = []
-    for buffer in filter(None, adopted):
-      if buffer.is_new:
-        buffer.adopted = min(buffer.adopted, step.end)
+      assigned = []
+    for buffer in assigned:
+      if buffer is not None and buffer.is_temporary:
+        buffer.assigned_at = min(buffer.assigned_at, op_run.end)
 
-  def _receive(self, name: str, device: str, reader: str) -> None:
+  def _add_op_run(
+    self, device: str, node: NodeExecStats
+  ) -> Tuple[OpRun, List[Optional[Buffer]]]:
+    """Returns the new op run, and the buffer of each of its inputs, if any."""
+    op_type, input_names = _parse_label(node)
+    node_def = self._node_defs.get(node.node_name)
+    if node_def is not None:
+      input_names = list(node_def.input)
+    inputs, parents = [], []
+    for name in input_names:
+      self._add_transfer(name, device, node.node_name)
+      inputs.append(self.by_tensor.get(name if ":" in name else name + ":0"))
+      parents.append(self.op_runs.get(name.lstrip("^").partition(":")[0]))
+    end = _end_time(node, self._origin)
+    op_run = OpRun(node.node_name, op_type, end, inputs, parents)
+    if node_def is not None and op_type in op_types.ENTER:
+      parallel_iterations = node_def.attr["parallel_iterations"].i
+      op_run.loops = (*op_run.loops[:-1], parallel_iterations)
+    self.op_runs[op_run.name], self._nodes[op_run.name] = op_run, node
+    for buffer in op_run.inputs:
+      buffer.readers.append(op_run)
+      if buffer.is_received:
+        buffer.end = max(buffer.end, math.inf if op_type == "_Retval" else end)
+    return op_run, inputs
+
+  def _find_output_buffer(
+    self,
+    op_run: OpRun,
+    device: str,
+    output: NodeOutput,
+    unclaimed: List[Buffer],
+  ) -> Optional[Buffer]:
+    """Returns the buffer that an output lies in, if it is known.
+
+    Args:
+      op_run: The op that yielded the output.
+      device: The device that the op ran on.
+      output: The trace's description of the output.
+      unclaimed: The op's allocations that are not known to be outputs, the
+        longest-lived first. If one is this output, it is removed.
+    """
+    block = output.tensor_description.allocation_description
+    requested = block.requested_bytes
+    granted = max(requested, block.allocated_bytes)
+    address = (device, block.ptr)
+    buffer = self._by_address.get(address) if block.ptr else None
+    candidates = [x for x in unclaimed if requested <= x.size <= granted]
+    if candidates and candidates[0].end >= int(op_run.end):
+      buffer = candidates[0]
+      buffer.size = requested
+      unclaimed.remove(buffer)
+    elif op_run.type == "ReadVariableOp" and op_run.inputs:
+      buffer = op_run.inputs[0]
+      buffer.size = max(buffer.size, requested)
+    elif _yields_persistent_buffer(op_run):
+      buffer = self._add_persistent_buffer(op_run, device, requested)
+    elif buffer not in op_run.inputs:
+      buffer = _find_received_input(output, op_run.inputs) or buffer
+    if buffer is not None and block.ptr:
+      self._by_address[address] = buffer
+    return buffer
+
+  def _add_transfer(self, input_name: str, device: str, reader: str) -> None:
     """Adds the copy that `device` gets, if another device sends this input.
 
     Two CPUs of one process share the memory, and it counts on both.
     """
-    is_control, name = name.startswith("^"), name.lstrip("^")
-    match = None if name in self._nodes else _RECEIVED.fullmatch(name)
-    sender = self.steps.get(match[1]) if match else None
+    is_control, name = input_name.startswith("^"), input_name.lstrip("^")
+    match = None if name in self._nodes else _RECEIVED_NAME.fullmatch(name)
+    sender = self.op_runs.get(match[1]) if match else None
     if sender is None:
       return
-    if name in self.steps and self.steps[name].parents == [sender]:
-      return  # An earlier reader got it.
-    sent = None if is_control else self._sent(sender.name, reader)
-    source = sent and self.by_name.get(f"{sender.name}:{sent.slot}")
-    step = Step(name, RECEIVE, sender.end, [source], [sender])
-    self.steps[name] = step
-    for buffer in step.inputs:
-      buffer.readers.append(step)
+    if name in self.op_runs and self.op_runs[name].parents == [sender]:
+      return  # An earlier reader has received it.
+    sent = None if is_control else self._find_sent_output(sender.name, reader)
+    source = sent and self.by_tensor.get(f"{sender.name}:{sent.slot}")
+    receive = OpRun(name, timeline.RECEIVE, sender.end, [source], [sender])
+    self.op_runs[name] = receive
+    for buffer in receive.inputs:
+      buffer.readers.append(receive)
     if sent is not None:
-      copy = Buffer(step, device, _bytes_of(sent), step.end)
-      copy.end = step.end  # Each reader extends it.
-      self.by_name[name + ":0"] = copy
-      step.outputs.append(copy)
-      self.found.append(copy)
+      copy = Buffer(receive, device, _tensor_bytes(sent), receive.end)
+      copy.end = receive.end  # Each reader extends it.
+      self.by_tensor[name + ":0"] = copy
+      receive.outputs.append(copy)
+      self.buffers.append(copy)
 
-  def _sent(
-    self, sender: str, reader: str
-  ) -> Optional[step_stats_pb2.NodeOutput]:
-    """The output that the graph has `reader` take, or else the largest."""
+  def _find_sent_output(self, sender: str, reader: str) -> Optional[NodeOutput]:
+    """Returns the output of `sender` that `reader` takes, or the largest."""
     outputs = list(self._nodes[sender].output)
-    if outputs[1:] and self._graph is not None:
-      with contextlib.suppress(KeyError, ValueError):  # Grappler has made it.
-        taken = {
-          x.name for x in self._graph.get_operation_by_name(reader).inputs
-        }
-        outputs = [
-          x for x in outputs if f"{sender}:{x.slot}" in taken
-        ] or outputs
-    return max(outputs, key=_bytes_of, default=None)
+    if len(outputs) > 1 and self._graph is not None:
+      # The graph lacks a reader that Grappler has made.
+      with contextlib.suppress(KeyError, ValueError):
+        inputs = self._graph.get_operation_by_name(reader).inputs
+        input_names = {tensor.name for tensor in inputs}
+        taken = [x for x in outputs if f"{sender}:{x.slot}" in input_names]
+        outputs = taken or outputs
+    return max(outputs, key=_tensor_bytes, default=None)
 
-  def _lasting(self, step: Step, device: str, size: int) -> Buffer:
-    """The buffer of a variable, a constant or a feed; a loop meets it again."""
-    earlier = self.by_name.get(step.name + ":0")
+  def _add_persistent_buffer(
+    self, op_run: OpRun, device: str, size: int
+  ) -> Buffer:
+    """Returns the buffer of a variable, a constant or a fed value."""
+    earlier = self.by_tensor.get(op_run.name + ":0")
     if earlier is not None and (earlier.device, earlier.size) == (device, size):
-      return earlier
-    is_handle = step.type == "VarHandleOp"
-    self.found.append(Buffer(step, device, 0 if is_handle else size))
-    return self.found[-1]
+      return earlier  # A loop has run the op again.
+    # A resource variable gets its size from the first op that reads it.
+    buffer = Buffer(op_run, device, 0 if op_run.type == "VarHandleOp" else size)
+    self.buffers.append(buffer)
+    return buffer
 
 
-def is_feed(step: Step) -> bool:
-  return step.name.startswith(("_arg_", "_recv_"))
+def _list_nodes(
+  trace: config_pb2.RunMetadata,
+) -> List[Tuple[str, NodeExecStats]]:
+  """Returns a (device, record) pair for each execution of an op."""
+  return [
+    (stats.device, node)
+    for stats in trace.step_stats.dev_stats
+    for node in stats.node_stats
+  ]
 
 
-def _holds_its_own(step: Step) -> bool:
-  return is_feed(step) or step.type in ("Const", "HostConst", *VARIABLE_OPS)
+def _yields_persistent_buffer(op_run: OpRun) -> bool:
+  return (
+    op_run.is_feed
+    or op_run.type in op_types.CONSTANT
+    or op_run.type in op_types.VARIABLE
+  )
 
 
-def _parse(node: step_stats_pb2.NodeExecStats) -> Tuple[str, List[str]]:
-  """The op's type, and the names of its inputs."""
+def _parse_label(node: NodeExecStats) -> Tuple[str, List[str]]:
+  """Returns the op's type, and the names of its inputs."""
   match = _LABEL.search(node.timeline_label)
   return (match[1], match[2].rstrip(")").split(", ")) if match else ("", [])
 
 
-def _end(node: step_stats_pb2.NodeExecStats, origin: int) -> float:
+def _end_time(node: NodeExecStats, origin: int) -> float:
   return (node.all_start_nanos + node.op_end_rel_nanos - 1000 * origin) / 1000
 
 
-def _bytes_of(output: step_stats_pb2.NodeOutput) -> int:
-  """The size of the tensor itself, which may be a slice of its buffer."""
+def _tensor_bytes(output: NodeOutput) -> int:
+  """Returns the size of the tensor itself, which may be a slice of a buffer."""
   tensor = output.tensor_description
-  whole = tensor.allocation_description.requested_bytes
-  if not whole:  # It is empty, or of a branch that was not taken.
+  buffer_bytes = tensor.allocation_description.requested_bytes
+  if not buffer_bytes:  # It is empty, or of a branch that was not taken.
     return 0
-  size = dtypes.as_dtype(tensor.dtype).size
+  num_elements = 1
   for dim in tensor.shape.dim:
-    size *= dim.size
-  return min(size, whole)
+    num_elements *= dim.size
+  dtype = dtypes.as_dtype(tensor.dtype)
+  return min(tensor_sizes.num_bytes(num_elements, dtype), buffer_bytes)
 
 
-def _received_behind(
-  output: step_stats_pb2.NodeOutput, inputs: Sequence[Buffer]
+def _find_received_input(
+  output: NodeOutput, inputs: Sequence[Buffer]
 ) -> Optional[Buffer]:
-  """The received input that an output with no allocation of its own lies in."""
-  copies = [b for b in inputs if b.is_received and b.size >= _bytes_of(output)]
+  """Returns the received input that an output with no allocation lies in."""
+  copies = [
+    x for x in inputs if x.is_received and x.size >= _tensor_bytes(output)
+  ]
   return min(copies, key=lambda buffer: buffer.size, default=None)
 
 
-def _allocated(
-  step: Step, device: str, node: step_stats_pb2.NodeExecStats, origin: int
+def _read_allocations(
+  op_run: OpRun, device: str, node: NodeExecStats, origin: int
 ) -> List[Buffer]:
-  made: List[Buffer] = []
+  """Returns the buffers that an op allocated, with their times."""
+  buffers: List[Buffer] = []
   for memory in node.memory:
-    owner = _owner(device, memory.allocator_name)
-    live = collections.defaultdict(list)
+    owner = _find_memory_owner(device, memory.allocator_name)
+    # A release is recorded as a negative size, with no address.
+    live_by_size = collections.defaultdict(list)
     for record in memory.allocation_records:
       time, size = record.alloc_micros - origin, record.alloc_bytes
       if size > 0:
-        made.append(Buffer(step, owner, size, time))
-        live[size].append(made[-1])
-      elif live[-size]:
-        live[-size].pop().end = time
-  return made
+        buffers.append(Buffer(op_run, owner, size, time))
+        live_by_size[size].append(buffers[-1])
+      elif live_by_size[-size]:
+        live_by_size[-size].pop().end = time
+  return buffers
 
 
-def pooled_devices(trace: config_pb2.RunMetadata) -> Set[str]:
-  """The devices whose memory is a BFC allocator's pool, as a GPU's is."""
-  return {
-    device.device
-    for device in trace.step_stats.dev_stats
-    for node in device.node_stats
-    for memory in node.memory
-    if "bfc" in memory.allocator_name.lower()
-    and _owner(device.device, memory.allocator_name) == device.device
-  }
-
-
-def _owner(device: str, allocator: str) -> str:
-  """The device whose memory it is: an accelerator's ops use the host's too."""
-  on_host = "cpu" in allocator.lower() or "host" in allocator.lower()
-  if not on_host or "CPU:" in device:
+def _find_memory_owner(device: str, allocator: str) -> str:
+  """Returns the allocator's device: a GPU's ops use the host's memory too."""
+  is_on_host = "cpu" in allocator.lower() or "host" in allocator.lower()
+  if not is_on_host or devices.is_cpu(device):
     return device
   return device.partition("/device:")[0] + "/device:CPU:0"

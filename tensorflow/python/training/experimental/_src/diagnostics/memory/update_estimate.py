@@ -1,7 +1,8 @@
-"""The memory of the update, which a probe must not run.
+"""Estimates the memory of the optimizer's update, which must not be run.
 
-The ops between the gradients and the variables have static shapes. So their
-buffers are simulated, and laid into the timeline of the probe.
+A *probe* is a traced run of the gradients alone. The ops between the gradients
+and the variables have static shapes. So their buffers are simulated, and added
+to the timeline of the probe.
 """
 
 import math
@@ -10,150 +11,170 @@ from typing import Dict, List, Mapping, Sequence, Set
 from ...compat import tf_graphs, tf_variables
 from ...compat.type_aliases import GradAndVar, Operation, Tensor, Variable
 from ...gradients import gradient_ops
-from ...graph import traversal, variable_access
-from . import categories, devices, simulation, traces
+from ...graph import tensor_sizes, traversal, variable_access
+from . import categories, devices, simulation, timeline
+from .timeline import Buffer, OpRun, Timeline
 
-# By a variable's id, the most micro-batches in its window; perhaps infinity.
-Steps = Mapping[int, float]
+# Maps a variable's id to the most micro-batches that add up to one update of
+# it, which may be infinity. A variable that is absent has 1.
+AccumulationSteps = Mapping[int, float]
+
+# This stands for the number of elements of a table with no static size.
+_UNBOUNDED = 2**40
 
 
-class Update:
-  """The ops of the train op that the gradients do not need.
+class UpdateEstimator:
+  """Simulates the ops of the train op that the gradients do not need.
+
+  Args:
+    grads_and_vars: The gradients, and the variables that they train.
+    probed_ops: The ops that a probe runs.
+    accumulation_steps: See `AccumulationSteps`.
 
   Attributes:
-    gradients: The tensors that a probe computes.
+    gradient_tensors: The tensors that a probe computes.
   """
 
   def __init__(
-    self, pairs: Sequence[GradAndVar], probed: Set[Operation], steps: Steps
+    self,
+    grads_and_vars: Sequence[GradAndVar],
+    probed_ops: Set[Operation],
+    accumulation_steps: AccumulationSteps,
   ) -> None:
-    self._sparse = [
-      (g.values, v, steps.get(id(v), 1))
-      for g, v in pairs
-      if gradient_ops.is_sparse(g)
+    self._sparse_gradients = [
+      (gradient.values, table, accumulation_steps.get(id(table), 1))
+      for gradient, table in grads_and_vars
+      if gradient_ops.is_sparse(gradient)
     ]
-    self.gradients = list(
-      {
-        x.name: x for g, _ in pairs for x in gradient_ops.component_tensors(g)
-      }.values()
+    by_name = {
+      tensor.name: tensor
+      for gradient, _ in grads_and_vars
+      for tensor in gradient_ops.component_tensors(gradient)
+    }
+    self.gradient_tensors = list(by_name.values())
+
+    all_ops = self.gradient_tensors[0].graph.get_operations()
+    after_gradients = traversal.descendants(
+      (tensor.op for tensor in self.gradient_tensors), all_ops
     )
-    every = self.gradients[0].graph.get_operations()
-    later = _descendants(
-      traversal.topological_order(set(every)), self.gradients
-    )
-    writers = _writers([op for op in every if op not in probed])
-    roots = later & set().union(*writers.values())
-    # Else they are a second set, beside those that `minimize` made.
-    self._are_applied = bool(roots)
-    for _, variable in pairs:
-      for part in tf_variables.components(variable):
-        own = set(writers.get(part.op, ())) - {part.initializer}
-        own = {op for op in own if not _is_restore(op)}
-        if own and not own & later:
-          roots.add(min(own, key=tf_graphs.op_id))
+    writers = _find_writers([op for op in all_ops if op not in probed_ops])
+    all_writers = set().union(*writers.values())
+    roots = after_gradients & all_writers
+    # If no write needs the gradients, then `minimize` has built its own.
+    self._are_gradients_applied = bool(roots)
+    for _, variable in grads_and_vars:
+      for copy in tf_variables.components(variable):
+        updates = [
+          op
+          for op in writers.get(copy.op, ())
+          if op is not copy.initializer and not _loads_value(op)
+        ]
+        if updates and after_gradients.isdisjoint(updates):
+          roots.add(min(updates, key=tf_graphs.op_id))
     if not roots:
       raise ValueError(
         "No op of the graph trains the variables of `grads_and_vars`. Build "
         "the train op first, so that its slots, sums and update can be counted."
       )
-    needed = traversal.ancestors(roots) - probed
-    for op in set().union(*writers.values()):  # As those of the slots.
-      if any(x.op in needed and x.op.inputs for x in op.inputs[1:]):
-        needed.add(op)
-    self._order = traversal.topological_order(needed)
+    update_ops = traversal.ancestors(roots) - probed_ops
+    # Add the other writes of the update's results, such as those to slots.
+    for op in all_writers:
+      if any(x.op in update_ops and x.op.inputs for x in op.inputs[1:]):
+        update_ops.add(op)
+    self._update_ops = traversal.topological_order(update_ops)
 
-  def buffers(
-    self, probe: traces.Timeline, placer: devices.Placer
-  ) -> List[traces.Buffer]:
-    """The update's temporaries. The probe's gradients are kept until used.
+  def estimate(self, probe: Timeline, placer: devices.Placer) -> List[Buffer]:
+    """Returns the update's buffers.
 
     Args:
-      probe: It frees each gradient once made.
+      probe: The timeline of a probe, which frees each gradient once it is made.
+        The gradients' buffers are changed to last until the update uses them.
       placer: Tells each op's device.
     """
-    steps = probe.steps
-    gradients = {x.name: probe.by_name.get(x.name) for x in self.gradients}
-    end = 2 + max(
-      *(step.end for step in steps.values()),
-      *(buffer.end for buffer in probe.found if buffer.end < math.inf),
+    op_runs = probe.op_runs
+    gradients = {
+      x.name: probe.by_tensor.get(x.name) for x in self.gradient_tensors
+    }
+    probe_end = 2 + max(
+      *(op_run.end for op_run in op_runs.values()),
+      *(buffer.end for buffer in probe.buffers if buffer.end < math.inf),
     )
-    made = [steps.get(x.op.name) for x in self.gradients]
-    last = traces.Step("gradients", categories.FORESEEN, end, [], made)
-    if not self._are_applied:  # They stand in for those of the train op.
+    all_gradients_done = OpRun(
+      "gradients",
+      timeline.ESTIMATED_UPDATE,
+      probe_end,
+      parents=[op_runs.get(x.op.name) for x in self.gradient_tensors],
+    )
+    if not self._are_gradients_applied:  # They stand in for the train op's.
       for buffer in filter(None, gradients.values()):
-        buffer.readers.append(last)
+        buffer.readers.append(all_gradients_done)
 
-    own = set(self._order)
+    # The train op's own backward pass, if it has one, starts after the probe.
+    backward_ops = {
+      op for op in self._update_ops if categories.is_backward(op.name)
+    }
 
-    def is_backward(op: Operation) -> bool:
-      return op in own and bool(categories.BACKWARD.search(op.name))
+    def not_before(op: Operation) -> float:
+      if op in backward_ops:
+        return probe_end
+      return op_runs[op.name].end + 1 if op.name in op_runs else -1.0
 
-    def earliest(op: Operation) -> float:
-      if is_backward(op):
-        return end
-      return steps[op.name].end + 1 if op.name in steps else -1.0
-
-    update = simulation.buffers(
-      simulation.at_once(self._order, earliest),
-      simulation.static_size,
+    update = simulation.simulate(
+      simulation.schedule_earliest(self._update_ops, not_before),
+      simulation.static_bytes,
       placer,
-      traces.Timeline([], gradients, steps),
-      categories.FORESEEN,
+      Timeline([], gradients, op_runs),
+      timeline.ESTIMATED_UPDATE,
     )
-    for op in filter(is_backward, self._order):
-      update.steps[op.name].parents.append(last)
-    found = update.found
-    for values, table, count in self._sparse:
+    for op in backward_ops:
+      update.op_runs[op.name].parents.append(all_gradients_done)
+    buffers = update.buffers
+    for values, table, steps in self._sparse_gradients:
       gradient = gradients[values.name]
       if gradient is not None:
         device = placer.device_of(tf_variables.components(table)[0].op)
-        found += _of_rows(gradient, table, count, device)
-    return found
+        buffers += _bound_sparse_buffers(gradient, table, steps, device)
+    return buffers
 
 
-def _of_rows(
-  gradient: traces.Buffer, table: Variable, steps: float, device: str
-) -> List[traces.Buffer]:
-  """Bounds for a sparse gradient's sum, and for the work of merging its rows.
+def _bound_sparse_buffers(
+  gradient: Buffer, table: Variable, steps: float, device: str
+) -> List[Buffer]:
+  """Returns a sparse gradient's sum, and the space to merge duplicate rows in.
 
-  These have no static size. The bounds are reached if no id comes twice.
+  Neither has a static size. The sizes here are reached if no id comes twice.
   """
-  whole = (table.shape.num_elements() or 2**40) * table.dtype.size
-  # A full buffer is merged, and then gets as much room again.
-  earlier = min(steps * gradient.size, whole) if steps > 2 else 0
-  held = int(2 * (earlier + gradient.size)) if steps > 1 else 0
+  num_elements = table.shape.num_elements() or _UNBOUNDED
+  table_bytes = tensor_sizes.num_bytes(num_elements, table.dtype)
+  # When the sum is full, its rows are merged, and it gets as much room again.
+  earlier_bytes = min(steps * gradient.size, table_bytes) if steps > 2 else 0
+  sum_bytes = int(2 * (earlier_bytes + gradient.size)) if steps > 1 else 0
   name = table.name.rpartition(":")[0]
-  total = traces.Step(f"{name}/rows", "VarHandleOp", -math.inf)
-  before = max([gradient.maker, *gradient.readers], key=lambda step: step.end)
-  time = before.end + simulation.TICK
-  merge = traces.Step(f"{name}/merge", categories.FORESEEN, time, [], [before])
-  work = traces.Buffer(merge, device, 2 * (held or gradient.size), time)
-  work.end = time + simulation.TICK
-  return [traces.Buffer(total, device, held), work]
+  sum_variable = OpRun(f"{name}/rows", "VarHandleOp", -math.inf)
+
+  last_user = max([gradient.producer, *gradient.readers], key=lambda x: x.end)
+  time = last_user.end + simulation.OP_DURATION
+  merge = OpRun(
+    f"{name}/merge", timeline.ESTIMATED_UPDATE, time, parents=[last_user]
+  )
+  workspace = Buffer(merge, device, 2 * (sum_bytes or gradient.size), time)
+  workspace.end = time + simulation.OP_DURATION
+  return [Buffer(sum_variable, device, sum_bytes), workspace]
 
 
-def _descendants(
-  order: Sequence[Operation], tensors: Sequence[Tensor]
-) -> Set[Operation]:
-  found = {x.op for x in tensors}
-  for op in order:
-    if not found.isdisjoint(traversal.parents(op)):
-      found.add(op)
-  return found
+def _find_writers(
+  candidates: Sequence[Operation],
+) -> Dict[Operation, List[Operation]]:
+  """Maps each variable's op to the `candidates` that may write the variable."""
+  writers: Dict[Operation, List[Operation]] = {}
+  for op in candidates:
+    for handle in variable_access.handles_written_by([op]):
+      writers.setdefault(handle.op, []).append(op)
+  return writers
 
 
-def _writers(each: Sequence[Operation]) -> Dict[Operation, List[Operation]]:
-  """For the op of each variable, those of `each` that may write it."""
-  found: Dict[Operation, List[Operation]] = {}
-  for op in each:
-    for source in variable_access.handles_written_by([op]):
-      found.setdefault(source.op, []).append(op)
-  return found
-
-
-def _is_restore(writer: Operation) -> bool:
-  """Whether it writes what a checkpoint holds, or what is fed."""
-  op = writer.inputs[-1].op
-  while op.type == "Identity":
-    op = op.inputs[0].op
-  return op.type in ("RestoreV2", "Placeholder")
+def _loads_value(writer: Operation) -> bool:
+  """Whether the op writes a value from a checkpoint, or a fed value."""
+  value: Tensor = traversal.skip_identities(writer.inputs[-1])
+  is_restored = value.op.type == "RestoreV2"
+  return is_restored or value.op.type == "Placeholder"

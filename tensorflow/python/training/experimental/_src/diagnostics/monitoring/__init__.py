@@ -1,0 +1,1 @@
+"""The parts of `StatusHook`, which watches a training job as it runs."""
