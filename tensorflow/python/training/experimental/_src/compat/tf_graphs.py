@@ -225,12 +225,20 @@ def branch_graphs(op: Any) -> List[Graph]:
   """Returns the graphs of an `If` op's two branches; for other ops, none."""
   if not is_if(op):
     return []
-  # They are cached on the op, since TensorFlow 1.15 imports them at each call.
   name, graphs = getattr(op, "headroom_branches", ("", []))
   if name != op.get_attr("then_branch").name:
     graphs = list(tf_compat.import_first("ops.cond_v2:get_func_graphs")(op))
-    op.headroom_branches = op.get_attr("then_branch").name, graphs
+    remember_branch_graphs(op, graphs)
   return graphs
+
+
+def remember_branch_graphs(if_op: Any, graphs: List[Graph]) -> None:
+  """Has `branch_graphs` return these graphs until the op's branches change.
+
+  TensorFlow 1.15 imports a branch anew at each request. That is slow, and it
+  fails for some ops that update a variable, since handles lose their shapes.
+  """
+  if_op.headroom_branches = if_op.get_attr("then_branch").name, graphs
 
 
 # Changing ops that have been built.

@@ -7,7 +7,16 @@ when its branch is idle, and so it is used wherever it is known to be right.
 """
 
 import contextlib
-from typing import Any, Callable, Iterator, Optional, Tuple, TypeVar, Union
+from typing import (
+  Any,
+  Callable,
+  Iterator,
+  List,
+  Optional,
+  Tuple,
+  TypeVar,
+  Union,
+)
 import weakref
 
 from tensorflow.python.eager import context
@@ -126,9 +135,11 @@ def functional_cond(
   under a `tf.container` changes only the graph's own ops, so the branch would
   then train another copy of the model.
   """
+  branches: List[Graph] = []
 
   def build_branch(fn: Callable[[], Tensor]) -> Tensor:
-    _functional_branches.add(ops.get_default_graph())
+    branches.append(ops.get_default_graph())
+    _functional_branches.add(branches[-1])
     return fn()
 
   result = tf_compat.cond(
@@ -137,7 +148,9 @@ def functional_cond(
     lambda: build_branch(false_fn),
     name=name,
   )
-  tf_graphs.prevent_lowering(result.op.inputs[0].op)
+  if_op = result.op.inputs[0].op
+  tf_graphs.prevent_lowering(if_op)
+  tf_graphs.remember_branch_graphs(if_op, branches)
   return result
 
 

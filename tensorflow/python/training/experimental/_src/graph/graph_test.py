@@ -166,6 +166,20 @@ class SingleModeTest(lib.TestCase):
       tf.Variable(0)
     self.assertFalse(control_flow.can_use_functional_if())
 
+  @lib.cpu_only("With a GPU, the `cond` is no functional `If`.")
+  def test_the_branches_of_an_update_can_be_read(self):
+    weight = tf.Variable(tf.ones([2, 2]))
+    control_flow.run_if(
+      tf.placeholder(tf.bool, []),
+      lambda: lib.SGD(1.0).apply_gradients([(tf.ones([2, 2]), weight)]),
+    )
+    (if_op,) = filter(tf_graphs.is_if, self.graph.get_operations())
+    updates = [
+      any("ApplyGradientDescent" in op.type for op in branch.get_operations())
+      for branch in tf_graphs.branch_graphs(if_op)
+    ]
+    self.assertEqual(updates, [True, False])
+
   def test_an_op_under_a_dependency_is_conditional(self):
     self.assertTrue(control_flow.is_unconditional())
     with control_deps.wait_for([None, tf.constant(1)]), tf.name_scope("inner"):
