@@ -1,4 +1,7 @@
-"""An optimizer that gives several micro-batches the update of one batch."""
+"""Gradient accumulation: several micro-batches get the update of one batch.
+
+The micro-batches that add up to one update are called a window.
+"""
 
 import functools
 import inspect
@@ -12,7 +15,7 @@ from tensorflow.python.training import optimizer
 from . import loss_scale as loss_scale_lib
 from ._src.accumulation import graph_state, settings, user_warnings, window
 from ._src.accumulation import status as status_lib
-from ._src.checkpoint import trackable
+from ._src.checkpoint import by_object, format_1
 from ._src.compat import (
   tf_checkpoints,
   tf_compat,
@@ -41,8 +44,11 @@ from ._src.graph import control_flow
 from ._src.optimizers import nesting, scaling, subclassing, wrapper
 
 
-class AccumulatingOptimizer(trackable.WindowTrackable, wrapper.Wrapper):
+class AccumulatingOptimizer(by_object.WindowTrackable, wrapper.Wrapper):
   """Sums gradients over `steps` runs of the train op, then updates once.
+
+  Each run takes one micro-batch, and the micro-batches of one update are called
+  a window. If a window's gradient is not finite, its update is skipped.
 
   >>> w = tf.Variable(0.0)
   >>> x = tf.placeholder(tf.float32, [None])
@@ -58,17 +64,18 @@ class AccumulatingOptimizer(trackable.WindowTrackable, wrapper.Wrapper):
 
   Args:
     opt: The `tf.compat.v1.train.Optimizer` that makes the updates.
-    steps: Micro-batches per window: an int, or a scalar integer tensor. With
-      None, only `flush` ends a window.
+    steps: The number of micro-batches in a window, as an int or a scalar
+      integer tensor. With None, only `flush` ends a window.
     loss_scale: None, a number, "dynamic" or a `LossScale`.
     transform: A function from (gradient, variable) pairs to such pairs, or a
       list of them. It sees the whole window's unscaled, finite gradient.
-    reduction: "mean", or "sum" to divide by nothing.
+    reduction: "mean" divides the summed gradients by the window's total weight.
+      "sum" does not divide them.
     all_reduce: Maps a list of tensors and `IndexedSlices` to their sums over
       all processes. It runs once per window.
     on_update: Builds and returns an op that runs after each applied update.
     max_consecutive_skips: The run fails at this many skipped windows in a row.
-      None is no limit.
+      None means no limit.
     name: The prefix of this optimizer's variables in checkpoints.
   """
 
@@ -101,32 +108,40 @@ class AccumulatingOptimizer(trackable.WindowTrackable, wrapper.Wrapper):
     )
     super().__init__(opt, self._settings.name)
     self._scale_spec = inner_scale if loss_scale is None else loss_scale
+    # "dynamic" stays a string, so that each graph gets a scale of its own.
     if not (isinstance(loss_scale, str) and loss_scale == "dynamic"):
       self._scale_spec = loss_scale_lib.get(self._scale_spec)
-    self._uses = graph_state.GraphStates()
+    self._states = graph_state.GraphStates()
 
   @property
   def status(self) -> status_lib.Status:
-    """`applied`, `skipped` and the counters after a run. Fetching it trains."""
-    return self._uses.built("status").status.get()
+    """The result of a training run, as a named tuple. Fetching it trains.
+
+    It has `applied`, `skipped`, the four `counters` after the run, and then the
+    `weight` and the `gradient_norm` of the window that the run closed, if any.
+    """
+    return self._states.built("status").status.get()
 
   @property
   def counters(self) -> status_lib.Counters:
-    """`micro_step`, `updates`, `skipped_updates`, `loss_scale`; only reads."""
-    run = self._uses.built("counters").run
+    """The progress of training, as a named tuple. Fetching it does not train.
+
+    It has `micro_step`, `updates`, `skipped_updates` and `loss_scale`.
+    """
+    run = self._states.built("counters").run
     if run.counters is None or ops.get_default_graph().building_function:
       return run.window.counters()
     return run.counters
 
   def variables(self) -> List[Variable]:
-    """The inner optimizer's variables, the window's and the loss scale's."""
-    use = self._uses.current()
-    found = super().variables()
-    if use.train_op is not None:
-      found += use.train_op.run.window.variables()
-    if use.loss_scale is not None:
-      found += tf_optimizers.loss_scale_variables(use.loss_scale)
-    return found
+    """Returns the variables of the inner optimizer, window and loss scale."""
+    state = self._states.current()
+    variables = super().variables()
+    if state.train_op is not None:
+      variables += state.train_op.run.window.variables()
+    if state.loss_scale is not None:
+      variables += tf_optimizers.loss_scale_variables(state.loss_scale)
+    return variables
 
   @tf_compat.no_autograph
   @wrapper.warn_on_none_weight
@@ -145,67 +160,70 @@ class AccumulatingOptimizer(trackable.WindowTrackable, wrapper.Wrapper):
       grads_and_vars: (unscaled gradient, variable) pairs.
       global_step: A variable that rises by 1 with each applied update.
       name: The name of the returned op.
-      weight: How many items the loss is the mean of; a scalar of at least 0.
-      **keywords: For the inner optimizer's `apply_gradients`.
+      weight: The number of items that the loss is the mean of, as a scalar of
+        at least 0. Without it, all micro-batches count equally.
+      **keywords: Passed to the inner optimizer's `apply_gradients`.
 
     Returns:
       The train op, to be run once per micro-batch.
     """
     replicas.check_replica_context()
-    use = self._uses.current()
-    scaled, use.scaled = use.scaled, None
-    self._check_can_accumulate(use)
-    own = subclassing.find_metadata(grads_and_vars, wrapper.MinimizeMetadata)
-    pairs, scale = gradient_pairs.convert_pairs(grads_and_vars), None
-    if keywords:  # Eagerly, the update may be many calls away.
+    state = self._states.current()
+    scaled, state.scaled = state.scaled, None
+    self._check_can_accumulate(state)
+    from_minimize = subclassing.find_metadata(
+      grads_and_vars, wrapper.MinimizeMetadata
+    )
+    pairs = gradient_pairs.convert_pairs(grads_and_vars)
+    if keywords:
+      # Check them now. Eagerly, the update may be many calls away.
       inspect.signature(self.inner_optimizer.apply_gradients).bind(
         pairs, **keywords
       )
-    use.keywords = keywords
+    state.keywords = keywords
     if self._settings.accumulates:
-      user_warnings.warn_if_gradients_clipped(gradient for gradient, _ in pairs)
-      for caller in nesting.running_optimizers():
-        user_warnings.warn_if_wrapper_averages(caller)
-      if global_step is None:
-        user_warnings.warn_if_global_step_missing()
-    if own is not None and scaled is not None and scaled.gave(pairs):
+      _warn_of_work_per_micro_batch(pairs, global_step)
+    scale = None
+    if from_minimize is not None and scaled is not None and scaled.gave(pairs):
       # Nobody can feed these gradients, so the window may take their scaled
       # form, and unscale in the pass that adds.
       pairs, scale = scaled.scaled, scaled.factor
     if weight is not None:
-      scale = _with_loss_divisor(scale, use.loss_divisor)
-    registry = self._uses.statistics.current()
-    statistics = registry.behind(pairs)
-    run = self._window(use).add(
+      scale = _include_loss_divisor(scale, state.loss_divisor)
+    registry = self._states.statistics.current()
+    statistics = registry.collect(pairs)
+    run = self._get_window(state).add(
       pairs,
       weight=weight,
       scale=scale,
-      loss=None if own is None else own.loss,
+      loss=None if from_minimize is None else from_minimize.loss,
       statistics=statistics,
       global_step=global_step,
       name=name,
     )
     registry.freeze(statistics)
     may_drop = context.executing_eagerly() and nesting.under_scale_optimizer()
-    use.window, use.train_op = run.window, graph_state.TrainOp(run, may_drop)
+    state.window = run.window
+    state.train_op = graph_state.TrainOp(run, may_drop)
     return run.op
 
   @tf_compat.no_autograph
   def flush(self) -> MaybeOp:
-    """An op that updates by a short window, and does nothing to an empty one.
+    """Returns an op that ends the open window early, and updates by it.
 
-    Run it by itself, or under a control dependency on the train op.
+    The op does nothing if the window is empty. Run it by itself, or under a
+    control dependency on the train op.
     """
-    return self._uses.built("flush").flush()
+    return self._states.built("flush").flush()
 
   def _traits(self) -> wrapper.Traits:
     return wrapper.Traits(
-      windows=self._uses,
+      windows=self._states,
       scales_loss=self._scale_spec is not None,
       accumulates=self._settings.accumulates,
       record_drop=self._record_drop,
       applies_as=AccumulatingOptimizer,
-      policy=lambda: self._policy(self._uses.current()),
+      policy=lambda: self._get_loss_scale(self._states.current()),
     )
 
   def _with_loss_scale(self, loss_scale: LossScaleSpec) -> wrapper.Wrapper:
@@ -213,42 +231,46 @@ class AccumulatingOptimizer(trackable.WindowTrackable, wrapper.Wrapper):
       raise nesting.two_scales_error()
     options = self._settings._asdict()
     steps = options.pop("steps")
-    scaled = type(self)(
+    replacement = type(self)(
       self.inner_optimizer, steps, loss_scale=loss_scale, **options
     )
-    # Layers may hold this optimizer.
-    scaled._uses.statistics = self._uses.statistics
-    return scaled
+    # Layers may have been given this optimizer, and offer it their statistics.
+    replacement._states.statistics = self._states.statistics
+    return replacement
 
   def _differentiate(
     self, inner: Callable[[Loss], GradsAndVars], loss: Loss
   ) -> GradsAndVars:
     self._check_callers()
-    use = self._uses.current()
-    self._uses.statistics.current().note_loss(loss)
-    policy = self._policy(use)
+    state = self._states.current()
+    self._states.statistics.current().note_loss(loss)
+    policy = self._get_loss_scale(state)
     if policy is None:
       pairs = inner(loss)
     else:
-      foreign = wrapper.find_gradient_override(self.inner_optimizer)
-      scaled = scaling.compute_scaled_gradients(inner, loss, policy, foreign)
+      override = wrapper.find_gradient_override(self.inner_optimizer)
+      scaled = scaling.compute_scaled_gradients(inner, loss, policy, override)
       pairs = list(scaled.unscaled)
-      use.scaled = None if context.executing_eagerly() else scaled
-    use.loss_divisor = tf_graphs.estimator_loss_divisor()
+      state.scaled = None if context.executing_eagerly() else scaled
+    state.loss_divisor = tf_graphs.estimator_loss_divisor()
     return pairs
 
-  def _window(self, use: graph_state.GraphState) -> window.Window:
-    if use.window is None or not use.window.built:
-      apply = functools.partial(_apply, self.inner_optimizer, use)
-      use.window = window.Window(self._settings, apply, use.loss_scale, self)
-    return use.window
+  def _get_window(self, state: graph_state.GraphState) -> window.Window:
+    if state.window is None or not state.window.built:
+      apply_fn = functools.partial(_apply_update, self.inner_optimizer, state)
+      state.window = window.Window(
+        self._settings, apply_fn, state.loss_scale, self
+      )
+    return state.window
 
   def _record_drop(self, pairs: GradsAndVars) -> MaybeOp:
-    return self._window(self._uses.current()).record_drop(pairs)
+    return self._get_window(self._states.current()).record_drop(pairs)
 
-  def _policy(self, use: graph_state.GraphState) -> Optional[LossScalePolicy]:
-    """This graph's loss scale, made on first use."""
-    if use.loss_scale is None and self._scale_spec is not None:
+  def _get_loss_scale(
+    self, state: graph_state.GraphState
+  ) -> Optional[LossScalePolicy]:
+    """Returns the graph's loss scale, and creates it on first use."""
+    if state.loss_scale is None and self._scale_spec is not None:
       with control_flow.at_top_level():
         policy = loss_scale_lib.get(self._scale_spec)
       for variable in tf_optimizers.loss_scale_variables(policy):
@@ -257,24 +279,25 @@ class AccumulatingOptimizer(trackable.WindowTrackable, wrapper.Wrapper):
             "`loss_scale` has its variables in another graph. Make it in this "
             'one, or pass "dynamic", which serves any graph.'
           )
-      tf_checkpoints.track(self, policy, "loss_scale")
-      use.loss_scale = policy
-    return use.loss_scale
+      tf_checkpoints.track(self, policy, format_1.LOSS_SCALE_CHILD)
+      state.loss_scale = policy
+    return state.loss_scale
 
   def _check_callers(self) -> None:
+    """Refuses optimizers that wrap this one and cannot work with a window."""
     for caller in nesting.running_optimizers():
       nesting.check_beside_window(caller)
     if self._scale_spec is not None and nesting.under_scale_optimizer():
       raise nesting.two_scales_error()
 
-  def _check_can_accumulate(self, use: graph_state.GraphState) -> None:
+  def _check_can_accumulate(self, state: graph_state.GraphState) -> None:
     self._check_callers()
-    if use.train_op is not None and tf_graphs.in_session_graph():
+    if state.train_op is not None and tf_graphs.in_session_graph():
       raise ValueError(
         "This optimizer already has a train op in this graph, and a second "
         "would share its window. Make a second AccumulatingOptimizer."
       )
-    if self._scale_spec is not None and use.loss_scale is None:
+    if self._scale_spec is not None and state.loss_scale is None:
       raise ValueError(
         "With `loss_scale`, gradients must come from this optimizer's "
         "`compute_gradients`, which scales the loss; these were never scaled. "
@@ -287,19 +310,29 @@ class AccumulatingOptimizer(trackable.WindowTrackable, wrapper.Wrapper):
       )
 
 
-def _apply(
+def _warn_of_work_per_micro_batch(
+  pairs: GradsAndVars, global_step: Optional[Variable]
+) -> None:
+  user_warnings.warn_if_gradients_clipped(gradient for gradient, _ in pairs)
+  for caller in nesting.running_optimizers():
+    user_warnings.warn_if_wrapper_averages(caller)
+  if global_step is None:
+    user_warnings.warn_if_global_step_missing()
+
+
+def _apply_update(
   opt: optimizer.Optimizer,
-  use: graph_state.GraphState,
+  state: graph_state.GraphState,
   pairs: List[GradAndVar],
   global_step: Optional[Variable],
 ) -> MaybeOp:
-  return opt.apply_gradients(pairs, global_step=global_step, **use.keywords)
+  return opt.apply_gradients(pairs, global_step=global_step, **state.keywords)
 
 
-def _with_loss_divisor(
+def _include_loss_divisor(
   scale: Optional[Tensor], divisor: Optional[int]
 ) -> Optional[Tensor]:
-  """Adds Estimator's division by the replica count to what must be undone."""
+  """Folds Estimator's division by the replica count into the loss scale."""
   if divisor is None and tf_graphs.estimator_loss_divisor() > 1:
     raise ValueError(
       "Under Estimator another optimizer's `compute_gradients` has divided a "

@@ -6,6 +6,7 @@ import time
 from absl.testing import parameterized
 import numpy as np
 import tensorflow.compat.v1 as tf
+from tensorflow.python.eager import context
 
 from . import loss_scale
 from ._src.testing import training_testlib as lib
@@ -69,7 +70,7 @@ class WindowTest(lib.TestCase):
       with lib.start() as session:
         for _ in range(steps):
           status = session.run(r.opt.status, {r.g: NAN, r.weight: 0})
-        self.assertEqual(tuple(status), (False, False, 0, 0, 0, 8))
+        self.assertEqual(tuple(status), (False, False, 0, 0, 0, 8, 0, 0))
         self.assertEqual(r.run(session, *[(2, 3)] * steps)[-1], -2)
 
   def test_weight_stays_out_of_the_float16_backward_pass(self):
@@ -255,7 +256,7 @@ class WindowTest(lib.TestCase):
         self.assertEqual(tuple(session.run(opt.counters)), (0, 1, 1, 2**15))
 
   @in_main_modes
-  def test_a_close_that_fails_is_not_applied_twice(self, *mode):
+  def test_an_update_that_fails_is_not_applied_twice(self, *mode):
     with lib.graph(*mode):
       fine = tf.placeholder_with_default(True, [])
       r = rig(2, on_update=lambda: tf.Assert(fine, ["in on_update"]))
@@ -424,7 +425,7 @@ class FinitenessTest(lib.TestCase):
       r = rig(1, transform=times(1e30), loss_scale="dynamic")
       with lib.start() as session:
         status = session.run(r.opt.status, {r.g: 1e20})
-        self.assertEqual(tuple(status), (False, True, 0, 0, 1, 2**15))
+        self.assertEqual(status[:6], (False, True, 0, 0, 1, 2**15))
         self.assertEqual(session.run(r.w), 0)
 
   def test_bfloat16_is_summed_in_float32(self):
@@ -480,7 +481,7 @@ class ScaleTest(lib.TestCase):
       opt.minimize(loss)
       with lib.start() as session:
         status = [session.run(opt.status) for _ in range(8)][-1]
-        self.assertEqual(tuple(status), (True, False, 0, 1, 3, 0.5))
+        self.assertEqual(status[:6], (True, False, 0, 1, 3, 0.5))
         self.assertAllClose(session.run(w), -1, rtol=1e-3)
 
   @in_main_modes
@@ -562,7 +563,7 @@ class ReportTest(lib.TestCase):
 
 
 class SubclassTest(lib.TestCase):
-  """`minimize` saves work by notes on lists, which no override may notice."""
+  """`minimize` passes metadata in its lists, which no override may notice."""
 
   @parameterized.product(
     method=["compute_gradients", "apply_gradients"], in_place=[False, True]
@@ -645,15 +646,30 @@ class StatusTest(lib.TestCase):
     self.assertAllClose(got, [(0, 0)] * (steps - 1) + [(9, want)])
     self.assertEqual(empty, [(0, 0)] * steps)
 
-  def test_it_unpacks_as_six(self):
+  def test_a_fetched_status_has_all_eight_fields(self):
     with lib.graph():
-      r = lib.Rig(AccumulatingOptimizer(lib.SGD(1.0), 1))
-      self.assertLen(r.opt.status, 6)
-      status = self.enter(lib.start()).run(r.opt.status, {r.g: 3})
-    self.assertEqual(status, (True, False, 0, 1, 0, 1))
-    self.assertEqual(status._fields[-1], "loss_scale")
-    with self.assertRaisesRegex(AttributeError, "`opt.status.weight` itself"):
-      _ = status.weight
+      r = rig(1, weighted=True)
+      session = self.enter(lib.start())
+      status = session.run(r.opt.status, {r.g: 3, r.weight: 5})
+    self.assertEqual(status, (True, False, 0, 1, 0, 1, 5, 3))
+    self.assertEqual((status.weight, status.gradient_norm), (5, 3))
+    self.assertEqual(status._fields[-2:], ("weight", "gradient_norm"))
+
+  def test_a_status_returned_from_a_function_has_them_too(self):
+    self.enter(context.eager_mode())
+    w = tf.Variable(0.0, use_resource=True)
+    opt = AccumulatingOptimizer(lib.SGD(1.0), 2)
+
+    @tf.function(autograph=False)
+    def train(gradient):
+      opt.apply_gradients([(gradient, w)], weight=5)
+      return opt.status
+
+    statuses = [train(tf.constant(gradient)) for gradient in (1.0, 5.0)]
+    self.assertEqual(
+      [(float(s.weight), float(s.gradient_norm)) for s in statuses],
+      [(0, 0), (10, 3)],
+    )
 
 
 if __name__ == "__main__":

@@ -1,16 +1,21 @@
-"""Gradient accumulation as a Keras optimizer."""
+"""Gradient accumulation as a Keras optimizer.
+
+This module implements Keras's optimizer interface, and `Accumulator` does the
+work. The micro-batches that add up to one update are called a window.
+"""
 
 import functools
 import importlib
 import sys
 from types import ModuleType
-from typing import Any, Dict, Iterable, List, Optional, Sequence, Union
+from typing import Any, Dict, Iterable, List, Optional, Sequence
 
 import numpy as np
 from tensorflow.python.eager import backprop
 
 from . import loss_scale as loss_scale_lib
 from ._src.accumulation import settings, status
+from ._src.checkpoint import keras_files
 from ._src.compat import tf_checkpoints, tf_tracing
 from ._src.compat.type_aliases import (
   Gradient,
@@ -24,12 +29,12 @@ from ._src.compat.type_aliases import (
 )
 from ._src.keras import accumulator, compat
 
-_POLICIES = {
+_LOSS_SCALE_CLASSES = {
   cls.__name__: cls
   for cls in (loss_scale_lib.DynamicLossScale, loss_scale_lib.FixedLossScale)
 }
-# Options that callbacks and users read and set, and the inner optimizer heeds.
-_FORWARDED = (
+# Callbacks and users read and set these, but the inner optimizer must get them.
+_FORWARDED_ATTRIBUTES = (
   "clipnorm",
   "clipvalue",
   "ema_momentum",
@@ -44,12 +49,18 @@ _FORWARDED = (
   "variables",
   "weight_decay",
 )
-# Keras saves and loads every object that it finds by `dir`.
-_UNLISTED = ("inner_optimizer", "_inner", "_accumulator")
+# Keras saves and loads every object that it finds by `dir`. These objects are
+# saved by `save_own_variables` instead.
+_HIDDEN_FROM_DIR = ("inner_optimizer", "_inner", "_accumulator")
+# These are set directly, since Keras would otherwise track their values.
+_UNTRACKED = ("_inner", "_accumulator", "_options", "_policy", "_lost")
 
 
 class AccumulatingOptimizer:
   """A Keras optimizer that sums `steps` micro-batches, then updates once.
+
+  The micro-batches of one update are called a window. If a window's gradient is
+  not finite, its update is skipped.
 
   >>> w = tf.Variable(0.0)
   >>> opt = hr.keras.AccumulatingOptimizer(keras.optimizers.SGD(1.0), steps=2)
@@ -62,22 +73,26 @@ class AccumulatingOptimizer:
   1 -2.0
 
   Args:
-    opt: The Keras optimizer that makes the updates. A `LossScaleOptimizer`
-      hands over its settings as `loss_scale`.
-    steps: Micro-batches per window. With None, only `flush` ends a window.
-    loss_scale: A number, "dynamic" or a `LossScale`. None is "dynamic" if the
-      global policy is `mixed_float16`, and else no scale.
+    opt: The Keras optimizer that makes the updates. A `LossScaleOptimizer` is
+      unwrapped, and its settings become `loss_scale`.
+    steps: The number of micro-batches in a window. With None, only `flush` ends
+      a window.
+    loss_scale: A number, "dynamic" or a `LossScale`. None means "dynamic" if
+      the global policy is `mixed_float16`, and otherwise no scaling.
     transform: A function from (gradient, variable) pairs to such pairs, or a
       list of them. It sees the whole window's unscaled, finite gradient.
-    reduction: "mean", or "sum" to divide by nothing.
+    reduction: "mean" divides the summed gradients by the window's total weight.
+      "sum" does not divide them.
     max_consecutive_skips: The step fails at this many skipped windows in a row.
-      None is no limit.
+      None means no limit.
     name: The optimizer's name.
   """
 
   def __new__(cls, opt: Any = None, *args: object, **kwargs: object) -> Any:
     if not hasattr(cls, "_keras"):
-      cls = _joined(cls, compat.keras_of(opt, "opt", "optimizer"))  # type: ignore[arg-type]
+      # The base class must come from the same Keras as `opt`.
+      keras = compat.keras_of(opt, "opt", "optimizer")
+      cls = _make_keras_subclass(cls, keras)  # type: ignore[arg-type]
     return object.__new__(cls)
 
   def __init__(
@@ -99,25 +114,28 @@ class AccumulatingOptimizer:
       max_consecutive_skips=max_consecutive_skips,
       name=name,
     )
-    _check_bare(opt)
-    inner, scale, period = compat.without_loss_scale(opt)
-    _check_bare(inner)
-    if scale is not None and loss_scale is not None:
-      raise _two_scales_error()
-    if scale is not None:
-      dynamic = loss_scale_lib.DynamicLossScale
-      loss_scale = scale if period is None else dynamic(scale, period)
-    is_half = keras.mixed_precision.global_policy().name == "mixed_float16"
-    if loss_scale is None and is_half:
+    _check_plain_optimizer(opt)
+    inner, inner_scale, growth_period = compat.without_loss_scale(opt)
+    _check_plain_optimizer(inner)
+    if inner_scale is not None:
+      if loss_scale is not None:
+        raise _two_scales_error()
+      loss_scale = inner_scale
+      if growth_period is not None:
+        loss_scale = loss_scale_lib.DynamicLossScale(inner_scale, growth_period)
+    is_float16 = keras.mixed_precision.global_policy().name == "mixed_float16"
+    if loss_scale is None and is_float16:
       loss_scale = "dynamic"
     policy = loss_scale_lib.get(loss_scale)
     compat.init_optimizer(self, keras, options.name)
-    core = accumulator.Accumulator(inner, options, policy)
-    self._inner, self._accumulator = inner, core
-    self._options, self._policy = options, policy
+    self._accumulator = accumulator.Accumulator(inner, options, policy)
+    self._inner = inner
+    self._options = options
+    self._policy = policy
+    # The arguments that were code, and so were lost when this was loaded.
     self._lost: List[str] = []
     tf_checkpoints.track(self, inner, "inner_optimizer")
-    tf_checkpoints.track(self, core, "accumulator")
+    tf_checkpoints.track(self, self._accumulator, "accumulator")
 
   @property
   def inner_optimizer(self) -> compat.Optimizer:
@@ -126,18 +144,21 @@ class AccumulatingOptimizer:
 
   @property
   def counters(self) -> status.Counters:
-    """`micro_step`, `updates`, `skipped_updates`, `loss_scale`; only reads."""
+    """The progress of training, as a named tuple.
+
+    It has `micro_step`, `updates`, `skipped_updates` and `loss_scale`.
+    """
     return self._accumulator.counters()
 
   @tf_tracing.skip_autograph
   def build(self, var_list: Sequence[Variable]) -> None:
-    """Makes the inner optimizer's state. The first `apply` does so too."""
+    """Creates the inner optimizer's state, as the first `apply` would."""
     self._accumulator.build(list(var_list))
     self.built = True
 
   @tf_tracing.skip_autograph
   def scale_loss(self, loss: Tensor) -> Tensor:
-    """The loss to differentiate. Call it inside the tape."""
+    """Returns the loss to differentiate. Call this inside the tape."""
     return self._accumulator.scale_loss(loss)
 
   @tf_tracing.skip_autograph
@@ -152,8 +173,10 @@ class AccumulatingOptimizer:
 
     Args:
       grads: The gradients of `scale_loss(loss)`, still scaled.
-      trainable_variables: Theirs; by default those that `build` was given.
-      weight: How many items the loss is the mean of; a scalar of at least 0.
+      trainable_variables: The variable of each gradient. The default is the
+        list that `build` was given.
+      weight: The number of items that the loss is the mean of, as a scalar of
+        at least 0. Without it, all micro-batches count equally.
     """
     if self._lost:
       raise ValueError(
@@ -170,7 +193,7 @@ class AccumulatingOptimizer:
     *,
     weight: Optional[Scalar] = None,
   ) -> None:
-    """`apply`, for (gradient, variable) pairs."""
+    """Like `apply`, but takes (gradient, variable) pairs."""
     pairs = list(grads_and_vars)
     self.apply([g for g, _ in pairs], [v for _, v in pairs], weight=weight)
 
@@ -183,7 +206,7 @@ class AccumulatingOptimizer:
     *,
     weight: Optional[Scalar] = None,
   ) -> None:
-    """Scales a loss, or a function's result, differentiates it and applies."""
+    """Scales and differentiates a loss or loss function, and calls `apply`."""
     if tape is None and not callable(loss):
       raise ValueError("`minimize` needs the `tape` that recorded the loss.")
     tape = tape or backprop.GradientTape()
@@ -193,7 +216,7 @@ class AccumulatingOptimizer:
 
   @tf_tracing.skip_autograph
   def flush(self) -> None:
-    """Updates by a short window, and does nothing to an empty one."""
+    """Ends the open window early and updates by it, unless it is empty."""
     self._accumulator.flush()
 
   def get_scaled_loss(self, loss: Tensor) -> Tensor:
@@ -217,7 +240,7 @@ class AccumulatingOptimizer:
     return bool(self._inner.iterations.numpy())
 
   def save_own_variables(self, store: Dict[str, np.ndarray]) -> None:
-    for key, value in self._accumulator.arrays().items():
+    for key, value in self._accumulator.save().items():
       store[key] = value
 
   def load_own_variables(self, store: Dict[str, np.ndarray]) -> None:
@@ -225,9 +248,11 @@ class AccumulatingOptimizer:
 
   def get_config(self) -> Dict[str, object]:
     keras = compat.package_of(self._inner)
-    options, kind = self._options, type(self._policy).__name__
-    scale, lost = None, list(self._lost)
-    if self._policy is not None and kind in _POLICIES:
+    options = self._options
+    lost = list(self._lost)
+    kind = type(self._policy).__name__
+    scale = None
+    if self._policy is not None and kind in _LOSS_SCALE_CLASSES:
       scale = {"kind": kind, **self._policy.get_config()}
     elif self._policy is not None:
       lost.append("loss_scale")
@@ -256,41 +281,41 @@ class AccumulatingOptimizer:
     inner = keras.saving.deserialize_keras_object(
       config.pop("opt"), custom_objects=custom_objects
     )
-    scale: Union[LossScalePolicy, None] = None
-    described = dict(config.pop("loss_scale") or {})
-    if described:
-      scale = _POLICIES[described.pop("kind")](**described)
+    scale: Optional[LossScalePolicy] = None
+    scale_config = dict(config.pop("loss_scale") or {})
+    if scale_config:
+      scale = _LOSS_SCALE_CLASSES[scale_config.pop("kind")](**scale_config)
     lost = config.pop("lost")
-    made = cls(inner, loss_scale=scale, **config)
-    made._lost = list(lost)
-    return made
+    optimizer = cls(inner, loss_scale=scale, **config)
+    optimizer._lost = list(lost)
+    return optimizer
 
   def __reduce__(self) -> Any:
-    # Its class has no name by which pickle could find it.
+    # The class is made at run time, so pickle cannot find it by its name.
     base, keras = type(self).__bases__[0], compat.package_of(self._inner)
-    stored = self.get_config(), self._accumulator.arrays()
-    return _unpickled, (base, keras.__name__, *stored)
+    config, arrays = self.get_config(), self._accumulator.save()
+    return _unpickled, (base, keras.__name__, config, arrays)
 
   def __getattr__(self, name: str) -> Any:
-    """The inner optimizer's own settings, such as `momentum`."""
+    """Returns the inner optimizer's own settings, such as `momentum`."""
     if name.startswith("_") or "_inner" not in vars(self):
       raise AttributeError(name)
     return getattr(self._inner, name)
 
   def __getattribute__(self, name: str) -> Any:
     state = object.__getattribute__(self, "__dict__")
-    if name in _FORWARDED and "_inner" in state:
+    if name in _FORWARDED_ATTRIBUTES and "_inner" in state:
       return getattr(state["_inner"], name)
     return object.__getattribute__(self, name)
 
   def __setattr__(self, name: str, value: object) -> None:
-    if name in ("_inner", "_accumulator", "_options", "_policy", "_lost"):
-      vars(self)[name] = value  # Past Keras's tracking.
+    if name in _UNTRACKED:
+      vars(self)[name] = value
     elif "_inner" not in vars(self):
       super().__setattr__(name, value)
     elif name in compat.SET_BY_SCALING:
       raise _two_scales_error()
-    elif name in _FORWARDED or (
+    elif name in _FORWARDED_ATTRIBUTES or (
       not name.startswith("_")
       and hasattr(self._inner, name)
       and name not in super().__dir__()
@@ -300,30 +325,34 @@ class AccumulatingOptimizer:
       super().__setattr__(name, value)
 
   def __dir__(self) -> List[str]:
-    return [name for name in super().__dir__() if name not in _UNLISTED]
+    return [name for name in super().__dir__() if name not in _HIDDEN_FROM_DIR]
 
 
 @functools.lru_cache(maxsize=None)
-def _joined(cls: type, keras: ModuleType) -> type:
-  """`cls` as an optimizer of one Keras."""
+def _make_keras_subclass(cls: type, keras: ModuleType) -> type:
+  """Returns a subclass of `cls` that is also an optimizer of this Keras."""
   bases = compat.optimizer_bases(keras)
   members = {"_keras": keras, "__module__": cls.__module__}
-  joined = type(bases[0])(cls.__name__, (cls, *bases), members)
+  subclass = type(bases[0])(cls.__name__, (cls, *bases), members)
   if cls is AccumulatingOptimizer:
-    keras.saving.register_keras_serializable("tf_headroom")(joined)
-  return joined
+    keras.saving.register_keras_serializable("tf_headroom")(subclass)
+  return subclass
 
 
+# Pickles from earlier releases refer to this function by its module and name.
+# So it must stay importable here, and take the same arguments.
 def _unpickled(
-  cls: type, package: str, config: Dict[str, object], arrays: accumulator.Arrays
+  cls: type, package: str, config: Dict[str, object], arrays: keras_files.Arrays
 ) -> AccumulatingOptimizer:
-  joined: Any = _joined(cls, importlib.import_module(package))
-  made = joined.from_config(config)
-  made.load_own_variables(arrays)
-  return made
+  """Rebuilds an optimizer from the result of `__reduce__`."""
+  subclass: Any = _make_keras_subclass(cls, importlib.import_module(package))
+  optimizer = subclass.from_config(config)
+  optimizer.load_own_variables(arrays)
+  return optimizer
 
 
-def _check_bare(opt: compat.Optimizer) -> None:
+def _check_plain_optimizer(opt: compat.Optimizer) -> None:
+  """Refuses an optimizer that accumulates or scales the loss by itself."""
   if isinstance(opt, AccumulatingOptimizer) or getattr(
     opt, "gradient_accumulation_steps", None
   ):
@@ -352,4 +381,4 @@ def _unscaling_error() -> ValueError:
 # Keras 3 loads only registered classes. Keras 2 imports this module by itself.
 for _package in filter(None, map(sys.modules.get, compat.PACKAGES)):
   if compat.is_supported(_package):
-    _joined(AccumulatingOptimizer, _package)
+    _make_keras_subclass(AccumulatingOptimizer, _package)

@@ -6,7 +6,7 @@ from absl.testing import parameterized
 import tensorflow.compat.v1 as tf
 from tensorflow.python.eager import context
 
-from .._src.accumulation import global_step as global_step_lib
+from .._src.accumulation import apply
 from .._src.graph import control_flow
 from .._src.testing import training_testlib as lib
 from ..accumulating_optimizer import AccumulatingOptimizer
@@ -17,7 +17,7 @@ def _maybe():
 
 
 # What an inner optimizer may do with the step.
-HABITS = {
+STEP_USES = {
   "adds": lambda step: step.assign_add(1),
   "ignores": lambda step: tf.no_op(),
   "reads": lambda step: tf.cast(step, tf.float32),
@@ -32,7 +32,7 @@ HABITS = {
     ~_maybe(), lambda: step.assign_add(1) + 0, lambda: step + 0
   ),
   "adds_in_nested_conds": lambda step: tf.cond(
-    _maybe(), lambda: HABITS["adds_in_cond"](step), lambda: step + 0
+    _maybe(), lambda: STEP_USES["adds_in_cond"](step), lambda: step + 0
   ),
   "adds_in_function": lambda step: tf.function(lambda: step.assign_add(1))(),
   "adds_in_our_cond": lambda step: control_flow.run_if(
@@ -45,45 +45,45 @@ HABITS = {
 
 
 class Inner(lib.SGD):
-  """SGD with a habit, and with a rival that moves the step in mid-update."""
+  """SGD with one of `STEP_USES`, and a rival that raises the step meanwhile."""
 
-  def __init__(self, habit, rival=None):
+  def __init__(self, step_use, rival=None):
     super().__init__(1.0)
-    self._habit, self._rival = HABITS[habit], rival
+    self._step_use, self._rival = STEP_USES[step_use], rival
 
   def apply_gradients(self, grads_and_vars, global_step=None, name=None):
     waits = [tf.py_func(self._rival, [], [])] if self._rival else []
     with tf.control_dependencies(waits):
       with tf.control_dependencies([super().apply_gradients(grads_and_vars)]):
-        return tf.group(self._habit(global_step))
+        return tf.group(self._step_use(global_step))
 
 
 class StepCountTest(lib.TestCase):
   @parameterized.parameters(
-    (habit, mode[1:])
-    for habit in HABITS
+    (step_use, mode[1:])
+    for step_use in STEP_USES
     for mode in lib.MAIN_MODES
-    if mode[1] or "function" not in habit  # It takes no reference variable.
+    if mode[1] or "function" not in step_use  # It takes no reference variable.
   )
-  def test_one_per_update(self, habit, mode):
+  def test_one_per_update(self, step_use, mode):
     with lib.graph(*mode):
-      r = lib.Rig(AccumulatingOptimizer(Inner(habit), 2))
+      r = lib.Rig(AccumulatingOptimizer(Inner(step_use), 2))
       with lib.start() as session:
         self.assertEqual(r.run(session, 1, 3, 5, 7)[-1], -8)
         self.assertEqual(session.run(r.step), 2)
 
   @parameterized.parameters(
-    (habit, mode[1:], steps)
-    for habit in ("adds", "ignores", "reads", "reads_in_cond")
+    (step_use, mode[1:], steps)
+    for step_use in ("adds", "ignores", "reads", "reads_in_cond")
     for mode in lib.MAIN_MODES
     for steps in (1, 2)
   )
-  def test_a_rivals_steps_are_kept(self, habit, mode, steps):
+  def test_a_rivals_steps_are_kept(self, step_use, mode, steps):
     def rival():
       session.run(add_ten)
 
     with lib.graph(*mode):
-      r = lib.Rig(AccumulatingOptimizer(Inner(habit, rival), steps))
+      r = lib.Rig(AccumulatingOptimizer(Inner(step_use, rival), steps))
       add_ten = r.step.assign_add(10)
       with lib.start(
         session_inter_op_thread_pool=[{"num_threads": 4}]
@@ -92,8 +92,8 @@ class StepCountTest(lib.TestCase):
         self.assertEqual(session.run(r.step), 22)
 
   @parameterized.parameters(
-    (habit, v2)
-    for habit in (
+    (step_use, v2)
+    for step_use in (
       "adds",
       "ignores",
       "assigns",
@@ -102,13 +102,13 @@ class StepCountTest(lib.TestCase):
     )
     for v2 in (False, True)
   )
-  def test_as_on_servers_inside_another_wrappers_cond(self, habit, v2):
+  def test_as_on_servers_inside_another_wrappers_cond(self, step_use, v2):
     with lib.graph(True, v2):
       step = tf.train.get_or_create_global_step()
       count = tf.cond(
         _maybe(),
-        lambda: global_step_lib.counted(
-          lambda: tf.group(HABITS[habit](step)), step, on_servers=True
+        lambda: apply.update_and_count(
+          lambda: tf.group(STEP_USES[step_use](step)), step, on_servers=True
         ),
         tf.no_op,
       )
@@ -118,15 +118,17 @@ class StepCountTest(lib.TestCase):
         self.assertEqual(session.run(step), 3)
 
   @parameterized.parameters(
-    (habit, traced) for habit in [*HABITS, "python"] for traced in (False, True)
+    (step_use, traced)
+    for step_use in [*STEP_USES, "python"]
+    for traced in (False, True)
   )
-  def test_eagerly_and_in_a_function(self, habit, traced):
+  def test_eagerly_and_in_a_function(self, step_use, traced):
     def in_python(step):
       return tf.py_function(lambda: step.assign_add(1), [], tf.int64)
 
-    with context.eager_mode(), mock.patch.dict(HABITS, python=in_python):
+    with context.eager_mode(), mock.patch.dict(STEP_USES, python=in_python):
       w, step = tf.Variable(0.0), tf.Variable(0, dtype=tf.int64)
-      opt = AccumulatingOptimizer(Inner(habit), 2)
+      opt = AccumulatingOptimizer(Inner(step_use), 2)
 
       def train(g):
         opt.minimize(lambda: w * g, step, [w])

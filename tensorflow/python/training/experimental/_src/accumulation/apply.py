@@ -1,8 +1,13 @@
-"""The user's part of an update: `transform`, the optimizer, `on_update`."""
+"""Calls the user's code in an update: `transform`, the optimizer, `on_update`.
+
+That code can do anything, so its results are checked here. An optimizer may
+raise the global step or ignore it, and the step must rise by exactly 1 anyway.
+"""
 
 from typing import Any, Callable, List, Optional, Sequence
 
-from tensorflow.python.ops import control_flow_ops
+from tensorflow.python.framework import tensor_util
+from tensorflow.python.ops import control_flow_ops, math_ops, state_ops
 from tensorflow.python.util import nest
 
 from ..compat import tf_graphs, tf_variables
@@ -14,25 +19,24 @@ from ..compat.type_aliases import (
   Transform,
   Variable,
 )
-from ..distribute import replicas
+from ..distribute import replicas as replicas_lib
 from ..gradients import gradient_pairs
-from ..graph import control_deps, ordering
-from . import global_step as global_step_lib
+from ..graph import control_deps, op_types, ordering, traversal, variable_access
 
-# Maps pairs and the global step to the op that applies them.
-Function = Callable[[List[GradAndVar], Optional[Variable]], MaybeOp]
+# Maps (gradient, variable) pairs and the global step to the update's op.
+ApplyFn = Callable[[List[GradAndVar], Optional[Variable]], MaybeOp]
 
 
-def transformed(
+def run_transforms(
   transforms: Sequence[Transform], pairs: List[GradAndVar]
 ) -> List[GradAndVar]:
-  """Runs the transforms; returns the pairs that still have a gradient."""
-  known = {id(variable) for _, variable in pairs}
+  """Runs the transforms, and returns the pairs that still have a gradient."""
+  variable_ids = {id(variable) for _, variable in pairs}
   for transform in transforms:
     result = transform(list(pairs))
     try:
       pairs = gradient_pairs.drop_missing(gradient_pairs.convert_pairs(result))
-      if not known.issuperset(id(variable) for _, variable in pairs):
+      if not variable_ids.issuperset(id(variable) for _, variable in pairs):
         raise ValueError("It returned a variable that it was not given.")
     except (TypeError, ValueError) as error:
       raise ValueError(
@@ -42,53 +46,129 @@ def transformed(
   return pairs
 
 
-def once(
-  apply_fn: Function,
+def apply_gradients(
+  apply_fn: ApplyFn,
   pairs: List[GradAndVar],
   global_step: Optional[Variable],
-  where: replicas.Replicas,
+  replicas: replicas_lib.Replicas,
 ) -> MaybeOp:
-  """Applies `pairs`, and adds exactly 1 to `global_step` whoever does it."""
+  """Applies gradients that are summed already, and adds 1 to `global_step`."""
 
-  def update() -> Operation:
+  def build_update() -> Operation:
     start = ordering.mark_position()
-    applied = where.apply_once(lambda: apply_fn(list(pairs), global_step))
+    applied = replicas.apply_once(lambda: apply_fn(list(pairs), global_step))
     copies = [copy for _, v in pairs for copy in tf_variables.components(v)]
     ordering.stagger_updates(start, copies)
     return applied
 
-  return global_step_lib.counted(update, global_step, where.uses_servers)
+  return update_and_count(build_update, global_step, replicas.uses_servers)
 
 
-def on_update_op(on_update: Callable[[], MaybeOps]) -> MaybeOp:
+def check_global_step(global_step: object) -> None:
+  is_variable = hasattr(global_step, "assign") or variable_access.is_reference(
+    global_step
+  )
+  if global_step is not None and not is_variable:
+    raise ValueError(
+      f"`global_step` must be a variable or None, got {global_step!r}. Pass "
+      "`tf.train.get_or_create_global_step()`."
+    )
+
+
+def update_and_count(
+  build_update: Callable[[], Operation],
+  global_step: Optional[Variable],
+  on_servers: bool,
+) -> Operation:
+  """Returns an op that runs an update, and raises `global_step` by 1.
+
+  Other optimizers, threads and workers may raise the step meanwhile. So where
+  possible, the update's ops decide whether to add 1, and not the step's value.
+
+  Args:
+    build_update: Builds the update, which may or may not raise the step itself.
+    global_step: The variable to raise, or None.
+    on_servers: Whether the step is on a parameter server. Other workers raise
+      it there all the time, so it must never be overwritten.
+  """
+  if global_step is None:
+    return build_update()
+  copies = tf_variables.components(global_step)
+  next_step = None
+  if not on_servers:
+    first = copies[0]
+    value = first.read_value() if hasattr(first, "read_value") else first
+    next_step = math_ops.add(value, 1)
+  start = control_flow_ops.no_op()
+  with control_deps.wait_for([next_step]):
+    applied = build_update()
+
+  if tf_graphs.outermost_graph() is not None:  # An eager write leaves no op.
+    writers = variable_access.writers_since(start, copies[0])
+    if writers and not traversal.ancestors([applied]).isdisjoint(writers):
+      if on_servers or (len(writers) == 1 and _adds_one(start, writers[0])):
+        return applied
+    if on_servers or not writers:
+      with control_deps.wait_for([applied]):
+        return control_deps.group(
+          [state_ops.assign_add(copy, 1, use_locking=True) for copy in copies]
+        )
+  # It is unclear what the update does to the step, so overwrite the step.
+  with control_deps.wait_for([applied]):
+    return control_deps.group(
+      [state_ops.assign(copy, next_step) for copy in copies]
+    )
+
+
+def _adds_one(start: Operation, op: Operation) -> bool:
+  """Whether `op` adds 1 in every run in which `start` runs."""
+  return (
+    op.type in op_types.ASSIGN_ADD
+    and tf_graphs.control_flow_context(op)
+    is tf_graphs.control_flow_context(start)
+    and tensor_util.constant_value(op.inputs[1]) == 1
+  )
+
+
+def build_on_update(on_update: Callable[[], MaybeOps]) -> MaybeOp:
   """Calls `on_update`, and refuses a result that would run out of order."""
   if not tf_graphs.in_session_graph():
     return control_deps.group(on_update())
-  marker = control_flow_ops.no_op()
-  result = [x for x in nest.flatten(on_update()) if x is not None]
-  tops = [getattr(x, "op", x) for x in result]
-  tops = [op for op in tops if isinstance(op, Operation)]
-  tops += [c for op in tops if op.type == "NoOp" for c in op.control_inputs]
-  older = [
-    op
-    for op in tops
-    if op not in marker.control_inputs
-    and (
-      op.graph is not marker.graph
-      or tf_graphs.op_id(op) < tf_graphs.op_id(marker)
-    )
-  ]
-  older += [x for x in tf_graphs.outer_control_inputs() if not _is_cache(x)]
-  if not result or older:
+  start = control_flow_ops.no_op()
+  results = [x for x in nest.flatten(on_update()) if x is not None]
+  if not results or _uses_older_ops(results, start):
     raise ValueError(
       "`on_update` must build its op when it is called, and return it, as in "
       "`lambda: average.apply(variables)`. An op that was built earlier would "
       "run on every micro-batch, and one that is not returned would never run."
     )
-  return control_deps.group(result)
+  return control_deps.group(results)
 
 
-def _is_cache(value: object) -> bool:
-  """Whether this is the read that a new variable's `caching_device` holds."""
+def _uses_older_ops(results: Sequence[MaybeOp], start: Operation) -> bool:
+  """Whether a result is an op from before `start`, or a group that has one."""
+  candidates = [getattr(result, "op", result) for result in results]
+  result_ops = [op for op in candidates if isinstance(op, Operation)]
+  grouped_ops = [
+    member
+    for op in result_ops
+    if op.type == "NoOp"
+    for member in op.control_inputs
+  ]
+
+  def is_older(op: Operation) -> bool:
+    if op in start.control_inputs:
+      return False  # Every new op here waits for it.
+    if op.graph is not start.graph:
+      return True
+    return tf_graphs.op_id(op) < tf_graphs.op_id(start)
+
+  return any(map(is_older, result_ops + grouped_ops)) or not all(
+    map(_is_cached_read, tf_graphs.outer_control_inputs())
+  )
+
+
+def _is_cached_read(value: object) -> bool:
+  """Whether `value` is the read that a new variable's caching device holds."""
   op: Any = getattr(value, "op", value)
   return op.type == "Identity" and op.inputs[0].op.type == "ReadVariableOp"

@@ -1,7 +1,8 @@
-"""Accumulates by id for the hash tables of TensorFlow Recommenders Addons.
+"""Sums gradients by id, for the hash tables of TensorFlow Recommenders Addons.
 
 There, the trainable variable is a `TrainableWrapper`: a stand-in that holds
-only the rows of one lookup, so its gradients cannot be summed by position.
+only the rows of one lookup. The same position means another id in each
+micro-batch, so its gradients cannot be summed by position.
 """
 
 from typing import Any
@@ -20,8 +21,8 @@ from ..compat.type_aliases import (
 from ..graph import control_deps
 
 
-def table_of(variable: Variable) -> Any:
-  """The table that `variable` stands in for; None for an ordinary variable."""
+def find_table(variable: Variable) -> Any:
+  """Returns the table that `variable` stands in for, or None if it is plain."""
   if not tf_compat.is_instance_by_name(
     tf_variables.components(variable)[0], "TrainableWrapper"
   ):
@@ -43,31 +44,36 @@ def table_of(variable: Variable) -> Any:
 
 
 def id_dtype(stand_in: Variable) -> DType:
-  """The type in which a sum keeps the ids of this lookup's table."""
+  """Returns the type in which a sum keeps the ids of a lookup's table."""
   dtype = stand_in.ids.dtype.base_dtype
   return dtypes.int64 if dtype.is_integer else dtype
 
 
-def by_id(gradient: Gradient, stand_in: Variable) -> IndexedSlices:
+def to_table_gradient(gradient: Gradient, stand_in: Variable) -> IndexedSlices:
   """Turns the gradient of one lookup into a sparse gradient of its table."""
   ids = array_ops.reshape(stand_in.ids, [-1])
   ids = math_ops.cast(ids, id_dtype(stand_in))
-  rows = ops.convert_to_tensor(gradient)  # As large as the lookup, no more.
+  rows = ops.convert_to_tensor(gradient)  # This is only as large as the lookup.
   return IndexedSlices(array_ops.reshape(rows, [-1, stand_in.params.dim]), ids)
 
 
-def as_pair(gradient: Gradient, variable: Variable) -> GradAndVar:
-  """Pairs a merged gradient with its variable, or with a lookup of its rows."""
-  table = table_of(variable)
+def to_trainable_pair(gradient: Gradient, variable: Variable) -> GradAndVar:
+  """Returns the (gradient, variable) pair to hand to the optimizer.
+
+  For a hash table, the variable is a new stand-in that looks up the gradient's
+  ids, which must be distinct. Any other pair is returned as it is.
+  """
+  table = find_table(variable)
   if table is None:
     return gradient, variable
   graph = ops.get_default_graph()
   ids = math_ops.cast(gradient.indices, table.key_dtype)
   with ops.control_dependencies(None):  # A variable cannot be made in a cond.
-    _, rows = table.embedding_lookup(
+    _, stand_in = table.embedding_lookup(
       ids, name=graph.unique_name("window"), max_norm=variable.max_norm
     )
   trainable = graph.get_collection_ref(ops.GraphKeys.TRAINABLE_VARIABLES)
-  trainable[:] = [v for v in trainable if v is not rows]
+  trainable[:] = [v for v in trainable if v is not stand_in]
   # Reading the stand-in loads it, which the optimizer counts on.
-  return control_deps.identity_after([rows.read_value()], gradient.values), rows
+  values = control_deps.identity_after([stand_in.read_value()], gradient.values)
+  return values, stand_in

@@ -21,7 +21,7 @@ def descend(pairs, _):
   )
 
 
-class Front:
+class Trainer:
   """A weight and a table that start at 0, and whose gradients are the input."""
 
   def __init__(self, steps, policy=None, **options):
@@ -51,11 +51,11 @@ class EngineTest(lib.TestCase):
   @parameterized.product(traced=[False, True], scaled=[False, True])
   def test_updates_a_skip_and_a_flush(self, traced, scaled):
     self.enter(context.eager_mode())
-    front = Front(2, loss_scale.DynamicLossScale(64) if scaled else None)
-    front.build()
+    trainer = Trainer(2, loss_scale.DynamicLossScale(64) if scaled else None)
+    trainer.build()
 
     def step(x):
-      return front.step(x).status
+      return trainer.step(x).status
 
     if traced:
       step = tf.function(step, [tf.TensorSpec([None])], autograph=False)
@@ -63,11 +63,12 @@ class EngineTest(lib.TestCase):
     trail = [step(tf.constant(x, tf.float32)) for x in batches]
     self.assertEqual([int(s.applied) for s in trail], [0, 1, 0, 0, 0])
     self.assertEqual([int(s.skipped) for s in trail], [0, 0, 0, 1, 0])
-    self.assertEqual(front.values(), [-1, 0, -2])
-    front.window.flush()
-    self.assertEqual(front.values(), [-6, 0, -12])
+    self.assertEqual(trainer.values(), [-1, 0, -2])
+    trainer.window.flush()
+    self.assertEqual(trainer.values(), [-6, 0, -12])
     self.assertEqual(
-      list(map(float, front.window.counters())), [0, 2, 1, 32 if scaled else 1]
+      list(map(float, trainer.window.counters())),
+      [0, 2, 1, 32 if scaled else 1],
     )
 
   @parameterized.parameters(1, 2)
@@ -86,7 +87,7 @@ class EngineTest(lib.TestCase):
 
   def test_built_state_is_restored_and_flushed_before_any_step(self):
     self.enter(context.eager_mode())
-    first, second = Front(4), Front(4)
+    first, second = Trainer(4), Trainer(4)
     first.step(tf.constant([1.0, 5.0]))
     path = first.saved.save(self.path())
     self.assertEmpty(second.window.variables())
@@ -122,12 +123,12 @@ class EngineTest(lib.TestCase):
 
   def test_gradients_must_be_those_that_it_was_built_for(self):
     self.enter(context.eager_mode())
-    front = Front(2)
+    trainer = Trainer(2)
     with self.assertRaisesRegex(ValueError, "needs the train op"):
-      front.window.flush()
-    front.window.build([front.w, front.table])
+      trainer.window.flush()
+    trainer.window.build([trainer.w, trainer.table])
     with self.assertRaisesRegex(ValueError, r"table:0 \(dense\).*\(sparse\)"):
-      front.step(tf.constant([1.0]))
+      trainer.step(tf.constant([1.0]))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,8 @@
-"""What an accumulating optimizer has built in each graph that it serves."""
+"""Keeps the state of an `AccumulatingOptimizer` for each graph that it serves.
+
+One optimizer may be used in several graphs, as under Estimator. Each graph gets
+its own loss scale and its own window, which sums micro-batches for one update.
+"""
 
 from typing import Dict, Optional
 
@@ -13,11 +17,11 @@ from . import layer_statistics, status, window
 
 
 class TrainOp:
-  """The last `Run` of a graph, and what is built beside it.
+  """A graph's latest train op, with its status and its flush op.
 
   Attributes:
-    run: What the window built.
-    status: Its status.
+    run: The ops that the window built.
+    status: The status after a run of the train op.
   """
 
   def __init__(self, run: window.Run, may_be_dropped: bool) -> None:
@@ -28,15 +32,15 @@ class TrainOp:
     self._flush_op = run.flush
 
   def flush(self) -> MaybeOp:
-    """The flush. In a Session's graph, an unconditional one is built once."""
-    graph, target = self._graph, self.run.window
+    """Returns a flush op. A Session's graph reuses an unconditional one."""
+    graph = self._graph
     if graph is None or ops.get_default_graph().building_function:
-      return target.flush()
+      return self.run.window.flush()
     if not graph.finalized:
       with graph.as_default():
         if not control_flow.is_unconditional():
-          return target.flush()
-        self._flush_op = self._flush_op or target.flush()
+          return self.run.window.flush()
+        self._flush_op = self._flush_op or self.run.window.flush()
     if self._flush_op is None:
       raise RuntimeError(
         "The graph is finalized. Call `flush()` before the session is made, "
@@ -46,14 +50,15 @@ class TrainOp:
 
 
 class GraphState:
-  """What one optimizer has built in one graph.
+  """The state of one optimizer in one graph.
 
   Attributes:
-    loss_scale: This graph's policy, once a loss has been scaled.
-    loss_divisor: What Estimator made `compute_gradients` divide the loss by.
-    scaled: Both forms of the last result of `compute_gradients`.
-    keywords: What `apply_gradients` last had for the inner optimizer.
-    window: The engine.
+    loss_scale: The graph's loss scale, once a loss has been scaled.
+    loss_divisor: The number by which `compute_gradients` divided the loss,
+      which under Estimator is the number of replicas.
+    scaled: The last result of `compute_gradients`, scaled and unscaled.
+    keywords: The last keywords for the inner optimizer's `apply_gradients`.
+    window: The window, once there have been gradients.
     train_op: The last result of `apply_gradients`.
   """
 
@@ -67,10 +72,10 @@ class GraphState:
 
 
 class GraphStates(per_graph.PerGraph[GraphState]):
-  """An optimizer's `Use` of each graph.
+  """An optimizer's `GraphState` for each graph.
 
   Attributes:
-    statistics: Where layers offer what follows each graph's window.
+    statistics: For each graph, the statistics that layers offer to its window.
   """
 
   def __init__(self) -> None:
@@ -78,18 +83,18 @@ class GraphStates(per_graph.PerGraph[GraphState]):
     self.statistics = per_graph.PerGraph(layer_statistics.Registry)
 
   def loss_divisor(self) -> int:
-    """What Estimator has made `compute_gradients` divide the loss by."""
+    """Returns the number by which Estimator has the loss divided."""
     return self.current().loss_divisor or tf_graphs.estimator_loss_divisor()
 
-  def built(self, what: str) -> TrainOp:
-    """The train op that `what` needs."""
-    use = self.find()
-    if use is None or use.train_op is None:
-      raise status.not_built_error(what)
-    return use.train_op
+  def built(self, feature: str) -> TrainOp:
+    """Returns the train op, or raises an error that `feature` needs one."""
+    state = self.find()
+    if state is None or state.train_op is None:
+      raise status.not_built_error(feature)
+    return state.train_op
 
 
 def find_graph_states(opt: object) -> Optional[GraphStates]:
-  """The uses of the accumulating optimizer in the stack `opt`, if any."""
-  found = wrapper.traits_of(wrapper.find_accumulator(opt)).windows
-  return found if isinstance(found, GraphStates) else None
+  """Returns the states of the accumulating optimizer in a stack of wrappers."""
+  states = wrapper.traits_of(wrapper.find_accumulator(opt)).windows
+  return states if isinstance(states, GraphStates) else None

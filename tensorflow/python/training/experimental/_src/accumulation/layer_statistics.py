@@ -1,4 +1,9 @@
-"""Statistics that layers have summed over the window, beside the gradients."""
+"""Lets a layer, such as batch norm, sum statistics beside the gradients.
+
+A window is the group of micro-batches that add up to one update. A layer that
+sums over the window updates its moving statistics once per update, as it would
+for one large batch.
+"""
 
 from typing import (
   Callable,
@@ -26,13 +31,13 @@ from ..graph import traversal, variable_access
 
 
 class Statistic(NamedTuple):
-  """What a layer sums beside the gradients, such as batch norm's.
+  """A value that a layer sums over the window.
 
   Attributes:
-    owner: The variable that it moves.
+    owner: The variable that the sum updates.
     value: This micro-batch's term, a float64 tensor of static shape.
-    apply: Maps the window's total to an op, run with each applied update.
-    weights: The trainable variables of its layer.
+    apply: Maps the window's sum to an op that runs with each applied update.
+    weights: The trainable variables of the layer.
   """
 
   owner: Variable
@@ -45,8 +50,10 @@ class Registry:
   """The statistics that layers offer one optimizer in one graph."""
 
   def __init__(self) -> None:
+    # Each statistic has a witness: an op that runs whenever its layer does.
     self._offered: List[Tuple[Statistic, Operation]] = []
     self._losses: List[Tensor] = []
+    # The ids of the owners that the train op updates, once it is built.
     self._taken: Optional[Set[int]] = None
     self._checked_fetches: Set[Operation] = set()
 
@@ -62,30 +69,31 @@ class Registry:
     self._offered.append((statistic, witness))
 
   def note_loss(self, loss: Loss) -> None:
+    """Records a loss whose layers count, even if no gradient needs them."""
     if self._offered and isinstance(loss, Tensor):
       self._losses.append(loss)
 
-  def behind(self, pairs: GradsAndVars) -> List[Statistic]:
-    """One statistic per owner, from the layers that these gradients come from.
+  def collect(self, pairs: GradsAndVars) -> List[Statistic]:
+    """Returns one statistic per owner, from the layers behind these gradients.
 
     That leaves out evaluation towers, and other replicas' layers.
     """
     if not self._offered:
       return []
-    ends = [gradient_ops.values(g) for g, _ in pairs if g is not None]
-    needed = _needed_by(tensor.op for tensor in ends + self._losses)
+    gradients = [gradient_ops.values(g) for g, _ in pairs if g is not None]
+    needed = _find_needed_ops(tensor.op for tensor in gradients + self._losses)
     self._losses = []
-    found: Dict[int, Statistic] = {}
+    by_owner: Dict[int, Statistic] = {}
     for statistic, witness in self._offered:
       if witness in needed:
-        if id(statistic.owner) in found:
-          value = found[id(statistic.owner)].value + statistic.value
+        if id(statistic.owner) in by_owner:
+          value = by_owner[id(statistic.owner)].value + statistic.value
           statistic = statistic._replace(value=value)
-        found[id(statistic.owner)] = statistic
+        by_owner[id(statistic.owner)] = statistic
     for statistic, _ in self._offered:
-      if id(statistic.owner) not in found:
+      if id(statistic.owner) not in by_owner:
         _check_not_fed(statistic, pairs)
-    return list(found.values())
+    return list(by_owner.values())
 
   def freeze(self, taken: List[Statistic]) -> None:
     """Records that the train op is built, with these statistics."""
@@ -94,14 +102,19 @@ class Registry:
   def _check_fetch(self, fetched: Operation) -> None:
     """Refuses to train through a layer whose statistics nothing would move.
 
-    While the graph is built, the layer's own optimizer may still come.
+    This check waits for a fetch, since the layer's own optimizer may still get
+    a train op while the graph is being built.
     """
     if fetched in self._checked_fetches:
       return
     taken = self._taken or set()
-    left = [pair for pair in self._offered if id(pair[0].owner) not in taken]
-    needed = _needed_by([fetched]) if left else set()
-    stuck = [statistic for statistic, witness in left if witness in needed]
+    untaken = [
+      (statistic, witness)
+      for statistic, witness in self._offered
+      if id(statistic.owner) not in taken
+    ]
+    needed = _find_needed_ops([fetched]) if untaken else set()
+    stuck = [statistic for statistic, witness in untaken if witness in needed]
     with fetched.graph.as_default():
       if stuck and variable_access.trainable_variables(
         variable_access.handles_written_by(needed)
@@ -120,7 +133,9 @@ def _check_not_fed(statistic: Statistic, pairs: GradsAndVars) -> None:
   for gradient, variable in pairs:
     if gradient is not None and any(variable is w for w in statistic.weights):
       values = gradient_ops.values(gradient)
-      is_fed = any(op.type == "Placeholder" for op in _needed_by([values.op]))
+      is_fed = any(
+        op.type == "Placeholder" for op in _find_needed_ops([values.op])
+      )
       if (
         is_fed
         and variable_access.find_source_variable(values, [variable]) is None
@@ -132,7 +147,7 @@ def _check_not_fed(statistic: Statistic, pairs: GradsAndVars) -> None:
         )
 
 
-def _needed_by(ends: Iterable[Operation]) -> Set[Operation]:
-  """What `ends` wait for, with the originals of recomputed ops."""
-  needed = traversal.ancestors_across_captures(ends)
+def _find_needed_ops(roots: Iterable[Operation]) -> Set[Operation]:
+  """Returns the ancestors of `roots`, and the originals of recomputed ones."""
+  needed = traversal.ancestors_across_captures(roots)
   return needed.union(map(tf_graphs.original_op, needed))

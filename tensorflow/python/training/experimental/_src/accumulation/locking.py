@@ -1,8 +1,8 @@
 """Keeps two uses of one window in a Session from overlapping.
 
-When a run that waits for one of TensorFlow's mutexes is cancelled, as by a
-timeout, it opens the mutex under its holder. So a run holds several, and each
-takes one more timeout within that one run to break.
+A window is the group of micro-batches that add up to one update. Runs from
+several threads must add to it in turn, and one run must not race a flush
+against the train op.
 """
 
 from typing import Callable, Optional
@@ -14,21 +14,24 @@ from ..compat import tf_graphs
 from ..compat.type_aliases import MaybeOp, Tensor
 from ..graph import control_deps, placement
 
-_MUTEXES = 5
+# If a run that waits for one of TensorFlow's mutexes is cancelled, as by a
+# timeout, it unlocks the mutex under its holder. So a run holds several of
+# them, and it takes as many timeouts during that one run to break the lock.
+_NUM_MUTEXES = 5
 
 
 class Lock:
-  """Runs from several threads wait; two uses in one run are an error."""
+  """Makes concurrent runs wait, and makes two uses in one run an error."""
 
   def __init__(self, name: str, device: str) -> None:
-    """Each device has resources of its own, so all uses name this one."""
+    """Each device has its own resources, so all uses must name one `device`."""
     self._name = name
     self._device = device
 
   def hold(self, ready: MaybeOp, build: Callable[[], Tensor]) -> Tensor:
     """Runs the ops of `build()` after `ready`, while no other run does."""
     locks = []
-    for i in range(_MUTEXES if _is_run_op_by_op() else 0):
+    for i in range(_NUM_MUTEXES if _needs_lock() else 0):
       with placement.on_device(self._device):
         shared_name = f"{self._name}/lock_{i}"
         mutex = gen_resource_variable_ops.mutex_v2(shared_name=shared_name)
@@ -44,12 +47,13 @@ class Lock:
       return control_deps.identity_after(list(released), result)
 
   def claim_run(self) -> Optional[Tensor]:
-    """Makes a resource of the run, which fails if another claim is held.
+    """Claims the window for this run, and fails if the run has another claim.
 
+    The claim is a temporary variable, whose name appears in TensorFlow's error.
     The train op releases its claim and a flush does not, so a run that has both
     fails unless the flush comes second.
     """
-    if not _is_run_op_by_op() or tf_graphs.in_loop():
+    if not _needs_lock() or tf_graphs.in_loop():
       return None
     with placement.on_device(self._device):
       return gen_state_ops.temporary_variable(
@@ -57,11 +61,11 @@ class Lock:
         dtypes.float32,
         var_name=f"{self._name}: do not fetch flush() and the train op in one "
         "run; run the flush afterwards, or build it under a control dependency "
-        "on the train op",
+        "on the train op, and restart from a checkpoint",
       )
 
   def release_run(self, claim: Optional[Tensor], result: Tensor) -> Tensor:
-    """`result`, once that is known and `claim` is released."""
+    """Releases `claim` once `result` is computed, and then returns `result`."""
     if claim is None:
       return result
     name = claim.op.get_attr("var_name")
@@ -70,5 +74,6 @@ class Lock:
     return control_deps.identity_after([released], result)
 
 
-def _is_run_op_by_op() -> bool:
+def _needs_lock() -> bool:
+  """Whether a Session will run the ops one by one, and not compiled by XLA."""
   return tf_graphs.in_session_graph() and not tf_graphs.in_xla_function()

@@ -1,11 +1,16 @@
-"""Checks one micro-batch's arguments, and puts them in the window's form."""
+"""Checks a micro-batch before it is added to a window.
+
+A window is the group of micro-batches that add up to one update. `MicroBatch`
+checks types and shapes while the graph is built. `RunChecks` checks the numbers
+that only a run knows.
+"""
 
 from typing import Dict, Iterable, List, NamedTuple, Optional, Sequence
 
 from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, check_ops, math_ops
 
-from ..compat import tf_compat
+from ..compat import tf_compat, tf_graphs
 from ..compat.type_aliases import (
   GradAndVar,
   Gradient,
@@ -19,136 +24,217 @@ from ..compat.type_aliases import (
 from ..gradients import gradient_ops, gradient_pairs, weighting
 from ..gradients.weighting import Totals
 from ..graph import control_deps, placement
-from . import dynamic_embedding, layer_statistics, layout
+from . import dynamic_embedding, layer_statistics, settings
 
 
 class Terms(NamedTuple):
-  """What a micro-batch adds to each sum, and how it is to be weighed."""
+  """The values that a micro-batch adds to the sums, and how to weight them."""
 
   values: Totals
-  of_gradients: weighting.Weighting
-  of_statistics: weighting.Weighting
-
-  def weighed(self) -> Totals:
-    """The totals of a window that holds this micro-batch alone."""
-    gradients, statistics, weight = self.values
-    return Totals(
-      list(map(self.of_gradients.weigh, gradients)),
-      list(map(self.of_statistics.weigh, statistics)),
-      weight,
-    )
+  gradient_weighting: weighting.Weighting
+  statistic_weighting: weighting.Weighting
 
 
 class MicroBatch:
-  """What one replica adds to the window in one run; see `Window.add`.
+  """One replica's contribution to the window in one run; see `Window.add`.
 
   Attributes:
-    loss: What its gradients are known to be of; or None.
-    statistics: One for each owner.
-    weight: The one that it was given, which no run has checked; or None.
+    loss: The loss that the gradients are known to come from, or None.
+    statistics: One statistic for each variable that a layer updates.
+    weight: The given weight, whose value is not yet checked, or None.
   """
 
   def __init__(
     self,
     pairs: Iterable[MaybeGradAndVar],
-    weight: Optional[Scalar],
-    scale: Optional[Tensor],
-    statistics: Sequence[layer_statistics.Statistic],
-    loss: Optional[Tensor],
+    weight: Optional[Scalar] = None,
+    scale: Optional[Tensor] = None,
+    statistics: Sequence[layer_statistics.Statistic] = (),
+    loss: Optional[Tensor] = None,
   ) -> None:
-    given = gradient_pairs.drop_missing(gradient_pairs.convert_pairs(pairs))
+    present = gradient_pairs.drop_missing(gradient_pairs.convert_pairs(pairs))
     self.weight = None if weight is None else weighting.convert_weight(weight)
-    self._pairs = _one_per_variable(given)
+    self._pairs = _merge_pairs(present)
     weighting.warn_if_trained(self.weight, self.variables())
     self._scale = scale
     self.loss = loss
     self.statistics = list(statistics)
 
   def variables(self) -> List[Variable]:
-    """Those that have a gradient, each once."""
+    """Returns the variables that have a gradient, each once."""
     return [variable for _, variable in self._pairs]
 
-  def sparse(self) -> List[Variable]:
-    """Those of `variables` whose gradient is sparse."""
+  def sparse_variables(self) -> List[Variable]:
+    """Returns the variables that have a sparse gradient."""
     return [v for g, v in self._pairs if gradient_ops.is_sparse(g)]
 
-  def sort_as(self, summed: layout.Layout) -> None:
-    """Takes the order of a layout that has the same variables."""
-    places = {id(owner): i for i, owner in enumerate(summed.owners())}
-    self._pairs.sort(key=lambda pair: places[id(pair[1])])
-    self.statistics.sort(key=lambda each: places[id(each.owner)])
+  def sort_like(self, owners: Sequence[Variable]) -> None:
+    """Puts the gradients and the statistics in the order of their variables."""
+    position = {id(owner): i for i, owner in enumerate(owners)}
+    self._pairs.sort(key=lambda pair: position[id(pair[1])])
+    self.statistics.sort(key=lambda statistic: position[id(statistic.owner)])
 
-  def inputs(self) -> List[MaybeOp]:
-    """Tensors that cannot be computed if this micro-batch's input is bad."""
-    found: List[MaybeOp] = [self.weight, *(s.value for s in self.statistics)]
+  def input_tensors(self) -> List[MaybeOp]:
+    """Returns tensors that cannot be computed if the input is bad."""
+    tensors: List[MaybeOp] = [self.weight, *(s.value for s in self.statistics)]
     if self.loss is not None:
-      # Not the gradients, so that each is added, and freed, early.
-      return [*found, self.loss]
+      # Waiting for the gradients would keep all of them in memory at once.
+      return [*tensors, self.loss]
     for gradient, _ in self._pairs:
-      found += [
-        gradient_ops.values(gradient),
-        getattr(gradient, "indices", None),
-      ]
-    return found
+      tensors.append(gradient_ops.values(gradient))
+      if gradient_ops.is_sparse(gradient):
+        tensors.append(gradient.indices)
+    return tensors
 
   def terms(
     self,
-    unit: float,
+    default_weight: float,
     weight: Optional[Tensor],
-    counted: Optional[Tensor] = None,
+    has_nonzero_weight: Optional[Tensor] = None,
   ) -> Terms:
-    """Its terms at `weight`, or at `unit` if that is None; see `Weighting`."""
-    is_counted = None
+    """Returns the values to add to the sums.
+
+    Args:
+      default_weight: The amount to add to the total weight if `weight` is None.
+      weight: The micro-batch's checked weight, or None.
+      has_nonzero_weight: 0 or 1 as int32, if the host knows that already.
+    """
+    # A statistic holds its own count, so its weight is only ever 0 or 1.
+    statistic_weight = None
     if weight is not None:
-      is_counted = weighting.nonzero_indicator(weight, dtypes.float64)
-    return Terms(
-      Totals(
-        gradients=[gradient for gradient, _ in self._pairs],
-        statistics=[each.value for each in self.statistics],
-        weight=ops.convert_to_tensor(
-          unit if weight is None else weight, dtypes.float64
-        ),
+      statistic_weight = weighting.nonzero_indicator(weight, dtypes.float64)
+    values = Totals(
+      gradients=[gradient for gradient, _ in self._pairs],
+      statistics=[statistic.value for statistic in self.statistics],
+      weight=ops.convert_to_tensor(
+        default_weight if weight is None else weight, dtypes.float64
       ),
-      of_gradients=weighting.Weighting(weight, self._scale, counted),
-      of_statistics=weighting.Weighting(is_counted),
+    )
+    return Terms(
+      values,
+      weighting.Weighting(weight, self._scale, has_nonzero_weight),
+      weighting.Weighting(statistic_weight),
     )
 
-  def alone(self, unit: float) -> Totals:
-    """The totals of a window that holds only this, if its input is good."""
+  def as_whole_window(self, default_weight: float) -> Totals:
+    """Returns the sums of a window that holds only this micro-batch.
+
+    The total weight waits for the loss, so bad input updates nothing.
+    """
     weight = self.weight
-    checked = None if weight is None else weighting.validate_weight(weight)
-    totals = self.terms(unit, checked).weighed()
-    return totals._replace(
-      weight=control_deps.identity_after([self.loss], totals.weight)
+    if weight is not None:
+      weight = weighting.validate_weight(weight)
+    values, gradient_weighting, statistic_weighting = self.terms(
+      default_weight, weight
+    )
+    return Totals(
+      [gradient_weighting.weigh(gradient) for gradient in values.gradients],
+      [statistic_weighting.weigh(value) for value in values.statistics],
+      control_deps.identity_after([self.loss], values.weight),
     )
 
 
-def _one_per_variable(pairs: List[GradAndVar]) -> List[GradAndVar]:
-  """Checks shapes, and adds up a repeated variable's gradients."""
+class RunChecks:
+  """Checks one run's `weight` and `steps`, and decides whether it updates.
+
+  A GPU's host waits at each copy until the device has caught up, so all that
+  the host must know travels in one copy. Dense gradients do not wait even for
+  that copy, or all of them would stay in memory until then. So the device tests
+  the weights too, and adds nothing if one is bad.
+
+  Attributes:
+    weights_valid: On the device, whether all weights are valid. None if there
+      is nothing to test.
+    steps_check: Fails the run if `steps` is invalid.
+    all_checks: Fails the run if `steps` or a weight is invalid.
+    fills_window: 1 if this run fills the window, and otherwise 0. None if only
+      a flush ends the window. It is an int32, which a GPU keeps in the host's
+      memory, whereas a bool would have to be copied there.
+    has_nonzero_weight: For each replica, 0 if its weight is 0, and otherwise 1.
+      None for a replica without a weight.
+    used_rows: For each replica, the number of rows in each sparse sum.
+  """
+
+  def __init__(
+    self,
+    micro_step: Tensor,
+    steps: settings.Steps,
+    weights: Sequence[Optional[Tensor]],
+    used_rows: Sequence[Sequence[Tensor]],
+  ) -> None:
+    """Takes the values from before the run; the last two for each replica."""
+    dynamic_weights = [
+      x for x in weights if x is not None and not weighting.is_constant(x)
+    ]
+    self.weights_valid: Optional[Tensor] = None
+    if not tf_graphs.in_xla_function():  # XLA drops assertions.
+      for weight in dynamic_weights:
+        is_valid = weighting.WEIGHT_RULE.holds(weight)
+        if self.weights_valid is not None:
+          is_valid = self.weights_valid & is_valid
+        self.weights_valid = is_valid
+
+    to_copy = [*dynamic_weights, *(x for counts in used_rows for x in counts)]
+    if steps is not None:
+      to_copy.append(micro_step)
+    if isinstance(steps, Tensor):
+      to_copy.append(steps)
+    on_host = dict(zip(map(id, to_copy), placement.copy_to_host(to_copy)))
+
+    # A control edge from the device would be one more copy, of nothing.
+    with placement.on_host(), tf_graphs.without_control_inputs():
+      self.steps_check: MaybeOp = None
+      if isinstance(steps, Tensor):
+        steps = settings.STEPS_RULE.enforce(on_host[id(steps)])
+        self.steps_check = steps
+      weight_checks = [
+        weighting.WEIGHT_RULE.enforce(on_host[id(x)]) for x in dynamic_weights
+      ]
+      self.all_checks = control_deps.group([weight_checks, self.steps_check])
+      self.fills_window: Optional[Tensor] = None
+      if steps is not None:
+        is_last = on_host[id(micro_step)] >= steps - 1
+        self.fills_window = math_ops.cast(is_last, dtypes.int32)
+      self.has_nonzero_weight: List[Optional[Tensor]] = [
+        None
+        if x is None
+        else weighting.nonzero_indicator(on_host.get(id(x), x), dtypes.int32)
+        for x in weights
+      ]
+      with control_deps.wait_for([self.all_checks]):
+        self.used_rows = [
+          [math_ops.cast(on_host[id(x)], dtypes.int32) for x in counts]
+          for counts in used_rows
+        ]
+
+
+def _merge_pairs(pairs: List[GradAndVar]) -> List[GradAndVar]:
+  """Checks each gradient, and adds up the gradients of a repeated variable."""
   extended = tf_compat.distribute.get_strategy().extended
-  found: Dict[int, GradAndVar] = {}
+  merged: Dict[int, GradAndVar] = {}
   for gradient, variable in pairs:
     variable = extended.value_container(variable)
-    table = dynamic_embedding.table_of(variable)
+    table = dynamic_embedding.find_table(variable)
     if table is None:
       with placement.on_device_of(gradient_ops.values(gradient)):
-        gradient = _checked_gradient(gradient, variable)
+        gradient = _conform_gradient(gradient, variable)
     else:
-      gradient = dynamic_embedding.by_id(gradient, variable)
+      gradient = dynamic_embedding.to_table_gradient(gradient, variable)
     key = id(variable if table is None else table)
-    if key in found:
-      earlier, variable = found[key]
-      gradient = gradient_ops.add(earlier, gradient)
-    found[key] = (gradient, variable)
-  return list(found.values())
+    if key in merged:
+      earlier_gradient, variable = merged[key]
+      gradient = gradient_ops.add(earlier_gradient, gradient)
+    merged[key] = (gradient, variable)
+  return list(merged.values())
 
 
-def _checked_gradient(gradient: Gradient, variable: Variable) -> Gradient:
+def _conform_gradient(gradient: Gradient, variable: Variable) -> Gradient:
+  """Checks a gradient, and gives it a static shape and a type to sum in."""
   dtype = variable.dtype.base_dtype
   if not dtype.is_floating or not gradient.dtype.is_floating:
     raise ValueError(
       f"{variable.name} and its gradient must have a floating type, got "
-      f"{dtype.name} and {gradient.dtype.name}."
+      f"{dtype.name} and {gradient.dtype.name}. Leave that variable out."
     )
   if not variable.shape.is_fully_defined():
     raise ValueError(
@@ -166,10 +252,9 @@ def _checked_gradient(gradient: Gradient, variable: Variable) -> Gradient:
     )
   if values.shape.ndims is None or values.shape.as_list() != shape:
     values = check_ops.ensure_shape(values, shape)
-  if gradient_ops.accumulation_dtype(
-    values.dtype
-  ) != gradient_ops.accumulation_dtype(dtype):
-    values = math_ops.cast(values, gradient_ops.accumulation_dtype(dtype))
+  sum_dtype = gradient_ops.accumulation_dtype(dtype)
+  if gradient_ops.accumulation_dtype(values.dtype) != sum_dtype:
+    values = math_ops.cast(values, sum_dtype)
   if not gradient_ops.is_sparse(gradient):
     return values
   return IndexedSlices(

@@ -1,4 +1,7 @@
-"""A window's options, checked."""
+"""Checks and holds the options of gradient accumulation.
+
+A window is the group of micro-batches that add up to one update.
+"""
 
 from typing import Callable, NamedTuple, Optional, Sequence, Union
 
@@ -12,14 +15,14 @@ from ..utils import arguments
 
 Steps = Union[int, Tensor, None]
 Transforms = Union[Transform, Sequence[Optional[Transform]], None]
-_STEPS = ", None or a scalar integer tensor"
+_OTHER_FORMS_OF_STEPS = ", None or a scalar integer tensor"
 STEPS_RULE = assertions.ScalarRule(
   lambda x: x >= 1, "`steps` must be a scalar of at least 1"
 )
 
 
 class Settings(NamedTuple):
-  """The options of `AccumulatingOptimizer`, as `checked` returns them."""
+  """The options of `AccumulatingOptimizer`, as `make_settings` returns them."""
 
   steps: Steps
   transform: Sequence[Transform]
@@ -34,8 +37,8 @@ class Settings(NamedTuple):
     """Whether a window may hold more than one micro-batch, and needs sums."""
     return not (isinstance(self.steps, int) and self.steps == 1)
 
-  def steps_in_run(self) -> Steps:
-    """`steps` for one run. A tensor must yet be held to `STEPS_RULE`."""
+  def read_steps(self) -> Steps:
+    """Returns `steps` for one run. Check a tensor with `STEPS_RULE` later."""
     if self.steps is None or isinstance(self.steps, int):
       return self.steps
     value = math_ops.cast(ops.convert_to_tensor(self.steps), dtypes.int64)
@@ -52,17 +55,17 @@ def make_settings(
   max_consecutive_skips: Optional[int] = 100,
   name: Optional[str] = None,
 ) -> Settings:
-  """Raises ValueError for a bad option. Makes no ops."""
+  """Returns the options, or raises ValueError for a bad one. Builds no ops."""
   if max_consecutive_skips is not None:
     max_consecutive_skips = arguments.check_positive_int(
       "max_consecutive_skips", max_consecutive_skips, " or None"
     )
-  listed: Sequence = (
+  transforms: Sequence = (
     transform if isinstance(transform, (list, tuple)) else [transform]
   )
   return Settings(
-    steps=_checked_steps(steps),
-    transform=[_checked_transform(t) for t in listed if t is not None],
+    steps=_check_steps(steps),
+    transform=[_check_transform(t) for t in transforms if t is not None],
     reduction=arguments.check_choice("reduction", reduction, "mean", "sum"),
     all_reduce=arguments.check_callable("all_reduce", all_reduce),
     on_update=arguments.check_callable("on_update", on_update),
@@ -71,12 +74,14 @@ def make_settings(
   )
 
 
-def _checked_transform(transform: Transform) -> Transform:
+def _check_transform(transform: Transform) -> Transform:
   arguments.check_callable("transform", transform)
   name = getattr(transform, "__name__", "")
-  if name.startswith("clip_by_") and getattr(
-    transform, "__module__", ""
-  ).endswith((".clip_ops", ".clipping")):
+  # A common slip is to pass TensorFlow's clipping function, or ours uncalled.
+  module = getattr(transform, "__module__", "")
+  if name.startswith("clip_by_") and module.endswith(
+    (".clip_ops", ".clipping")
+  ):
     raise ValueError(
       f"`transform` takes (gradient, variable) pairs, and {name} does not. "
       f"Pass the result of a call such as `hr.{name}(1.0)`."
@@ -84,15 +89,18 @@ def _checked_transform(transform: Transform) -> Transform:
   return transform
 
 
-def _checked_steps(steps: Steps) -> Steps:
+def _check_steps(steps: Steps) -> Steps:
   if steps is None:
     return None
   if isinstance(steps, int) or not tensor_util.is_tensor(steps):
-    return arguments.check_positive_int("steps", steps, _STEPS)
+    return arguments.check_positive_int("steps", steps, _OTHER_FORMS_OF_STEPS)
   if not steps.dtype.is_integer or not steps.shape.is_compatible_with([]):
-    arguments.check_positive_int("steps", steps, _STEPS)
+    # No tensor passes this check, so it raises the usual message.
+    arguments.check_positive_int("steps", steps, _OTHER_FORMS_OF_STEPS)
   if isinstance(steps, Tensor):
-    known = tensor_util.constant_value(steps)
-    if known is not None:
-      arguments.check_positive_int("steps", int(known), _STEPS)
+    static_value = tensor_util.constant_value(steps)
+    if static_value is not None:
+      arguments.check_positive_int(
+        "steps", int(static_value), _OTHER_FORMS_OF_STEPS
+      )
   return steps

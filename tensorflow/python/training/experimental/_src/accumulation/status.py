@@ -1,6 +1,8 @@
-"""What the wrappers report. Read fields by name: more may be added.
+"""The named tuples in which the optimizer wrappers report on training.
 
-A field holds a tensor, and once it has been fetched, a NumPy value.
+Read their fields by name, since more may be added. A field holds a tensor, or a
+NumPy value once it has been fetched. A window is the group of micro-batches
+that add up to one update.
 """
 
 from typing import Any, Generic, NamedTuple, Optional, TypeVar
@@ -11,8 +13,19 @@ from tensorflow.python.framework import constant_op, dtypes, ops
 from ..compat import tf_graphs
 from ..compat.type_aliases import Graph, Tensor
 
+T = TypeVar("T")
+
 
 class Counters(NamedTuple):
+  """The progress of training.
+
+  Attributes:
+    micro_step: The number of micro-batches in the open window.
+    updates: The number of updates that were applied.
+    skipped_updates: The number of updates that were skipped.
+    loss_scale: The current loss scale, or 1 if there is none.
+  """
+
   micro_step: Any
   updates: Any
   skipped_updates: Any
@@ -20,9 +33,15 @@ class Counters(NamedTuple):
 
 
 class Outcome(NamedTuple):
-  """What became of the window that a run has closed; else all are 0.
+  """The result of the window that a run closed. In other runs, all are 0.
 
   It leaves the update's `cond` as one float64 vector, in this order.
+
+  Attributes:
+    applied: Whether the update was applied.
+    skipped: Whether the update was skipped.
+    weight: The window's total weight.
+    gradient_norm: The global norm of the window's gradient, before `transform`.
   """
 
   applied: Any
@@ -34,73 +53,63 @@ class Outcome(NamedTuple):
 OUTCOME_SIZE = 4
 
 
-def no_update(padding: int = 0) -> Tensor:
-  """The vector of a run that closes no window."""
-  return constant_op.constant(0, dtypes.float64, [OUTCOME_SIZE + padding])
+class Status(NamedTuple):
+  """The `Outcome` of one training run, and the `Counters` after that run."""
 
-
-class _Fields(NamedTuple):
   applied: Any
   skipped: Any
   micro_step: Any
   updates: Any
   skipped_updates: Any
   loss_scale: Any
-
-
-class Status(_Fields):
-  """A tuple of six, as programs unpack it, with two attributes beside them."""
-
   weight: Any
   gradient_norm: Any
 
-  @classmethod
-  def of(cls, outcome: Tensor, counters: Counters) -> "Status":
-    applied, skipped, *more = (outcome[i] for i in range(OUTCOME_SIZE))
-    status = cls(applied > 0, skipped > 0, *counters)
-    status.weight, status.gradient_norm = more
-    return status
-
-  def __getattr__(self, name: str) -> Any:
-    if name in ("weight", "gradient_norm"):
-      raise AttributeError(
-        f"`{name}` is not among the six fields that come with a fetched or "
-        f"returned `status`. Fetch or return `opt.status.{name}` itself."
-      )
-    raise AttributeError(name)
-
 
 class ScaleStatus(NamedTuple):
+  """The result of one run of a loss-scale optimizer, and its scale."""
+
   applied: Any
   skipped: Any
   loss_scale: Any
 
 
-T = TypeVar("T")
+def no_update(padding: int = 0) -> Tensor:
+  """Returns the outcome vector of a run that closes no window."""
+  return constant_op.constant(0, dtypes.float64, [OUTCOME_SIZE + padding])
+
+
+def make_status(outcome_vector: Tensor, counters: Counters) -> Status:
+  outcome = Outcome(*(outcome_vector[i] for i in range(OUTCOME_SIZE)))
+  return Status(
+    applied=outcome.applied > 0,
+    skipped=outcome.skipped > 0,
+    weight=outcome.weight,
+    gradient_norm=outcome.gradient_norm,
+    **counters._asdict(),
+  )
 
 
 class Published(Generic[T]):
-  """A status, which is handed out only where its tensors can be used."""
+  """Holds a status, and hands it out only where its tensors can be used."""
 
   def __init__(self, value: T, conditional: bool = False) -> None:
     """`conditional` marks an eager call that another wrapper may leave out."""
     self._value = value
     self._conditional = conditional
-    self._scope = tf_graphs.current_control_flow()
-    self._function = _function()
+    self._control_flow = tf_graphs.current_control_flow()
+    self._function = _current_function()
 
   def get(self) -> T:
-    scope = self._scope
-    if self._conditional or scope not in (
-      None,
-      tf_graphs.current_control_flow(),
-    ):
+    """Returns the status, or raises if it was built in an inner scope."""
+    usable_scopes = None, tf_graphs.current_control_flow()
+    if self._conditional or self._control_flow not in usable_scopes:
       raise ValueError(
         "`status` was built inside another wrapper's `cond` or a loop, and "
         "cannot be read outside it. Read `counters`, or the outer wrapper's "
         "`status`; or pass `loss_scale=` instead of wrapping."
       )
-    if self._function not in (None, _function()):
+    if self._function not in (None, _current_function()):
       raise ValueError(
         "`status` was built inside a tf.function. Return it from that "
         "function, or read `counters`."
@@ -108,14 +117,15 @@ class Published(Generic[T]):
     return self._value
 
 
-def not_built_error(what: str) -> ValueError:
+def not_built_error(feature: str) -> ValueError:
   return ValueError(
-    f"`{what}` needs the train op: call `minimize` or `apply_gradients` "
+    f"`{feature}` needs the train op: call `minimize` or `apply_gradients` "
     "first, in this graph."
   )
 
 
-def _function() -> Optional[Graph]:
+def _current_function() -> Optional[Graph]:
+  """Returns the graph of the function that is being traced, if any is."""
   if context.executing_eagerly():
     return None
   graph = ops.get_default_graph()

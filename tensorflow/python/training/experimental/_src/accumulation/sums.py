@@ -1,18 +1,34 @@
-"""Weighted sums of gradients, dense and sparse, in float32 or wider."""
+"""The running sums of a window's gradients, in float32 or wider.
+
+A window is the group of micro-batches that add up to one update. `Layout` lists
+what a window sums. `WindowSums` holds a `DenseSum` or a `SparseSum` for each
+entry of that list, and each of those has a copy on every local replica.
+"""
 
 import contextlib
-from typing import Callable, Iterator, List, Optional, Sequence
+import functools
+from typing import (
+  Callable,
+  Iterator,
+  List,
+  Optional,
+  Sequence,
+  Tuple,
+  TypeVar,
+  Union,
+)
 
+import numpy as np
 from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import (
   array_ops,
   gen_array_ops,
   math_ops,
   resource_variable_ops,
-  variables,
 )
 
-from ..checkpoint import restoring, window_variables
+from ..checkpoint import format_1
+from ..checkpoint.window_variables import WindowVariables
 from ..compat import tf_compat, tf_graphs, tf_variables
 from ..compat.type_aliases import (
   DType,
@@ -23,9 +39,200 @@ from ..compat.type_aliases import (
   TensorShape,
   Variable,
 )
+from ..distribute import replicas as replicas_lib
 from ..gradients import dead_branches, gradient_ops
-from ..gradients import weighting as weighting_lib
-from ..graph import control_deps, control_flow, fills, placement
+from ..gradients.weighting import Totals, Weighting
+from ..graph import control_deps, control_flow, fills, ordering, placement
+from . import dynamic_embedding, layer_statistics, micro_batch
+
+T = TypeVar("T")
+
+
+class Layout:
+  """The variables and layers of one window, in the order of their sums.
+
+  Attributes:
+    variables: The variables that are trained.
+    statistics: One statistic for each layer that sums over the window.
+  """
+
+  def __init__(
+    self,
+    variables: Sequence[Variable],
+    sparse: Sequence[Variable],
+    statistics: Sequence[layer_statistics.Statistic],
+  ) -> None:
+    """`sparse` is the subset of `variables` whose gradients are sparse."""
+    self.variables = list(variables)
+    self.statistics = list(statistics)
+    self._sparse_ids = set(map(id, sparse))
+    # The ids are taken only now. So a deep copy of a window keeps the original
+    # variables' ids, and refuses the gradients of their copies.
+    self._entries = {
+      (id(v), f"{v.name} ({'sparse' if self.is_sparse(v) else 'dense'})")
+      for v in variables
+    }
+    self._entries.update((id(s.owner), s.owner.name) for s in statistics)
+
+  def is_sparse(self, variable: Variable) -> bool:
+    return id(variable) in self._sparse_ids
+
+  def owners(self) -> Sequence[Variable]:
+    """Returns the variable of each gradient, and then of each statistic."""
+    return self.variables + [statistic.owner for statistic in self.statistics]
+
+  def scalar_device(self) -> str:
+    """Returns the device for the window's scalars: the first variable's."""
+    return tf_variables.device_of(self.variables[0])
+
+  def check_same(self, other: "Layout") -> None:
+    """Refuses a layout that differs from this one by more than its order."""
+    differing = sorted(label for _, label in self._entries ^ other._entries)
+    if differing:
+      raise ValueError(
+        "Every call and replica must give one optimizer gradients for the same "
+        f"variables, but these differ: {differing}. Pass zeros in place of "
+        "None, or make a second optimizer."
+      )
+
+
+class WindowSums:
+  """One running sum for each gradient and statistic, and one for the weight."""
+
+  def __init__(
+    self,
+    variables: WindowVariables,
+    replicas: replicas_lib.Replicas,
+    layout: Layout,
+  ) -> None:
+    self._replicas = replicas
+    # The gradients of unweighted replicas add up, so together they weigh 1.
+    unit = format_1.UNWEIGHTED_UNIT if variables.is_saved else 1
+    self._default_weight = unit / replicas.count
+    self._gradients: List[Union[DenseSum, SparseSum]] = [
+      _create_sparse_sum(variables, v)
+      if layout.is_sparse(v)
+      else _create_dense_sum(variables, v)
+      for v in layout.variables
+    ]
+    self._statistics = [
+      DenseSum(
+        variables,
+        statistic.owner,
+        format_1.STATISTIC_SUM,
+        statistic.value.shape,
+        statistic.value.dtype,
+        tf_variables.device_of(statistic.owner),
+      )
+      for statistic in layout.statistics
+    ]
+    self._weight = DenseSum(
+      variables,
+      None,
+      format_1.TOTAL_WEIGHT,
+      TensorShape([]),
+      dtypes.float64,
+      layout.scalar_device(),
+    )
+
+  def used_rows(self) -> List[List[Tensor]]:
+    """Returns the number of rows in each sparse sum, for each local replica."""
+    sparse = [x for x in self._gradients if isinstance(x, SparseSum)]
+    return self._map_replicas(lambda i: [x.used_rows(i) for x in sparse])
+
+  def add(
+    self,
+    batches: Sequence[micro_batch.MicroBatch],
+    checks: micro_batch.RunChecks,
+  ) -> List[List[MaybeOp]]:
+    """Returns the ops that add each local replica's micro-batch."""
+
+    def add_batch(replica: int) -> List[MaybeOp]:
+      weight = batches[replica].weight
+      if weight is not None and checks.weights_valid is not None:
+        weight = array_ops.where_v2(checks.weights_valid, weight, np.float64(0))
+      values, gradient_weighting, statistic_weighting = batches[replica].terms(
+        self._default_weight, weight, checks.has_nonzero_weight[replica]
+      )
+      used_rows = iter(checks.used_rows[replica])
+      added = []
+      for total, gradient in zip(self._gradients, values.gradients):
+        if isinstance(total, SparseSum):
+          used = next(used_rows)
+          added.append(total.add(replica, gradient, gradient_weighting, used))
+        else:
+          added.append(total.add(replica, gradient, gradient_weighting))
+      for total, value in zip(self._statistics, values.statistics):
+        added.append(total.add(replica, value, statistic_weighting))
+      added.append(self._weight.add(replica, values.weight, Weighting()))
+      return added
+
+    return self._map_replicas(add_batch)
+
+  def fill(self, gradients: Sequence[Gradient], weight: Tensor) -> None:
+    """Eagerly gives the first replica's empty sums these values."""
+    unweighted = Weighting()
+    for total, gradient in zip(self._gradients, gradients):
+      if isinstance(total, DenseSum):
+        total.add(0, ops.convert_to_tensor(gradient), unweighted)
+      else:
+        rows = gradient_ops.to_indexed_slices(gradient)
+        total.add(0, rows, unweighted, used=ops.convert_to_tensor(0))
+    self._weight.add(0, weight, unweighted)
+
+  def first_replica_weight(self) -> Tensor:
+    """Returns the first replica's weight, where a restore puts all weight."""
+    return self._weight.read(0)
+
+  def read(self) -> List[Totals]:
+    """Returns the sums of each local replica."""
+    return self._map_replicas(
+      lambda replica: Totals(
+        gradients=[total.read(replica) for total in self._gradients],
+        statistics=[total.read(replica) for total in self._statistics],
+        weight=self._weight.read(replica),
+      )
+    )
+
+  def read_merged(self) -> Tuple[List[Gradient], Tensor]:
+    """Returns the gradient sums and the weight, added over local replicas."""
+    per_replica = self.read()
+    gradients = [
+      functools.reduce(gradient_ops.add, parts)
+      for parts in zip(*(totals.gradients for totals in per_replica))
+    ]
+    return gradients, math_ops.add_n([totals.weight for totals in per_replica])
+
+  def clear(self) -> List[List[MaybeOp]]:
+    """Returns the ops that empty each local replica's sums."""
+    dense = [x for x in self._gradients if isinstance(x, DenseSum)]
+    dense += [*self._statistics, self._weight]
+    sparse = [x for x in self._gradients if isinstance(x, SparseSum)]
+
+    def clear_replica(replica: int) -> List[MaybeOp]:
+      filler = fills.Filler()
+      cleared = ordering.build_in_groups(
+        [total.variable(replica) for total in dense],
+        lambda index: dense[index].clear(replica, filler),
+      )
+      return cleared + [total.clear(replica) for total in sparse]
+
+    return self._map_replicas(clear_replica)
+
+  def dense_variables(self) -> List[Optional[Variable]]:
+    """Returns each gradient's sum on the first replica; None if it's sparse."""
+    return [
+      total.variable(0) if isinstance(total, DenseSum) else None
+      for total in self._gradients
+    ]
+
+  def _map_replicas(self, fn: Callable[[int], T]) -> List[T]:
+    """Calls `fn(replica)` on the device of each local replica."""
+    results = []
+    for replica in range(len(self._replicas.devices)):
+      with self._replicas.on(replica):
+        results.append(fn(replica))
+    return results
 
 
 class DenseSum:
@@ -33,45 +240,42 @@ class DenseSum:
 
   def __init__(
     self,
-    store: window_variables.State,
+    variables: WindowVariables,
     owner: Optional[Variable],
     name: str,
     shape: TensorShape,
     dtype: DType,
     device: str,
   ) -> None:
-    self._copies: List[Variable] = store.per_replica(
+    """`owner` is the model's variable that the sum belongs to, if any."""
+    self._copies: List[Variable] = variables.create_per_replica(
       owner,
       name,
-      lambda: fills.full(shape, dtype),
-      shape,
-      lambda: math_ops.add_n([copy.read_value() for copy in self._copies]),
-      device,
-      "" if owner is None else restoring.plain_name(owner),
+      make_empty=lambda: fills.full(shape, dtype),
+      shape=shape,
+      merge_replicas=lambda: math_ops.add_n(
+        [copy.read_value() for copy in self._copies]
+      ),
+      device=device,
+      scope="" if owner is None else format_1.variable_name(owner),
     )
-    part = None if owner is None else tf_variables.slice_info(owner)
-    if part and store.saved:
-      # Saved as one tensor, like a slot, so that the partitioning may change.
-      whole = variables.Variable.SaveSliceInfo(
-        f"{store.prefix}/{part.full_name}/{name}",
-        part.full_shape,
-        part.var_offset,
-        part.var_shape,
+    if owner is not None and variables.is_saved:
+      format_1.match_partitioning(
+        self._copies[0], owner, variables.prefix, name
       )
-      tf_variables.set_slice_info(self._copies[0], whole)
 
-  def add(
-    self, replica: int, gradient: Gradient, weighting: weighting_lib.Weighting
-  ) -> MaybeOp:
+  def add(self, replica: int, value: Gradient, weighting: Weighting) -> MaybeOp:
+    """Adds `value`, times its weight and divided by its loss scale."""
     copy = self._copies[replica]
-    gradient = gradient_ops.cast(gradient, copy.dtype)
+    value = gradient_ops.cast(value, copy.dtype)
     if weighting.weight is not None:
-      gradient = weighting.weigh(gradient)
+      value = weighting.weigh(value)
     with placement.on_device_of(copy):
       if weighting.is_plain or weighting.weight is not None:
-        return copy.assign_add(gradient, read_value=False)
+        return copy.assign_add(value, read_value=False)
+      # One op unscales and adds.
       return tf_compat.subtract_scaled(
-        copy.handle, weighting.factor(copy.dtype, -1), gradient
+        copy.handle, weighting.factor(copy.dtype, -1), value
       )
 
   def variable(self, replica: int) -> Variable:
@@ -88,112 +292,105 @@ class DenseSum:
 
 
 class SparseSum:
-  """A running sum of table rows on each local replica.
+  """A running sum of a table's rows on each local replica.
 
-  Rows are appended to a buffer, of which the first `used` count. A full buffer
-  has its duplicates merged and is given as much room again, so a micro-batch
-  costs its own rows on average, however large the table or long the window.
-  XLA cannot resize a variable, so these ops stay outside its clusters.
+  Rows are appended to a buffer, of which the first `used` are valid. A full
+  buffer has its duplicates merged and is given as much room again. So a
+  micro-batch costs only its own rows on average, however large the table or
+  long the window. XLA cannot resize a variable, so these ops stay outside its
+  clusters.
   """
 
   def __init__(
     self,
-    store: window_variables.State,
+    variables: WindowVariables,
     owner: Variable,
-    owner_name: str,
+    scope: str,
     table_shape: Sequence[Optional[int]],
     id_dtype: DType,
   ) -> None:
-    """A hash table's `table_shape` has None for its rows."""
+    """For a hash table, the first entry of `table_shape` is None."""
     self._row_shape = table_shape[1:]
     self._dtype = gradient_ops.accumulation_dtype(owner.dtype)
     self._id_dtype = id_dtype
     self._table_shape = None if table_shape[0] is None else table_shape
-    device = tf_variables.device_of(owner)
+    create = functools.partial(
+      variables.create_per_replica,
+      owner,
+      device=tf_variables.device_of(owner),
+      scope=scope,
+    )
 
-    def make(
-      name: str,
-      empty: Callable[[], Tensor],
-      shape: Sequence[Optional[int]],
-      pool: Callable[[], Tensor],
-    ) -> List[Variable]:
-      return store.per_replica(
-        owner, name, empty, TensorShape(shape), pool, device, owner_name
-      )
+    def read_all() -> List[IndexedSlices]:
+      return [self.read(replica) for replica in range(len(self._used))]
 
-    def pooled(field: str) -> Tensor:
-      each = [getattr(self.read(i), field) for i in range(len(self._used))]
-      return array_ops.concat(each, 0)
-
-    def unknown_zero() -> Tensor:
+    def dynamic_zero() -> Tensor:
       return array_ops.placeholder_with_default(0, [])
 
-    self._used: List[Variable] = make(
-      "used",
+    self._used: List[Variable] = create(
+      format_1.SPARSE_USED,
       lambda: array_ops.zeros([], dtypes.int64),
-      [],
+      TensorShape([]),
       lambda: math_ops.add_n([used.read_value() for used in self._used]),
     )
-    self._ids = make(
-      "ids",
-      lambda: self._no_ids(unknown_zero()),
-      [None],
-      lambda: pooled("indices"),
+    self._ids = create(
+      format_1.SPARSE_IDS,
+      lambda: self._zero_ids(dynamic_zero()),
+      TensorShape([None]),
+      lambda: array_ops.concat([x.indices for x in read_all()], 0),
     )
-    self._rows = make(
-      "rows",
-      lambda: self._no_rows(unknown_zero()),
-      [None, *self._row_shape],
-      lambda: pooled("values"),
+    self._rows = create(
+      format_1.SPARSE_ROWS,
+      lambda: self._zero_rows(dynamic_zero()),
+      TensorShape([None, *self._row_shape]),
+      lambda: array_ops.concat([x.values for x in read_all()], 0),
     )
 
-  def used(self, replica: int) -> Tensor:
-    """How many rows of the buffer count."""
+  def used_rows(self, replica: int) -> Tensor:
+    """Returns the number of valid rows in the buffer."""
     with placement.on_device_of(self._used[replica]):
       return self._used[replica].read_value()
 
   def add(
-    self,
-    replica: int,
-    gradient: Gradient,
-    weighting: weighting_lib.Weighting,
-    used: Tensor,
+    self, replica: int, gradient: Gradient, weighting: Weighting, used: Tensor
   ) -> MaybeOp:
-    """`used` is the value of that method, as int32."""
+    """Appends weighted rows. `used` is the result of `used_rows`, as int32."""
     with tf_graphs.outside_xla(), placement.on_device_of(gradient.values):
-      term = weighting.weigh(dead_branches.drop_dead_branch_rows(gradient))
-    with self._placed(replica):
-      return self._append(replica, term, used)
+      new_rows = weighting.weigh(dead_branches.drop_dead_branch_rows(gradient))
+    with self._placement(replica):
+      return self._append(replica, new_rows, used)
 
-  def _append(self, replica: int, term: Gradient, used: Tensor) -> MaybeOp:
+  def _append(self, replica: int, new_rows: Gradient, used: Tensor) -> MaybeOp:
     ids, rows = self._ids[replica], self._rows[replica]
-    count = array_ops.size(term.indices)
+    num_new = array_ops.size(new_rows.indices)
 
     @tf_graphs.outside_xla()
-    def make_room() -> Tensor:
-      held = gradient_ops.merge_duplicate_rows(self._first(replica, used))
-      distinct = array_ops.size(held.indices)
-      room = distinct + 2 * count
-      with control_deps.wait_for([held.values]):
-        grown = [
-          ids.assign(gradient_ops.pad_rows(held.indices, room)),
-          rows.assign(gradient_ops.pad_rows(held.values, room)),
+    def merge_and_grow() -> Tensor:
+      merged = gradient_ops.merge_duplicate_rows(self._read_rows(replica, used))
+      num_distinct = array_ops.size(merged.indices)
+      new_capacity = num_distinct + 2 * num_new
+      with control_deps.wait_for([merged.values]):
+        resized = [
+          ids.assign(gradient_ops.pad_rows(merged.indices, new_capacity)),
+          rows.assign(gradient_ops.pad_rows(merged.values, new_capacity)),
         ]
-      return control_deps.identity_after(grown, distinct)
+      return control_deps.identity_after(resized, num_distinct)
 
     capacity = resource_variable_ops.variable_shape(ids.handle)[0]
     start = control_flow.cond(
-      used + count > capacity, make_room, lambda: array_ops.identity(used)
+      used + num_new > capacity,
+      merge_and_grow,
+      lambda: array_ops.identity(used),
     )
-    end = start + count
+    end = start + num_new
     return control_deps.group(
       [
         # TensorFlow 1.15 cannot scatter int64 on a GPU.
         gen_array_ops.resource_strided_slice_assign(
-          ids.handle, [start], [end], [1], term.indices
+          ids.handle, [start], [end], [1], new_rows.indices
         ),
         resource_variable_ops.resource_scatter_update(
-          rows.handle, math_ops.range(start, end), term.values
+          rows.handle, math_ops.range(start, end), new_rows.values
         ),
         self._used[replica].assign(
           math_ops.cast(end, dtypes.int64), read_value=False
@@ -202,11 +399,12 @@ class SparseSum:
     )
 
   def read(self, replica: int) -> IndexedSlices:
-    """The rows so far, with duplicates."""
-    with self._placed(replica):
-      return self._first(replica, self._count(replica))
+    """Returns the rows so far, in which ids may repeat."""
+    with self._placement(replica):
+      return self._read_rows(replica, self._used_rows_int32(replica))
 
-  def _first(self, replica: int, count: Tensor) -> IndexedSlices:
+  def _read_rows(self, replica: int, count: Tensor) -> IndexedSlices:
+    """Returns the first `count` rows of the buffer."""
     dense_shape: Optional[Tensor] = None
     if self._table_shape is not None:
       dense_shape = ops.convert_to_tensor(self._table_shape, dtypes.int64)
@@ -217,27 +415,56 @@ class SparseSum:
     )
 
   def clear(self, replica: int) -> MaybeOp:
-    with self._placed(replica):
+    with self._placement(replica):
       # With a constant 0 here, Grappler folds the buffers' size to 0 for good.
-      zero = math_ops.minimum(self._count(replica), 0)
+      zero = math_ops.minimum(self._used_rows_int32(replica), 0)
       return control_deps.group(
         [
-          self._ids[replica].assign(self._no_ids(zero)),
-          self._rows[replica].assign(self._no_rows(zero)),
+          self._ids[replica].assign(self._zero_ids(zero)),
+          self._rows[replica].assign(self._zero_rows(zero)),
           self._used[replica].assign(math_ops.cast(zero, dtypes.int64)),
         ]
       )
 
   @contextlib.contextmanager
-  def _placed(self, replica: int) -> Iterator[None]:
+  def _placement(self, replica: int) -> Iterator[None]:
+    """Places new ops beside the replica's buffer, and outside XLA."""
     with tf_graphs.outside_xla(), placement.on_device_of(self._rows[replica]):
       yield
 
-  def _count(self, replica: int) -> Tensor:
-    return math_ops.cast(self.used(replica), dtypes.int32)
+  def _used_rows_int32(self, replica: int) -> Tensor:
+    return math_ops.cast(self.used_rows(replica), dtypes.int32)
 
-  def _no_ids(self, count: Tensor) -> Tensor:
+  def _zero_ids(self, count: Tensor) -> Tensor:
     return array_ops.zeros([count], self._id_dtype)
 
-  def _no_rows(self, count: Tensor) -> Tensor:
+  def _zero_rows(self, count: Tensor) -> Tensor:
     return array_ops.zeros([count, *self._row_shape], self._dtype)
+
+
+def _create_dense_sum(variables: WindowVariables, owner: Variable) -> DenseSum:
+  return DenseSum(
+    variables,
+    owner,
+    format_1.DENSE_SUM,
+    owner.shape,
+    gradient_ops.accumulation_dtype(owner.dtype),
+    tf_variables.device_of(owner),
+  )
+
+
+def _create_sparse_sum(
+  variables: WindowVariables, owner: Variable
+) -> SparseSum:
+  if tf_graphs.in_xla_function():
+    raise ValueError(
+      f"The gradient of {owner.name} is sparse, and its sum changes size, "
+      "which XLA cannot compile. Compile only the loss and its gradients, or "
+      "make the gradient dense with `tf.convert_to_tensor`."
+    )
+  table = dynamic_embedding.find_table(owner)
+  if table is not None:
+    id_dtype = dynamic_embedding.id_dtype(owner)
+    return SparseSum(variables, owner, table.name, [None, table.dim], id_dtype)
+  scope = format_1.sparse_sum_scope(owner)
+  return SparseSum(variables, owner, scope, owner.shape.as_list(), dtypes.int64)

@@ -1,4 +1,8 @@
-"""Warns of work per micro-batch that the user may have meant per update."""
+"""Warns of work per micro-batch that the user may have meant per update.
+
+With accumulation, the train op runs once per micro-batch, and so does whatever
+is built around it, such as clipping, a moving average or a step counter.
+"""
 
 from typing import Iterable, Optional, Sequence
 
@@ -8,17 +12,20 @@ from tensorflow.python.training import moving_averages, training_util
 from ..compat import call_stack, tf_graphs, tf_variables
 from ..compat.type_aliases import Gradient, Operation, Variable
 from ..gradients import postprocessing
-from ..graph import traversal, variable_access
+from ..graph import op_types, traversal, variable_access
 from ..utils import warn
 
 
 def warn_if_gradients_clipped(gradients: Iterable[Optional[Gradient]]) -> None:
-  work = postprocessing.ops_after_backward_pass(gradients)
+  """Warns if a nonlinear op lies between the backward pass and the window."""
+  later_ops = postprocessing.ops_after_backward_pass(gradients)
 
-  def varies(op: Operation) -> bool:
-    return op in work or postprocessing.is_backward_op(op)
+  def depends_on_gradient(op: Operation) -> bool:
+    return op in later_ops or postprocessing.is_backward_op(op)
 
-  if any(postprocessing.is_nonlinear(op, varies) for op in work):
+  if any(
+    postprocessing.is_nonlinear(op, depends_on_gradient) for op in later_ops
+  ):
     warn.once(
       "Each micro-batch's gradient is clipped, or changed in another way that "
       "is not linear, so the update is not the large batch's. To do that once "
@@ -27,50 +34,51 @@ def warn_if_gradients_clipped(gradients: Iterable[Optional[Gradient]]) -> None:
 
 
 def warn_if_wrapper_averages(opt: object) -> None:
-  """For an optimizer that wraps the window's."""
+  """Warns if `opt`, which wraps the accumulating optimizer, has an average."""
   average = moving_averages.ExponentialMovingAverage
   if any(isinstance(field, average) for field in vars(opt).values()):
-    _warn_of_average()
+    _warn_of_moving_average()
 
 
 def warn_if_global_step_missing() -> None:
-  """For a window that was given no `global_step`."""
+  """Warns under Estimator that the optimizer was given no `global_step`."""
   if call_stack.in_estimator() and training_util.get_global_step() is not None:
-    _warn_of_step()
+    _warn_of_global_step()
 
 
 def warn_about_chained_ops(train_op: Operation) -> None:
-  """For a finished graph, in which ops may have been chained to `train_op`."""
-  first = tf_graphs.op_id(train_op)
-  later = {train_op}
-  for op in train_op.graph.get_operations():
-    if tf_graphs.op_id(op) > first:
-      parents = [x.op for x in op.inputs] + op.control_inputs
-      later.update([] if later.isdisjoint(parents) else [op])
+  """Warns if a finished graph has an average or a count after `train_op`."""
+  chained_ops = traversal.descendants(
+    [train_op], among=traversal.ops_created_since(train_op)
+  )
 
-  def always_written(variables: Sequence[Variable]) -> bool:
+  def is_written_in_every_run(variables: Sequence[Variable]) -> bool:
     return any(
-      op in later
+      op in chained_ops
       and tf_graphs.control_flow_context(op) is None
-      and "If" not in op.type
+      and op.type not in op_types.IF
       for variable in variables
       for op in variable_access.writers_since(
         train_op, tf_variables.components(variable)[0]
       )
     )
 
-  every = ops.get_collection(ops.GraphKeys.GLOBAL_VARIABLES)
-  if always_written([v for v in every if "ExponentialMovingAverage" in v.name]):
-    _warn_of_average()
+  averages = [
+    variable
+    for variable in ops.get_collection(ops.GraphKeys.GLOBAL_VARIABLES)
+    if "ExponentialMovingAverage" in variable.name
+  ]
+  if is_written_in_every_run(averages):
+    _warn_of_moving_average()
   step = training_util.get_global_step()
-  if hasattr(step, "assign") and always_written([step]):
-    _warn_of_step()
+  if hasattr(step, "assign") and is_written_in_every_run([step]):
+    _warn_of_global_step()
 
 
 def warn_if_never_flushed(
   train_op: Operation, flushes: Sequence[Operation]
 ) -> None:
-  """For a finished graph, whose window only a flush ends."""
+  """Warns under Estimator if no flush follows a train op with `steps=None`."""
   if not call_stack.in_estimator():
     return
   in_branch = any(op.graph is not train_op.graph for op in flushes)
@@ -82,7 +90,7 @@ def warn_if_never_flushed(
     )
 
 
-def _warn_of_average() -> None:
+def _warn_of_moving_average() -> None:
   warn.once(
     "A moving average around the train op moves with every micro-batch. For "
     "the large batch's, put its optimizer inside the AccumulatingOptimizer, or "
@@ -90,7 +98,7 @@ def _warn_of_average() -> None:
   )
 
 
-def _warn_of_step() -> None:
+def _warn_of_global_step() -> None:
   warn.once(
     "`global_step` is not raised by the AccumulatingOptimizer alone. Raised in "
     "every run, it counts micro-batches, and so do `max_steps` and schedules. "

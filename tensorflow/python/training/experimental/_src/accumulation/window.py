@@ -1,7 +1,7 @@
-"""The engine: it sums micro-batches, and updates when the window is full.
+"""Sums the gradients of several micro-batches, and then updates once.
 
-It knows no optimizer. A front end hands it gradients, and the function that
-applies them:
+A window is the group of micro-batches that add up to one update. `Window` knows
+no optimizer. Its caller gives it gradients, and a function that applies them:
 
     window = Window(settings.make_settings(steps=8), apply_fn, loss_scale)
     window.build(variables)  # Optional: the first `add` does it.
@@ -10,15 +10,16 @@ applies them:
     run = window.add(pairs, weight=count, scale=scaled.factor)
 """
 
-from typing import Dict, Iterable, List, Optional, Sequence, Set
+from typing import Dict, Iterable, List, Optional, Sequence, Set, Tuple
 
 from absl import logging
 from tensorflow.python.framework import constant_op, dtypes, ops
 from tensorflow.python.ops import array_ops, math_ops
 
-from ..checkpoint import format_1, window_variables
-from ..compat import tf_checkpoints, tf_graphs, tf_variables
+from ..checkpoint import by_object, format_1, restoring, window_variables
+from ..compat import tf_graphs, tf_variables
 from ..compat.type_aliases import (
+  Gradient,
   LossScalePolicy,
   MaybeGradAndVar,
   MaybeOp,
@@ -28,6 +29,7 @@ from ..compat.type_aliases import (
   Variable,
 )
 from ..distribute import all_reduce, replicas
+from ..gradients.weighting import Totals
 from ..graph import (
   control_deps,
   control_flow,
@@ -37,34 +39,31 @@ from ..graph import (
 from ..optimizers import scaling
 from . import (
   apply,
-  buffers,
   counters,
   dynamic_embedding,
   layer_statistics,
-  layout,
   locking,
   micro_batch,
-  readback,
-  snapshots,
   status,
+  sums,
   update,
 )
-from . import global_step as global_step_lib
 from . import settings as settings_lib
 
 
 class Run:
-  """What one `add` built, for all replicas.
+  """The ops that one call of `Window.add` built, for all replicas.
 
   Attributes:
-    window: The window that took the micro-batches. If each replica has one of
-      its own, as under Estimator, that is the first replica's.
+    window: The window that took the micro-batches. If each replica has its own
+      window, as under Estimator, this is the first replica's.
     op: The train op.
-    outcome: A `status.Outcome` as a vector, which every training run computes.
-    losses: That of each local replica, or None where it is not known.
-    weights: That of each local replica, or None where it was not given.
-    status: The outcome, and the counters as the run leaves them.
-    counters: In a Session's graph, reads that wait for nothing; else None.
+    outcome: A `status.Outcome` as a vector. Every training run computes it.
+    losses: Each local replica's loss, or None where it is not known.
+    weights: Each local replica's weight, or None where it was not given.
+    status: The outcome, and the counters after the run.
+    counters: In a Session's graph, reads of the counters that wait for nothing.
+      Otherwise None.
     flush: A flush that waits for nothing, if one had to be built.
   """
 
@@ -82,7 +81,7 @@ class Run:
     self.op = control_deps.group(outcome, name)
     graph_collections.add_train_op(self.op)
     with control_deps.wait_for([outcome]):
-      self.status = status.Status.of(outcome, window.counters())
+      self.status = status.make_status(outcome, window.counters())
     self.flush: MaybeOp = None
     self.counters: Optional[status.Counters] = None
     if tf_graphs.outermost_graph() is not None:
@@ -91,41 +90,46 @@ class Run:
 
 
 class Window:
-  """The window of one set of variables, in one graph or eagerly.
+  """Accumulates gradients for one set of variables, in one graph or eagerly.
 
   Attributes:
-    built: Whether its state has been made.
-    flushes: Those that have been built for a Session, with their outcomes.
+    built: Whether the window's variables exist.
+    flushes: Maps each flush op that was built for a Session to its outcome.
   """
 
   def __init__(
     self,
     settings: settings_lib.Settings,
-    apply_fn: apply.Function,
+    apply_fn: apply.ApplyFn,
     loss_scale: Optional[LossScalePolicy] = None,
     owner: Optional[object] = None,
   ) -> None:
-    """Makes no ops and no variables.
+    """Stores the arguments, and creates no ops and no variables.
 
     Args:
       settings: The options.
       apply_fn: Maps a window's (gradient, variable) pairs and the global step,
-        which it may ignore, to the op that applies them. Under a strategy it is
-        called on each replica, and the strategy sums nothing again.
-      loss_scale: The policy, which moves once per window.
-      owner: An `owner.Owner`. In a `tf.train.Checkpoint`, the state is its
-        child `window`.
+        which it may ignore, to the op that applies the gradients. Under a
+        strategy it is called on each replica, and the strategy does not sum the
+        gradients again.
+      loss_scale: The loss scale, which is updated once per window.
+      owner: A `by_object.WindowTrackable`. In a `tf.train.Checkpoint`, the
+        window's variables are its child `window`.
     """
     self._settings = settings
     self._apply_fn = apply_fn
     self._loss_scale = loss_scale
     self._owner = owner
     self._global_step: Optional[Variable] = None
-    self._shared = shared_variables.SharedVariables()
-    self._kinds: Set[bool] = set()  # Whether micro-batches had a weight.
+    self._shared_variables = shared_variables.SharedVariables()
+    # Holds True once a micro-batch had a `weight`, and False once one had none.
+    self._is_weighted: Set[bool] = set()
     self.built = False
     self.flushes: Dict[Operation, Tensor] = {}
-    self._layout: layout.Layout
+    self._layout: sums.Layout
+    # This stays None with `steps=1`, where every micro-batch is an update.
+    self._sums: Optional[sums.WindowSums] = None
+    self._met_workers: Optional[Variable] = None
 
   def build(
     self,
@@ -134,89 +138,109 @@ class Window:
     statistics: Sequence[layer_statistics.Statistic] = (),
     global_step: Optional[Variable] = None,
   ) -> None:
-    """Makes the state, so that it can be restored before the first step.
+    """Creates the variables, so that they can be restored before any step.
 
-    Under a strategy, call it in cross-replica context.
+    A later call only checks that its arguments agree with the first call's.
+    Under a strategy, call this in cross-replica context.
 
     Args:
-      variables: Those that every micro-batch will have a gradient for.
-      sparse: Those of them whose gradients will be `IndexedSlices`.
-      statistics: Like those that every micro-batch will bring.
-      global_step: As in `add`, for a flush that comes before it.
+      variables: The variables for which every micro-batch has a gradient.
+      sparse: The subset of `variables` whose gradients are `IndexedSlices`.
+      statistics: An example of the statistics that every micro-batch has.
+      global_step: As in `add`, for a flush that comes before the first `add`.
     """
     self._global_step = global_step
-    wanted = layout.Layout(variables, sparse, statistics)
+    layout = sums.Layout(variables, sparse, statistics)
     if self.built:
-      self._layout.check_same(wanted)
+      self._layout.check_same(layout)
       return
-    settings, self._layout = self._settings, wanted
-    found = map(dynamic_embedding.table_of, variables)
-    tables = [table for table in found if table is not None]
-    self._replicas = where = replicas.Replicas(
+    self._layout = layout
+    tables = [
+      table
+      for table in map(dynamic_embedding.find_table, variables)
+      if table is not None
+    ]
+    self._replicas = replicas.Replicas(
       [tf_variables.device_of(variable) for variable in variables]
       + [device for table in tables for device in table.devices]
     )
-    self._reducer = all_reduce.Reducer(where, settings.all_reduce, bool(tables))
-    saved = not (
-      where.spans_workers or where.uses_servers or settings.all_reduce
+    self._reducer = all_reduce.Reducer(
+      self._replicas, self._settings.all_reduce, bool(tables)
     )
-    self._state = window_variables.State(settings.name, where, saved)
-    self._state.window.kinds = self._kinds
+    self._create_variables()
+    if self._settings.accumulates:
+      self._lock = locking.Lock(self._variables.prefix, self._counters.device)
+    self._update = update.Update(
+      self._settings,
+      self._apply_fn,
+      layout,
+      self._reducer,
+      self._counters,
+      self._sums,
+      self._variables.prefix,
+    )
+    self.built = True
+    with control_flow.at_top_level():
+      self.open_window.build_restore_ops()
+    if self._owner is not None:
+      by_object.track_window(self._owner, self._variables)
+
+  def _create_variables(self) -> None:
+    """Creates the sums and the counters."""
+    settings = self._settings
+    spans_processes = bool(
+      self._replicas.spans_workers
+      or self._replicas.uses_servers
+      or settings.all_reduce
+    )
+    self._variables = window_variables.WindowVariables(
+      settings.name, self._replicas, not spans_processes, self._is_weighted
+    )
     if isinstance(settings.steps, int):
-      self._state.window.most_steps = settings.steps
-    self._buffers = self._met_workers = None
+      self.open_window.most_steps = settings.steps
     if settings.accumulates:
-      self._buffers = buffers.Buffers(self._state, where, wanted)
-      if where.spans_workers:
-        self._met_workers = self._state.scalar("met_workers", dtypes.bool, "")
-      if not saved:
+      self._sums = sums.WindowSums(
+        self._variables, self._replicas, self._layout
+      )
+      if self._replicas.spans_workers:
+        self._met_workers = self._variables.create_scalar(
+          "met_workers", dtypes.bool, ""
+        )
+      if spans_processes:
         logging.warning(
           "Each process has its own window, which checkpoints cannot hold. A "
           "restart drops the open window's sums and count together."
         )
     self._counters = counters.Counters(
-      self._state, wanted.home(), settings, self._loss_scale
+      self._variables, self._layout.scalar_device(), settings, self._loss_scale
     )
-    if settings.accumulates:
-      self._lock = locking.Lock(self._state.prefix, self._counters.device)
-    self._update = update.Update(
-      settings,
-      self._apply_fn,
-      wanted,
-      self._reducer,
-      self._counters,
-      self._buffers,
-      self._state.prefix,
-    )
-    self.built = True
-    with control_flow.at_top_level():
-      self._state.window.finish()
-    if self._owner is not None:
-      stored = tf_checkpoints.pending_restore(self._owner, "window")
-      if stored is not None:
-        self._state.window.before_object_restore(stored, stored)
-      tf_checkpoints.track(self._owner, self._state, "window")
 
   @property
   def steps(self) -> settings_lib.Steps:
-    """How many micro-batches fill the window; None if only a flush ends it."""
+    """The micro-batches that fill the window; None if only a flush ends it."""
     return self._settings.steps
 
   @property
   def takes_mean(self) -> bool:
+    """Whether the sums are divided by the total weight."""
     return self._settings.reduction == "mean"
 
   @property
   def replica_count(self) -> int:
-    """In all processes of its strategy."""
+    """The number of replicas in all processes of the strategy."""
     return self._replicas.count
 
+  @property
+  def open_window(self) -> restoring.OpenWindow:
+    """The variables that a restore keeps or drops together."""
+    return self._variables.open_window
+
   def variables(self) -> List[Variable]:
-    """The window's own variables, without the loss scale's."""
-    return list(self._state.made) if self.built else []
+    """Returns the window's own variables, without the loss scale's."""
+    return list(self._variables.all_variables) if self.built else []
 
   def counters(self) -> status.Counters:
-    """New reads of the counters."""
+    """Returns new reads of the counters."""
     self._check_built("counters")
     return self._counters.read()
 
@@ -225,19 +249,24 @@ class Window:
     if self.built:
       self._counters.compiled_limit.check()
 
-  def snapshot(self) -> snapshots.Snapshot:
-    """What it holds. Call it eagerly."""
-    return snapshots.take(self._state, self._buffers)
+  def read_sums(self) -> Tuple[List[Gradient], Tensor]:
+    """Returns the gradient sums and total weight of all replicas, eagerly."""
+    assert self._sums is not None
+    return self._sums.read_merged()
 
-  def restore(self, snapshot: snapshots.Snapshot) -> None:
-    """Takes a snapshot whose sums are in the order that `build` was given."""
-    with ops.init_scope():
-      self._replicas.across(
-        lambda: snapshots.put(snapshot, self._state, self._buffers)
-      )
+  def clear_sums(self) -> None:
+    """Empties the sums eagerly, and leaves the counters as they are."""
+    if self._sums is not None:
+      self._replicas.across(self._sums.clear)
+
+  def fill_sums(self, gradients: Sequence[Gradient], weight: Tensor) -> None:
+    """Eagerly gives empty sums the values that `read_sums` has returned."""
+    window_sums = self._sums
+    assert window_sums is not None
+    self._replicas.across(lambda: window_sums.fill(gradients, weight))
 
   def scale_loss(self, loss: Tensor) -> scaling.ScaledLoss:
-    """The loss to differentiate, and the factor to give `add` as `scale`."""
+    """Returns the loss to differentiate, and the `scale` to pass to `add`."""
     if self._loss_scale is None:
       return scaling.ScaledLoss(loss, None)
     return scaling.scale(loss, self._loss_scale())
@@ -255,159 +284,204 @@ class Window:
   ) -> Run:
     """Adds a micro-batch, and updates if the window is then full.
 
-    Under a strategy, call it on each replica.
+    Under a strategy, call this on each replica.
 
     Args:
       pairs: (gradient, variable) pairs.
-      weight: How many items the loss is the mean of.
-      scale: The factor that the gradients still hold; None if unscaled.
-      loss: The loss, if these are known to be its gradients. They are then
-        added, and freed, one by one.
-      statistics: What layers sum beside the gradients.
+      weight: The number of items that the loss is the mean of.
+      scale: The factor by which the gradients are still scaled, or None.
+      loss: The loss, if the gradients are known to be its own. Each gradient is
+        then added, and freed, as soon as it is computed.
+      statistics: The values that layers sum beside the gradients.
       global_step: A variable that rises by 1 with each applied update.
       name: The name of the train op.
     """
     replicas.check_replica_context()
     replicas.check_strategy()
-    global_step_lib.check(global_step)
-    own = micro_batch.MicroBatch(pairs, weight, scale, statistics, loss)
+    apply.check_global_step(global_step)
+    local_batch = micro_batch.MicroBatch(pairs, weight, scale, statistics, loss)
 
-    def merged(batches: Sequence[micro_batch.MicroBatch]) -> Run:
-      self._kinds.update(batch.weight is not None for batch in batches)
+    def add_all(batches: Sequence[micro_batch.MicroBatch]) -> Run:
+      self._is_weighted.update(batch.weight is not None for batch in batches)
       for batch in batches:
         self.build(
-          batch.variables(), batch.sparse(), batch.statistics, global_step
+          batch.variables(),
+          batch.sparse_variables(),
+          batch.statistics,
+          global_step,
         )
-        batch.sort_as(self._layout)
-      outcome = self._add(batches)
-      run = Run(self, outcome, batches, name or self._state.prefix + "/train")
+        batch.sort_like(self._layout.owners())
+      if self._sums is None:
+        outcome = self._update_directly(batches)
+      else:
+        outcome = self._accumulate(batches, self._sums)
+      train_op_name = name or self._variables.prefix + "/train"
+      run = Run(self, outcome, batches, train_op_name)
       if self.steps is None and tf_graphs.outermost_graph() is not None:
-        run.flush = self._make_slots()
+        run.flush = self._create_slots()
       return run
 
-    return replicas.merge_call(merged, own)
+    return replicas.merge_call(add_all, local_batch)
 
   def record_drop(self, pairs: Iterable[MaybeGradAndVar]) -> MaybeOp:
-    """The op for a micro-batch that was withheld, as finite at no scale."""
+    """Counts a micro-batch that was withheld, being finite at no loss scale."""
     if not self.built:
-      batch = micro_batch.MicroBatch(pairs, None, None, (), None)
-      self.build(batch.variables(), batch.sparse())
-    return self._counters.record_drop(self._settings.steps_in_run())
+      batch = micro_batch.MicroBatch(pairs)
+      self.build(batch.variables(), batch.sparse_variables())
+    return self._counters.record_drop(self._settings.read_steps())
 
   def flush(self) -> MaybeOp:
-    """An op that updates unless the window is empty. Any context will do."""
+    """Returns an op that updates unless the window is empty, in any context."""
     self._check_built("flush")
-    held = self._buffers
-    if held is None:
+    window_sums = self._sums
+    if window_sums is None:
       return control_deps.group([])
 
     def update_unless_empty() -> Tensor:
-      return self._update_if(self._counters.micro_step() > 0, held)
+      return self._update_if(self._counters.micro_step() > 0, window_sums)
 
-    def build() -> MaybeOp:
+    def build_flush() -> MaybeOp:
       outcome = self._lock.hold(self._lock.claim_run(), update_unless_empty)
-      op = control_deps.group(outcome, self._state.prefix + "/flush")
+      op = control_deps.group(outcome, self._variables.prefix + "/flush")
       if tf_graphs.in_session_graph():
         self.flushes[op] = outcome
       return op
 
-    return self._replicas.across(build)
+    return self._replicas.across(build_flush)
 
-  def _make_slots(self) -> MaybeOp:
-    """Builds an update now, before any saver; returns it if it can be run."""
+  def _create_slots(self) -> MaybeOp:
+    """Builds a flush now, so that the optimizer's slots exist before a Saver.
+
+    Returns:
+      The flush op, if it can be run.
+    """
     is_pruned = tf_graphs.in_session_graph() and not tf_graphs.in_xla_function()
     if is_pruned and control_flow.is_unconditional():
       return self.flush()
-    # XLA and `tf.function` run an op though nothing asks for it.
-    known = dict(self.flushes)
+    # XLA and `tf.function` run an op even if nothing asks for it.
+    runnable_flushes = dict(self.flushes)
     control_flow.run_if(constant_op.constant(False), self.flush)
-    self.flushes = known
+    self.flushes = runnable_flushes
     return None
 
-  def _add(self, batches: Sequence[micro_batch.MicroBatch]) -> Tensor:
-    """Adds a micro-batch per local replica; returns the outcome."""
-    held = self._buffers
-    if held is None:
-      totals = []
-      for i, batch in enumerate(batches):
-        with self._replicas.on(i):
-          totals.append(batch.alone(1 / self._replicas.count))
-      with self._shared.building():
-        built = self._update.build(totals, self._global_step)
-      if self._settings.max_consecutive_skips is not None:
-        format_1.skip_cond_name()
-      return self._update.outcome(built)
+  def _update_directly(
+    self, batches: Sequence[micro_batch.MicroBatch]
+  ) -> Tensor:
+    """Updates by one micro-batch per local replica, and returns the outcome."""
+    totals = []
+    for replica, batch in enumerate(batches):
+      with self._replicas.on(replica):
+        totals.append(batch.as_whole_window(1 / self._replicas.count))
+    with self._shared_variables.building():
+      result = self._update.build(totals, self._global_step)
+    if self._settings.max_consecutive_skips is not None:
+      format_1.skip_cond_name()
+    return self._update.check_outcome(result)
 
-    # Nothing is added until the input has proved good, so that a run that
-    # fails on it, as at its end, leaves the window as it was.
-    steps = self._settings.steps_in_run()
-    inputs = [batch.inputs() for batch in batches]
+  def _accumulate(
+    self,
+    batches: Sequence[micro_batch.MicroBatch],
+    window_sums: sums.WindowSums,
+  ) -> Tensor:
+    """Adds one micro-batch per local replica, and returns the outcome."""
+    # Nothing is added until the input has proved good. So a run that fails on
+    # its input, as at the end of a dataset, leaves the window as it was.
+    steps = self._settings.read_steps()
+    inputs = [batch.input_tensors() for batch in batches]
     claim = self._lock.claim_run()
     inputs.append([claim, self._meet_workers()])
     if isinstance(steps, Tensor):
       inputs.append([steps])
 
-    # A stock Saver restores a Session's window without telling us.
-    is_exposed = self._state.saved and tf_graphs.in_session_graph()
-    kinds = self._kinds if is_exposed else set()
+    # A stock Saver restores a Session's window without telling us. So the graph
+    # itself must keep weighted and unweighted micro-batches apart.
+    is_restorable = self._variables.is_saved and tf_graphs.in_session_graph()
+    require_weighted = is_restorable and self._is_weighted == {True}
+    require_unweighted = is_restorable and self._is_weighted == {False}
 
     def add_and_update() -> Tensor:
-      so_far, is_mixed = self._counters.micro_step(), None
-      if kinds == {True}:
-        is_mixed = format_1.is_marked(held.first_weight(), so_far)
-      weights = [batch.weight for batch in batches]
-      known = readback.Readback(so_far, steps, weights, held.rows_used())
-      with control_deps.wait_for([known.steps_checked]):
-        begun = self._counters.begin_micro_step(known.admitted, is_mixed)
+      micro_step = self._counters.micro_step()
+      is_mixed = None
+      if require_weighted:
+        is_mixed = format_1.has_unweighted_offset(
+          window_sums.first_replica_weight(), micro_step
+        )
+      checks = micro_batch.RunChecks(
+        micro_step,
+        steps,
+        [batch.weight for batch in batches],
+        window_sums.used_rows(),
+      )
+      with control_deps.wait_for([checks.steps_check]):
+        begun = self._counters.begin_micro_step(checks.weights_valid, is_mixed)
       with control_deps.wait_for([begun]):
-        added = held.add(batches, known)
-      with control_deps.wait_for([control_deps.group([added, known.checked])]):
-        with control_deps.wait_for([known.due]):
-          counted = self._counters.count_micro_step()
+        added = window_sums.add(batches, checks)
+      added_and_checked = control_deps.group([added, checks.all_checks])
+      with control_deps.wait_for([added_and_checked, checks.fills_window]):
+        counted = self._counters.finish_micro_step()
       with control_deps.wait_for([counted]):
-        if known.due is None:
+        if checks.fills_window is None:
           return status.no_update()
-        due = known.due > 0
-      return self._update_if(due, held, kinds == {False})
+        is_full = checks.fills_window > 0
+      return self._update_if(is_full, window_sums, require_unweighted)
 
     with self._replicas.on(0):
       outcome = self._lock.hold(control_deps.group(inputs), add_and_update)
     return self._lock.release_run(claim, outcome)
 
   def _update_if(
-    self, due: Tensor, held: buffers.Buffers, only_unweighted: bool = False
+    self,
+    predicate: Tensor,
+    window_sums: sums.WindowSums,
+    require_unweighted: bool = False,
   ) -> Tensor:
-    # The check of skips costs an idle run nothing if it stands in the branch.
-    # But its message is a string, which an `If` must not hold.
-    is_if = control_flow.can_use_functional_if()
+    """Updates by the sums if `predicate` is true, and returns the outcome."""
 
-    def update_now() -> Tensor:
-      each = held.read()
-      if self._state.saved:
-        total = math_ops.add_n([totals.weight for totals in each])
-        count = self._counters.micro_step()
-        total = format_1.unmarked(total, count, only_unweighted)
-        weights = [total] + [array_ops.zeros_like(total)] * (len(each) - 1)
-        each = [t._replace(weight=w) for t, w in zip(each, weights)]
-      built = self._update.build(each, self._global_step)
-      return built if is_if else self._update.outcome(built)
+    def build_update() -> Tensor:
+      totals = window_sums.read()
+      if self._variables.is_saved:
+        totals = self._remove_weight_offset(totals, require_unweighted)
+      return self._update.build(totals, self._global_step)
 
-    def idle() -> Tensor:
-      return self._update.idle() if is_if else status.no_update()
+    # Inside the branch, the check of skips costs an idle run nothing. But its
+    # message is a string, which a functional `If` must not hold.
+    use_functional_if = control_flow.can_use_functional_if()
+    with self._shared_variables.building():
+      if not use_functional_if:
+        return control_flow.cond(
+          predicate,
+          lambda: self._update.check_outcome(build_update()),
+          status.no_update,
+          large=True,
+        )
+      # Grappler puts this name into the names by which Horovod pairs its ops.
+      name = self._variables.prefix + "/update"
+      result = control_flow.functional_cond(
+        predicate, build_update, self._update.idle_result, name
+      )
+    return self._update.check_outcome(result)
 
-    with self._shared.building():
-      if not is_if:
-        return control_flow.cond(due, update_now, idle, large=True)
-      # Grappler puts this name into those by which Horovod pairs its ops.
-      name = self._state.prefix + "/update"
-      built = control_flow.functional_cond(due, update_now, idle, name)
-    return self._update.outcome(built)
+  def _remove_weight_offset(
+    self, totals: List[Totals], require_unweighted: bool
+  ) -> List[Totals]:
+    """Moves all weight to the first replica, without format 1's offset."""
+    weight = format_1.remove_unweighted_offset(
+      math_ops.add_n([x.weight for x in totals]),
+      self._counters.micro_step(),
+      require_unweighted,
+    )
+    zero = array_ops.zeros_like(weight)
+    first, *others = totals
+    return [
+      first._replace(weight=weight),
+      *(x._replace(weight=zero) for x in others),
+    ]
 
   def _meet_workers(self) -> MaybeOp:
     if self._met_workers is None:
       return None
     return self._reducer.meet(self._met_workers)
 
-  def _check_built(self, what: str) -> None:
+  def _check_built(self, feature: str) -> None:
     if not self.built:
-      raise status.not_built_error(what)
+      raise status.not_built_error(feature)

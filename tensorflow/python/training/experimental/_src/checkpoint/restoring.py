@@ -1,4 +1,19 @@
-"""Sees that a window is restored whole or not at all, by name or by object."""
+"""The policy of every restore: an open window is restored whole or dropped.
+
+A window is the group of micro-batches that add up to one update. While it is
+open, its gradient sums, total weight and count make sense only together. A sum
+that is restored without its count would silently give a wrong update, whereas
+dropping the window loses only a few micro-batches. So a window is dropped if:
+
+1. the file lacks any of its variables, or the restore leaves any out;
+2. this program does not save its window, since each process has its own;
+3. the file's micro-batches had a `weight` and this program's have none, or the
+   other way round;
+4. a Saver replaces the model's weights, at which the sums were computed.
+
+A Saver cannot tell a graph what it has restored. For Savers, the train op
+therefore applies rule 3 itself, and skips the update.
+"""
 
 import math
 from typing import Any, Callable, Dict, List, Optional, Sequence, Set, Tuple
@@ -6,231 +21,178 @@ import weakref
 
 from absl import logging
 from tensorflow.python.framework import ops
-from tensorflow.python.ops import resource_variable_ops
-from tensorflow.python.training import checkpoint_utils
 
-from ..compat import tf_checkpoints, tf_graphs, tf_variables
+from ..compat import tf_graphs, tf_variables
 from ..compat.type_aliases import Graph, Session, Tensor, Variable
-from ..utils import warn
 from . import format_1
 
-# Not strings, so that a MetaGraph leaves these collections out.
-_MAY_BE_ABSENT = ("tf_headroom", "may_be_absent")
+# These keys are not strings, so that a MetaGraph leaves the collections out.
+_OPTIONAL_VARIABLES = ("tf_headroom", "may_be_absent")
 _WINDOWS = ("tf_headroom", "windows")
-# Together, they change with every run of the train op.
-_COUNTS = ("micro_step", "updates", "skipped_updates")
 
-
-class MindsWindows:
-  """Marks a Saver that sees to windows by itself."""
+# Identifies a variable of a window: the `id` of the model's variable that it is
+# a sum for, or None for a scalar, and the last part of its name.
+PartId = Tuple[Optional[int], str]
 
 
 class OpenWindow:
-  """The variables that only together hold the micro-batches since an update.
+  """The variables that together hold the micro-batches since the last update.
 
   Attributes:
-    saved: Whether checkpoints hold them.
-    variables: All of them.
-    weights: The variables that their sums belong to.
-    named: Its scalars and the counts since training began, by short name.
-    kinds: For the micro-batches seen so far, whether they had a `weight`.
-    most_steps: The most micro-batches that it holds; infinity if not known.
+    is_saved: Whether checkpoints hold the variables.
+    variables: The sums and the scalars, all of which a drop empties.
+    part_ids: The `PartId` of each of `variables`.
+    weights: The model's variables that the sums belong to.
+    scalars: The scalars among `variables`, and also the counters that outlast
+      a window, by their short names.
+    most_steps: The most micro-batches in a window, or infinity if not known.
   """
 
-  def __init__(self, saved: bool) -> None:
-    self.saved = saved
-    self.variables: List[Variable] = []
-    self.weights: List[Variable] = []
-    self.named: Dict[str, Variable] = {}
-    self.kinds: Set[bool] = set()
-    self.most_steps = math.inf
-    # For each Session, the last file that had its weights, and the counts then.
-    self._agreed: Any = weakref.WeakKeyDictionary()
-    self._ready: List[Tensor] = []
-    self._parts: List[Tuple[Optional[int], str]] = []
-    self._empty: List[Callable[[], Tensor]] = []
-    self._checked: object = None
-    _register(_WINDOWS, self)
+  def __init__(self, is_saved: bool, is_weighted: Set[bool]) -> None:
+    """Registers the window with the default graph.
 
-  def add(
+    Args:
+      is_saved: See the class.
+      is_weighted: A set to which the caller adds, for each micro-batch, whether
+        it has a `weight`.
+    """
+    self.is_saved = is_saved
+    self.variables: List[Variable] = []
+    self.part_ids: List[PartId] = []
+    self.weights: List[Variable] = []
+    self.scalars: Dict[str, Variable] = {}
+    self.most_steps = math.inf
+    self._is_weighted = is_weighted
+    self._empty_value_fns: List[Callable[[], Tensor]] = []
+    self._counters_initialized: List[Tensor] = []
+    # For each Session, the last file known to hold the weights at which the
+    # sums were computed, and the values of the counters at that time.
+    self._weights_files: Any = weakref.WeakKeyDictionary()
+    _add_to_collection(_WINDOWS, self)
+
+  @property
+  def has_sums(self) -> bool:
+    """Whether the window can stay open. With `steps=1` it never does."""
+    return format_1.MICRO_STEP in self.scalars
+
+  def add_variable(
     self,
     variable: Variable,
     owner: Optional[Variable],
     name: str,
-    empty: Callable[[], Tensor],
+    make_empty: Callable[[], Tensor],
   ) -> None:
-    """Adds a sum of the variable `owner`, or a scalar if that is None."""
+    """Adds a sum for the model's variable `owner`, or a scalar if it's None."""
     self.variables.append(variable)
-    self._empty.append(empty)
-    self._parts.append((None if owner is None else id(owner), name))
+    self.part_ids.append((None if owner is None else id(owner), name))
+    self._empty_value_fns.append(make_empty)
     if owner is None:
-      self.named[name] = variable
+      self.scalars[name] = variable
     else:
       self.weights.append(owner)
 
-  def finish(self) -> None:
-    """Makes the ops that a restore needs, since the graph may be finalized."""
-    has_sums = self.saved and "micro_step" in self.named
-    if has_sums and tf_graphs.outermost_graph() is not None:
-      self._ready = [self.named[name].is_initialized() for name in _COUNTS]
+  def build_restore_ops(self) -> None:
+    """Builds the ops that a restore needs, before the graph is finalized."""
+    in_graph = tf_graphs.outermost_graph() is not None
+    if self.is_saved and self.has_sums and in_graph:
+      self._counters_initialized = [
+        self.scalars[name].is_initialized()
+        for name in format_1.PROGRESS_COUNTERS
+      ]
 
-  def note_agreement(self, session: Session, path: Optional[str]) -> None:
-    """Notes that the sums were taken at the weights that `path` holds.
+  def can_restore(
+    self, has_all_parts: bool, micro_steps: int, total_weight: float
+  ) -> bool:
+    """Whether a stored window may be restored, by rules 1 to 3."""
+    return (
+      has_all_parts
+      and self.is_saved
+      and format_1.matches_weighting(
+        total_weight, micro_steps, self._is_weighted
+      )
+    )
 
-    None stands for weights that another saver has yet to restore.
+  def drop_eagerly(self) -> None:
+    """Empties the window on all replicas."""
+    with ops.init_scope():
+      for variable, make_empty in zip(self.variables, self._empty_value_fns):
+        for copy in tf_variables.components(variable):
+          copy.assign(make_empty())
+
+  def record_weights_file(self, session: Session, path: Optional[str]) -> None:
+    """Records that the sums were computed at the weights in the file `path`.
+
+    None stands for whichever weights another Saver is about to restore.
     """
-    self._agreed[session] = path, self._counts(session)
+    self._weights_files[session] = path, self._read_counters(session)
 
-  def after_named_restore(
-    self, session: Session, path: str, restored: Set[str]
+  def keep_or_drop(
+    self, session: Session, path: str, restored_names: Set[str]
   ) -> None:
-    """Empties the window if it is a mixture, or its weights have changed."""
-    parts = sum(variable.name in restored for variable in self.variables)
-    has_weights = any(weight.name in restored for weight in self.weights)
-    if parts == len(self.variables):
-      self.note_agreement(session, path if has_weights else None)
+    """Applies rules 1, 2 and 4 after a Saver has restored these variables."""
+    num_restored = sum(v.name in restored_names for v in self.variables)
+    restored_weights = any(v.name in restored_names for v in self.weights)
+    if num_restored == len(self.variables):
+      self.record_weights_file(session, path if restored_weights else None)
       return
-    if self.saved and not parts:
-      if not has_weights:
+    if self.is_saved and num_restored == 0:
+      if not restored_weights:
         return
-      counts = self._counts(session)
-      if counts and self._agreed.get(session) in [
-        (path, counts),
-        (None, counts),
-      ]:
-        return
-      if counts and counts[0]:
+      counters = self._read_counters(session)
+      recorded = self._weights_files.get(session)
+      if counters and recorded in [(path, counters), (None, counters)]:
+        return  # The sums were computed at these very weights.
+      if counters.get(format_1.MICRO_STEP):
         logging.warning(
           "The open window's %d micro-batches are dropped, since they were "
           "taken at other weights than those of %s.",
-          counts[0],
+          counters[format_1.MICRO_STEP],
           path,
         )
     session.run([variable.initializer for variable in self.variables])
 
-  def _counts(self, session: Session) -> List[int]:
-    if not (self._ready and all(session.run(self._ready))):
-      return []
-    return session.run([self.named[name] for name in _COUNTS])
-
-  def before_object_restore(
-    self,
-    stored: Optional[tf_checkpoints.StoredObject],
-    restore: tf_checkpoints.StoredObject,
-  ) -> None:
-    """Has a restore empty the window, unless `stored` holds all of it."""
-    children = {} if stored is None else stored.children()
-    slots = [] if stored is None else stored.slots()
-    held: Set[object] = {(id(owner), name) for owner, name, _ in slots}
-    held.update((None, name) for name in children)
-    count = children["micro_step"].value() if "micro_step" in children else 0
-    weight = children["weight"].value() if count else 0
-    fits = format_1.fits(weight, count, self.kinds)
-    if self.saved and fits and held.issuperset(self._parts):
-      return
-    if count:
-      log_drop("The checkpoint", "micro_step", count)
-    for variable in self.variables:
-      restore.leave_out(variable)
-    if tf_graphs.outermost_graph() is not None:
-      restore.also_run([variable.initializer for variable in self.variables])
-      return
-    with ops.init_scope():
-      for variable, empty in zip(self.variables, self._empty):
-        for copy in tf_variables.components(variable):
-          copy.assign(empty())
-
-  def check_listing(self, listing: tf_checkpoints.RestoreList) -> None:
-    """Objects to a stock Saver or a warm start that cannot be right."""
-    if listing == self._checked or isinstance(listing.saver, MindsWindows):
-      return
-    self._checked = listing
-    listed = [v for v in self.variables if v.name in listing.names]
-    is_part = 0 < len(listed) < len(self.variables)
-    if listing.saver is None:
-      self._check_warm_start(listing, is_part)
-    elif is_part:
-      warn.once(
-        f"This tf.train.Saver has {listed[0].name}, but not the rest of its "
-        "window. From a checkpoint of mid-window it would restore wrong sums. "
-        "Use hr.Saver, or leave the optimizer's `variables()` out."
-      )
-
-  def _check_warm_start(
-    self, listing: tf_checkpoints.RestoreList, is_part: bool
-  ) -> None:
-    reader = checkpoint_utils.load_checkpoint(listing.path)
-    if tf_checkpoints.is_object_based(reader):
-      return
-
-    def key(variable: Variable) -> str:
-      name = checkpoint_key(variable)
-      return (listing.renamed or {}).get(name, name)
-
-    ours = [*self.variables, *self.named.values()]
-    keys = [key(v) for v in ours if v.name in listing.names]
-    count = key(self.named["micro_step"]) if is_part else ""
-    is_open = is_part and reader.has_tensor(count) and reader.get_tensor(count)
-    if is_open or not all(map(reader.has_tensor, keys)):
-      prefix = plain_name(self.named["updates"]).rpartition("/")[0]
-      raise ValueError(
-        f"A warm start cannot take {keys[0]} from {listing.path}: it would not "
-        "get the whole window. Let the window start fresh, by beginning each "
-        "pattern of `vars_to_warm_start` with "
-        f'"(?!{prefix}/|current_loss_scale|good_steps|bad_steps)".'
-      )
+  def _read_counters(self, session: Session) -> Dict[str, int]:
+    """Returns the progress counters, or nothing if they are uninitialized."""
+    initialized = self._counters_initialized
+    if not (initialized and all(session.run(initialized))):
+      return {}
+    return session.run(
+      {name: self.scalars[name] for name in format_1.PROGRESS_COUNTERS}
+    )
 
 
-def checkpoint_key(variable: Variable) -> str:
-  info = tf_variables.slice_info(variable)
-  return info.full_name if info else plain_name(variable)
-
-
-def plain_name(variable: Variable) -> str:
-  return variable.name.rpartition(":")[0] or variable.name
-
-
-def log_drop(source: str, key: str, count: object) -> None:
+def log_dropped_window(source: str, count_key: str, count: object) -> None:
+  """Logs that the window in the file `source` is not restored."""
   logging.warning(
     "%s holds an open window that does not fit this graph, or this saver. Its "
     "sums and its count, %s = %s, are dropped together.",
     source,
-    key,
+    count_key,
     count,
   )
 
 
-def allow_absent(each: Sequence[Variable]) -> None:
-  """Lets `Saver` start each of these variables fresh, one by one."""
-  for variable in each:
-    _register(_MAY_BE_ABSENT, variable)
+def allow_absent(variables: Sequence[Variable]) -> None:
+  """Lets `hr.Saver` initialize any of these variables that a file lacks."""
+  for variable in variables:
+    _add_to_collection(_OPTIONAL_VARIABLES, variable)
 
 
-def may_be_absent(graph: Graph) -> List[Variable]:
-  return graph.get_collection(_MAY_BE_ABSENT)
+def optional_groups(graph: Graph) -> List[List[Variable]]:
+  """Returns the groups of variables that a file may lack.
+
+  If a file lacks any variable of a group, the whole group starts fresh.
+  """
+  singles = [[v] for v in graph.get_collection(_OPTIONAL_VARIABLES)]
+  return singles + [w.variables for w in open_windows(graph) if w.is_saved]
 
 
 def open_windows(graph: Graph) -> List[OpenWindow]:
+  """Returns the window of each accumulating optimizer in `graph`."""
   return graph.get_collection(_WINDOWS)
 
 
-def stand_in(stored: tf_checkpoints.StoredObject) -> object:
-  """An object that saves what `stored` holds, for one that is not built yet."""
-
-  def variable(each: tf_checkpoints.StoredObject) -> Variable:
-    return resource_variable_ops.ResourceVariable(each.value(), trainable=False)
-
-  made = tf_checkpoints.SlotKeeper()
-  with ops.init_scope(), ops.device("/cpu:0"):
-    for name, child in stored.children().items():
-      if child.value() is not None:
-        tf_checkpoints.track(made, variable(child), name)
-    for owner, name, slot in stored.slots():
-      made.keep(owner, name, variable(slot))
-  return made
-
-
-def _register(key: Tuple[str, str], item: object) -> None:
+def _add_to_collection(key: Tuple[str, str], item: object) -> None:
   graph = tf_graphs.outermost_graph()
   if graph is not None:
     graph.get_collection_ref(key).append(item)

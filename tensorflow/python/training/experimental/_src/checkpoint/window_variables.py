@@ -1,11 +1,11 @@
-"""Makes a window's variables: their names, devices, and how they are saved.
+"""Creates a window's variables, with their devices and how they are saved.
 
-The names are a stored format; see docs/checkpoints.md.
+A window is the group of micro-batches that add up to one update. Its variables
+are a sum for each gradient and a few scalars. `format_1.py` has their names.
 """
 
 import functools
-import itertools
-from typing import Callable, List, Optional, Sequence
+from typing import Callable, List, Optional, Sequence, Set
 
 from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, resource_variable_ops, variables
@@ -13,98 +13,110 @@ from tensorflow.python.training.saving import saveable_object
 
 from ..compat import tf_checkpoints, tf_compat, tf_graphs, tf_variables
 from ..compat.type_aliases import DType, MaybeOp, Tensor, TensorShape, Variable
-from ..distribute import replicas
+from ..distribute import replicas as replicas_lib
 from ..graph import control_deps, control_flow
-from . import restoring
+from . import by_name, format_1, restoring
 
-# Not a string, so that a MetaGraph leaves this collection out.
+# This key is not a string, so that a MetaGraph leaves the collection out.
 _PREFIXES = ("tf_headroom", "prefixes")
 
 
-class State(tf_checkpoints.SlotKeeper):
-  """The variables of one optimizer in one graph.
+class WindowVariables(tf_checkpoints.SlotKeeper):
+  """Creates and tracks the variables of one optimizer in one graph.
 
   Attributes:
-    prefix: What their names start with.
-    saved: Whether checkpoints hold the open window. Otherwise its variables
-      are local: other processes neither share nor overwrite them.
-    made: All of them.
-    window: Those that hold the open window.
+    prefix: The first part of the variables' names.
+    is_saved: Whether checkpoints hold the open window. Otherwise its variables
+      are local, so that other processes neither share nor overwrite them.
+    all_variables: Every variable that has been created.
+    open_window: The variables that are restored or dropped together.
   """
 
-  def __init__(self, name: str, where: replicas.Replicas, saved: bool) -> None:
+  def __init__(
+    self,
+    name: str,
+    replicas: replicas_lib.Replicas,
+    is_saved: bool,
+    is_weighted: Set[bool],
+  ) -> None:
+    """See `restoring.OpenWindow` for `is_weighted`."""
     super().__init__()
-    self.saved = saved
-    self.made: List[Variable] = []
-    self._replicas = where
-    self.window = restoring.OpenWindow(saved)
+    self.is_saved = is_saved
+    self.all_variables: List[Variable] = []
+    self.open_window = restoring.OpenWindow(is_saved, is_weighted)
+    self._replicas = replicas
+    self._guard = by_name.StockRestoreGuard(self.open_window)
     graph = tf_graphs.outermost_graph()
-    # Numbered apart from ops, whose names must not change a checkpoint's keys.
-    taken = [] if graph is None else graph.get_collection_ref(_PREFIXES)
-    numbered = (f"{name}_{i}" if i else name for i in itertools.count())
-    self.prefix = next(prefix for prefix in numbered if prefix not in taken)
-    taken.append(self.prefix)
+    prefixes = [] if graph is None else graph.get_collection_ref(_PREFIXES)
+    self.prefix = format_1.choose_prefix(name, prefixes)
+    prefixes.append(self.prefix)
 
-  def total(self, name: str, device: str) -> Variable:
-    """A count since training began, which is always saved."""
+  def create_lasting_counter(self, name: str, device: str) -> Variable:
+    """Creates a counter that outlasts the window, and is always saved."""
 
-    def zero() -> Tensor:
-      # So `global_variables_initializer` sets up local variables too.
-      local = [] if self.saved else self.window.variables
+    def initial_value() -> Tensor:
+      # This makes `global_variables_initializer` set up local variables too.
+      local_variables = [] if self.is_saved else self.open_window.variables
       return control_deps.identity_after(
-        [v.initializer for v in local], array_ops.zeros([], dtypes.int64)
+        [v.initializer for v in local_variables],
+        array_ops.zeros([], dtypes.int64),
       )
 
-    variable = self._make(name, zero, device, saved=True)
+    variable = self._create(name, initial_value, device, is_saved=True)
     tf_checkpoints.track(self, variable, name)
     restoring.allow_absent([variable])
-    self.window.named[name] = variable
+    self.open_window.scalars[name] = variable
     return variable
 
-  def scalar(self, name: str, dtype: DType, device: str) -> Variable:
-    """A zero that belongs to the open window, once per process."""
-    zero = functools.partial(array_ops.zeros, [], dtype)
-    variable = self._make(name, zero, self._devices(device)[0], self.saved)
-    self._add_to_window(variable, None, name, zero)
+  def create_scalar(self, name: str, dtype: DType, device: str) -> Variable:
+    """Creates a scalar of the open window, with one copy in each process."""
+    make_zero = functools.partial(array_ops.zeros, [], dtype)
+    device = self._choose_devices(device)[0]
+    variable = self._create(name, make_zero, device, self.is_saved)
+    self._add_to_window(variable, None, name, make_zero)
     return variable
 
-  def per_replica(
+  def create_per_replica(
     self,
     owner: Optional[Variable],
     name: str,
-    empty: Callable[[], Tensor],
+    make_empty: Callable[[], Tensor],
     shape: TensorShape,
-    pool: Callable[[], Tensor],
+    merge_replicas: Callable[[], Tensor],
     device: str,
-    owner_name: str = "",
+    scope: str = "",
   ) -> List[Variable]:
-    """Part of the open window, as one variable per local replica.
+    """Creates a part of the open window, as one variable per local replica.
 
     Args:
-      owner: The variable that it belongs to, or None.
-      name: The last part of its name.
-      empty: Returns its first value.
-      shape: Its static shape.
-      pool: Returns what one replica would hold in place of all. That is saved,
-        so a checkpoint suits any number of replicas.
-      device: Where it goes if replicas and servers do not decide.
-      owner_name: The middle part of its name.
+      owner: The model's variable that the part belongs to, or None.
+      name: The last part of the name.
+      make_empty: Returns the value in an empty window.
+      shape: The static shape.
+      merge_replicas: Returns the value that one replica would hold in place of
+        all. That value is saved, so a checkpoint suits any number of replicas.
+      device: The device, unless replicas or parameter servers decide it.
+      scope: The middle part of the name.
     """
-    path = f"{owner_name}/{name}" if owner_name else name
-    devices = self._devices(device)
-    if not self.saved:
-      copies = [self._make(path, empty, d, False, shape) for d in devices]
+    path = f"{scope}/{name}" if scope else name
+    devices = self._choose_devices(device)
+    if not self.is_saved:
+      copies = [
+        self._create(path, make_empty, x, False, shape) for x in devices
+      ]
       for copy in copies:
-        self._add_to_window(copy, owner, name, empty)
+        self._add_to_window(copy, owner, name, make_empty)
       return copies
     if len(devices) == 1:
-      variable = self._make(path, empty, devices[0], True, shape)
+      variable = self._create(path, make_empty, devices[0], True, shape)
     else:
-      variable = self._make_distributed(path, empty, shape, pool)
-    self._add_to_window(variable, owner, name, empty)
+      variable = self._create_distributed(
+        path, make_empty, shape, merge_replicas
+      )
+    self._add_to_window(variable, owner, name, make_empty)
     return tf_variables.components(variable)
 
-  def _devices(self, preferred: str) -> List[str]:
+  def _choose_devices(self, preferred: str) -> List[str]:
     if self._replicas.strategy is None and not self._replicas.uses_servers:
       return [preferred]
     return self._replicas.devices
@@ -114,50 +126,53 @@ class State(tf_checkpoints.SlotKeeper):
     variable: Variable,
     owner: Optional[Variable],
     name: str,
-    empty: Callable[[], Tensor],
+    make_empty: Callable[[], Tensor],
   ) -> None:
-    self.window.add(variable, owner, name, empty)
-    if self.saved:
+    self.open_window.add_variable(variable, owner, name, make_empty)
+    if self.is_saved:
       if owner is None:
         tf_checkpoints.track(self, variable, name)
       else:
-        self.keep(owner, name, variable)
+        self.add_slot(owner, name, variable)
 
-  def _make(
+  def _create(
     self,
     name: str,
     initial_value: Callable[[], Tensor],
     device: str,
-    saved: bool,
+    is_saved: bool,
     shape: Optional[TensorShape] = None,
   ) -> Variable:
     keys = ops.GraphKeys
-    by_name = saved and tf_graphs.outermost_graph() is not None
-    plain = resource_variable_ops.ResourceVariable
-    # Made directly, so that no strategy, getter or partitioner takes part.
+    collection = keys.GLOBAL_VARIABLES if is_saved else keys.LOCAL_VARIABLES
+    is_saved_by_name = is_saved and tf_graphs.outermost_graph() is not None
+    variable_class = resource_variable_ops.ResourceVariable
+    if is_saved_by_name:
+      variable_class = tf_checkpoints.RestoreAwareVariable
+    # Calling the class keeps strategies, getters and partitioners out of this.
     with control_flow.at_top_level(), ops.device(None), ops.device(device):
-      variable = (tf_checkpoints.RestoreAwareVariable if by_name else plain)(
+      variable = variable_class(
         initial_value,
         trainable=False,
-        collections=[keys.GLOBAL_VARIABLES if saved else keys.LOCAL_VARIABLES],
+        collections=[collection],
         name=f"{self.prefix}/{name}",
         shape=shape,
       )
-    if by_name:
-      variable.on_listed = self.window.check_listing
-    self.made.append(variable)
+    if is_saved_by_name:
+      variable.on_restore_request = self._guard.check
+    self.all_variables.append(variable)
     return variable
 
-  def _make_distributed(
+  def _create_distributed(
     self,
     name: str,
-    empty: Callable[[], Tensor],
+    make_empty: Callable[[], Tensor],
     shape: TensorShape,
-    pool: Callable[[], Tensor],
+    merge_replicas: Callable[[], Tensor],
   ) -> Variable:
     with control_flow.at_top_level():
       variable = tf_compat.VariableV1(
-        empty,
+        make_empty,
         trainable=False,
         name=f"{self.prefix}/{name}",
         shape=shape,
@@ -165,35 +180,37 @@ class State(tf_checkpoints.SlotKeeper):
         synchronization=variables.VariableSynchronization.ON_READ,
         aggregation=variables.VariableAggregation.SUM,
       )
-    key = restoring.plain_name(variable)
-    tf_checkpoints.set_saveable(
-      variable, lambda name=key: _Pooled(variable, name, pool, empty)
-    )
-    self.made.append(variable)
+    key = format_1.variable_name(variable)
+
+    def make_saveable(name: str = key) -> _MergedSaveable:
+      return _MergedSaveable(variable, name, merge_replicas, make_empty)
+
+    tf_checkpoints.set_saveable(variable, make_saveable)
+    self.all_variables.append(variable)
     return variable
 
 
-class _Pooled(saveable_object.SaveableObject):
-  """Saves all replicas' content as one, and restores it to the first."""
+class _MergedSaveable(saveable_object.SaveableObject):
+  """Saves all replicas' values as one, and restores it to the first replica."""
 
   def __init__(
     self,
     variable: Variable,
     name: str,
-    pool: Callable[[], Tensor],
-    empty: Callable[[], Tensor],
+    merge_replicas: Callable[[], Tensor],
+    make_empty: Callable[[], Tensor],
   ) -> None:
     self._first, *self._others = tf_variables.components(variable)
-    self._empty = empty
+    self._make_empty = make_empty
     spec = saveable_object.SaveSpec(
-      pool, "", name, dtype=variable.dtype, device=self._first.device
+      merge_replicas, "", name, dtype=variable.dtype, device=self._first.device
     )
     super().__init__(self._first, [spec], name)
 
   def restore(
     self, restored_tensors: Sequence[Tensor], restored_shapes: object
   ) -> MaybeOp:
-    emptied = [copy.assign(self._empty()) for copy in self._others]
+    emptied = [copy.assign(self._make_empty()) for copy in self._others]
     return control_deps.group(
       [self._first.assign(restored_tensors[0]), emptied]
     )

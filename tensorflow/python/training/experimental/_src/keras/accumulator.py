@@ -1,29 +1,22 @@
-"""A window in front of a Keras optimizer, and what Keras's files hold of both.
+"""Feeds the gradients of a Keras optimizer to a window.
 
-The keys in a file are a stored format; see docs/checkpoints.md.
+A window sums the micro-batches that add up to one update. It is built at the
+first gradients, since only they tell which sums are needed and which are
+sparse. `checkpoint/keras_files.py` keeps a file's contents until then.
 """
 
-import functools
-from typing import Dict, List, Mapping, Optional, Sequence
+from typing import Callable, Dict, List, Mapping, Optional, Sequence
 
-import numpy as np
 from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import math_ops
 from tensorflow.python.platform import tf_logging
 
-from ..accumulation import settings, snapshots, status, window
-from ..checkpoint import trackable
-from ..compat import (
-  tf_checkpoints,
-  tf_compat,
-  tf_graphs,
-  tf_optimizers,
-  tf_variables,
-)
+from ..accumulation import settings, status, window
+from ..checkpoint import by_object, format_1, keras_files
+from ..compat import tf_checkpoints, tf_compat, tf_graphs, tf_optimizers
 from ..compat.type_aliases import (
   GradAndVar,
   Gradient,
-  IndexedSlices,
   LossScalePolicy,
   MaybeOp,
   Scalar,
@@ -34,55 +27,47 @@ from ..distribute import replicas
 from ..gradients import gradient_ops, gradient_pairs
 from . import compat
 
-Arrays = Dict[str, np.ndarray]
-_WINDOW, _SCALE, _SUM, _ROWS, _IDS = (
-  "window_",
-  "scale_",
-  "sum_",
-  "rows_",
-  "ids_",
-)
 
-_COUNTS = ("micro_step", "updates", "skipped_updates")
-
-
-class Accumulator(trackable.WindowTrackable):
-  """All of `hr.keras.AccumulatingOptimizer` that is not Keras's protocol."""
+class Accumulator(by_object.WindowTrackable):
+  """Does the work of `hr.keras.AccumulatingOptimizer`, without Keras's API."""
 
   def __init__(
     self,
     inner: compat.Optimizer,
     options: settings.Settings,
-    policy: Optional[LossScalePolicy],
+    loss_scale: Optional[LossScalePolicy],
   ) -> None:
     super().__init__()
-    self._inner, self._policy = inner, policy
-    self._window = window.Window(options, self._update, policy, self)
+    self._inner = inner
+    self._loss_scale = loss_scale
+    self._window = window.Window(options, self._apply_update, loss_scale, self)
     self._strategy = tf_compat.distribute.get_strategy()
-    self._known: List[Variable] = []  # Keras's variables, in the files' order.
-    self._summed: List[int] = []  # Those that have a sum.
-    self._is_sparse: Dict[int, bool] = {}
-    self._scaled_in: Optional[int] = None
-    # From a file, until there is something to put them in.
-    self._for_inner: List[np.ndarray] = []
-    self._taken = 0  # How many of those are in place, and may have changed.
-    self._for_window: Arrays = {}
-    if policy is not None:
-      tf_checkpoints.track(self, policy, "loss_scale")
+    # The Keras variables. A file refers to a variable by its index here.
+    self._variables: List[Variable] = []
+    self._index_by_id: Dict[int, int] = {}
+    # The indices of the variables that have a sum, in the order of the sums.
+    self._sparse_by_index: Dict[int, bool] = {}
+    # The id of the graph in which `scale_loss` was called, until an `add`.
+    self._scaled_graph_id: Optional[int] = None
+    self._pending_inner = keras_files.PendingOptimizerState({})
+    self._pending_window = keras_files.PendingWindow({})
+    if loss_scale is not None:
+      tf_checkpoints.track(self, loss_scale, format_1.LOSS_SCALE_CHILD)
 
   def build(self, variables: Sequence[Variable]) -> None:
-    """Makes the inner optimizer's state. The window waits for gradients."""
-    if self._known:
+    """Builds the inner optimizer. The window waits for the first gradients."""
+    if self._variables:
       return
     with ops.init_scope():
       compat.build_optimizer(self._inner, variables)
-      self._known = list(variables)
-      self._places = {id(compat.raw(v)): i for i, v in enumerate(self._known)}
-      if self._for_inner:
-        self._restore_inner()
+      self._variables = list(variables)
+      self._index_by_id = {
+        id(compat.raw(variable)): i for i, variable in enumerate(variables)
+      }
+      self._pending_inner.restore(self._inner_variables())
 
   def scale_loss(self, loss: Tensor) -> Tensor:
-    self._scaled_in = id(ops.get_default_graph())
+    self._scaled_graph_id = id(ops.get_default_graph())
     return self._window.scale_loss(loss).loss
 
   def add(
@@ -91,8 +76,8 @@ class Accumulator(trackable.WindowTrackable):
     variables: Optional[Sequence[Variable]],
     weight: Optional[Scalar],
   ) -> None:
-    """Adds a micro-batch whose gradients hold the loss scale."""
-    variables = self._known if variables is None else list(variables)
+    """Adds a micro-batch whose gradients are still scaled by the loss scale."""
+    variables = self._variables if variables is None else list(variables)
     if len(gradients) != len(variables):
       raise ValueError(
         f"There are {len(gradients)} gradients for {len(variables)} variables. "
@@ -102,237 +87,185 @@ class Accumulator(trackable.WindowTrackable):
     pairs = gradient_pairs.drop_missing(
       gradient_pairs.convert_pairs(zip(gradients, variables))
     )
-    scale = self._scale_in(pairs)
+    scale = self._find_gradient_scale(pairs)
     if weight is not None and replicas.num_replicas_in_sync() > 1:
-      # A Keras loss is divided by this, and `weight` is that of a plain mean.
+      # A Keras loss is divided by the number of replicas. Undo that, since
+      # `weight` belongs to the plain mean.
       factor = math_ops.cast(1 if scale is None else scale, dtypes.float64)
       scale = factor / replicas.num_replicas_in_sync()
     self.build(variables)
-    pairs = list(map(self._as_summed, pairs))
+    pairs = [(self._densify_if_needed(g, v), v) for g, v in pairs]
     if not self._window.built:
-      kinds = {self._place(v): gradient_ops.is_sparse(g) for g, v in pairs}
-      replicas.merge_call(lambda _: self._build_window(kinds), 0)
+      sparse_by_index = {
+        self._find_index(v): gradient_ops.is_sparse(g) for g, v in pairs
+      }
+      replicas.merge_call(lambda _: self._build_window(sparse_by_index), 0)
     self._window.add(pairs, weight=weight, scale=scale)
-    if self._scaled_in == id(ops.get_default_graph()):
-      self._scaled_in = None
+    if self._scaled_graph_id == id(ops.get_default_graph()):
+      self._scaled_graph_id = None
 
   def flush(self) -> None:
-    if self._resume():
+    self._build_pending_window()
+    if self._window.built:
       self._window.flush()
-    elif self._waiting().get("micro_step"):
+    elif self._pending_counters().get(format_1.MICRO_STEP):
       raise ValueError(
         "The restored window is open, and not yet in place, so it cannot be "
         "flushed. After `load_weights`, call `build(model.trainable_weights)` "
-        "first. That of a `tf.train.Checkpoint` waits for the next `apply`."
+        "first. That of a `tf.train.Checkpoint` waits for the next `apply`, so "
+        "flush before you save."
       )
 
   def end_fit(self) -> None:
-    """With `steps_per_execution`, all of `fit` may be the step's first call."""
+    """Enforces the limit on skips, which a compiled step's first call escapes.
+
+    With `steps_per_execution`, that one call may be all of `fit`.
+    """
     self._window.check_compiled_skips()
 
   def counters(self) -> status.Counters:
-    if self._resume():
+    self._build_pending_window()
+    if self._window.built:
       return self._window.counters()
-    waiting = self._waiting()
-    micro_step, updates, skipped = [
-      ops.convert_to_tensor(waiting.get(name, 0), dtypes.int64)
-      for name in _COUNTS
+    pending = self._pending_counters()
+    micro_step, updates, skipped_updates = [
+      ops.convert_to_tensor(pending.get(name, 0), dtypes.int64)
+      for name in format_1.PROGRESS_COUNTERS
     ]
-    scale = ops.convert_to_tensor(self._policy() if self._policy else 1.0)
-    return status.Counters(micro_step, updates, skipped, scale)
+    scale = self._loss_scale() if self._loss_scale else 1.0
+    return status.Counters(
+      micro_step, updates, skipped_updates, ops.convert_to_tensor(scale)
+    )
 
-  def arrays(self) -> Arrays:
-    """What a file holds. Numbers are the keys that the inner would use."""
-    inner = [v.numpy() for v in compat.optimizer_variables(self._inner)]
-    if self._for_inner:
-      inner[self._taken :] = self._for_inner[self._taken :]
-    found = {str(i): value for i, value in enumerate(inner)}
-    found.update((k, v.numpy()) for k, v in self._scale_variables().items())
+  def save(self) -> keras_files.Arrays:
+    """Returns the optimizer's entries for a Keras file."""
+    arrays = self._pending_inner.save(
+      [v.numpy() for v in compat.optimizer_variables(self._inner)]
+    )
+    arrays.update(keras_files.save_loss_scale(self._loss_scale_variables()))
     if not self._window.built:
-      return {**found, **self._for_window}
-    counts, sums = self._window.snapshot()
-    found.update((_WINDOW + name, x.numpy()) for name, x in counts.items())
-    for i, total in zip(self._summed, sums):
-      if gradient_ops.is_sparse(total):
-        found[f"{_ROWS}{i}"] = total.values.numpy()
-        found[f"{_IDS}{i}"] = total.indices.numpy()
-      else:
-        found[f"{_SUM}{i}"] = total.numpy()
-    return found
+      return {**arrays, **self._pending_window.arrays}
+    window_arrays = keras_files.save_window(
+      self._window.open_window, self._sparse_by_index, self._window.read_sums
+    )
+    return {**arrays, **window_arrays}
 
-  def load(self, arrays: Arrays) -> None:
-    """Takes what `arrays` gave, or what the bare inner optimizer saved."""
-    count = sum(key.isdigit() for key in arrays)
-    self._for_inner = [arrays[str(i)] for i in range(count)]
-    self._for_window = {
-      key: value
-      for key, value in arrays.items()
-      if key.startswith((_WINDOW, _SUM, _ROWS, _IDS))
-    }
-    self._taken = 0
-    if self._known:
-      self._restore_inner()
-    else:  # The rate is there already, and may be set before the first step.
-      present = compat.optimizer_variables(self._inner)
-      for variable, value in zip(present, self._for_inner):
-        if tuple(variable.shape) or value.shape:
-          break
-        _assign(variable, value)
-        self._taken += 1
-    for key, variable in self._scale_variables().items():
-      if key in arrays:
-        _assign(variable, arrays[key])
+  def load(self, arrays: keras_files.Arrays) -> None:
+    """Takes the entries that `save` or the bare inner optimizer has written."""
+    self._pending_inner = keras_files.PendingOptimizerState(arrays)
+    self._pending_window = keras_files.PendingWindow(arrays)
+    if self._variables:
+      self._pending_inner.restore(self._inner_variables())
+    else:
+      self._pending_inner.restore_scalars(self._inner_variables())
+    keras_files.restore_loss_scale(self._loss_scale_variables(), arrays)
     if self._window.built:
       self._restore_window()
 
-  def _waiting(self) -> Dict[str, int]:
-    """The counts of a restored window that waits for its variables."""
-    stored = tf_checkpoints.pending_restore(self, "window")
-    if stored is None:
-      held = {name: self._for_window.get(_WINDOW + name) for name in _COUNTS}
-    else:
-      children = stored.children()
-      held = {n: children[n].value() for n in _COUNTS if n in children}
-    return {name: int(x) for name, x in held.items() if x is not None}
+  def _inner_variables(self) -> List[Variable]:
+    return [compat.raw(v) for v in compat.optimizer_variables(self._inner)]
 
-  def _scale_variables(self) -> Mapping[str, Variable]:
-    named = (
-      {}
-      if self._policy is None
-      else tf_optimizers.loss_scale_variables_by_name(self._policy)
-    )
-    return {_SCALE + name: variable for name, variable in named.items()}
+  def _loss_scale_variables(self) -> Mapping[str, Variable]:
+    if self._loss_scale is None:
+      return {}
+    return tf_optimizers.loss_scale_variables_by_name(self._loss_scale)
 
-  def _scale_in(self, pairs: Sequence[GradAndVar]) -> Optional[Tensor]:
-    if self._policy is None:
+  def _find_gradient_scale(
+    self, pairs: Sequence[GradAndVar]
+  ) -> Optional[Tensor]:
+    """Returns the factor by which the gradients are scaled, or None."""
+    if self._loss_scale is None:
       if any(gradient_ops.was_float16(gradient) for gradient, _ in pairs):
         tf_logging.warning(
           "The model computes in float16 and the optimizer has no loss scale, "
           'so small gradients become 0. Pass loss_scale="dynamic".'
         )
       return None
-    if self._scaled_in is None:
+    if self._scaled_graph_id is None:
       raise ValueError(
         "With `loss_scale`, gradients must be those of `scale_loss(loss)`, and "
         "it was not called for these. Call it inside the tape, and do not "
         "unscale."
       )
-    return self._policy()
+    return self._loss_scale()
 
-  def _place(self, variable: Variable) -> int:
-    if id(variable) not in self._places:
+  def _find_index(self, variable: Variable) -> int:
+    if id(variable) not in self._index_by_id:
       raise ValueError(
         f"This optimizer was built for other variables than {variable.name}. "
         "Make a new one, as after unfreezing layers."
       )
-    return self._places[id(variable)]
+    return self._index_by_id[id(variable)]
 
-  def _as_summed(self, pair: GradAndVar) -> GradAndVar:
-    """XLA cannot resize a sparse sum, so there the sums are dense."""
-    gradient, variable = pair
-    wanted = self._is_sparse.get(self._place(variable))
-    if not gradient_ops.is_sparse(gradient):
-      return pair
-    if not (wanted is False or tf_graphs.in_xla_function()):
-      return pair
-    if wanted:
+  def _densify_if_needed(
+    self, gradient: Gradient, variable: Variable
+  ) -> Gradient:
+    """Makes a gradient dense if its sum is, or if XLA will compile the step.
+
+    XLA cannot resize a sparse sum.
+    """
+    # This is None before the window is built.
+    sum_is_sparse = self._sparse_by_index.get(self._find_index(variable))
+    needs_dense = sum_is_sparse is False or tf_graphs.in_xla_function()
+    if not (gradient_ops.is_sparse(gradient) and needs_dense):
+      return gradient
+    if sum_is_sparse:
       raise ValueError(
         f"The sum for {variable.name} was made sparse, without XLA, which "
         "cannot compile it. Keep jit_compile=False, or make a new optimizer."
       )
-    return _dense(gradient, variable), variable
+    return math_ops.unsorted_segment_sum(
+      gradient.values, gradient.indices, variable.shape[0]
+    )
 
-  def _build_window(self, is_sparse: Dict[int, bool]) -> None:
-    self._summed, self._is_sparse = list(is_sparse), is_sparse
-    raw = [compat.raw(self._known[i]) for i in self._summed]
-    sparse = [v for v, flag in zip(raw, is_sparse.values()) if flag]
-    self._check_saved_sums()
-    self._window.build(raw, sparse)
-    if self._for_window:
+  def _build_window(self, sparse_by_index: Dict[int, bool]) -> None:
+    self._sparse_by_index = sparse_by_index
+    self._pending_window.check_indices(sparse_by_index)
+    variables = self._summed_variables()
+    sparse = [v for i, v in variables.items() if sparse_by_index[i]]
+    self._window.build(list(variables.values()), sparse)
+    if self._pending_window.arrays:
       self._restore_window()
 
-  def _resume(self) -> bool:
-    """Builds the window of a file, if need be; tells whether there is one."""
-    if self._for_window and not self._window.built and self._known:
-      saved = self._saved_sums()
-      if saved:
-        self._anywhere(functools.partial(self._build_window, saved))
-    return self._window.built
-
-  def _saved_sums(self) -> Dict[int, bool]:
-    """Whether each sum in the file is sparse, by its variable's place."""
-    parts = (key.rpartition("_") for key in self._for_window)
-    kinds = {_SUM: False, _ROWS: True}
-    return {int(i): kinds[a + b] for a, b, i in parts if a + b in kinds}
-
-  def _check_saved_sums(self) -> None:
-    saved = self._saved_sums()
-    if saved and set(saved) != set(self._summed):
-      raise _other_variables_error()
+  def _build_pending_window(self) -> None:
+    """Builds the window early, if a file tells which sums it has."""
+    if self._variables and not self._window.built:
+      sparse_by_index = self._pending_window.sparse_by_index()
+      if sparse_by_index:
+        self._call_cross_replica(lambda: self._build_window(sparse_by_index))
 
   def _restore_window(self) -> None:
-    self._check_saved_sums()
-    saved = self._saved_sums()
-    with ops.init_scope():
-      held = {k: ops.convert_to_tensor(v) for k, v in self._for_window.items()}
+    self._pending_window.restore(
+      self._window.open_window,
+      self._summed_variables(),
+      self._window.clear_sums,
+      self._window.fill_sums,
+    )
 
-      def total(i: int) -> Gradient:
-        if not saved[i]:
-          return held[f"{_SUM}{i}"]
-        shape = ops.convert_to_tensor(tuple(self._known[i].shape), dtypes.int64)
-        return IndexedSlices(held[f"{_ROWS}{i}"], held[f"{_IDS}{i}"], shape)
+  def _summed_variables(self) -> Dict[int, Variable]:
+    return {i: compat.raw(self._variables[i]) for i in self._sparse_by_index}
 
-      counts = {
-        key[len(_WINDOW) :]: value
-        for key, value in held.items()
-        if key.startswith(_WINDOW)
-      }
-      sums = [total(i) for i in self._summed] if saved else []
-      self._window.restore(snapshots.Snapshot(counts, sums))
-    self._for_window = {}
+  def _pending_counters(self) -> Dict[str, int]:
+    """Returns the counters of a restored window that is not yet built."""
+    counters = by_object.pending_counters(self)
+    return self._pending_window.counters() if counters is None else counters
 
-  def _restore_inner(self) -> None:
-    variables = compat.optimizer_variables(self._inner)
-    shapes = [tuple(v.shape) for v in variables][: len(self._for_inner)]
-    # An optimizer that was saved before it was built has only its scalars.
-    is_whole = len(self._for_inner) == len(variables) or not any(shapes)
-    if shapes != [x.shape for x in self._for_inner] or not is_whole:
-      raise _other_variables_error()
-    for variable, value in list(zip(variables, self._for_inner))[self._taken :]:
-      _assign(variable, value)
-    self._for_inner = []
-
-  def _anywhere(self, fn: compat.Stock) -> None:
-    """Calls `fn` in cross-replica context, whatever the present one."""
-    if tf_compat.distribute.has_strategy():
-      is_across = tf_compat.distribute.in_cross_replica_context()
-      fn() if is_across else replicas.merge_call(lambda _: fn(), 0)
-    else:
+  def _call_cross_replica(self, fn: Callable[[], None]) -> None:
+    """Calls `fn` in cross-replica context, from any context."""
+    if not tf_compat.distribute.has_strategy():
       with self._strategy.scope():
         fn()
+    elif tf_compat.distribute.in_cross_replica_context():
+      fn()
+    else:
+      replicas.merge_call(lambda _: fn(), 0)
 
-  def _update(self, pairs: List[GradAndVar], _: Optional[Variable]) -> MaybeOp:
-    # Keras's own variables have the constraints.
+  def _apply_update(
+    self, pairs: List[GradAndVar], global_step: Optional[Variable]
+  ) -> MaybeOp:
+    del global_step  # A Keras optimizer counts in its own `iterations`.
+    # Only the Keras variables have the constraints.
     self._inner.apply_gradients(
-      [(g, self._known[self._place(v)]) for g, v in pairs]
+      [(g, self._variables[self._find_index(v)]) for g, v in pairs]
     )
     return None
-
-
-def _assign(variable: Variable, value: np.ndarray) -> None:
-  """Sets every replica's copy, from any context."""
-  for copy in tf_variables.components(compat.raw(variable)):
-    copy.assign(value)
-
-
-def _dense(rows: IndexedSlices, variable: Variable) -> Tensor:
-  return math_ops.unsorted_segment_sum(
-    rows.values, rows.indices, variable.shape[0]
-  )
-
-
-def _other_variables_error() -> ValueError:
-  return ValueError(
-    "The file holds the state of another kind of optimizer, or for other "
-    "trainable variables. Use the same, or load the weights before `compile`."
-  )
