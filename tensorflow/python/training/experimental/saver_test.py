@@ -1,4 +1,4 @@
-"""Checkpoints across wrappers and settings."""
+"""`hr.Saver` opens checkpoints that were made with other settings."""
 
 import contextlib
 import os
@@ -9,24 +9,13 @@ from tensorflow.python.training.experimental import (
   loss_scale_optimizer as stock,
 )
 
-from . import loss_scale
 from ._src.testing import training_testlib as lib
 from .accumulating_optimizer import AccumulatingOptimizer
-from .recomputing_optimizer import RecomputingOptimizer
 from .saver import Saver
-
-BATCHES = [lib.examples(12, seed) for seed in range(2)]
 
 
 def adam():
   return tf.train.AdamOptimizer(0.05, epsilon=0.1)
-
-
-def everything():
-  scale = loss_scale.DynamicLossScale(hysteresis=2)
-  return AccumulatingOptimizer(
-    RecomputingOptimizer(adam()), 2, loss_scale=scale
-  )
 
 
 def stock_wrapper():
@@ -41,44 +30,13 @@ class SaverTest(lib.TestCase):
   def saved(self, r, *gradients):
     with lib.start() as session:
       r.run(session, *gradients)
-      return tf.train.Saver().save(session, self.path())
+      return tf.train.Saver().save(session, self.path(), write_meta_graph=False)
 
   def restored(self, path, saver=Saver):
     session = self.enter(contextlib.closing(tf.Session()))
     saver().restore(session, path)
     self.assertEmpty(session.run(tf.report_uninitialized_variables()))
     return session
-
-  def train(self, make, batch, path=None, sizes=None, **options):
-    """Trains on one batch from `path`; returns weights and a checkpoint."""
-    inputs = lib.placeholders()
-    opt = make()
-    loss = lib.mean_loss(inputs, lib.weights(**options))
-    train_op = opt.minimize(loss, tf.train.get_or_create_global_step())
-    session = self.restored(path) if path else lib.start()
-    sizes = sizes or ([6, 6] if make is everything else [12])
-    for part in lib.cut(batch, sizes):
-      session.run(train_op, {inputs: part})
-    weights = lib.values(session, tf.trainable_variables())
-    return weights, Saver().save(session, self.path())
-
-  @parameterized.product(
-    order=[
-      (adam, everything),
-      (everything, adam),
-      (stock_wrapper, everything),
-      (everything, stock_wrapper),
-    ],
-    mode=[(False, False), (True, True)],
-  )
-  def test_weights_and_slots_carry_over(self, order, mode):
-    with lib.graph(*mode):
-      want = lib.train(adam, BATCHES)
-    with lib.graph(*mode):
-      _, path = self.train(order[0], BATCHES[0])
-    with lib.graph(*mode):
-      got, _ = self.train(order[1], BATCHES[1], path)
-    self.assertSameValues(got, {name: want[name] for name in got})
 
   def test_it_logs_what_starts_fresh(self):
     with lib.graph():
@@ -140,26 +98,6 @@ class SaverTest(lib.TestCase):
         Saver().restore(session, path)
         self.assertEqual(r.run(session, *[3] * options["steps"])[-1], -3)
     self.assertIn("dropped together", logs.output[-1])
-
-  @parameterized.parameters(True, False)
-  def test_repartitioning_in_mid_window(self, sparse):
-    def make():
-      return AccumulatingOptimizer(lib.SGD(0.1), 2)
-
-    def partitions(count):
-      return {"partitioner": tf.fixed_size_partitioner(count), "sparse": sparse}
-
-    first, second = lib.cut(BATCHES[0], [6, 6])
-    with lib.graph():
-      _, path = self.train(make, first, sizes=[6], **partitions(3))
-    with lib.graph():
-      _, path = self.train(make, second, path, [6], **partitions(2))
-    # Dense sums carry over. Row numbers cannot, so that window starts anew.
-    with lib.graph():
-      batches = [] if sparse else BATCHES[:1]
-      want = lib.train(lambda: lib.SGD(0.1), batches)
-    got = {name: tf.train.load_variable(path, name) for name in want}
-    self.assertSameValues(got, want)
 
   def test_in_a_scaffold(self):
     with lib.graph():

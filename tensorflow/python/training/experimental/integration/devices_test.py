@@ -1,6 +1,7 @@
 """A model, or its train op, on another device than the first."""
 
 from concurrent import futures
+import functools
 import threading
 
 from absl.testing import parameterized
@@ -31,8 +32,8 @@ def window(steps, **options):
   return lambda: AccumulatingOptimizer(momentum(), steps, **options)
 
 
-def train(make, device, weighted):
-  """Two runs and a flush of a 12 MiB model; its weights, and the sizes sent."""
+def train(make, device, weighted, trace):
+  """Trains a 12 MiB model; returns its weights, and any traced sizes sent."""
   x = tf.placeholder(tf.float32, [None, WIDTH])
   with tf.device(device):
     start = tf.random.stateless_normal([WIDTH, WIDTH], [0, 1]) / 32
@@ -48,18 +49,25 @@ def train(make, device, weighted):
   train_op = opt.minimize(loss, step, colocate_gradients_with_ops=True, **extra)
   flush = [opt.flush()] if hasattr(opt, "flush") else []
   with lib.start() as session:
-    traces = [
-      lib.trace(session, op, {x: INPUT}) for op in [train_op] * 3 + flush
-    ]
-    sent = [size for each in traces for size in lib.bytes_sent(each)]
+    sent = []
+    for op in [train_op] * 3 + flush:
+      if trace:
+        sent += lib.bytes_sent(lib.trace(session, op, {x: INPUT}))
+      else:
+        session.run(op, {x: INPUT})
     return lib.values(session, tf.trainable_variables()), sent
+
+
+@functools.lru_cache(maxsize=1)
+def train_on_first_device(make, weighted):
+  with lib.graph():
+    return train(make, lib.CPUS[0], weighted, trace=False)[0]
 
 
 @lib.cpu_only("It counts what passes between two CPUs.")
 class DevicesTest(lib.TestCase):
   @parameterized.named_parameters(
     (f"{name}_{label}", make, weighted, mode)
-    for label, *mode in lib.MAIN_MODES
     for name, make, weighted in [
       ("plain", window(2, loss_scale="dynamic"), False),
       ("weighted", window(2, loss_scale="dynamic", transform=CLIPS), True),
@@ -70,12 +78,12 @@ class DevicesTest(lib.TestCase):
         False,
       ),
     ]
+    for label, *mode in lib.MAIN_MODES
   )
   def test_no_gradient_leaves_the_models_device(self, make, weighted, mode):
+    want = train_on_first_device(make, weighted)
     with lib.graph(*mode):
-      want, _ = train(make, lib.CPUS[0], weighted)
-    with lib.graph(*mode):
-      got, sent = train(make, lib.CPUS[1], weighted)
+      got, sent = train(make, lib.CPUS[1], weighted, trace=True)
     self.assertSameValues(got, want)
     self.assertBetween(max(sent), 1, INPUT.nbytes)
 

@@ -1,5 +1,7 @@
 """Recommenders Addons tables, accumulated by id."""
 
+import functools
+
 from absl.testing import parameterized
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -52,6 +54,7 @@ class Model:
     return session.run({**found, "size": self.table.size(), "step": self.step})
 
 
+@functools.lru_cache(maxsize=None)
 def whole_batches(make, clip):
   with lib.graph():
     model, opt = Model(), de.DynamicEmbeddingOptimizer(make())
@@ -88,7 +91,7 @@ class DynamicEmbeddingTest(lib.TestCase):
           session.run(train_op, {model.batch: part})
         held = session.run(tf.global_variables(".*/table/rows")[0])
         self.assertLessEqual(len(held), 4 * lib.ROWS)
-        path = saver.save(session, self.path())
+        path = saver.save(session, self.path(), write_meta_graph=False)
       with model.start() as session:
         saver.restore(session, path)
         for part in PARTS[10:]:

@@ -190,11 +190,11 @@ class CopyTest(lib.TestCase):
     w = tf.Variable(0.0)
     opt = AccumulatingOptimizer(tf.train.MomentumOptimizer(1, 0.5), 2)
     opt.apply_gradients([(1.0, w)])
-    twin, copied = copy.deepcopy((w, opt))
+    copied_w, copied_opt = copy.deepcopy((w, opt))
     with self.assertRaisesRegex(ValueError, "gradients for the same variables"):
-      copied.apply_gradients([(3.0, twin)])
+      copied_opt.apply_gradients([(3.0, copied_w)])
     opt.apply_gradients([(3.0, w)])
-    self.assertEqual((w.numpy(), twin.numpy()), (-2, 0))
+    self.assertEqual((w.numpy(), copied_w.numpy()), (-2, 0))
 
 
 if __name__ == "__main__":

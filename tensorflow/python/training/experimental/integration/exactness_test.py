@@ -52,13 +52,19 @@ class AdamW(T.AdamOptimizer):
       )
 
 
+@functools.lru_cache(maxsize=None)
+def train_bare(make, resource, **options):
+  """Returns the values after whole batches, for either control flow."""
+  with lib.graph(resource):
+    return lib.train(make, BATCHES, **options)
+
+
 class ExactnessTest(lib.TestCase):
   def compare(
     self, mode, bare, wrapped, parts=UNEVEN, weighted=True, **options
   ):
     tolerance = options.pop("tolerance", 1e-5)
-    with lib.graph(*mode):
-      want = lib.train(bare, BATCHES, **options)
+    want = train_bare(bare, mode[0], **options)
     with lib.graph(*mode):
       got = lib.train(wrapped, parts, weighted, **options)
     self.assertEqual(want["global_step"], len(BATCHES))

@@ -11,8 +11,8 @@ from ..accumulating_optimizer import AccumulatingOptimizer
 lib.use_two_cpus()
 
 
-def ran(session, fetches):
-  """The types of the ops that a run executes, in functions too."""
+def executed_op_types(session, fetches):
+  """Returns the types of the ops that a run executes, in functions too."""
   nodes = lib.executed(lib.trace(session, fetches))
   return [n.timeline_label.split("= ")[-1].split("(")[0] for n in nodes]
 
@@ -51,7 +51,10 @@ class FormTest(lib.TestCase):
     )
     train_op = opt.minimize(tf.add_n([w * w for w in weights]))
     session = self.enter(lib.start())
-    idle, updating = ran(session, train_op), ran(session, train_op)
+    idle, updating = (
+      executed_op_types(session, train_op),
+      executed_op_types(session, train_op),
+    )
     self.assertEqual(idle.count("If"), 1)
     self.assertEqual(updating.count("ResourceApplyAdam"), len(weights))
     self.assertNotIn("Switch", idle + updating)
@@ -70,8 +73,8 @@ class FormTest(lib.TestCase):
 
     alone, nested = counting(), control_flow.run_if(yes, counting)
     session = self.enter(lib.start())
-    self.assertNotIn("If", ran(session, alone))
-    self.assertEqual(ran(session, nested).count("If"), 1)
+    self.assertNotIn("If", executed_op_types(session, alone))
+    self.assertEqual(executed_op_types(session, nested).count("If"), 1)
     self.assertEqual(session.run(count), 2)
 
   def test_a_later_reference_variable_ends_it(self):
@@ -82,7 +85,9 @@ class FormTest(lib.TestCase):
       counts.append(tf.Variable(0, use_resource=resource))
       steps.append(control_flow.run_if(yes, lambda: counts[-1].assign_add(1)))
     session = self.enter(lib.start())
-    self.assertEqual([ran(session, s).count("If") for s in steps], [1, 0])
+    self.assertEqual(
+      [executed_op_types(session, s).count("If") for s in steps], [1, 0]
+    )
     self.assertEqual(session.run(counts), [1, 1])
 
 
@@ -109,12 +114,12 @@ class ExactnessTest(lib.TestCase):
   def test_an_outermost_branch_can_differentiate_too(self):
     self.enter(lib.graph())
     (a, b), _ = two_weights()
-    slope = control_flow.cond(
+    gradients = control_flow.cond(
       tf.placeholder_with_default(True, []),
       lambda: tf.stack(tf.gradients(a * a * b, [a, b])),
       lambda: tf.zeros([2]),
     )
-    self.assertAllEqual(self.enter(lib.start()).run(slope), [-4, 1])
+    self.assertAllEqual(self.enter(lib.start()).run(gradients), [-4, 1])
 
   def test_two_imports_in_two_containers_stay_apart(self):
     with lib.graph():

@@ -2,7 +2,6 @@
 
 import time
 
-from absl.testing import parameterized
 import horovod.tensorflow as hvd
 import tensorflow.compat.v1 as tf
 
@@ -88,32 +87,33 @@ def one_more_cond_on_rank_0():
     return float(session.run(r.w))
 
 
-def unlike_ranks(name):
+def unlike_ranks():
   tf.disable_eager_execution()
   hvd.init()
-  found = []
-  for _, *mode in lib.MAIN_MODES:
-    with lib.graph(*mode):
-      found.append(globals()[name]())
+  results = []
+  for case in one_step_and_another_fetch_on_rank_0, one_more_cond_on_rank_0:
+    for _, *mode in lib.MAIN_MODES:
+      with lib.graph(*mode):
+        results.append(case())
   hvd.shutdown()
-  return found
+  return results
 
 
 def rank():
   tf.disable_eager_execution()
   hvd.init()
-  found = []
+  results = []
   for _, *mode in lib.MAIN_MODES:
     with lib.graph(*mode):
       values, counters = whole_job()
     with lib.graph(*mode):
       after_broadcast = broadcast_in_mid_window()
     with lib.graph(*mode):
-      found.append(
+      results.append(
         [values, counters, after_broadcast, two_optimizers_in_one_run()]
       )
   hvd.shutdown()
-  return found
+  return results
 
 
 class HorovodTest(job.TestCase):
@@ -121,24 +121,20 @@ class HorovodTest(job.TestCase):
     want = job.whole_batches()
     with horovod_testlib.two_ranks() as environments:
       ranks = [self.spawn(rank, env=env) for env in environments]
-      found = [entry for each in ranks for entry in each.result()]
-    self.assertLen(found, 4)
-    for values, counters, after_broadcast, pair in found:
+      results = [entry for each in ranks for entry in each.result()]
+    self.assertLen(results, 4)
+    for values, counters, after_broadcast, pair in results:
       self.assertSameValues(values, want)
       self.assertEqual(counters, job.LAST_COUNTERS)
       self.assertEqual(after_broadcast, [-2])
       self.assertEqual(pair, [-1, -100])
 
-  @parameterized.parameters(
-    ("one_step_and_another_fetch_on_rank_0", [[-8] * 4, [0, -8]]),
-    ("one_more_cond_on_rank_0", -4),
-  )
-  def test_ranks_that_differ(self, name, want):
+  def test_ranks_that_differ(self):
+    after_another_fetch, after_another_cond = [[-8] * 4, [0, -8]], -4
+    want = [after_another_fetch] * 2 + [after_another_cond] * 2
     with horovod_testlib.two_ranks() as environments:
-      ranks = [
-        self.spawn(unlike_ranks, env=env, name=name) for env in environments
-      ]
-      self.assertEqual([each.result() for each in ranks], [[want] * 2] * 2)
+      ranks = [self.spawn(unlike_ranks, env=env) for env in environments]
+      self.assertEqual([process.result() for process in ranks], [want] * 2)
 
   def test_distributed_optimizer_is_refused_in_either_order(self):
     with lib.graph():

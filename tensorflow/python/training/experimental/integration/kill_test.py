@@ -50,7 +50,7 @@ def train(folder, announce):
         announce(b"-")
 
 
-def live(folder, phase=None, count=0, delay=0):
+def train_in_child(folder, phase=None, count=0, delay=0):
   """Trains in a child, which is killed `delay` into its `count`th `phase`.
 
   Returns whether it died before that phase was over. The child waits at each
@@ -80,14 +80,14 @@ def live(folder, phase=None, count=0, delay=0):
 
 
 def supervisor(killed, spared):
-  """Forks each life, which is safe since this process has only imported."""
+  """Forks each run, which is safe since this process has only imported."""
   random = np.random.RandomState(0)
-  live(spared)
+  train_in_child(spared)
   cut_short = [
-    live(killed, phase, random.randint(2, 4), random.uniform(0, most))
+    train_in_child(killed, phase, random.randint(2, 4), random.uniform(0, most))
     for phase, most in [(b"w", 0.0005), (b"s", 0.002)] * (KILLS // 2)
   ]
-  live(killed)
+  train_in_child(killed)
   return cut_short
 
 

@@ -4,6 +4,7 @@ Most tests lower the size at which a variable counts as large, so that each
 variable of a small model is a group of its own.
 """
 
+import functools
 from unittest import mock
 
 from absl.testing import parameterized
@@ -53,8 +54,9 @@ OPTIMIZERS = {
 }
 
 
+@functools.lru_cache(maxsize=None)
 def whole_batches(make, clip=0.5):
-  """The values after the bare optimizer and stock's clip."""
+  """Returns the values after the bare optimizer and TensorFlow's clipping."""
   with lib.graph():
     batch = lib.placeholders()
     loss = lib.mean_loss(batch, lib.weights(sparse=False))

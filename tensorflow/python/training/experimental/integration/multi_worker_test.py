@@ -35,7 +35,7 @@ def worker(rank, addresses, folder, restore=False):
     lib.on_replicas(strategy, lambda _: twice.minimize(job.loss(batch, model)))
   path = os.path.join(folder, "model")
 
-  found = {"collectives": [], "kernel_sums": []}
+  result = {"collectives": [], "kernel_sums": []}
   with tf.Session(server.target, config=config) as session:
     if restore:
       # A restore runs no collective, so the workers first meet in training.
@@ -44,7 +44,7 @@ def worker(rank, addresses, folder, restore=False):
         time.sleep(3)
       saver.restore(session, path)
       open(path + ".begun", "w").close()
-      found["resumed"] = session.run(opt.counters)._asdict()
+      result["resumed"] = session.run(opt.counters)._asdict()
     else:
       session.run(tf.global_variables_initializer())
     for i, parts in enumerate(job.RUNS[4 if restore else 0 :]):
@@ -53,15 +53,15 @@ def worker(rank, addresses, folder, restore=False):
       reduced = lib.bytes_sent(
         traced, lambda node: "CollectiveReduce" in node.op
       )
-      found["collectives"].append(len(sizes))
-      found["kernel_sums"].append(sum(size >= 3 * 4 * 4 for size in reduced))
+      result["collectives"].append(len(sizes))
+      result["kernel_sums"].append(sum(size >= 3 * 4 * 4 for size in reduced))
       if i == 4 and rank == 0:  # In mid-window, by the chief alone.
-        saver.save(session, path)
+        saver.save(session, path, write_meta_graph=False)
     session.run(flush)
-    found["values"] = lib.values(session)
-    found["counters"] = session.run(opt.counters)._asdict()
+    result["values"] = lib.values(session)
+    result["counters"] = session.run(opt.counters)._asdict()
   job.barrier(folder, f"done{restore}", rank)
-  return found
+  return result
 
 
 def two_device_worker(rank, addresses, folder, sparse):
@@ -87,9 +87,9 @@ def two_device_worker(rank, addresses, folder, sparse):
       session.run(train_op, dict(zip(batches, halves)))
     session.run(flush)
     copies = session.run(strategy.experimental_local_results(model["table"]))
-    found = lib.values(session), session.run(opt.counters)._asdict(), copies
+    result = lib.values(session), session.run(opt.counters)._asdict(), copies
   job.barrier(folder, "done", rank)
-  return found
+  return result
 
 
 class MultiWorkerTest(job.TestCase):
@@ -103,17 +103,17 @@ class MultiWorkerTest(job.TestCase):
 
   def test_training_saving_and_a_late_restart(self):
     folder, want = self.folder(), job.whole_batches()
-    for found in self.run_workers(folder=folder):
-      self.assertSameValues(found["values"], want)
-      self.assertEqual(found["counters"], job.LAST_COUNTERS)
+    for result in self.run_workers(folder=folder):
+      self.assertSameValues(result["values"], want)
+      self.assertEqual(result["counters"], job.LAST_COUNTERS)
       # One scalar to meet. Then only an update has collectives, and it sums
       # the kernel's gradient once.
-      self.assertEqual(found["collectives"][::2], [1, 0, 0, 0])
-      self.assertEqual(found["kernel_sums"], [0, 1] * 3 + [0])
+      self.assertEqual(result["collectives"][::2], [1, 0, 0, 0])
+      self.assertEqual(result["kernel_sums"], [0, 1] * 3 + [0])
     # The open window is dropped whole, so its micro-batches are run again.
-    for found in self.run_workers(folder=folder, restore=True):
-      self.assertEqual(found["resumed"], dict(job.LAST_COUNTERS, updates=1))
-      self.assertSameValues(found["values"], want)
+    for result in self.run_workers(folder=folder, restore=True):
+      self.assertEqual(result["resumed"], dict(job.LAST_COUNTERS, updates=1))
+      self.assertSameValues(result["values"], want)
 
   @parameterized.parameters(False, True)
   @lib.cpu_only("Logical CPUs stand in for the devices of each worker.")

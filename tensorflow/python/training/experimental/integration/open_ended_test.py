@@ -50,7 +50,8 @@ class OpenEndedTest(lib.TestCase):
           path, session = tracked.save(self.path(), session), tf.Session()
           tracked.restore(path).assert_consumed().run_restore_ops(session)
         else:
-          path, session = saver.save(session, self.path()), tf.Session()
+          path = saver.save(session, self.path(), write_meta_graph=False)
+          session = tf.Session()
           saver.restore(session, path)
         session.run(opt.flush())
       graph.finalize()

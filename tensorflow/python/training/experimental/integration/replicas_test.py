@@ -1,5 +1,7 @@
 """The window under MirroredStrategy, on two devices."""
 
+import functools
+
 from absl.testing import parameterized
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -72,6 +74,7 @@ class Trainer:
       session.run(self.train_op, self.feed(parts))
 
 
+@functools.lru_cache(maxsize=None)
 def whole_batches(make=momentum):
   with lib.graph():
     return lib.train(make, BATCHES)
@@ -183,38 +186,40 @@ class ReplicasTest(lib.TestCase):
     self.assertEqual([each.count(4000) for each in sizes], [0, 0, 0, 2] * 2)
 
   @parameterized.product(
-    counts=[(2, 2), (2, 1), (1, 2)], by_object=[False, True]
+    counts=[(2, [2, 1]), (1, [2])], by_object=[False, True]
   )
   def test_mid_window_checkpoints_suit_any_replica_count(
     self, counts, by_object
   ):
+    saving_count, restoring_counts = counts
+
     def build(count):
       one = tf.distribute.OneDeviceStrategy(lib.CPUS[0])
       trainer = Trainer(lib.mirrored() if count == 2 else one)
-      return trainer, lib.tracking(
-        trainer.opt
-      ) if by_object else tf.train.Saver()
+      saver = lib.tracking(trainer.opt) if by_object else tf.train.Saver()
+      return trainer, saver
 
     with lib.graph():
-      trainer, saver = build(counts[0])
+      trainer, saver = build(saving_count)
       with lib.start() as session:
         trainer.run(session, RUNS[:3])
         if by_object:
           path = saver.save(self.path(), session)
         else:
-          path = saver.save(session, self.path())
-    with lib.graph():
-      trainer, saver = build(counts[1])
-      with lib.start() as session:
-        trainer.run(session, RUNS[:1])  # The restore must wipe this.
-        if by_object:
-          saver.restore(path).run_restore_ops(session)
-        else:
-          saver.restore(session, path)
-        trainer.run(session, RUNS[3:])
-        got = lib.values(session)
-    got.pop("save_counter", None)
-    self.assertSameValues(got, whole_batches())
+          path = saver.save(session, self.path(), write_meta_graph=False)
+    for count in restoring_counts:
+      with lib.graph():
+        trainer, saver = build(count)
+        with lib.start() as session:
+          trainer.run(session, RUNS[:1])  # The restore must wipe this.
+          if by_object:
+            saver.restore(path).run_restore_ops(session)
+          else:
+            saver.restore(session, path)
+          trainer.run(session, RUNS[3:])
+          got = lib.values(session)
+      got.pop("save_counter", None)
+      self.assertSameValues(got, whole_batches())
 
 
 if __name__ == "__main__":

@@ -1,16 +1,23 @@
 """A window is restored whole or not at all, and only with its weights."""
 
+import functools
 import re
 
 from absl.testing import parameterized
 import numpy as np
 import tensorflow.compat.v1 as tf
 from tensorflow.python.eager import context
+from tensorflow.python.training.experimental import (
+  loss_scale_optimizer as stock,
+)
 
+from .. import loss_scale
 from .._src.testing import training_testlib as lib
 from ..accumulating_optimizer import AccumulatingOptimizer
+from ..recomputing_optimizer import RecomputingOptimizer
 from ..saver import Saver
 
+BATCHES = [lib.examples(12, seed) for seed in range(2)]
 in_main_modes = parameterized.named_parameters(lib.MAIN_MODES)
 
 
@@ -18,7 +25,7 @@ def window(steps=2, rate=1.0, **options):
   return AccumulatingOptimizer(lib.SGD(rate), steps, **options)
 
 
-def of_the_layer():
+def layer_variables():
   return [v for v in tf.global_variables() if "layer" in v.name]
 
 
@@ -27,7 +34,7 @@ class ByNameTest(lib.TestCase):
     r = lib.Rig(opt, weighted, name="layer")
     with lib.start() as session:
       r.run(session, *gradients)
-      return tf.train.Saver().save(session, self.path())
+      return tf.train.Saver().save(session, self.path(), write_meta_graph=False)
 
   @in_main_modes
   def test_part_of_a_window_is_dropped(self, *mode):
@@ -36,7 +43,7 @@ class ByNameTest(lib.TestCase):
     for before in [], [7]:
       with lib.graph(*mode):
         r = lib.Rig(window(), name="layer")
-        saver = Saver(of_the_layer())
+        saver = Saver(layer_variables())
         with lib.start() as session:
           r.run(session, *before)
           with self.assertLogs("absl", "WARNING"):
@@ -46,9 +53,9 @@ class ByNameTest(lib.TestCase):
   def test_a_stock_saver_of_part_of_a_window_gets_one_warning(self):
     with lib.graph(), lib.warnings() as logged:
       r = lib.Rig(window(), name="layer")
-      tf.train.Saver(), tf.train.Saver([r.w]), Saver(of_the_layer())
+      tf.train.Saver(), tf.train.Saver([r.w]), Saver(layer_variables())
       self.assertEmpty(logged)
-      tf.train.Saver(of_the_layer()), tf.train.Saver(of_the_layer())
+      tf.train.Saver(layer_variables()), tf.train.Saver(layer_variables())
     self.assertLen(logged, 1)
     self.assertIn("Use hr.Saver", logged[0])
 
@@ -59,7 +66,7 @@ class ByNameTest(lib.TestCase):
       train_op = window(rate=0.25).minimize(w * w)
       saver = Saver({"other": w} if named else [w])
       with lib.start() as session:
-        path = saver.save(session, self.path())
+        path = saver.save(session, self.path(), write_meta_graph=False)
         session.run(w.assign(100.0))
         session.run(train_op)
         with self.assertLogs("absl", "WARNING") as logs:
@@ -74,12 +81,14 @@ class ByNameTest(lib.TestCase):
       weights, unrelated = Saver([r.w]), Saver([other])
       state = Saver(r.opt.variables())
       with lib.start() as session:
-        early = unrelated.save(session, self.path())
+        early = unrelated.save(session, self.path(), write_meta_graph=False)
         r.run(session, 1)
-        whole = tf.train.Saver().save(session, self.path())
+        whole = tf.train.Saver().save(
+          session, self.path(), write_meta_graph=False
+        )
         unrelated.restore(session, early)
-        of_state = state.save(session, self.path())
-        path = weights.save(session, self.path())
+        of_state = state.save(session, self.path(), write_meta_graph=False)
+        path = weights.save(session, self.path(), write_meta_graph=False)
         session.run(r.w.assign(50.0))  # As to evaluate an average.
         weights.restore(session, path)
         self.assertEqual(r.run(session, 3), [-2])
@@ -142,6 +151,85 @@ class ByNameTest(lib.TestCase):
       tf.train.warm_start(path, [".*"])
       with lib.start() as session:
         self.assertEqual(r.run(session, 3), [-2])
+
+
+def adam():
+  return tf.train.AdamOptimizer(0.05, epsilon=0.1)
+
+
+def all_wrappers():
+  scale = loss_scale.DynamicLossScale(hysteresis=2)
+  return AccumulatingOptimizer(
+    RecomputingOptimizer(adam()), 2, loss_scale=scale
+  )
+
+
+def stock_wrapper():
+  return stock.MixedPrecisionLossScaleOptimizer(adam(), "dynamic")
+
+
+@functools.lru_cache(maxsize=None)
+def train_plain_adam(mode):
+  with lib.graph(*mode):
+    return lib.train(adam, BATCHES)
+
+
+class AcrossProgramsTest(lib.TestCase):
+  """`hr.Saver` carries a small network from one program to a different one."""
+
+  def train(self, make, batch, path=None, sizes=None, **options):
+    """Trains on one batch from `path`; returns weights and a checkpoint."""
+    inputs = lib.placeholders()
+    opt = make()
+    loss = lib.mean_loss(inputs, lib.weights(**options))
+    train_op = opt.minimize(loss, tf.train.get_or_create_global_step())
+    saver = Saver()
+    with tf.Session() if path else lib.start() as session:
+      if path:
+        saver.restore(session, path)
+        self.assertEmpty(session.run(tf.report_uninitialized_variables()))
+      sizes = sizes or ([6, 6] if make is all_wrappers else [12])
+      for part in lib.cut(batch, sizes):
+        session.run(train_op, {inputs: part})
+      weights = lib.values(session, tf.trainable_variables())
+      return weights, saver.save(session, self.path(), write_meta_graph=False)
+
+  @parameterized.parameters(
+    (first, others, mode)
+    for first, others in [
+      (adam, [all_wrappers]),
+      (stock_wrapper, [all_wrappers]),
+      (all_wrappers, [adam, stock_wrapper]),
+    ]
+    for mode in [(False, False), (True, True)]
+  )
+  def test_weights_and_slots_carry_over(self, first, others, mode):
+    want = train_plain_adam(mode)
+    with lib.graph(*mode):
+      _, path = self.train(first, BATCHES[0])
+    for second in others:
+      with lib.graph(*mode):
+        got, _ = self.train(second, BATCHES[1], path)
+      self.assertSameValues(got, {name: want[name] for name in got})
+
+  @parameterized.parameters(True, False)
+  def test_repartitioning_in_mid_window(self, sparse):
+    make = functools.partial(window, rate=0.1)
+
+    def partitions(count):
+      return {"partitioner": tf.fixed_size_partitioner(count), "sparse": sparse}
+
+    first, second = lib.cut(BATCHES[0], [6, 6])
+    with lib.graph():
+      _, path = self.train(make, first, sizes=[6], **partitions(3))
+    with lib.graph():
+      _, path = self.train(make, second, path, [6], **partitions(2))
+    # Dense sums carry over. Row numbers cannot, so that window starts anew.
+    with lib.graph():
+      batches = [] if sparse else BATCHES[:1]
+      want = lib.train(lambda: lib.SGD(0.1), batches)
+    got = {name: tf.train.load_variable(path, name) for name in want}
+    self.assertSameValues(got, want)
 
 
 class Program:

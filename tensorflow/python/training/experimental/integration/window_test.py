@@ -98,7 +98,7 @@ class Program:
       with tf.control_dependencies([self.train_op]):
         self.train_and_flush = tf.cond(self.last, window.flush, tf.no_op)
       self.state = self.weights, window.counters, step
-      self.saver, self.of_weights = tf.train.Saver(), Saver(self.weights)
+      self.saver, self.weights_saver = tf.train.Saver(), Saver(self.weights)
       self.session = lib.start()
 
 
@@ -129,7 +129,7 @@ class RandomProgramTest(lib.TestCase):
 
     actions = ["run"] * 125 + ["flush"] * 10 + ["cond"] * 10
     actions += ["timeout", "restore", "roll back"] * 3 + ["other settings"]
-    earlier = save(p.of_weights), model.weights.copy()
+    earlier = save(p.weights_saver), model.weights.copy()
     for action in random.permutation(actions):
       item = micro_batch()
       if action == "run":
@@ -150,8 +150,8 @@ class RandomProgramTest(lib.TestCase):
         with self.assertRaises(tf.errors.DeadlineExceededError):
           p.session.run(p.train_op, {p.feeds: item}, briefly)
       elif action == "roll back":
-        now = save(p.of_weights), model.weights
-        p.of_weights.restore(p.session, earlier[0])
+        now = save(p.weights_saver), model.weights
+        p.weights_saver.restore(p.session, earlier[0])
         model.weights, model.window, earlier = earlier[1], [], now
       else:
         path = save(p.saver)

@@ -1,6 +1,7 @@
-"""One job for every engine, and real processes on loopback to run it."""
+"""One training job for all distributed tests, and local processes to run it."""
 
 import contextlib
+import functools
 import json
 import os
 import socket
@@ -23,8 +24,8 @@ TIME_LIMIT = 240
 CLIP = 0.5
 
 
-def _runs():
-  """Pairs of uneven micro-batches, one for each of two workers.
+def _make_runs():
+  """Returns pairs of uneven micro-batches, one for each of two workers.
 
   With two runs per window: a good window, one with an overflow on the second
   worker alone, another good one, and a short one that needs a flush.
@@ -39,7 +40,7 @@ def _runs():
   return [parts[i : i + 2] for i in range(0, len(parts), 2)]
 
 
-RUNS = _runs()
+RUNS = _make_runs()
 GOOD_BATCHES = [lib.examples(12, seed) for seed in (0, 2, 3)]
 LAST_COUNTERS = dict(
   micro_step=0, updates=3, skipped_updates=1, loss_scale=2**14
@@ -59,7 +60,18 @@ def optimizer(steps=2, **options):
 
 
 def whole_batches(batches=GOOD_BATCHES, sparse=True):
-  """What one process gets from whole batches, with stock TensorFlow alone."""
+  """Returns the values after whole batches, with stock TensorFlow alone."""
+  if batches is GOOD_BATCHES:
+    return dict(_train_on_good_batches(sparse))
+  return _train_on_whole_batches(batches, sparse)
+
+
+@functools.lru_cache(maxsize=None)
+def _train_on_good_batches(sparse):
+  return _train_on_whole_batches(GOOD_BATCHES, sparse)
+
+
+def _train_on_whole_batches(batches, sparse):
   with lib.graph():
     batch, opt = lib.placeholders(), inner()
     pairs = opt.compute_gradients(loss(batch, lib.weights(sparse=sparse)))
@@ -77,7 +89,7 @@ def whole_batches(batches=GOOD_BATCHES, sparse=True):
 
 
 def multi_worker(rank, addresses, devices=1):
-  """A MultiWorkerMirroredStrategy, this worker's server, and its config."""
+  """Returns a multi-worker strategy, this worker's server, and its config."""
   cluster = {"worker": addresses}
   task = {"type": "worker", "index": rank}
   os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
@@ -96,7 +108,7 @@ def multi_worker(rank, addresses, devices=1):
 
 @contextlib.contextmanager
 def _with_cpus(count):
-  """The strategy takes all of a worker's GPUs, but only one of its CPUs."""
+  """Makes the strategy use `count` CPUs, where it would take only one."""
   extended = collective_all_reduce_strategy.CollectiveAllReduceExtended
   if lib.IS_TF1:
     mirrored = extended.__base__
@@ -119,10 +131,10 @@ def _with_cpus(count):
 
 def free_addresses(count):
   with contextlib.ExitStack() as sockets:
-    found = [sockets.enter_context(socket.socket()) for _ in range(count)]
-    for each in found:
-      each.bind(("127.0.0.1", 0))
-    return [f"127.0.0.1:{each.getsockname()[1]}" for each in found]
+    listeners = [sockets.enter_context(socket.socket()) for _ in range(count)]
+    for listener in listeners:
+      listener.bind(("127.0.0.1", 0))
+    return [f"127.0.0.1:{x.getsockname()[1]}" for x in listeners]
 
 
 def wait_for(condition, what):
@@ -162,7 +174,7 @@ class Process:
     )
 
   def result(self):
-    """What the function returned; fails with its log if it did not."""
+    """Returns the function's result, or fails with the process's log."""
     with contextlib.suppress(subprocess.TimeoutExpired):
       self.popen.wait(TIME_LIMIT)
     self._log.seek(0)
@@ -172,7 +184,7 @@ class Process:
       return json.load(file)
 
   def failed(self):
-    """False while it runs or once it has succeeded; else fails with its log."""
+    """Fails with the log if the process has failed, and else returns False."""
     return self.popen.poll() not in (None, 0) and self.result()
 
   def close(self):
@@ -183,7 +195,7 @@ class Process:
 
 
 def serve(function, arguments, output):
-  """The body of a `Process`."""
+  """Calls `function` in the child process, and writes out its result."""
   result = function(**arguments)
   with open(output, "w") as file:
     json.dump(result, file, default=lambda array: array.tolist())
