@@ -99,6 +99,14 @@ class SaverTest(lib.TestCase):
         self.assertEqual(r.run(session, *[3] * options["steps"])[-1], -3)
     self.assertIn("dropped together", logs.output[-1])
 
+  def test_with_a_saver_def_it_is_the_stock_saver(self):
+    with lib.graph():
+      r = rig(2)
+      path = self.saved(r, 1)
+      saver_def = tf.train.Saver().as_saver_def()
+      session = self.restored(path, lambda: Saver(saver_def=saver_def))
+      self.assertEqual(r.run(session, 3), [-2])
+
   def test_in_a_scaffold(self):
     with lib.graph():
       path = self.saved(lib.Rig(lib.SGD(1.0)), 3)

@@ -51,10 +51,8 @@ class FormTest(lib.TestCase):
     )
     train_op = opt.minimize(tf.add_n([w * w for w in weights]))
     session = self.enter(lib.start())
-    idle, updating = (
-      executed_op_types(session, train_op),
-      executed_op_types(session, train_op),
-    )
+    idle = executed_op_types(session, train_op)
+    updating = executed_op_types(session, train_op)
     self.assertEqual(idle.count("If"), 1)
     self.assertEqual(updating.count("ResourceApplyAdam"), len(weights))
     self.assertNotIn("Switch", idle + updating)

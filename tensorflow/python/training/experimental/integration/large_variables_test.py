@@ -13,7 +13,7 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.eager import context
 
 from .. import clipping
-from .._src.graph import ordering
+from .._src.graph import ordering, tensor_sizes
 from .._src.testing import training_testlib as lib
 from ..accumulating_optimizer import AccumulatingOptimizer
 from ..microbatch import microbatch_gradients
@@ -85,7 +85,8 @@ def minimize(opt, model):
 class GroupsTest(lib.TestCase):
   def setUp(self):
     super().setUp()
-    self.enter(mock.patch.multiple(ordering, _LARGE_BYTES=8, _GROUP_BYTES=8))
+    self.enter(mock.patch.object(tensor_sizes, "_LARGE_BYTES", 8))
+    self.enter(mock.patch.object(ordering, "_GROUP_BYTES", 8))
 
   @parameterized.parameters(
     (name, *mode[1:])
