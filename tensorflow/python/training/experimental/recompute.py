@@ -1,11 +1,9 @@
-"""Gradients that keep few activations, and recompute the others."""
+"""Gradient checkpointing: gradients that recompute most activations."""
 
 import contextlib
 from typing import Iterator, List, Optional, Sequence
 
-from tensorflow.python.ops import (
-  gradients_impl,
-)
+from tensorflow.python.ops import gradients_impl
 
 from ._src.compat import tf_compat
 from ._src.compat.type_aliases import Gradient
@@ -24,9 +22,9 @@ def recompute_gradients(
 ) -> List[Optional[Gradient]]:
   """Like `tf.gradients`, but keeps few activations for the backward pass.
 
-  The others are computed again when they are needed. Random and stateful ops
-  run once, and whatever cannot be recomputed safely is kept. A tensor that is
-  recomputed can no longer be fed.
+  This is gradient checkpointing: the other activations are computed again when
+  they are needed. Random and stateful ops run only once, and any tensor that
+  cannot be recomputed safely is kept. A recomputed tensor can no longer be fed.
 
   >>> w = tf.constant(2.0)
   >>> y = tf.square(tf.square(w))
@@ -36,7 +34,7 @@ def recompute_gradients(
 
   Args:
     ys: A tensor or a list of tensors to differentiate.
-    xs: A tensor or variable, or a list of them, to differentiate by.
+    xs: The tensor or variable, or a list of them, whose gradients are wanted.
     grad_ys: As in `tf.gradients`.
     checkpoints: "auto", or a list of the tensors to keep. "auto" chooses by
       size; in a graph that has a `recompute_scope` it recomputes just the
@@ -56,15 +54,18 @@ def recompute_gradients(
   sources: Sequence = xs if isinstance(xs, (list, tuple)) else [xs]
   backward = recomputation.begin(ys, checkpoints, memory_budget)
   with backward.graph.as_default():
-    # As an optimizer does, lest an update overtake the gradient of an input.
-    gate = any(map(variable_access.is_reference, sources))
-    found = gradients_impl.gradients(ys, sources, grad_ys, gate_gradients=gate)
-  return backward.finish(found, sources)
+    # An optimizer gates too. Otherwise the update of a reference variable could
+    # run before the gradient of a layer's input has read the old value.
+    has_references = any(map(variable_access.is_reference, sources))
+    gradients = gradients_impl.gradients(
+      ys, sources, grad_ys, gate_gradients=has_references
+    )
+  return backward.finish(gradients, sources)
 
 
 @contextlib.contextmanager
 def recompute_scope() -> Iterator[None]:
-  """Marks the tensors made inside as those to recompute.
+  """Marks the tensors that are made inside the block for recomputation.
 
   It takes effect in `recompute_gradients` and `RecomputingOptimizer`, with
   `checkpoints="auto"`. The tensors of one scope are recomputed together, so
@@ -82,5 +83,5 @@ def recompute_scope() -> Iterator[None]:
     RuntimeError: If executing eagerly.
   """
   recomputation.require_graph()
-  with scopes.marking():
+  with scopes.record_scope():
     yield

@@ -1,7 +1,5 @@
 """Tests that recomputed gradients are the plain ones."""
 
-import random
-
 from absl.testing import parameterized
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -9,7 +7,17 @@ import tensorflow.compat.v1 as tf
 from . import recompute
 from ._src.recompute import recomputation
 from ._src.testing import recompute_testlib, training_testlib
-from ._src.testing.recompute_testlib import chain, copies, dense, normal, weight
+from ._src.testing.recompute_testlib import (
+  chain,
+  copies,
+  dense,
+  nested_cond,
+  normal,
+  sine_loop,
+  steep_sine,
+  weight,
+)
+from .recomputing_optimizer import RecomputingOptimizer
 
 
 def _input(rows=6, columns=4):
@@ -19,26 +27,6 @@ def _input(rows=6, columns=4):
 
 def _loss(x):
   return tf.reduce_sum(tf.sin(x))
-
-
-@tf.custom_gradient
-def _steep_sine(x):
-  inner = tf.cos(x)
-  return tf.sin(x), lambda gradient: 3 * gradient * inner
-
-
-def _loop(x):
-  return tf.while_loop(
-    lambda i, _: i < 12, lambda i, h: (i + 1, tf.sin(h) + 0.1 * x), (0, x)
-  )[1]
-
-
-def _branch(flag, x, y):
-  def noisy():
-    inner = tf.reduce_sum(y) > 0
-    return tf.nn.dropout(tf.cond(inner, lambda: x * y, lambda: -x), rate=0.3)
-
-  return tf.cond(flag, noisy, lambda: tf.tanh(x))
 
 
 class GradientTest(recompute_testlib.TestCase):
@@ -152,11 +140,11 @@ class GradientTest(recompute_testlib.TestCase):
     for _ in range(3):
       with recompute.recompute_scope():
         h = chain(x, 2)
-        x = x + dense(_loop(dense(_branch(flag, dense(h), h))))
+        x = x + dense(sine_loop(dense(nested_cond(flag, dense(h), h))))
     self.assert_plain_gradients(_loss(x), feeds=[{flag: True}, {flag: False}])
 
   def test_custom_gradients_and_stop_gradient(self):
-    x = _steep_sine(chain(_input(), 2))
+    x = steep_sine(chain(_input(), 2))
     x = dense(x * tf.stop_gradient(dense(x)))
     with tf.get_default_graph().gradient_override_map({"Round": "Identity"}):
       x = tf.round(4 * x)
@@ -225,47 +213,32 @@ class GradientTest(recompute_testlib.TestCase):
     )
     self.assert_same(self.start(), ours, plain)
 
-  @parameterized.parameters(range(12))
-  def test_random_graphs(self, seed):
-    rng = random.Random(seed)
-    self.enter(training_testlib.control_flow(v2=seed % 2 == 1))
-    resource = seed % 4 != 0
-    flag = tf.placeholder(tf.bool, [])
-    x = tf.placeholder(tf.float32, [rng.choice([6, None]), 4])
-    shared = weight(4, 4, resource)
-    steps = [
-      lambda a, b: dense(a, resource=resource),
-      lambda a, b: tf.matmul(a, shared),
-      lambda a, b: a + b,
-      lambda a, b: tf.tanh(a * b),
-      lambda a, b: a / (1 + tf.square(b)),
-      lambda a, b: tf.nn.dropout(a, rate=0.2),
-      lambda a, b: a + 0.1 * tf.random_normal(tf.shape(b)),
-      lambda a, b: tf.sin(a) + tf.stop_gradient(b),
-      lambda a, b: _steep_sine(a),
-      lambda a, b: tf.concat([tf.split(a, 2, 1)[1], b[:, :2]], 1),
-      lambda a, b: tf.reshape(tf.nn.softmax(tf.reshape(a, [-1, 2])), [-1, 4]),
-      lambda a, b: a - tf.reduce_mean(b, 0),
-      lambda a, b: tf.gather(a, [0, 0, 5, 3, 2, 1]) + b,
-      lambda a, b: tf.where(a > b, a, tf.sin(b)),
-      lambda a, b: _branch(flag, a, b) if rng.random() < 0.5 else a,
-      lambda a, b: _loop(a) if rng.random() < 0.3 else a,
-    ]
-    made = [tf.sin(tf.tanh(tf.matmul(x, shared)))]
-    way = seed % 3
-    for _ in range(6):
-      scoped = way == 1 and (len(made) == 1 or rng.random() < 0.7)
-      with recompute.recompute_scope() if scoped else tf.name_scope(None):
-        made.append(tf.sin(dense(made[-1], resource=resource)))
-        for _ in range(4):
-          made.append(rng.choice(steps)(made[-1], rng.choice(made)))
-    loss = tf.add_n([_loss(t) for t in [made[-1], *rng.sample(made, 2)]])
-    self.assert_plain_gradients(
-      loss,
-      [x, *tf.trainable_variables()],
-      [{x: normal(6, 4), flag: value} for value in (True, False)],
-      checkpoints=rng.sample(made, 4) if way == 2 else "auto",
-    )
+
+class OptimizerTest(recompute_testlib.TestCase):
+  def test_the_gradients_are_those_of_the_inner_optimizer(self):
+    loss, xs = _loss(chain(_input(), 6)), tf.trainable_variables()
+    opt = RecomputingOptimizer(training_testlib.SGD(1.0))
+    gradients = [gradient for gradient, _ in opt.compute_gradients(loss)]
+    self.assertNotEmpty(copies())
+    self.assert_same(self.start(), gradients, tf.gradients(loss, xs))
+    with self.assertRaisesRegex(ValueError, "`loss` must be a tensor"):
+      opt.compute_gradients(lambda: loss)
+
+  def test_an_imported_graph_refuses_what_would_bypass_a_copy(self):
+    x = _input()
+    hidden = dense(x)
+    opt = RecomputingOptimizer(training_testlib.SGD(1.0), checkpoints=[])
+    (gradient, _), _ = opt.compute_gradients(_loss(dense(hidden)))
+    exported = tf.train.export_meta_graph()
+    with tf.Graph().as_default() as graph:
+      tf.train.import_meta_graph(exported)
+      gradient, hidden = map(
+        graph.as_graph_element, (gradient.name, hidden.name)
+      )
+      with self.assertRaisesRegex(ValueError, "may not be fed"):
+        self.start().run(gradient, {hidden: normal(6, 4)})
+      with self.assertRaisesRegex(ValueError, "List it in `checkpoints`"):
+        tf.gradients(gradient, hidden)
 
 
 class ErrorTest(recompute_testlib.TestCase):

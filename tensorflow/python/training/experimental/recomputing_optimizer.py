@@ -15,7 +15,10 @@ from ._src.recompute import recomputation
 
 
 class RecomputingOptimizer(wrapper.Wrapper):
-  """Gives `opt` its usual gradients, with the memory of `recompute_gradients`.
+  """Adds gradient checkpointing to an optimizer.
+
+  The gradients stay the same, but most activations are recomputed in the
+  backward pass, as with `recompute_gradients`.
 
   >>> w = tf.Variable(1.0)
   >>> sgd = tf.train.GradientDescentOptimizer(0.25)
@@ -29,7 +32,8 @@ class RecomputingOptimizer(wrapper.Wrapper):
   Args:
     opt: The `tf.compat.v1.train.Optimizer` to wrap.
     checkpoints: "auto", or a list of the tensors to keep.
-    memory_budget: Bytes of activations to fit into, or None.
+    memory_budget: The bytes of activations that may wait for the backward pass
+      at once. None saves as much memory as possible.
   """
 
   def __init__(
@@ -48,15 +52,18 @@ class RecomputingOptimizer(wrapper.Wrapper):
     self,
   ) -> Tuple[optimizer.Optimizer, Optional[LossScalePolicy]]:
     inner, scale = wrapper.without_loss_scale(self.inner_optimizer)
-    return (self, None) if scale is None else (self._around(inner), scale)
+    if scale is None:
+      return self, None
+    return self._copy_around(inner), scale
 
   def _with_loss_scale(
     self, loss_scale: LossScaleSpec
   ) -> Optional[wrapper.Wrapper]:
     inner = wrapper.with_loss_scale(self.inner_optimizer, loss_scale)
-    return None if inner is None else self._around(inner)
+    return None if inner is None else self._copy_around(inner)
 
-  def _around(self, inner: optimizer.Optimizer) -> wrapper.Wrapper:
+  def _copy_around(self, inner: optimizer.Optimizer) -> wrapper.Wrapper:
+    """Returns a wrapper with the same options around another optimizer."""
     return type(self)(
       inner, checkpoints=self._checkpoints, memory_budget=self._budget
     )

@@ -1,13 +1,22 @@
 """Recomputation on masks, flags, noise, unknown lengths and loops."""
 
+import functools
+import random
+
 from absl.testing import parameterized
-import numpy as np
 import tensorflow.compat.v1 as tf
 
 from .. import microbatch, recompute
-from .._src.recompute import masks
 from .._src.testing import recompute_testlib, training_testlib
-from .._src.testing.recompute_testlib import chain, dense, normal, weight
+from .._src.testing.recompute_testlib import (
+  chain,
+  dense,
+  nested_cond,
+  normal,
+  sine_loop,
+  steep_sine,
+  weight,
+)
 from ..recomputing_optimizer import RecomputingOptimizer
 
 ROWS, WIDTH = 1024, 32
@@ -23,7 +32,10 @@ def dropout(x, flag=True):
 
 def batch_norm(x, flag=True):
   gain, shift = (tf.Variable(normal(WIDTH, seed=s)) for s in (1, 2))
-  moving = [tf.Variable(tf.ones([WIDTH]), trainable=False) for _ in range(2)]
+  # Nothing writes the moving mean and variance, so all layers share them.
+  moving = tf.get_collection_ref("moving_statistics")
+  while len(moving) < 2:
+    moving.append(tf.Variable(tf.ones([WIDTH]), trainable=False))
   inputs = tf.reshape(x, [-1, 1, 1, WIDTH]), gain, shift
 
   def training():
@@ -53,9 +65,31 @@ def attention(x):
   return tf.reduce_sum(tf.sin(x))
 
 
+def train(wrap, layer, is_fed, resource, v2):
+  """Returns the weights after three steps, the second with the flag off."""
+  with training_testlib.graph(resource, v2):
+    tf.set_random_seed(1)
+    x = tf.placeholder(tf.float32, [None, WIDTH])
+    flag = tf.placeholder(tf.bool, [])
+    loss = residual(x, 5, layer, flag if is_fed else True)
+    train_op = wrap(training_testlib.SGD(1e-3)).minimize(loss)
+    with training_testlib.start() as session:
+      for i, is_on in enumerate([True, False, True]):
+        session.run(train_op, {x: normal(37, WIDTH, seed=i), flag: is_on})
+      return training_testlib.values(session)
+
+
+@functools.lru_cache(maxsize=None)
+def train_plainly(layer, is_fed, v2):
+  return train(lambda opt: opt, layer, is_fed, False, v2)
+
+
 class GraphsTest(recompute_testlib.TestCase):
+  # For each layer, the peak of `residual` with a constant flag.
+  constant_flag_peaks = {}
+
   def peak(self, build, shape=(ROWS, WIDTH), rows=ROWS, flag=None, ours=True):
-    """That of `build(x)`'s gradients, or `build(x, flag)`'s, in a new graph."""
+    """Measures gradients of `build(x)` or `build(x, flag)`, in a new graph."""
     with tf.Graph().as_default():
       x = tf.placeholder(tf.float32, shape)
       feed = {x: normal(rows, WIDTH)}
@@ -67,16 +101,6 @@ class GraphsTest(recompute_testlib.TestCase):
       config = tf.ConfigProto(inter_op_parallelism_threads=1)
       return self.peaks([[g.op for g in gradients]], feed, config)[0]
 
-  @parameterized.parameters(([],), ([0, 3],), ([1],), ([64],), ([7, 9, 11],))
-  def test_a_packed_mask_comes_back(self, shape):
-    value = np.random.RandomState(0).random_sample(shape) < 0.5
-    given = [tf.placeholder(tf.bool, known) for known in (shape, None)]
-    packed = list(map(masks.pack, given))
-    fetches = [(bits, masks.unpack(bits, dims)) for bits, dims in packed]
-    for bits, mask in self.start().run(fetches, dict.fromkeys(given, value)):
-      self.assertAllEqual(mask, value)
-      self.assertLess(bits.nbytes, np.size(value) / 8 + 8)
-
   @parameterized.named_parameters(
     (f"{layer.__name__}_{name}_{flag}", layer, resource, v2, flag)
     for layer in (dropout, batch_norm)
@@ -85,21 +109,10 @@ class GraphsTest(recompute_testlib.TestCase):
   )
   def test_training_gives_the_plain_weights(self, layer, resource, v2, flag):
     """The masks are seeded, so they must be those of the plain graph."""
-    ends = []
-    for wrap in (lambda opt: opt), RecomputingOptimizer:
-      with training_testlib.graph(resource, v2):
-        tf.set_random_seed(1)
-        x, fed = (
-          tf.placeholder(tf.float32, [None, WIDTH]),
-          tf.placeholder(tf.bool, []),
-        )
-        loss = residual(x, 5, layer, fed if flag == "fed" else True)
-        train_op = wrap(training_testlib.SGD(1e-3)).minimize(loss)
-        with training_testlib.start() as session:
-          for i, is_on in enumerate([True, False, True]):
-            session.run(train_op, {x: normal(37, WIDTH, seed=i), fed: is_on})
-          ends.append(training_testlib.values(session))
-    self.assertSameValues(*ends)
+    is_fed = flag == "fed"
+    got = train(RecomputingOptimizer, layer, is_fed, resource, v2)
+    # Without a `cond`, the version of control flow makes no difference.
+    self.assertSameValues(got, train_plainly(layer, is_fed, v2 and is_fed))
 
   @parameterized.named_parameters(MODES)
   def test_a_flag_inside_micro_batches(self, resource, v2):
@@ -157,7 +170,12 @@ class GraphsTest(recompute_testlib.TestCase):
     def build(x, flag=True):
       return residual(x, 24, layer, flag)
 
-    self.assertLess(self.peak(build, flag=True), 1.3 * self.peak(build))
+    if layer not in self.constant_flag_peaks:
+      with training_testlib.graph():
+        self.constant_flag_peaks[layer] = self.peak(build)
+    self.assertLess(
+      self.peak(build, flag=True), 1.3 * self.constant_flag_peaks[layer]
+    )
 
   def test_a_flag_after_a_session_has_run(self):
     self.enter(training_testlib.graph())
@@ -202,6 +220,50 @@ class GraphsTest(recompute_testlib.TestCase):
     loss = tf.reduce_sum(chain(features + fake, 8))
     recompute.recompute_gradients(loss, tf.trainable_variables())
     self.assertEqual(self.start().run(fake).shape, (ROWS, WIDTH))
+
+  @parameterized.parameters(range(12))
+  def test_random_graphs(self, seed):
+    rng = random.Random(seed)
+    self.enter(training_testlib.control_flow(v2=seed % 2 == 1))
+    resource = seed % 4 != 0
+    flag = tf.placeholder(tf.bool, [])
+    x = tf.placeholder(tf.float32, [rng.choice([6, None]), 4])
+    shared = weight(4, 4, resource)
+    steps = [
+      lambda a, b: dense(a, resource=resource),
+      lambda a, b: tf.matmul(a, shared),
+      lambda a, b: a + b,
+      lambda a, b: tf.tanh(a * b),
+      lambda a, b: a / (1 + tf.square(b)),
+      lambda a, b: tf.nn.dropout(a, rate=0.2),
+      lambda a, b: a + 0.1 * tf.random_normal(tf.shape(b)),
+      lambda a, b: tf.sin(a) + tf.stop_gradient(b),
+      lambda a, b: steep_sine(a),
+      lambda a, b: tf.concat([tf.split(a, 2, 1)[1], b[:, :2]], 1),
+      lambda a, b: tf.reshape(tf.nn.softmax(tf.reshape(a, [-1, 2])), [-1, 4]),
+      lambda a, b: a - tf.reduce_mean(b, 0),
+      lambda a, b: tf.gather(a, [0, 0, 5, 3, 2, 1]) + b,
+      lambda a, b: tf.where(a > b, a, tf.sin(b)),
+      lambda a, b: nested_cond(flag, a, b) if rng.random() < 0.5 else a,
+      lambda a, b: sine_loop(a) if rng.random() < 0.3 else a,
+    ]
+    tensors = [tf.sin(tf.tanh(tf.matmul(x, shared)))]
+    way = seed % 3
+    for _ in range(6):
+      scoped = way == 1 and (len(tensors) == 1 or rng.random() < 0.7)
+      with recompute.recompute_scope() if scoped else tf.name_scope(None):
+        tensors.append(tf.sin(dense(tensors[-1], resource=resource)))
+        for _ in range(4):
+          tensors.append(rng.choice(steps)(tensors[-1], rng.choice(tensors)))
+    loss = tf.add_n(
+      [tf.reduce_sum(tf.sin(t)) for t in [tensors[-1], *rng.sample(tensors, 2)]]
+    )
+    self.assert_plain_gradients(
+      loss,
+      [x, *tf.trainable_variables()],
+      [{x: normal(6, 4), flag: value} for value in (True, False)],
+      checkpoints=rng.sample(tensors, 4) if way == 2 else "auto",
+    )
 
 
 def rnn(x):
@@ -251,7 +313,7 @@ class WarningTest(recompute_testlib.TestCase):
     (message,) = self.warnings(model)
     self.assertRegex(message, f"saves under 10%.*{cause}")
 
-  def test_empty_checkpoints_do(self):
+  def test_empty_checkpoints_get_a_warning(self):
     (message,) = self.warnings(lambda x: chain(x, 12), checkpoints=[])
     self.assertIn("`checkpoints`", message)
 

@@ -1,4 +1,8 @@
-"""Lists a forward pass's activations, with their sizes."""
+"""Lists the activations of a forward pass, and estimates their sizes.
+
+The result is the model of memory that `plan.py` works on. It comes from static
+shapes alone, with a guess for each dimension that is unknown until the run.
+"""
 
 from typing import Dict, List, Optional, Sequence, Set
 
@@ -7,18 +11,16 @@ from tensorflow.python.ops import control_flow_util
 
 from ..compat import tf_graphs
 from ..compat.type_aliases import Operation, Tensor
-from ..graph import variable_access
+from ..graph import op_types, tensor_sizes, variable_access
 from . import conds, masks
 from . import passes as passes_lib
 
-# The lengths assumed for a first axis and for any other, if they are unknown
-# until the run. A plan for long sequences is nearly right for short ones too.
-BATCH, LENGTH = 32, 512
-_HEAVY_OPS = ("MatMul", "Conv", "Einsum")
+# The guesses for an unknown first dimension, and for any other. A plan for long
+# sequences is nearly right for short ones too.
+ASSUMED_BATCH_SIZE = 32
+ASSUMED_LENGTH = 512
 # A tensor this many times smaller than its input is not worth recomputing.
-_NEGLIGIBLE = 32
-# Their outputs exist whether or not the backward pass needs them.
-_RESIDENT = ("Const", "Placeholder", "ReadVariableOp", "VarHandleOp")
+_NEGLIGIBLE_RATIO = 32
 
 
 class Activation:
@@ -26,132 +28,173 @@ class Activation:
 
   Attributes:
     tensor: The tensor that owns the buffer.
-    position: The index of its op in the forward pass.
-    elements: How many numbers it holds, perhaps by a guess.
-    size: Its bytes; 0 for a weight, a constant or a fed value.
-    guessed: Whether the static shape leaves `size` open.
-    readers: The activations whose ops read it.
-    saved: Whether the backward pass reads it.
-    pinned: Whether it must be kept, if it is needed at all.
-    residue: For a mask or an output of an `If`, the little that is kept of its
-      op, and from which it is made again.
+    position: The index of the tensor's op in the forward pass.
+    num_elements: The number of elements, which may be a guess.
+    num_bytes: The size of the buffer. It is 0 for a weight, a constant or a fed
+      value, which takes memory whether or not the backward pass needs it.
+    size_is_guess: Whether the static shape leaves `num_bytes` open.
+    consumers: The activations that are computed from this one.
+    is_saved: Whether the backward pass reads the buffer.
+    must_keep: Whether the buffer has to stay in memory, if it is needed at all.
+    compact_form: A smaller activation that is kept in this one's place, and
+      from which it is restored. For a mask, that is its packed bits. For an
+      output of an `If`, it is the values inside that cannot be recomputed.
   """
 
-  def __init__(self, tensor: Tensor, position: int, elements: float):
-    self.tensor, self.position, self.elements = tensor, position, elements
-    self.size = 0
-    self.readers: List[Activation] = []
-    self.guessed = self.saved = self.pinned = False
-    self.residue: Optional[Activation] = None
+  def __init__(self, tensor: Tensor, position: int, num_elements: float):
+    self.tensor = tensor
+    self.position = position
+    self.num_elements = num_elements
+    self.num_bytes = 0
+    self.size_is_guess = False
+    self.consumers: List[Activation] = []
+    self.is_saved = False
+    self.must_keep = False
+    self.compact_form: Optional[Activation] = None
 
 
-def is_heavy(op: Operation) -> bool:
-  return any(word in op.type for word in _HEAVY_OPS)
+# Maps the name of each forward tensor to its buffer, in forward order.
+ActivationMap = Dict[str, Activation]
 
 
-def in_order(buffers: Dict[str, Activation]) -> List[Activation]:
-  """Each of them once, with their residues."""
-  each = (x for a in buffers.values() for x in (a.residue, a))
-  return list(dict.fromkeys(filter(None, each)))
+def in_order(by_name: ActivationMap) -> List[Activation]:
+  """Lists each activation once, after its compact form if it has one."""
+  listed = (x for y in by_name.values() for x in (y.compact_form, y))
+  return list(dict.fromkeys(x for x in listed if x is not None))
 
 
-def activations(
-  passes: passes_lib.Passes, for_training: bool
-) -> Dict[str, Activation]:
-  """Maps the name of each forward tensor to its buffer, in forward order.
+def find_activations(
+  passes: passes_lib.Passes, skip_false_branches: bool
+) -> ActivationMap:
+  """Finds the buffer of every tensor of the forward pass.
 
-  With `for_training`, what only the false branch of a `cond` makes counts for
-  nothing, as that of a training flag does not run.
+  Args:
+    passes: The analyzed graph.
+    skip_false_branches: Whether tensors in the false branch of a `cond` count
+      as empty. The usual predicate is a training flag, which is true.
   """
-  found: Dict[str, Activation] = {}
-  resident: Set[Operation] = set()
+  by_name: ActivationMap = {}
+  persistent_ops: Set[Operation] = set()
   for position, op in enumerate(passes.forward):
-    inputs = [t for t in op.inputs if t.name in found]  # Not a back edge.
-    sources = [found[t.name] for t in inputs]
-    is_view = op.type in passes_lib.VIEWS + passes_lib.ENTRANCES
-    if op.type in _RESIDENT or (is_view and op.inputs[0].op in resident):
-      resident.add(op)
-    elif any(map(variable_access.is_reference, op.outputs)):
-      resident.add(op)
-    if is_view and op in passes.copyable:
-      found.update((tensor.name, sources[0]) for tensor in op.outputs)
+    inputs = [x for x in op.inputs if x.name in by_name]  # Not a back edge.
+    sources = [by_name[x.name] for x in inputs]
+    is_view = op.type in op_types.VIEW or op.type in op_types.ENTER_OR_SWITCH
+    if (
+      op.type in op_types.PERSISTENT_OUTPUT
+      or (is_view and op.inputs[0].op in persistent_ops)
+      or any(map(variable_access.is_reference, op.outputs))
+    ):
+      persistent_ops.add(op)
+    if is_view and op in passes.recomputable:
+      by_name.update((tensor.name, sources[0]) for tensor in op.outputs)
       continue
-    made = [
-      Activation(tensor, position, _elements(tensor, inputs, sources))
-      for tensor in op.outputs
-    ]
-    is_idle = for_training and _is_in_false_branch(op, passes)
-    for new in made:
-      tensor = new.tensor
-      found[tensor.name] = new
+
+    costs_nothing = op in persistent_ops or (
+      skip_false_branches and _is_in_false_branch(op, passes)
+    )
+    outputs = []
+    for tensor in op.outputs:
       if is_view and not tensor.shape.is_fully_defined():
-        new.elements = sources[0].elements
-      if not (op in resident or is_idle or _is_reserve(tensor)):
-        new.size = _size(tensor, new.elements)
-        is_sized = (
-          tensor.dtype.is_numpy_compatible and tensor.shape.is_fully_defined()
-        )
-        new.guessed = not is_sized or in_inner_loop(op, passes.start)
-      new.pinned = op not in passes.copyable or not tensor.dtype.is_floating
-    if op in passes.copyable and tf_graphs.is_if(op):
-      _measure_if(op, made, sources)
-    for new in made:
-      if _is_packed(new, passes):
-        _give_residue([new], new.size / masks.BITS)
-        continue
-      for source in sources:
-        source.readers.append(new)
-      if sources:
-        new.pinned |= new.size * _NEGLIGIBLE <= max(a.size for a in sources)
-  for op, index in passes.reads:
-    read = found[op.inputs[index].name]
-    read.saved |= op in passes.useful
-    read.pinned |= op not in passes.certain and op not in passes.conditional
-  return found
+        num_elements = sources[0].num_elements
+      else:
+        num_elements = _estimate_elements(tensor, inputs, sources)
+      output = Activation(tensor, position, num_elements)
+      if not (costs_nothing or _is_reserve_space(tensor)):
+        output.num_bytes = _estimate_bytes(tensor, num_elements)
+        output.size_is_guess = not _has_static_size(tensor, passes)
+      output.must_keep = not (
+        op in passes.recomputable and tensor.dtype.is_floating
+      )
+      by_name[tensor.name] = output
+      outputs.append(output)
+    if op in passes.recomputable and tf_graphs.is_if(op):
+      _measure_if_outputs(op, outputs, sources)
+    for output in outputs:
+      _link_to_sources(output, sources, passes)
+
+  for op, index in passes.forward_reads:
+    activation = by_name[op.inputs[index].name]
+    if op in passes.live:
+      activation.is_saved = True
+    if op not in passes.unconditional and op not in passes.conditional:
+      activation.must_keep = True  # The reader is in an inner loop.
+  return by_name
 
 
-def _size(tensor: Tensor, elements: float) -> int:
-  is_numeric = tensor.dtype.is_numpy_compatible
-  return int(elements * (tensor.dtype.size if is_numeric else 4))
+def is_in_inner_loop(op: Operation, start: Operation) -> bool:
+  """Whether `op` saves a value per iteration for the pass after `start`."""
+  if control_flow_util.IsLoopExit(op):
+    return False
+  return not control_flow_util.IsContainingContext(
+    passes_lib.enclosing_loop(start), passes_lib.enclosing_loop(op)
+  )
 
 
-def _is_packed(a: Activation, passes: passes_lib.Passes) -> bool:
-  """A mask is kept, in place of the random numbers that it came from."""
-  op = a.tensor.op
-  is_ours = op in passes.copyable and not tf_graphs.is_if(op)
-  return is_ours and a.size > 0 and masks.is_worth_packing(a.tensor)
-
-
-def _give_residue(made: Sequence[Activation], size: float) -> None:
-  first = made[0]
-  residue = Activation(first.tensor, first.position, size)
-  residue.size, residue.guessed = int(size), first.guessed
-  residue.pinned, residue.readers = True, list(made)
-  for a in made:
-    a.residue, a.pinned = residue, False
-
-
-def _measure_if(
-  op: Operation, made: Sequence[Activation], sources: Sequence[Activation]
+def _link_to_sources(
+  output: Activation, sources: Sequence[Activation], passes: passes_lib.Passes
 ) -> None:
-  """Sizes the outputs by the true branch; the large ones may be dropped."""
-  taken = tf_graphs.branch_graphs(op)[0]
+  """Records the activations from which `output` would be restored."""
+  op = output.tensor.op
+  if (
+    op in passes.recomputable
+    and not tf_graphs.is_if(op)
+    and output.num_bytes > 0
+    and masks.is_worth_packing(output.tensor)
+  ):
+    # The mask's bits are kept, and not the random numbers that it came from.
+    _set_compact_form([output], output.num_bytes / masks.BITS_PER_BYTE)
+    return
+  for source in sources:
+    source.consumers.append(output)
+  if sources and _is_negligible(output, sources):
+    output.must_keep = True
 
-  def size(x: Optional[Tensor]) -> int:
-    if x is None or _is_reserve(x) or x.op.type in _RESIDENT:
+
+def _is_negligible(output: Activation, sources: Sequence[Activation]) -> bool:
+  largest_source = max(source.num_bytes for source in sources)
+  return output.num_bytes * _NEGLIGIBLE_RATIO <= largest_source
+
+
+def _set_compact_form(outputs: Sequence[Activation], num_bytes: float) -> None:
+  """Gives outputs of one op a shared compact form of that size."""
+  first = outputs[0]
+  compact_form = Activation(first.tensor, first.position, num_bytes)
+  compact_form.num_bytes = int(num_bytes)
+  compact_form.size_is_guess = first.size_is_guess
+  compact_form.must_keep = True
+  compact_form.consumers = list(outputs)
+  for output in outputs:
+    output.compact_form = compact_form
+    output.must_keep = False
+
+
+def _measure_if_outputs(
+  op: Operation, outputs: Sequence[Activation], sources: Sequence[Activation]
+) -> None:
+  """Sizes an `If`'s outputs by its true branch; lets the large be dropped."""
+  true_branch = tf_graphs.branch_graphs(op)[0]
+
+  def inner_bytes(x: Optional[Tensor]) -> int:
+    if (
+      x is None
+      or _is_reserve_space(x)
+      or x.op.type in op_types.PERSISTENT_OUTPUT
+    ):
       return 0
-    return _size(x, _elements(x, op.inputs, sources))
+    return _estimate_bytes(x, _estimate_elements(x, op.inputs, sources))
 
-  large = []
-  for a, output in zip(made, taken.outputs):
-    a.size = size(conds.content(output))
-    a.elements, a.pinned = a.size / 4, True
-    if a.size * _NEGLIGIBLE > max(source.size for source in sources):
-      large.append(a)
-  if large:
-    kept = conds.Replay(taken, [a.tensor.value_index for a in large]).kept
-    shares = (masks.BITS if masks.is_worth_packing(x) else 1 for x in kept)
-    _give_residue(large, sum(size(x) / n for x, n in zip(kept, shares)))
+  for output, inner_output in zip(outputs, true_branch.outputs):
+    output.num_bytes = inner_bytes(conds.unwrap_optional(inner_output))
+    output.num_elements = output.num_bytes / dtypes.float32.size
+    output.must_keep = True
+  large_outputs = [x for x in outputs if not _is_negligible(x, sources)]
+  if large_outputs:
+    indices = [x.tensor.value_index for x in large_outputs]
+    saved_bytes = sum(
+      inner_bytes(x) / (masks.BITS_PER_BYTE if masks.is_worth_packing(x) else 1)
+      for x in conds.BranchCopier(true_branch, indices).saved_tensors
+    )
+    _set_compact_form(large_outputs, saved_bytes)
 
 
 def _is_in_false_branch(op: Operation, passes: passes_lib.Passes) -> bool:
@@ -159,52 +202,65 @@ def _is_in_false_branch(op: Operation, passes: passes_lib.Passes) -> bool:
   return op in passes.conditional and getattr(context, "branch", 1) == 0
 
 
-def in_inner_loop(op: Operation, start: Operation) -> bool:
-  """Whether `op` leaves a value per iteration for one backward pass."""
-  loop = passes_lib.loop_of(op)
-  return not control_flow_util.IsLoopExit(op) and not (
-    control_flow_util.IsContainingContext(passes_lib.loop_of(start), loop)
-  )
-
-
-def _is_reserve(tensor: Tensor) -> bool:
-  """Fused batch norm's last output has no shape, and is empty on a CPU."""
+def _is_reserve_space(tensor: Tensor) -> bool:
+  """Whether this is batch norm's shapeless last output, empty on a CPU."""
   return tensor.op.type == "FusedBatchNormV3" and tensor.value_index == 5
 
 
-def _known(tensor: Tensor) -> int:
-  """The product of the known dimensions."""
+def _has_static_size(tensor: Tensor, passes: passes_lib.Passes) -> bool:
+  return (
+    tensor.dtype.is_numpy_compatible
+    and tensor.shape.is_fully_defined()
+    and not is_in_inner_loop(tensor.op, passes.start)
+  )
+
+
+def _estimate_bytes(tensor: Tensor, num_elements: float) -> int:
+  # A loop's list or an optional holds activations, which are taken as float32.
+  is_numeric = tensor.dtype.is_numpy_compatible
+  dtype = tensor.dtype if is_numeric else dtypes.float32
+  return tensor_sizes.num_bytes(num_elements, dtype)
+
+
+def _multiply_known_dimensions(tensor: Tensor) -> int:
   product = 1
-  for length in tensor.shape.as_list():
-    product *= 1 if length is None else length
+  for dimension in tensor.shape.as_list():
+    if dimension is not None:
+      product *= dimension
   return product
 
 
-def _elements(
-  tensor: Tensor,
-  inputs: Sequence[Tensor],
-  sources: Sequence[Activation],
+def _estimate_elements(
+  tensor: Tensor, inputs: Sequence[Tensor], sources: Sequence[Activation]
 ) -> float:
-  """How many numbers `tensor` holds.
+  """Estimates the number of elements of an op's output.
 
-  Unknown dimensions take their length from the inputs, so that a batch which
-  was reshaped to [batch * time, width] still counts for what it is.
+  Unknown dimensions take their length from the op's inputs, so that a batch
+  which was reshaped to [batch * time, width] keeps its size.
+
+  Args:
+    tensor: The output.
+    inputs: The op's inputs.
+    sources: The activation of each input.
   """
   if tensor.shape.ndims is None or tensor.dtype == dtypes.variant:
-    return max((source.elements for source in sources), default=BATCH)
-  unknown = tensor.shape.as_list().count(None)
-  if not unknown:
-    return _known(tensor)
-  lengths = [
-    source.elements
-    / max(_known(t), 1)
-    * float(LENGTH) ** (unknown - t.shape.as_list().count(None))
-    for t, source in zip(inputs, sources)
-    if t.shape.ndims is not None and not t.shape.is_fully_defined()
+    return max((x.num_elements for x in sources), default=ASSUMED_BATCH_SIZE)
+  dimensions = tensor.shape.as_list()
+  num_unknown = dimensions.count(None)
+  if not num_unknown:
+    return _multiply_known_dimensions(tensor)
+
+  # Each of these is an estimate for the product of the unknown dimensions.
+  from_inputs = [
+    source.num_elements
+    / max(_multiply_known_dimensions(x), 1)
+    * float(ASSUMED_LENGTH) ** (num_unknown - x.shape.as_list().count(None))
+    for x, source in zip(inputs, sources)
+    if x.shape.ndims is not None and not x.shape.is_fully_defined()
   ]
+  default = ASSUMED_LENGTH**num_unknown
+  if dimensions[0] is None:
+    default = default // ASSUMED_LENGTH * ASSUMED_BATCH_SIZE
   # The cap stops a guess from compounding layer by layer.
-  guess = LENGTH**unknown
-  if tensor.shape.as_list()[0] is None:
-    guess = guess // LENGTH * BATCH
-  length = min(max(lengths, default=guess), guess * 2**16)
-  return _known(tensor) * length
+  unknown_product = min(max(from_inputs, default=default), default * 2**16)
+  return _multiply_known_dimensions(tensor) * unknown_product

@@ -1,7 +1,9 @@
-"""Makes a cheap activation again just before the op that needs it.
+"""Recomputes a cheap activation right before the backward op that reads it.
 
-Dropout's output is its input times a mask, and the backward pass needs both.
-Made at the last moment, it is never held, not even within its segment.
+Dropout's output is its input times a mask, and the backward pass needs all
+three. If the output is recomputed at the last moment, it never waits in memory,
+not even while its segment does. A packed mask is likewise unpacked only when
+its reader is about to run.
 """
 
 import collections
@@ -12,125 +14,170 @@ from tensorflow.python.ops import control_flow_ops
 
 from ..compat import tf_graphs
 from ..compat.type_aliases import Operation, Tensor
-from ..graph import placement, traversal
-from . import activations, guards, masks
+from ..graph import op_types, placement, traversal
+from . import activations as activations_lib
+from . import guards, masks
 from . import passes as passes_lib
+from .activations import Activation, ActivationMap
 
-_CHEAP = ("Add", "AddV2", "Cast", "Mul", "RealDiv", "Select", "SelectV2", "Sub")
-_MOST_OPS = 3
+# The most ops that may be copied to recompute one activation.
+_MAX_OPS = 3
 
 
-def remake(
-  passes: passes_lib.Passes, buffers: Dict[str, activations.Activation]
+def recompute_before_use(
+  passes: passes_lib.Passes, by_name: ActivationMap
 ) -> bool:
-  """Adds such copies to the backward pass; tells whether there were any."""
-  reads = _Reads(passes, buffers)
-  gone: Set[activations.Activation] = set()
+  """Has the backward pass recompute the results of cheap elementwise ops.
 
-  def is_at_hand(x: Tensor) -> bool:
-    a = buffers[x.name]
-    is_mask = x.dtype == dtypes.bool and a.residue is not None
-    is_held = is_mask or (a.saved and a.size > 0 and a not in gone)
-    # Not a reference variable, which its update might overwrite first.
-    return is_held or x.op in passes.constant or x.op.type == "ReadVariableOp"
+  Returns:
+    Whether the graph has changed, so that the arguments are out of date.
+  """
+  readers = _BackwardReaders(passes, by_name)
+  dropped: Set[Activation] = set()
 
-  def recipe(x: Tensor, depth: int = _MOST_OPS) -> Optional[List[Operation]]:
-    """The ops that make `x` from what is at hand, parents first."""
-    if not depth or x.op.type not in _CHEAP or buffers[x.name].pinned:
+  def is_in_memory(x: Tensor) -> bool:
+    """Whether `x` is available to the backward pass in any case."""
+    source = by_name[x.name]
+    return (
+      _is_packed_mask(source)
+      or (source.is_saved and source.num_bytes > 0 and source not in dropped)
+      or x.op in passes.constant
+      # A reference variable does not count: its update might come first.
+      or x.op.type == "ReadVariableOp"
+    )
+
+  def find_ops_to_copy(x: Tensor, max_depth: int) -> Optional[List[Operation]]:
+    """Returns cheap ops that compute `x` from tensors in memory, or None."""
+    if (
+      max_depth == 0
+      or x.op.type not in op_types.CHEAP_ELEMENTWISE
+      or by_name[x.name].must_keep
+      or not x.dtype.is_floating
+    ):
       return None
-    if not x.dtype.is_floating:
-      return None
-    found: List[Operation] = []
-    for each in x.op.inputs:
-      above = [] if is_at_hand(each) else recipe(each, depth - 1)
-      if above is None:
-        return None
-      found += above
-    return [*found, x.op]
+    ancestors: List[Operation] = []
+    for source in x.op.inputs:
+      if not is_in_memory(source):
+        source_ops = find_ops_to_copy(source, max_depth - 1)
+        if source_ops is None:
+          return None
+        ancestors += source_ops
+    return [*ancestors, x.op]
 
-  for a in activations.in_order(buffers):
-    gradient = None if a.pinned else reads.gradient_before(a)
-    steps = gradient and recipe(a.tensor)
-    if gradient and steps and _is_of_one(steps, buffers):
-      reads.redirect(a, _copied(steps, gradient))
-      gone.add(a)
-  return bool(gone)
-
-
-def _is_of_one(
-  steps: List[Operation], buffers: Dict[str, activations.Activation]
-) -> bool:
-  """Whether a few ops change one activation, unlike a residual sum."""
-  size = buffers[steps[-1].outputs[0].name].size
-  sources = {
-    buffers[x.name]
-    for op in steps
-    for x in op.inputs
-    if x.op not in steps and x.dtype.is_floating
-  }
-  return len(steps) <= _MOST_OPS and sum(a.size >= size for a in sources) <= 1
+  for activation in activations_lib.in_order(by_name):
+    trigger = readers.find_trigger(activation)
+    if trigger is None:
+      continue
+    originals = find_ops_to_copy(activation.tensor, _MAX_OPS)
+    if (
+      originals
+      and len(originals) <= _MAX_OPS
+      and _count_large_inputs(originals, by_name) <= 1
+    ):
+      readers.redirect(activation, _copy_ops_after(originals, trigger))
+      dropped.add(activation)
+  return bool(dropped)
 
 
-def unpack(
+def unpack_masks_before_use(
   passes: passes_lib.Passes,
-  buffers: Dict[str, activations.Activation],
-  packed: masks.Packed,
+  by_name: ActivationMap,
+  packed_masks: masks.PackedMasks,
 ) -> List[Operation]:
-  """Has the backward pass read masks from their bits; returns their ops."""
-  reads, found = _Reads(passes, buffers), []
+  """Has the backward pass unpack masks from bits; updates the arguments.
+
+  Returns:
+    The forward ops that make those masks.
+  """
+  readers = _BackwardReaders(passes, by_name)
+  mask_ops = []
   start = control_flow_ops.no_op()
-  for a in activations.in_order(buffers):
-    gradient = reads.gradient_before(a)
-    is_mask = a.tensor.dtype == dtypes.bool and not a.pinned
-    if gradient and is_mask and a.residue:
-      reads.redirect(a, packed.after(a.tensor, gradient))
-      a.saved, a.residue.saved = False, True
-      found.append(a.tensor.op)
-  passes.reads = [
-    (op, i) for op, i in passes.reads if op.inputs[i].name in buffers
+  for mask in activations_lib.in_order(by_name):
+    if mask.tensor.dtype != dtypes.bool or mask.compact_form is None:
+      continue
+    trigger = readers.find_trigger(mask)
+    if trigger is not None:
+      readers.redirect(mask, packed_masks.unpack_after(mask.tensor, trigger))
+      mask.is_saved = False
+      mask.compact_form.is_saved = True
+      mask_ops.append(mask.tensor.op)
+  passes.forward_reads = [
+    (op, i) for op, i in passes.forward_reads if op.inputs[i].name in by_name
   ]
   passes.backward = traversal.topological_order(
     {*passes.backward, *traversal.ops_created_since(start)}
   )
-  return found
+  return mask_ops
 
 
-class _Reads:
+def _is_packed_mask(activation: Activation) -> bool:
+  is_mask = activation.tensor.dtype == dtypes.bool
+  return is_mask and activation.compact_form is not None
+
+
+def _count_large_inputs(
+  originals: List[Operation], by_name: ActivationMap
+) -> int:
+  """Counts the ops' float inputs that are as large as their result.
+
+  Dropout has one. A residual sum has two, and is left to the plan.
+  """
+  result_bytes = by_name[originals[-1].outputs[0].name].num_bytes
+  sources = {
+    by_name[x.name]
+    for op in originals
+    for x in op.inputs
+    if x.op not in originals and x.dtype.is_floating
+  }
+  return sum(source.num_bytes >= result_bytes for source in sources)
+
+
+def _copy_ops_after(originals: List[Operation], trigger: Operation) -> Tensor:
+  """Copies ops to run after `trigger`; returns the last copy's output."""
+  copied: Dict[str, Tensor] = {}
+  for op in originals:
+    inputs = [copied.get(x.name, x) for x in op.inputs]
+    with placement.on_device(op.device), ops.control_dependencies([trigger]):
+      copy = passes_lib.copy_op(op, inputs)
+    tf_graphs.set_original_op(copy, op)
+    copied[op.outputs[0].name] = copy.outputs[0]
+    guards.guard_original(op.outputs[0], copy)
+  return copy.outputs[0]
+
+
+class _BackwardReaders:
   """The backward ops that read each activation, in topological order."""
 
-  def __init__(
-    self, passes: passes_lib.Passes, buffers: Dict[str, activations.Activation]
-  ) -> None:
+  def __init__(self, passes: passes_lib.Passes, by_name: ActivationMap) -> None:
     self._passes = passes
     self._depth = traversal.depths(passes.backward)
-    self._of = collections.defaultdict(list)
-    for op, slot in passes.reads:
-      self._of[buffers[op.inputs[slot].name]].append((op, slot))
+    self._reads = collections.defaultdict(list)
+    for op, index in passes.forward_reads:
+      self._reads[by_name[op.inputs[index].name]].append((op, index))
 
-  def gradient_before(self, a: activations.Activation) -> Optional[Operation]:
-    """The deepest op that the first reader of `a` waits for, if all can."""
-    readers = self._of[a]
-    if not a.saved or any(op.inputs[i] is not a.tensor for op, i in readers):
+  def find_trigger(self, activation: Activation) -> Optional[Operation]:
+    """Returns the op after which to restore the activation, if there is one.
+
+    That is the deepest backward op that the first reader waits for.
+    """
+    if activation.must_keep or not activation.is_saved:
       return None
-    first = readers[0][0]
-    above = [x.op for x in first.inputs if x.dtype.is_floating]
-    above = [op for op in above + first.control_inputs if op in self._depth]
-    last = max(above, key=self._depth.__getitem__, default=None)
-    # If that op is in a branch which is not taken, so must each reader be.
-    runs = last in self._passes.certain or all(op is first for op, _ in readers)
-    return last if runs else None
+    reads = self._reads[activation]
+    if any(op.inputs[i] is not activation.tensor for op, i in reads):
+      return None  # A view of it is read.
+    first_reader = reads[0][0]
+    parents = [x.op for x in first_reader.inputs if x.dtype.is_floating]
+    parents += first_reader.control_inputs
+    backward_parents = [op for op in parents if op in self._depth]
+    trigger = max(backward_parents, key=self._depth.__getitem__, default=None)
+    # A trigger in a branch that is not taken would keep every reader from
+    # running, which is right only for the reader that waits for it already.
+    has_one_reader = all(op is first_reader for op, _ in reads)
+    if has_one_reader or trigger in self._passes.unconditional:
+      return trigger
+    return None
 
-  def redirect(self, a: activations.Activation, late: Tensor) -> None:
-    for op, slot in self._of[a]:
-      tf_graphs.replace_input(op, slot, late)
-
-
-def _copied(steps: List[Operation], gradient: Operation) -> Tensor:
-  late: Dict[str, Tensor] = {}
-  for op in steps:
-    with placement.on_device(op.device), ops.control_dependencies([gradient]):
-      copy = passes_lib.copy_of(op, [late.get(x.name, x) for x in op.inputs])
-    tf_graphs.set_original_op(copy, op)
-    late[op.outputs[0].name] = copy.outputs[0]
-    guards.guard(op.outputs[0], copy)
-  return copy.outputs[0]
+  def redirect(self, activation: Activation, replacement: Tensor) -> None:
+    """Has every backward reader of the activation read `replacement`."""
+    for op, index in self._reads[activation]:
+      tf_graphs.replace_input(op, index, replacement)

@@ -1,4 +1,9 @@
-"""Refuses the uses of a recomputed tensor that its copy would bypass."""
+"""Refuses the uses of a recomputed tensor that would silently go wrong.
+
+The backward pass reads a copy of the tensor. So it would not see a value that
+is fed for the original, and a second derivative with respect to the original
+would miss every path through the copy.
+"""
 
 import functools
 from typing import Dict, FrozenSet, List, NamedTuple, Optional
@@ -11,77 +16,84 @@ from ..compat.type_aliases import Operation, Tensor
 from ..graph import traversal
 from ..utils import per_graph
 
-# A collection that a MetaGraph holds, so that an import guards them again.
-_KEY = "tf_headroom_recomputed"
+# A MetaGraph stores this collection, so that an imported graph is guarded too.
+_COLLECTION = "tf_headroom_recomputed"
 
 
-class _Pair(NamedTuple):
+class _RecomputedTensor(NamedTuple):
   tensor: Tensor
   copy: Operation
 
 
-def guard(tensor: Tensor, copy: Operation) -> None:
-  """The copy would not see a fed value, nor lead a gradient to `tensor`."""
-  pair = _guarded(_Pair(tensor, copy))
+def guard_original(tensor: Tensor, copy: Operation) -> None:
+  """Forbids feeding `tensor`, and differentiating `copy` with respect to it."""
+  entry = _RecomputedTensor(tensor, copy)
+  _forbid_differentiation(entry)
   tensor.graph.prevent_feeding(tensor)
   if not tensor.graph.building_function:
-    tensor.graph.add_to_collection(_KEY, pair)
+    tensor.graph.add_to_collection(_COLLECTION, entry)
 
 
-def _guarded(pair: _Pair) -> _Pair:
+def _forbid_differentiation(entry: _RecomputedTensor) -> None:
   def check(ys: List[Tensor]) -> None:
     needed = traversal.ancestors(y.op for y in ys if tf_graphs.is_symbolic(y))
-    if pair.copy in needed:
+    if entry.copy in needed:
       raise ValueError(
-        f"{pair.tensor.name} is recomputed, so a gradient cannot be "
+        f"{entry.tensor.name} is recomputed, so a gradient cannot be "
         "differentiated by it. List it in `checkpoints`."
       )
 
-  tf_graphs.on_differentiation(pair.tensor, check)
-  return pair
+  tf_graphs.on_differentiation(entry.tensor, check)
 
 
 def _to_proto(
-  pair: Optional[_Pair], export_scope: Optional[str] = None
+  entry: Optional[_RecomputedTensor], export_scope: Optional[str] = None
 ) -> object:
-  if pair is None or not all(
-    x.name.startswith(export_scope or "") for x in pair
+  if entry is None or not all(
+    x.name.startswith(export_scope or "") for x in entry
   ):
     return None
-  names = [ops.strip_name_scope(x.name, export_scope).encode() for x in pair]
+  names = [ops.strip_name_scope(x.name, export_scope).encode() for x in entry]
   return attr_value_pb2.AttrValue.ListValue(s=names)
 
 
 def _from_proto(
   proto: attr_value_pb2.AttrValue.ListValue, import_scope: Optional[str] = None
-) -> Optional[_Pair]:
+) -> Optional[_RecomputedTensor]:
   names = [ops.prepend_name_scope(x.decode(), import_scope) for x in proto.s]
+  graph = ops.get_default_graph()
   try:
-    pair = _Pair(*map(ops.get_default_graph().as_graph_element, names))
+    entry = _RecomputedTensor(*map(graph.as_graph_element, names))
   except KeyError:  # The backward pass was pruned.
     return None
-  _imported.current()[pair.tensor.name] = pair.copy
-  return _guarded(pair)
+  _imported_copies.current()[entry.tensor.name] = entry.copy
+  _forbid_differentiation(entry)
+  return entry
 
 
-def _guard_imported() -> Dict[str, Operation]:
-  """An imported graph may serve a forward pass, where any feed is right."""
+def _guard_imported_feeds() -> Dict[str, Operation]:
+  """Refuses a feed in the default graph only if the run needs the copy.
+
+  An imported graph may serve the forward pass alone, where any feed is right.
+
+  Returns:
+    A dict for the caller to fill, from the name of a tensor to its copy.
+  """
   copies: Dict[str, Operation] = {}
-  needed = functools.lru_cache(8)(traversal.ancestors)
+  needed_by = functools.lru_cache(8)(traversal.ancestors)
 
   def may_feed(tensor: Tensor, fetched: FrozenSet[Operation]) -> bool:
-    return tensor.name not in copies or copies[tensor.name] not in needed(
-      fetched
-    )
+    copy = copies.get(tensor.name)
+    return copy is None or copy not in needed_by(fetched)
 
   tf_sessions.guard_feeds(ops.get_default_graph(), may_feed)
   return copies
 
 
-_imported = per_graph.PerGraph(_guard_imported)
+_imported_copies = per_graph.PerGraph(_guard_imported_feeds)
 
-
-if ops.get_to_proto_function(_KEY) is None:  # A fork may be loaded beside us.
+# A fork of TensorFlow may have loaded its own copy of this module already.
+if ops.get_to_proto_function(_COLLECTION) is None:
   ops.register_proto_function(
-    _KEY, attr_value_pb2.AttrValue.ListValue, _to_proto, _from_proto
+    _COLLECTION, attr_value_pb2.AttrValue.ListValue, _to_proto, _from_proto
   )

@@ -1,99 +1,47 @@
-"""Reads a differentiated graph: its two passes, and what may run twice."""
+"""Splits a differentiated graph into its forward and its backward pass.
 
-import re
-from typing import Any, Container, Dict, Sequence, Set
+It also decides which forward ops are recomputable: safe to run a second time,
+later in the same step, and sure to give the same values then.
+"""
+
+from typing import Any, Container, Dict, List, Sequence, Set
 
 from tensorflow.python.framework import dtypes, ops
-from tensorflow.python.ops import (
-  control_flow_util,
-  gen_array_ops,
-  gen_image_ops,
-  gen_linalg_ops,
-  gen_manip_ops,
-  gen_math_ops,
-  gen_nn_ops,
-  gen_spectral_ops,
-)
+from tensorflow.python.ops import control_flow_util
 
 from ..compat import tf_graphs
 from ..compat.type_aliases import Operation, Tensor
 from ..graph import op_types, traversal, variable_access
 
-# Only TensorFlow's own arithmetic is copied. Elsewhere "not stateful" is no
-# promise: custom ops communicate, and function calls hide anything.
-_ARITHMETIC = frozenset(
-  name
-  for module in (
-    gen_array_ops,
-    gen_image_ops,
-    gen_linalg_ops,
-    gen_manip_ops,
-    gen_math_ops,
-    gen_nn_ops,
-    gen_spectral_ops,
-  )
-  for name in vars(module)
-)
-_RANDOM = re.compile(
-  r"(Stateless)?(Random(Uniform|Normal|StandardNormal)|TruncatedNormal)(V2)?"
-)
-# Fed, random or writing in place, although not marked as stateful.
-_IMPURE = (
-  "Placeholder",
-  "ExtractGlimpse",
-  "Fractional",
-  "Inplace",
-  "Debug",
-  "CheckNumerics",
-)
-# Ops whose output is the buffer of their first input.
-VIEWS = (
-  "EnsureShape",
-  "ExpandDims",
-  "Identity",
-  "PreventGradient",
-  "Reshape",
-  "Squeeze",
-  "StopGradient",
-)
-ENTRANCES = ("Enter", "RefEnter", "Switch", "RefSwitch")
-_MERGES = ("Merge", "RefMerge")
-
-
-def is_random(op: Operation) -> bool:
-  """Whether `op` draws floats, with a state or from a seed."""
-  return bool(_RANDOM.fullmatch(op.type))
-
-
-def copy_of(op: Operation, inputs: Sequence[Tensor]) -> Operation:
-  """An op like `op` in the default graph, with these inputs."""
-  copy = ops.get_default_graph().create_op(
-    op.type,
-    inputs,
-    [t.dtype for t in op.outputs],
-    name=op.name,
-    attrs=dict(op.node_def.attr),
-  )
-  for old, new in zip(op.outputs, copy.outputs):
-    new.set_shape(old.shape)
-  return copy
-
 
 def is_pure(op: Operation) -> bool:
   """Whether `op` only maps the values of its inputs to its outputs."""
   return (
-    (op.type in _ARITHMETIC or is_random(op))
-    and not op.type.startswith(_IMPURE)
+    (op_types.is_pure_arithmetic(op.type) or op_types.is_random_float(op.type))
     and not tf_graphs.is_stateful(op)
     and all(
-      t.dtype.is_numpy_compatible and not variable_access.is_reference(t)
-      for t in (*op.inputs, *op.outputs)
+      x.dtype.is_numpy_compatible and not variable_access.is_reference(x)
+      for x in (*op.inputs, *op.outputs)
     )
   )
 
 
-def loop_of(op: Operation) -> Any:
-  """The innermost v1 `while_loop` around `op`, or None."""
+def copy_op(op: Operation, inputs: Sequence[Tensor]) -> Operation:
+  """Adds a copy of `op` with other inputs to the default graph."""
+  copy = ops.get_default_graph().create_op(
+    op.type,
+    inputs,
+    [x.dtype for x in op.outputs],
+    name=op.name,
+    attrs=dict(op.node_def.attr),
+  )
+  for output, copied_output in zip(op.outputs, copy.outputs):
+    copied_output.set_shape(output.shape)
+  return copy
+
+
+def enclosing_loop(op: Operation) -> Any:
+  """Returns the innermost v1 `while_loop` context around `op`, or None."""
   context = tf_graphs.control_flow_context(op)
   return control_flow_util.GetContainingWhileContext(context)
 
@@ -102,81 +50,77 @@ class Passes:
   """The forward and backward ops of one differentiation.
 
   Attributes:
-    start: An op made just before the backward ops, in the same place.
+    start: An op made just before the backward ops, in the same `cond` or loop.
     forward: The ops that the losses depend on, in topological order.
-    backward: The new ops that only the gradients depend on, likewise.
-    position: Each forward op's index.
-    certain: The ops that run exactly when `start` does: not those in an inner
-      v1 `cond` or `while_loop`, nor their gradients.
-    conditional: The others, if they are in no inner loop.
-    constant: The forward ops that depend only on constants and shapes, and
-      do not grow with an unknown length.
-    copyable: The forward ops that give the same values when run again later.
-    reads: The (backward op, input index) pairs that need a forward value.
-    useful: The backward ops whose values count. Gating has the gradients wait
-      for others too, as that by a constant, and Grappler removes those.
+    backward: The ops after `start` that only the gradients depend on, in
+      topological order.
+    position: The index of each op in `forward`.
+    unconditional: The ops that run exactly when `start` does. That leaves out
+      the ops of an inner v1 `cond` or `while_loop`, and their gradients.
+    conditional: The other ops, unless they are in an inner loop.
+    constant: The forward ops that depend only on constants and shapes, and do
+      not grow with an unknown length.
+    recomputable: The forward ops that give the same values if run again later.
+    forward_reads: A (backward op, input index) pair for each read of a forward
+      value.
+    live: The ops whose values reach a gradient or a side effect. With
+      `gate_gradients`, the gradients also wait for other ops, such as the
+      gradient of a constant, and Grappler removes those.
   """
 
   def __init__(
     self,
     start: Operation,
-    ys: Sequence[Operation],
-    gradients: Sequence[Operation],
-    updated: Sequence[Tensor],
-    fixed: Container[Operation],
+    loss_ops: Sequence[Operation],
+    gradient_ops: Sequence[Operation],
+    updated_variables: Sequence[Tensor],
+    frozen_ifs: Container[Operation],
   ):
-    """Reads the graph.
+    """Analyzes the graph.
 
     Args:
-      start: See above.
-      ys: The ops of the losses.
-      gradients: The ops of the gradients.
-      updated: The variables whose update can be made to wait.
-      fixed: The `If` ops that can be given no more outputs.
+      start: See the attribute.
+      loss_ops: The ops that produce the losses.
+      gradient_ops: The ops that produce the gradients.
+      updated_variables: The variables whose update can be made to wait.
+      frozen_ifs: The `If` ops that cannot be given more outputs.
     """
     self.start = start
-    forward = traversal.ancestors(ys)
+    forward = traversal.ancestors(loss_ops)
     order = traversal.topological_order(
-      forward | traversal.ancestors([start, *gradients])
+      forward | traversal.ancestors([start, *gradient_ops])
     )
-    first = tf_graphs.op_id(start)
+    start_id = tf_graphs.op_id(start)
     self.forward = [op for op in order if op in forward]
     self.backward = [
-      op for op in order if op not in forward and tf_graphs.op_id(op) > first
+      op for op in order if op not in forward and tf_graphs.op_id(op) > start_id
     ]
     self.position = {op: index for index, op in enumerate(self.forward)}
-    depth, loop = _cond_depths(order), loop_of(start)
-    self.certain = {
+
+    cond_depth, own_loop = _find_cond_depths(order), enclosing_loop(start)
+    in_own_loop = {op for op in order if enclosing_loop(op) is own_loop}
+    self.unconditional = {
       op
-      for op in order
-      if depth[op] <= depth[start]
-      and loop_of(op) is loop
-      and op.type not in ENTRANCES
+      for op in in_own_loop
+      if cond_depth[op] <= cond_depth[start]
+      and op.type not in op_types.ENTER_OR_SWITCH
     }
-    self.conditional = {
-      op for op in order if op not in self.certain and loop_of(op) is loop
-    }
-    self.constant: Set[Operation] = set()
-    for op in self.forward:
-      if op.type in op_types.SHAPE_OPS or (
-        (is_pure(op) or op.type in ENTRANCES)
-        and not is_random(op)
-        and not any(map(_grows_with_input, op.outputs))
-        and all(t.op in self.constant for t in op.inputs)
-      ):
-        self.constant.add(op)
-    changing = self._changing_ops(updated)
-    self.copyable = {
+    self.conditional = in_own_loop - self.unconditional
+
+    self.constant = _find_constant_ops(self.forward)
+    volatile_ops = self._find_volatile_ops(updated_variables)
+    self.recomputable = {
       op
       for op in self.forward
       if op not in self.constant
-      and op not in fixed
-      and self._can_run_again(op)
-      and not any(t.op in changing for t in _values_read(op))
+      and op not in frozen_ifs
+      and self._can_be_copied(op)
+      and not any(x.op in volatile_ops for x in _used_inputs(op))
     }
-    self.useful = _values_used(self.backward, gradients)
+
     backward = set(self.backward)
-    self.reads = [
+    self.live = _find_live_ops(backward, gradient_ops)
+    self.forward_reads = [
       (op, index)
       for op in self.backward
       # A shape is read during the forward pass, unless something delays it.
@@ -185,124 +129,171 @@ class Passes:
       if tensor.op in forward
     ]
 
-  def _can_run_again(self, op: Operation) -> bool:
-    """A copy in a v1 `cond` reads Switch ops, and so runs in the same case."""
-    own, home = map(tf_graphs.control_flow_context, (op, self.start))
-    if op in self.certain and own is home and is_pure(op):
+  def _can_be_copied(self, op: Operation) -> bool:
+    """Whether a copy of `op` would run exactly when `op` does, and be pure."""
+    op_context = tf_graphs.control_flow_context(op)
+    start_context = tf_graphs.control_flow_context(self.start)
+    is_beside_start = op in self.unconditional and op_context is start_context
+    if is_beside_start and is_pure(op):
       return True
-    if tf_graphs.in_xla_function() or loop_of(op) is not loop_of(self.start):
+    if tf_graphs.in_xla_function():
+      return False
+    if enclosing_loop(op) is not enclosing_loop(self.start):
       return False
     if tf_graphs.is_if(op):
-      return op in self.certain and own is home
-    is_gate = op.type in ("Merge", "Switch") and op.outputs[0].dtype.is_floating
-    is_inner = op in self.conditional or op.type == "Merge"
+      return is_beside_start
+    # The copy of an op in a v1 `cond` reads the `cond`'s Switch ops, or copies
+    # of them, so it runs for the same value of the predicate.
+    is_in_cond = op in self.conditional or op.type == "Merge"
     return (
-      is_inner
-      and (is_gate or is_pure(op))
-      and control_flow_util.IsContainingContext(own, home)
+      is_in_cond
+      and (_routes_floats(op) or is_pure(op))
+      and control_flow_util.IsContainingContext(op_context, start_context)
     )
 
-  def _changing_ops(self, updated: Sequence[Tensor]) -> Set[Operation]:
-    """Ops whose output may be a buffer that is overwritten during the run.
+  def _find_volatile_ops(
+    self, updated_variables: Sequence[Tensor]
+  ) -> Set[Operation]:
+    """Returns the forward ops whose output may be overwritten during the run.
 
-    Reading a reference variable makes no copy. A write that uses these
-    gradients can be made to wait for the recomputation; that of a moving
-    average or of another optimizer cannot.
+    Reading a reference variable makes no copy, so a later write shows in the
+    tensor that was read, and in every tensor that shares its memory.
     """
-    collection = self.start.graph.get_collection
-    steady = {v.name for v in collection(ops.GraphKeys.TRAINABLE_VARIABLES)}
-    if updated:
-      steady &= {v.name for v in updated}
-    updates = [
-      getattr(u, "op", u) for u in collection(ops.GraphKeys.UPDATE_OPS)
-    ]
-    for op in traversal.ancestors(
-      [*self.forward, *(u for u in updates if isinstance(u, Operation))]
-    ):
-      if op.type not in ENTRANCES and any(
-        map(variable_access.is_reference, op.outputs)
-      ):
-        written = op.outputs[0]
-        while written.op.inputs and variable_access.is_reference(
-          written.op.inputs[0]
-        ):
-          written = written.op.inputs[0]
-          steady.discard(written.name)
-    changing = set()
+    stable_names = self._find_stable_variables(updated_variables)
+    volatile_ops = set()
     for op in self.forward:
       if not op.inputs:
         if any(
-          variable_access.is_reference(t) and t.name not in steady
-          for t in op.outputs
+          variable_access.is_reference(x) and x.name not in stable_names
+          for x in op.outputs
         ):
-          changing.add(op)
-      elif any(t.op in changing for t in op.inputs) and not _allocates(op):
-        # Beside a view, `v * 1` or `v[:3]` can share the buffer.
-        is_mixed = any(
-          t.dtype.is_floating
-          and t.op not in changing
-          and t.op not in self.constant
-          for t in op.inputs
+          volatile_ops.add(op)
+      elif any(x.op in volatile_ops for x in op.inputs) and not _allocates(op):
+        # Not only a view can share the memory: `v * 1` and `v[:3]` can too.
+        mixes_in_other_data = any(
+          x.dtype.is_floating
+          and x.op not in volatile_ops
+          and x.op not in self.constant
+          for x in op.inputs
         )
-        passes_on = op.type in (*_MERGES, "IdentityN")
         if (
-          passes_on
-          or not is_mixed
-          or any(map(variable_access.is_reference, op.outputs))
+          not mixes_in_other_data
+          or op.type in op_types.MERGE
+          or op.type == "IdentityN"
+          or _outputs_reference(op)
         ):
-          changing.add(op)
-    return changing
+          volatile_ops.add(op)
+    return volatile_ops
+
+  def _find_stable_variables(
+    self, updated_variables: Sequence[Tensor]
+  ) -> Set[str]:
+    """Names the variables that nothing writes before the recomputation ends.
+
+    An update that uses these gradients can be made to wait. The update of a
+    moving average, or of another optimizer, cannot.
+    """
+    get_collection = self.start.graph.get_collection
+    names = {v.name for v in get_collection(ops.GraphKeys.TRAINABLE_VARIABLES)}
+    if updated_variables:
+      names &= {v.name for v in updated_variables}
+    updates = [
+      getattr(x, "op", x) for x in get_collection(ops.GraphKeys.UPDATE_OPS)
+    ]
+    update_ops = [x for x in updates if isinstance(x, Operation)]
+    for op in traversal.ancestors(self.forward + update_ops):
+      # An op that writes a reference variable returns the reference.
+      if op.type not in op_types.ENTER_OR_SWITCH and _outputs_reference(op):
+        writer = op
+        while writer.inputs and variable_access.is_reference(writer.inputs[0]):
+          names.discard(writer.inputs[0].name)
+          writer = writer.inputs[0].op
+    return names
 
 
-def _values_used(
-  backward: Sequence[Operation], gradients: Sequence[Operation]
+def _outputs_reference(op: Operation) -> bool:
+  return any(map(variable_access.is_reference, op.outputs))
+
+
+def _routes_floats(op: Operation) -> bool:
+  """Whether `op` takes a float value into or out of a v1 `cond`."""
+  return (
+    (op.type in op_types.SWITCH or op.type in op_types.MERGE)
+    and op.outputs[0].dtype.is_floating
+    and not _outputs_reference(op)
+  )
+
+
+def _find_constant_ops(forward: Sequence[Operation]) -> Set[Operation]:
+  constant_ops: Set[Operation] = set()
+  for op in forward:
+    if op.type in op_types.SHAPE_OPS or (
+      (is_pure(op) or op.type in op_types.ENTER_OR_SWITCH)
+      and not op_types.is_random_float(op.type)
+      and not any(map(_grows_with_input, op.outputs))
+      and all(x.op in constant_ops for x in op.inputs)
+    ):
+      constant_ops.add(op)
+  return constant_ops
+
+
+def _find_live_ops(
+  backward: Set[Operation], gradient_ops: Sequence[Operation]
 ) -> Set[Operation]:
-  found = {op for op in backward if not is_pure(op)}.union(gradients)
-  for op in reversed(backward):
-    if op in found:
-      found.update(x.op for x in op.inputs)
-  return found
+  def producers(op: Operation) -> List[Operation]:
+    return [x.op for x in op.inputs] if op in backward else []
+
+  impure_ops = [op for op in backward if not is_pure(op)]
+  return set(traversal.walk([*impure_ops, *gradient_ops], producers))
 
 
-def _grows_with_input(x: Tensor) -> bool:
-  """As a causal mask of an unknown length, which Grappler cannot fold."""
-  is_data = x.dtype.is_floating or x.dtype == dtypes.bool
-  return is_data and not x.shape.is_fully_defined()
+def _grows_with_input(tensor: Tensor) -> bool:
+  """Whether the tensor is data of an unknown size, which Grappler cannot fold.
+
+  A causal mask for an unknown sequence length is an example.
+  """
+  is_data = tensor.dtype.is_floating or tensor.dtype == dtypes.bool
+  return is_data and not tensor.shape.is_fully_defined()
 
 
 def _allocates(op: Operation) -> bool:
-  """Whether its output is never an input's buffer, as in a seed from a step."""
+  """Whether the output of `op` is sure not to share an input's memory.
+
+  This covers the ops by which a random seed is made from the global step.
+  """
   if op.type == "Cast":
     return op.inputs[0].dtype.base_dtype != op.outputs[0].dtype
   return op.type == "Pack" and len(op.inputs) > 1
 
 
-def _values_read(op: Operation) -> Sequence[Tensor]:
-  """The inputs that matter: batch norm in training ignores its averages."""
-  if op.type in ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"):
-    attrs = op.node_def.attr
-    factor = attrs.get("exponential_avg_factor")
+def _used_inputs(op: Operation) -> Sequence[Tensor]:
+  """Returns the inputs, less the averages that training batch norm ignores."""
+  if op.type in op_types.FUSED_BATCH_NORM:
+    factor = op.node_def.attr.get("exponential_avg_factor")
     if op.get_attr("is_training") and (factor is None or factor.f == 1):
       return op.inputs[:3]
   return op.inputs
 
 
-def _cond_depths(order: Sequence[Operation]) -> Dict[Operation, int]:
-  """How many v1 `cond`s decide whether each op runs.
+def _find_cond_depths(order: Sequence[Operation]) -> Dict[Operation, int]:
+  """Maps each op to the number of v1 `cond`s that decide whether it runs.
 
-  Contexts do not tell: the gradient of a branch is built outside of it.
+  Control flow contexts do not tell, since the gradient of a branch is built
+  outside of the branch's context.
   """
   depth: Dict[Operation, int] = {}
   for op in order:
-    above = [
-      depth[p]
-      for p in traversal.parents(op)
-      if p.type not in op_types.NEXT_ITERATION
+    parent_depths = [
+      depth[parent]
+      for parent in traversal.parents(op)
+      if parent.type not in op_types.NEXT_ITERATION
     ]
-    depth[op] = max(above, default=0)
-    if control_flow_util.IsSwitch(op):
-      depth[op] += op.inputs[1].op.type != "LoopCond"
-    elif op.type in _MERGES:
-      if not any(t.op.type in op_types.NEXT_ITERATION for t in op.inputs):
-        depth[op] = max(min(depth[t.op] for t in op.inputs) - 1, 0)
+    depth[op] = max(parent_depths, default=0)
+    # A loop has Switch and Merge ops too, which do not count.
+    if op.type in op_types.SWITCH:
+      if op.inputs[1].op.type != "LoopCond":
+        depth[op] += 1
+    elif op.type in op_types.MERGE:
+      if not any(x.op.type in op_types.NEXT_ITERATION for x in op.inputs):
+        depth[op] = max(min(depth[x.op] for x in op.inputs) - 1, 0)
   return depth

@@ -1,57 +1,64 @@
 """The planner, against a search of every possible set of cuts."""
 
+import functools
 import itertools
 import types
 
 from absl.testing import absltest, parameterized
 import numpy as np
 
-from . import activations
 from . import plan as plan_lib
+from .activations import Activation
 
 LENGTH = 11
 
 
+@functools.lru_cache(maxsize=None)
 def forward_pass(seed):
   """A chain of unequal tensors, with skip connections for odd seeds."""
   random = np.random.RandomState(seed)
-  every = []
+  activations = []
   for position in range(LENGTH):
     tensor = types.SimpleNamespace(op=types.SimpleNamespace(type="Tanh"))
-    a = activations.Activation(tensor, position, random.choice([1, 2, 3, 8]))
-    a.size, a.saved = int(a.elements), True
-    if every:
-      every[-1].readers.append(a)
+    x = Activation(tensor, position, random.choice([1, 2, 3, 8]))
+    x.num_bytes, x.is_saved = int(x.num_elements), True
+    if activations:
+      activations[-1].consumers.append(x)
     if seed % 2 and position > 2 and random.rand() < 0.3:
-      every[position - 3].readers.append(a)
-    every.append(a)
-  return every
+      activations[position - 3].consumers.append(x)
+    activations.append(x)
+  return activations
 
 
-def replayed_peak(every, plan, early=False):
+def replayed_peak(activations, plan, early=False):
   """Plays the backward pass through, and counts the bytes that wait.
 
   With `early`, a segment comes back while the tensor after it is still held,
-  which is what the search reckons with.
+  as the search assumes.
   """
-  held = set(every) - set(itertools.chain(*plan))
-  ends = {every[min(s[-1].position + early, LENGTH - 1)]: s for s in plan}
-  peak = sum(a.size for a in held)
-  for a in reversed(every):
-    held.update(ends.get(a, []))
-    peak = max(peak, sum(x.size for x in held))
-    held.remove(a)
+  in_memory = set(activations) - set(itertools.chain(*plan))
+  ends = {activations[min(s[-1].position + early, LENGTH - 1)]: s for s in plan}
+  peak = sum(x.num_bytes for x in in_memory)
+  for x in reversed(activations):
+    in_memory.update(ends.get(x, []))
+    peak = max(peak, sum(x.num_bytes for x in in_memory))
+    in_memory.remove(x)
   return peak
 
 
-def all_plans(every):
+@functools.lru_cache(maxsize=None)
+def all_plans(seed):
+  """Lists the distinct plans that any set of cuts gives."""
+  plans = {}
   for count in range(LENGTH + 1):
     for cuts in itertools.combinations(range(LENGTH), count):
-      yield plan_lib.between(every, cuts)
+      plan = plan_lib.plan_from_cuts(forward_pass(seed), cuts)
+      plans[tuple(map(tuple, plan))] = plan
+  return list(plans.values())
 
 
 def work(plan):
-  return sum(a.size for a in itertools.chain(*plan))
+  return sum(x.num_bytes for x in itertools.chain(*plan))
 
 
 def reach(plan):
@@ -62,25 +69,29 @@ def reach(plan):
 class PlanTest(parameterized.TestCase):
   @parameterized.parameters(range(12))
   def test_the_peak_is_that_of_a_replay(self, seed):
-    every = forward_pass(seed)
-    for plan in all_plans(every):
-      self.assertEqual(plan_lib.peak(every, plan), replayed_peak(every, plan))
+    activations = forward_pass(seed)
+    for plan in all_plans(seed):
+      self.assertEqual(
+        plan_lib.peak_bytes(activations, plan), replayed_peak(activations, plan)
+      )
 
   @parameterized.parameters(range(12))
   def test_no_cuts_need_less_memory(self, seed):
-    every = forward_pass(seed)
-    least = min(replayed_peak(every, plan, True) for plan in all_plans(every))
-    chosen = plan_lib.automatic(every, None)
-    self.assertLessEqual(replayed_peak(every, chosen), least)
+    activations = forward_pass(seed)
+    least = min(
+      replayed_peak(activations, plan, True) for plan in all_plans(seed)
+    )
+    chosen = plan_lib.search_plan(activations, None)
+    self.assertLessEqual(replayed_peak(activations, chosen), least)
 
   @parameterized.parameters(range(12))
   def test_a_budget_is_met_with_the_work_of_a_shortest_plan(self, seed):
-    every = forward_pass(seed)
-    plans = [(replayed_peak(every, p, True), p) for p in all_plans(every)]
-    total = sum(a.size for a in every)
+    activations = forward_pass(seed)
+    plans = [(replayed_peak(activations, p, True), p) for p in all_plans(seed)]
+    total = sum(x.num_bytes for x in activations)
     for budget in range(min(peak for peak, _ in plans), total + 1):
-      chosen = plan_lib.automatic(every, budget)
-      self.assertLessEqual(replayed_peak(every, chosen), budget)
+      chosen = plan_lib.search_plan(activations, budget)
+      self.assertLessEqual(replayed_peak(activations, chosen), budget)
       fitting = [plan for peak, plan in plans if peak <= budget]
       least = min(map(reach, fitting))
       shortest = [plan for plan in fitting if reach(plan) == least]

@@ -1,10 +1,40 @@
-"""Makes a backward pass recompute, whoever builds it:
+"""Gradient checkpointing, as a rewrite of a finished backward pass.
 
-backward = begin(loss)
-gradients = backward.finish(tape.gradient(loss, variables), variables)
+A backward pass reads activations of the forward pass, so all of them stay in
+memory until it gets to them. Gradient checkpointing keeps only a few, the
+checkpoints, and computes the others again from the nearest checkpoint when they
+are needed. `torch.utils.checkpoint` and `jax.checkpoint` do that by calling a
+function twice. This package edits the graph instead, so the model needs no
+change, and `tf.gradients`, a tape or an optimizer may build the backward pass:
+
+    backward = begin(loss)
+    gradients = tape.gradient(loss, variables)
+    gradients = backward.finish(gradients, variables)
+
+`begin` marks the place in the graph where the backward pass starts. `finish`
+then takes these steps:
+
+1. `passes.py` tells the forward ops from the backward ops, and finds the
+   forward ops that are safe to run twice.
+2. `activations.py` estimates the size of each activation, and notes which are
+   saved for the backward pass.
+3. If the choice is automatic and there is no budget, `cheap_ops.py` recomputes
+   the results of cheap ops, such as dropout's, right before their use.
+4. `plan.py` cuts the forward pass into segments: at the user's checkpoints, by
+   the scopes of `scopes.py`, or where a search finds the lowest peak. An
+   activation that crosses a cut is kept, and the others are dropped.
+   `savings.py` warns if that saves little.
+5. `rewire.py` copies the ops of each segment, makes the copies wait until the
+   backward pass reaches the segment, and has the backward ops read the copies.
+   Nothing late reads the originals any more, so TensorFlow frees them.
+   `conds.py` copies `If` ops. Stateful random ops never run twice, so dropout's
+   mask is kept, and `masks.py` packs it into one bit per element.
+6. `delays.py` holds back random numbers and zeros that would be made long
+   before their use. `guards.py` refuses to feed, or differentiate with respect
+   to, a tensor that now has a copy.
 """
 
-from typing import Dict, List, Optional, Sequence, Tuple, Union
+from typing import List, Optional, Sequence, Tuple, Union
 
 from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
@@ -18,11 +48,19 @@ from tensorflow.python.util import nest
 from ..compat import tf_graphs, tf_sessions
 from ..compat.type_aliases import Gradient, Graph, Operation, Tensor
 from ..gradients import gradient_ops
-from ..graph import cycle_guard, fusions, traversal, variable_access
+from ..graph import (
+  cycle_guard,
+  fusions,
+  name_scopes,
+  traversal,
+  variable_access,
+)
 from ..utils import arguments
-from . import activations, cheap_ops, delays, masks, rewire, savings, scopes
+from . import activations as activations_lib
+from . import cheap_ops, delays, masks, rewire, savings, scopes
 from . import passes as passes_lib
 from . import plan as plan_lib
+from .activations import Activation, ActivationMap
 
 Tensors = Union[Tensor, Sequence[Tensor]]
 Checkpoints = Union[str, Sequence[Tensor]]
@@ -32,25 +70,23 @@ def begin(
   ys: Tensors,
   checkpoints: Checkpoints = "auto",
   memory_budget: Optional[int] = None,
-) -> "Backward":
+) -> "BackwardPass":
   """Marks the end of the forward pass. Call it just before differentiating.
 
   The arguments are those of `recompute_gradients`.
   """
   check_options(checkpoints, memory_budget)
-  targets = nest.flatten(ys)
+  losses = nest.flatten(ys)
+  symbolic_losses = list(filter(tf_graphs.is_symbolic, losses))
   graph = ops.get_default_graph()
-  if not graph.building_function:
-    graph = (
-      next((y.graph for y in targets if tf_graphs.is_symbolic(y)), None)
-      or graph
-    )
-  if not any(map(tf_graphs.is_symbolic, targets)):
+  if not symbolic_losses:
     require_graph()
-  return Backward(graph, targets, checkpoints, memory_budget)
+  elif not graph.building_function:
+    graph = symbolic_losses[0].graph
+  return BackwardPass(graph, losses, checkpoints, memory_budget)
 
 
-class Backward:
+class BackwardPass:
   """A backward pass that is being built.
 
   Attributes:
@@ -60,101 +96,120 @@ class Backward:
   def __init__(
     self,
     graph: Graph,
-    ys: List[Tensor],
+    losses: List[Tensor],
     checkpoints: Checkpoints,
-    budget: Optional[int],
+    memory_budget: Optional[int],
   ) -> None:
     self.graph = graph
-    self._ys = ys
+    self._losses = losses
     self._checkpoints = checkpoints
-    self._budget = budget
-    # A Session that has run sees no change to an op, and then fails for good.
-    ifs = list(filter(tf_graphs.is_if, graph.get_operations()))
-    is_held = bool(ifs) and tf_sessions.may_have_session(graph)
-    self._outputs = {op: len(op.outputs) for op in ifs if is_held}
+    self._memory_budget = memory_budget
+    # Copying an `If` adds outputs to it. A Session that has run the op would
+    # not see that change, and would then fail for good.
+    if_ops = list(filter(tf_graphs.is_if, graph.get_operations()))
+    self._if_output_counts = {}
+    if if_ops and tf_sessions.may_have_session(graph):
+      self._if_output_counts = {op: len(op.outputs) for op in if_ops}
     with graph.as_default():
       self._start = control_flow_ops.no_op(name="backward_pass")
 
   def finish(
     self, gradients: Sequence[Optional[Gradient]], xs: Sequence[Tensor]
   ) -> List[Optional[Gradient]]:
-    """Makes the ops that were added since `begin` recompute.
+    """Rewires the ops added since `begin` to read recomputed activations.
 
     Args:
-      gradients: What the backward pass gave.
-      xs: The variable or tensor that each is the gradient by.
+      gradients: The results of the backward pass.
+      xs: For each gradient, the variable or tensor that it belongs to.
 
     Returns:
-      The gradients. Only where a reference variable may be updated, its
-      gradient is wrapped in an identity that waits for the recomputed ops which
-      read it.
+      The same gradients, unless a reference variable may be updated. Then its
+      gradient is wrapped in an identity that waits for the copies of the ops
+      that read the variable.
     """
-    graph, budget = self.graph, self._budget
-    is_chosen = not isinstance(self._checkpoints, str) or scopes.any_in(graph)
-    packed, remade, scope = masks.Packed(), [], "recompute"
+    graph, budget = self.graph, self._memory_budget
+    is_manual = not isinstance(self._checkpoints, str) or scopes.any_in(graph)
+    packed_masks = masks.PackedMasks()
+    mask_ops: List[Operation] = []
+    scope = name_scopes.RECOMPUTE
     with graph.as_default():
-      passes, buffers = self._read(gradients, xs)
-      plain = plan_lib.peak(activations.in_order(buffers), [])
-      if budget is None and not is_chosen:
+      passes, by_name = self._analyze(gradients, xs)
+      plain_peak = plan_lib.peak_bytes(activations_lib.in_order(by_name), [])
+      if budget is None and not is_manual:
         with ops.name_scope(scope) as scope:
-          if cheap_ops.remake(passes, buffers):
-            passes, buffers = self._read(gradients, xs)
-          remade += cheap_ops.unpack(passes, buffers, packed)
-      plan = _plan(graph, buffers, self._checkpoints, budget)
+          if cheap_ops.recompute_before_use(passes, by_name):
+            passes, by_name = self._analyze(gradients, xs)
+          mask_ops = cheap_ops.unpack_masks_before_use(
+            passes, by_name, packed_masks
+          )
+      plan = _make_plan(graph, by_name, self._checkpoints, budget)
       if budget is None:
-        savings.warn_if_small(passes, buffers, plan, plain, is_chosen)
-      if not (plan or remade):
+        savings.warn_if_small(passes, by_name, plan, plain_peak, is_manual)
+      if not (plan or mask_ops):
         return list(gradients)
       with ops.name_scope(scope):
-        delays.zeros(passes)
-        copies = rewire.rewire(passes, buffers, plan, packed)
-        delays.draws(passes, [*remade, *(op for each in copies for op in each)])
-        home = tf_graphs.control_flow_context(self._start)
-        fusions.keep_bias_gradients_apart(
-          op
-          for op in passes.backward
-          if tf_graphs.control_flow_context(op) is home
-        )
-        cycle_guard.guard_ops(traversal.ops_created_since(self._start))
+        delays.delay_dead_branch_zeros(passes)
+        copies = rewire.rewire(passes, by_name, plan, packed_masks)
+        copied_ops = [op for segment in copies for op in segment]
+        delays.delay_random_ops(passes, mask_ops + copied_ops)
+        self._guard_against_fusions(passes)
         # In a function, a placeholder may stand for a reference variable.
         if not graph.building_function and not any(
-          variable_access.is_reference(a.tensor) for a in buffers.values()
+          variable_access.is_reference(x.tensor) for x in by_name.values()
         ):
           return list(gradients)
-        waits = rewire.waits_for_copies(passes, copies)
-        return [_after_readers(g, x, waits) for g, x in zip(gradients, xs)]
+        barriers = rewire.build_copy_barriers(passes, copies)
+        return [_wait_for_copies(g, x, barriers) for g, x in zip(gradients, xs)]
 
-  def _read(
+  def _analyze(
     self, gradients: Sequence[Optional[Gradient]], xs: Sequence[Tensor]
-  ) -> Tuple[passes_lib.Passes, Dict[str, activations.Activation]]:
+  ) -> Tuple[passes_lib.Passes, ActivationMap]:
+    """Finds the two passes and the activations, as the graph is now."""
     graph = self.graph
+    gradient_tensors = nest.flatten(list(gradients), expand_composites=True)
+    # If this backward pass has itself added outputs to an `If`, no Session can
+    # be holding that op.
+    frozen_ifs = {
+      op
+      for op, count in self._if_output_counts.items()
+      if len(op.outputs) == count
+    }
     passes = passes_lib.Passes(
       self._start,
-      _ops_in(graph, self._ys),
-      _ops_in(graph, nest.flatten(list(gradients), expand_composites=True)),
-      [x for x in xs if hasattr(x, "assign")],
-      # No Session holds one that this backward pass could change.
-      {op for op, count in self._outputs.items() if len(op.outputs) == count},
+      loss_ops=[y.op for y in self._losses if _is_in(graph, y)],
+      gradient_ops=[g.op for g in gradient_tensors if _is_in(graph, g)],
+      updated_variables=[x for x in xs if hasattr(x, "assign")],
+      frozen_ifs=frozen_ifs,
     )
-    buffers = activations.activations(passes, self._budget is None)
-    for x in xs:
-      # From a copy of `x`, a second derivative would find no way back to it.
-      if _ops_in(graph, [x]) and x.name in buffers:
-        buffers[x.name].pinned = True
-    return passes, buffers
+    by_name = activations_lib.find_activations(
+      passes, skip_false_branches=self._memory_budget is None
+    )
+    # From a copy of `x`, a second derivative would find no way back to `x`.
+    for activation in _look_up(graph, by_name, xs):
+      activation.must_keep = True
+    return passes, by_name
+
+  def _guard_against_fusions(self, passes: passes_lib.Passes) -> None:
+    """Keeps Grappler's fusions from making a cycle of the rewired graph."""
+    own_context = tf_graphs.control_flow_context(self._start)
+    fusions.keep_bias_gradients_apart(
+      op
+      for op in passes.backward
+      if tf_graphs.control_flow_context(op) is own_context
+    )
+    cycle_guard.guard_ops(traversal.ops_created_since(self._start))
 
 
 def check_options(checkpoints: object, memory_budget: object) -> None:
-  """Raises ValueError for a bad option. Makes no ops."""
-  is_list = isinstance(checkpoints, (list, tuple)) and all(
-    isinstance(t, Tensor) for t in checkpoints
+  """Raises a ValueError for a bad option. Makes no ops."""
+  is_auto = isinstance(checkpoints, str) and checkpoints == "auto"
+  is_tensor_list = isinstance(checkpoints, (list, tuple)) and all(
+    isinstance(x, Tensor) for x in checkpoints
   )
-  if not is_list and not (
-    isinstance(checkpoints, str) and checkpoints == "auto"
-  ):
+  if not (is_auto or is_tensor_list):
     raise ValueError(
-      '`checkpoints` must be "auto" or a list of the tensors to keep, got '
-      f"{checkpoints!r}."
+      '`checkpoints` must be "auto" or a list of the tensors to keep (not of '
+      f"their names), got {checkpoints!r}."
     )
   if memory_budget is not None:
     arguments.check_positive_int(
@@ -162,11 +217,8 @@ def check_options(checkpoints: object, memory_budget: object) -> None:
     )
 
 
-def _ops_in(graph: Graph, values: Sequence[Tensor]) -> List[Operation]:
-  return [v.op for v in values if tf_graphs.is_symbolic(v) and v.graph is graph]
-
-
 def require_graph() -> None:
+  """Raises a RuntimeError when executing eagerly."""
   if context.executing_eagerly():
     raise RuntimeError(
       "Recomputation rewires a graph, and there is none when executing eagerly."
@@ -174,68 +226,77 @@ def require_graph() -> None:
     )
 
 
-def _after_readers(
-  gradient: Optional[Gradient],
-  x: Tensor,
-  waits: Dict[Optional[Operation], List[Operation]],
+def _is_in(graph: Graph, value: Tensor) -> bool:
+  return tf_graphs.is_symbolic(value) and value.graph is graph
+
+
+def _look_up(
+  graph: Graph, by_name: ActivationMap, tensors: Sequence[Tensor]
+) -> List[Activation]:
+  """Returns the activations of the tensors that are in the forward pass."""
+  return [
+    by_name[x.name] for x in tensors if _is_in(graph, x) and x.name in by_name
+  ]
+
+
+def _wait_for_copies(
+  gradient: Optional[Gradient], x: Tensor, barriers: rewire.Barriers
 ) -> Optional[Gradient]:
-  """Holds back the update of `x`, which would overwrite what copies read."""
+  """Holds back the update of `x`, which would overwrite an input of a copy."""
   if gradient is None or resource_variable_ops.is_resource_variable(x):
     return gradient  # A resource variable is copied on write.
-  readers = waits.get(
-    x.op if variable_access.is_reference(x) else None, waits[None]
-  )
-  with ops.device(gradient.device), ops.control_dependencies(readers):
+  variable_op = x.op if variable_access.is_reference(x) else None
+  barrier = barriers.get(variable_op, barriers[None])
+  with ops.device(gradient.device), ops.control_dependencies(barrier):
     return gradient_ops.map_values(array_ops.identity, gradient)
 
 
-def _plan(
+def _make_plan(
   graph: Graph,
-  buffers: Dict[str, activations.Activation],
+  by_name: ActivationMap,
   checkpoints: Checkpoints,
   budget: Optional[int],
 ) -> plan_lib.Plan:
-  """The plan that the options ask for."""
-  every = activations.in_order(buffers)
-  # With a guessed size, only the smallest plan's peak is of use: in the error.
-  unsized = [a for a in every if a.guessed and a.saved]
-  limit = None if unsized else budget
+  """Returns the plan that the user's options ask for."""
+  activations = activations_lib.in_order(by_name)
+  unsized = [x for x in activations if x.size_is_guess and x.is_saved]
   if not isinstance(checkpoints, str):
-    listed = [
-      buffers[t.name]
-      for t in checkpoints
-      if _ops_in(graph, [t]) and t.name in buffers
-    ]
+    listed = _look_up(graph, by_name, checkpoints)
     if checkpoints and not listed:
       raise ValueError(
         f"The loss depends on none of `checkpoints`, such as {checkpoints[0]}."
         ' List tensors of its own forward pass, or use "auto".'
       )
-    for a in listed:
-      a.pinned = True
-    cuts = sorted({a.position for a in listed + every[-1:]})
-    plan = plan_lib.between(every, cuts)
+    for activation in listed:
+      activation.must_keep = True
+    cuts = sorted({x.position for x in listed + activations[-1:]})
+    plan = plan_lib.plan_from_cuts(activations, cuts)
   elif scopes.any_in(graph):
-    plan = plan_lib.grouped(scopes.indices(graph, every))
+    plan = plan_lib.plan_from_groups(scopes.assign_scopes(graph, activations))
   else:
-    plan = plan_lib.automatic(every, limit)
+    # With a guessed size the budget is refused below, and that error reports
+    # the peak of the smallest plan.
+    plan = plan_lib.search_plan(activations, None if unsized else budget)
   if budget is None:
     return plan
-  least = min(plan_lib.peak(every, p) for p in (plan, []))
-  unsized += [a for a in plan_lib.kept(every, plan) if a.guessed]
+
+  lowest_peak = min(plan_lib.peak_bytes(activations, p) for p in (plan, []))
+  kept = plan_lib.kept_activations(activations, plan)
+  unsized += [x for x in kept if x.size_is_guess]
   if unsized:
     raise ValueError(
       "`memory_budget` cannot be checked, since static shapes do not tell how "
       f"much memory {unsized[0].tensor} takes. The least that can be reached "
-      f"is about {least} bytes, if an unknown first axis is "
-      f"{activations.BATCH} long, any other {activations.LENGTH}, and each "
-      "loop runs once. Give the inputs full static shapes, or pass "
-      "memory_budget=None to save as much as possible."
+      f"is about {lowest_peak} bytes, if an unknown first axis is "
+      f"{activations_lib.ASSUMED_BATCH_SIZE} long, any other "
+      f"{activations_lib.ASSUMED_LENGTH}, and each loop runs once. Give the "
+      "inputs full static shapes, or pass memory_budget=None to save as much "
+      "as possible."
     )
-  if least > budget:
+  if lowest_peak > budget:
     raise ValueError(
       f"The activations do not fit in a `memory_budget` of {budget} bytes. The "
-      f"least that can be reached is {least} bytes. Raise the budget, use a "
-      'smaller batch, or let checkpoints="auto" choose, with no scopes.'
+      f"least that can be reached is {lowest_peak} bytes. Raise the budget, "
+      'use a smaller batch, or let checkpoints="auto" choose, with no scopes.'
     )
-  return plan_lib.shortened(every, plan, budget)
+  return plan_lib.trim_to_budget(activations, plan, budget)

@@ -1,4 +1,4 @@
-"""`begin` and `finish` around a tape's backward pass, with no optimizer."""
+"""`begin` and `finish` around a tape's backward pass, and their parts."""
 
 from absl.testing import parameterized
 import numpy as np
@@ -6,8 +6,9 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.eager import context
 
 from ..diagnostics.memory import report
+from ..testing import recompute_testlib
 from ..testing import training_testlib as lib
-from . import recomputation
+from . import masks, recomputation
 
 DEPTH = 36
 X = np.random.RandomState(0).randn(2048, 16).astype(np.float32)
@@ -71,6 +72,36 @@ class TapeTest(lib.TestCase):
   def test_eagerly_it_is_refused(self):
     with context.eager_mode(), self.assertRaisesRegex(RuntimeError, "graph"):
       gradients(tf.constant(X), make_weights(), True)
+
+
+class MaskTest(recompute_testlib.TestCase):
+  @parameterized.parameters(([],), ([0, 3],), ([1],), ([64],), ([7, 9, 11],))
+  def test_a_packed_mask_comes_back(self, shape):
+    value = np.random.RandomState(0).random_sample(shape) < 0.5
+    given = [tf.placeholder(tf.bool, known) for known in (shape, None)]
+    packed = list(map(masks.pack, given))
+    fetches = [(bits, masks.unpack(bits, dims)) for bits, dims in packed]
+    for bits, mask in self.start().run(fetches, dict.fromkeys(given, value)):
+      self.assertAllEqual(mask, value)
+      self.assertLess(bits.nbytes, np.size(value) / 8 + 8)
+
+  @parameterized.named_parameters(lib.MAIN_MODES)
+  def test_dropout_under_a_fed_flag_is_restored_from_bits(self, resource, v2):
+    graph = self.enter(lib.graph(resource, v2))
+    x, flag = tf.placeholder(tf.float32, [None, 4]), tf.placeholder(tf.bool, [])
+    hidden = x
+    for _ in range(4):
+      h = recompute_testlib.dense(hidden, resource=resource)
+      hidden = tf.cond(
+        flag, lambda h=h: tf.nn.dropout(h, rate=0.3), lambda h=h: h
+      )
+    loss, weights = tf.reduce_sum(tf.sin(hidden)), tf.trainable_variables()
+    backward = recomputation.begin(loss)
+    got = backward.finish(tf.gradients(loss, weights), weights)
+    self.assertIn(b"RightShift", graph.as_graph_def().SerializeToString())
+    want, session = tf.gradients(loss, weights), self.start()
+    for value in True, False:
+      self.assert_same(session, got, want, {x: X[:9, :4], flag: value})
 
 
 if __name__ == "__main__":

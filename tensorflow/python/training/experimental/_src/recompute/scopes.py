@@ -1,9 +1,13 @@
-"""Remembers which ops were made in each `recompute_scope`."""
+"""Remembers which ops were made in each `recompute_scope`.
+
+Ops get rising ids as they are made, so a scope is a range of ids. Unlike a name
+scope, that leaves the names of ops and variables as they are.
+"""
 
 import bisect
 import contextlib
 import math
-from typing import Dict, Iterator, List, MutableMapping, Sequence
+from typing import Dict, Iterator, List, MutableMapping, NamedTuple, Sequence
 import weakref
 
 from tensorflow.python.framework import ops
@@ -11,48 +15,59 @@ from tensorflow.python.ops import control_flow_ops
 
 from ..compat import tf_graphs
 from ..compat.type_aliases import Graph
-from . import activations
+from .activations import Activation
 
-# For each graph, the [after, up to] op ids of its outermost scopes, in order.
-_scopes: MutableMapping[Graph, List[List[float]]] = weakref.WeakKeyDictionary()
+
+class _IdRange(NamedTuple):
+  """The op ids above `start`, up to `end`. An open scope has no end yet."""
+
+  start: int
+  end: float = math.inf
+
+
+# The outermost scopes of each graph, in order.
+_scopes: MutableMapping[Graph, List[_IdRange]] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
-def marking() -> Iterator[None]:
-  """Makes the block a scope of the default graph, unless it lies in one."""
+def record_scope() -> Iterator[None]:
+  """Records the block as a scope of the default graph, unless it is in one."""
   graph = ops.get_default_graph()
-  spans = _scopes.setdefault(graph, [])
-  if spans and spans[-1][1] == math.inf:
+  ranges = _scopes.setdefault(graph, [])
+  if ranges and ranges[-1].end == math.inf:
     yield
     return
-  span = [_mark(graph), math.inf]
-  spans.append(span)
+  ranges.append(_IdRange(_next_op_id(graph)))
   try:
     yield
   finally:
-    span[1] = _mark(graph)
+    ranges[-1] = ranges[-1]._replace(end=_next_op_id(graph))
 
 
 def any_in(graph: Graph) -> bool:
+  """Whether the graph has a `recompute_scope`."""
   return graph in _scopes
 
 
-def indices(
-  graph: Graph, every: Sequence[activations.Activation]
-) -> Dict[activations.Activation, int]:
-  """The scope of each activation that was made in one."""
-  spans = _scopes[graph]
-  starts = [start for start, _ in spans]
-  found = {}
-  for a in every:
-    made = tf_graphs.op_id(a.tensor.op)
-    index = bisect.bisect_left(starts, made) - 1
-    if index >= 0 and made <= spans[index][1]:
-      found[a] = index
-  return found
+def assign_scopes(
+  graph: Graph, activations: Sequence[Activation]
+) -> Dict[Activation, int]:
+  """Maps each activation that was made in a scope to the scope's index."""
+  ranges = _scopes[graph]
+  starts = [id_range.start for id_range in ranges]
+  scope_indices = {}
+  for activation in activations:
+    op_id = tf_graphs.op_id(activation.tensor.op)
+    index = bisect.bisect_left(starts, op_id) - 1
+    if index >= 0 and op_id <= ranges[index].end:
+      scope_indices[activation] = index
+  return scope_indices
 
 
-def _mark(graph: Graph) -> int:
-  """An id above that of every op so far. `Graph.version` lags on 2.x."""
+def _next_op_id(graph: Graph) -> int:
+  """Returns an id above that of every op so far, by making an op.
+
+  `Graph.version` would make none, but it lags in TensorFlow 2.
+  """
   with graph.as_default():
     return tf_graphs.op_id(control_flow_ops.no_op("recompute_scope"))

@@ -30,6 +30,26 @@ def chain(x, depth, resource=True):
   return x
 
 
+@tf.custom_gradient
+def steep_sine(x):
+  inner = tf.cos(x)
+  return tf.sin(x), lambda gradient: 3 * gradient * inner
+
+
+def sine_loop(x):
+  return tf.while_loop(
+    lambda i, _: i < 12, lambda i, h: (i + 1, tf.sin(h) + 0.1 * x), (0, x)
+  )[1]
+
+
+def nested_cond(flag, x, y):
+  def noisy():
+    inner = tf.reduce_sum(y) > 0
+    return tf.nn.dropout(tf.cond(inner, lambda: x * y, lambda: -x), rate=0.3)
+
+  return tf.cond(flag, noisy, lambda: tf.tanh(x))
+
+
 def copies(op_type=None):
   """The recomputing ops of the default graph, by their originals' names."""
   graph = tf.get_default_graph()
