@@ -1,4 +1,9 @@
-"""Unit-wise adaptive gradient clipping (Brock et al., 2021)."""
+"""Unit-wise adaptive gradient clipping (Brock et al., 2021).
+
+A unit is the weights of one output feature, such as a column of a dense kernel.
+The shards of a partitioned variable may each hold a part of a unit, and are
+then clipped together.
+"""
 
 import numbers
 from typing import (
@@ -19,7 +24,7 @@ from tensorflow.python.ops import variables as variables_lib
 
 from ._src.compat import tf_compat, tf_variables
 from ._src.compat.type_aliases import Gradient, Tensor, Transform, Variable
-from ._src.gradients import clip_transforms, gradient_ops, norms
+from ._src.gradients import clip_transforms, gradient_ops
 from ._src.graph import placement
 from ._src.utils import arguments
 
@@ -40,7 +45,7 @@ def adaptive_clip(
   """Limits each unit's gradient to a fraction of the norm of its weights.
 
   A unit's gradient is scaled down to a norm of
-  `clip_factor * max(norm(weights), eps)`, if it is longer than that.
+  `clip_factor * max(norm(weights), eps)`, if its norm is larger than that.
 
   >>> kernel = tf.Variable([[3.0, 60.0], [4.0, 80.0]])  # A column is a unit.
   >>> gradient = tf.constant([[0.0, 0.0], [8.0, 8.0]])
@@ -71,61 +76,66 @@ def adaptive_clip(
   if not callable(axes):
     axes = _as_ints(axes)
 
-  def axes_of(variable: Variable) -> List[int]:
-    chosen = _as_ints(axes(variable)) if callable(axes) else axes
-    return _resolved(chosen, variable)
+  def find_unit_axes(variable: Variable) -> List[int]:
+    requested = _as_ints(axes(variable)) if callable(axes) else axes
+    return _resolve_axes(requested, variable)
 
-  def group_of(variable: Variable) -> Optional[Hashable]:
-    """Puts together the shards that hold parts of the same units."""
+  def group_key(variable: Variable) -> Optional[Hashable]:
+    """Returns one key for all shards that hold parts of the same units."""
     if is_excluded(variable):
       return None
     info = tf_variables.slice_info(variable)
     offsets = [] if info is None else info.var_offset
-    spanned = axes_of(variable)
-    place = tuple(x for axis, x in enumerate(offsets) if axis not in spanned)
-    return clip_transforms.partition_key(variable), place
+    unit_axes = find_unit_axes(variable)
+    first_unit = tuple(x for i, x in enumerate(offsets) if i not in unit_axes)
+    return clip_transforms.partition_key(variable), first_unit
 
-  def clip(gradients: Gradients, shards: List[Variable]) -> Gradients:
-    spanned = axes_of(shards[0])
-    _require_whole_units(shards, spanned)
+  def clip_group(gradients: Gradients, shards: List[Variable]) -> Gradients:
+    unit_axes = find_unit_axes(shards[0])
+    _require_whole_units(shards, unit_axes)
 
     def limit(parts: Gradients, weights: List[Tensor]) -> Gradients:
-      wide = [gradient_ops.cast(w, parts[0].dtype) for w in weights]
-      peak, root = norms.norm_factors(wide, spanned)
-      bound = math_ops.maximum(clip_factor * peak * root, clip_factor * eps)
-      return clip_transforms.limit_norm(parts, bound, spanned)
+      weights = [gradient_ops.cast(w, parts[0].dtype) for w in weights]
+      max_abs, relative_norm = clip_transforms.norm_factors(weights, unit_axes)
+      max_norm = math_ops.maximum(
+        clip_factor * max_abs * relative_norm, clip_factor * eps
+      )
+      return clip_transforms.limit_norm(parts, max_norm, unit_axes)
 
-    if 0 in spanned or not any(map(gradient_ops.is_sparse, gradients)):
+    if 0 in unit_axes or not any(map(gradient_ops.is_sparse, gradients)):
       return limit(gradients, list(map(_read, shards)))
     # Each unit lies within a row, so only the touched rows are read.
     if len(shards) == 1:
       return limit(gradients, [_read(shards[0], gradients[0].indices)])
-    ids, rows, positions = _aligned_rows(gradients)
+    ids, rows, positions = _align_rows(gradients)
     limited = limit(rows, [_read(v, ids) for v in shards])
     return [
-      clip_transforms.with_values(g, array_ops.gather(x, p))
+      gradient_ops.with_values(g, array_ops.gather(x, p))
       for g, x, p in zip(gradients, limited, positions)
     ]
 
-  return clip_transforms.make_group_transform("adaptive_clip", group_of, clip)
+  return clip_transforms.make_group_transform(
+    "adaptive_clip", group_key, clip_group
+  )
 
 
 def _read(variable: Variable, ids: Optional[Tensor] = None) -> Tensor:
-  """A variable's value, or these rows of it, on its own device."""
+  """Reads a variable, or the rows with these ids, on the variable's device."""
   with placement.on_device_of(variable):
-    if ids is None:  # A bare read names no device, which later ops go by.
+    if ids is None:
+      # A bare read has no device, and later ops are placed by this tensor's.
       return array_ops.identity(variable)
     return array_ops.gather(variable, ids)
 
 
-def _aligned_rows(
+def _align_rows(
   gradients: Gradients,
 ) -> Tuple[Tensor, Gradients, List[Tensor]]:
   """Lines up the gradients of shards that split a table's columns.
 
   Returns:
-    The ids of the rows that any of them touches, each gradient's values for
-    those ids, and the positions of its own rows among them.
+    The ids of the rows that any gradient touches; each gradient's values for
+    all those ids; and the positions of each gradient's own rows among them.
   """
   values = [gradient_ops.values(g) for g in gradients]
   counts = [array_ops.shape(x)[0] for x in values]
@@ -147,11 +157,12 @@ def _aligned_rows(
 
 
 def _require_whole_units(shards: List[Variable], axes: List[int]) -> None:
+  """Refuses a group of shards that holds only a part of each unit."""
   infos = [tf_variables.slice_info(shard) for shard in shards]
   if infos[0] is None:
     return
-  held = sum(np.prod([info.var_shape[a] for a in axes]) for info in infos)
-  if held != np.prod([infos[0].full_shape[a] for a in axes]):
+  unit_size = sum(np.prod([info.var_shape[a] for a in axes]) for info in infos)
+  if unit_size != np.prod([infos[0].full_shape[a] for a in axes]):
     raise ValueError(
       f"The units of {infos[0].full_name} span its shards, but adaptive_clip "
       "got gradients for only some of them. Train all of its shards, or put "
@@ -160,6 +171,7 @@ def _require_whole_units(shards: List[Variable], axes: List[int]) -> None:
 
 
 def _as_ints(axes: object) -> Optional[List[int]]:
+  """Converts the argument `axes`, unless it is None, to a list of ints."""
   if axes is None:
     return None
   listed: list = (
@@ -176,8 +188,8 @@ def _as_ints(axes: object) -> Optional[List[int]]:
   return [int(axis) for axis in listed]
 
 
-def _resolved(axes: Optional[List[int]], variable: Variable) -> List[int]:
-  """The axes that a unit of `variable` spans, none of them negative."""
+def _resolve_axes(axes: Optional[List[int]], variable: Variable) -> List[int]:
+  """Returns the axes that a unit of `variable` spans, none of them negative."""
   rank = variable.shape.ndims
   if rank is None:
     raise ValueError(
@@ -197,6 +209,7 @@ def _resolved(axes: Optional[List[int]], variable: Variable) -> List[int]:
 
 
 def _as_predicate(exclude: _Exclude) -> Callable[[Variable], bool]:
+  """Converts the argument `exclude` to a test of a variable."""
   if callable(exclude):
     return exclude
   if exclude is None:
@@ -213,5 +226,6 @@ def _as_predicate(exclude: _Exclude) -> Callable[[Variable], bool]:
         "`exclude` must be a list of variables, or a function such as "
         f'`lambda v: "logits" in v.name`, got {item!r}.'
       )
+  # The dict keeps the variables alive, so that their ids are not reused.
   by_id = {id(variable): variable for variable in excluded}
   return lambda variable: id(variable) in by_id

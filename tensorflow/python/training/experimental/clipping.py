@@ -1,7 +1,8 @@
 """Gradient clipping by norm and by value, as transforms.
 
-A transform maps (gradient, variable) pairs to pairs. These compute in float32
-or wider, keep each gradient's type and sparseness, and pass None through.
+A transform maps (gradient, variable) pairs to pairs. The transforms here
+compute in float32 or wider, keep each gradient's type, keep a sparse gradient
+sparse, and pass None through.
 """
 
 from tensorflow.python.ops import array_ops, math_ops
@@ -27,11 +28,13 @@ def clip_by_global_norm(clip_norm: float) -> Transform:
   Returns:
     A transform, for `AccumulatingOptimizer` or to call on pairs.
   """
-  bound = arguments.check_positive_number("clip_norm", clip_norm)
+  clip_norm = arguments.check_positive_number("clip_norm", clip_norm)
   return clip_transforms.make_group_transform(
     "clip_by_global_norm",
-    lambda variable: "all",
-    lambda gradients, _: clip_transforms.limit_norm(gradients, bound, None),
+    group_key=lambda variable: "all",
+    clip_group=lambda gradients, _: clip_transforms.limit_norm(
+      gradients, clip_norm, None
+    ),
   )
 
 
@@ -52,16 +55,18 @@ def clip_by_norm(clip_norm: float) -> Transform:
   Returns:
     A transform, for `AccumulatingOptimizer` or to call on pairs.
   """
-  bound = arguments.check_positive_number("clip_norm", clip_norm)
+  clip_norm = arguments.check_positive_number("clip_norm", clip_norm)
   return clip_transforms.make_group_transform(
     "clip_by_norm",
-    clip_transforms.partition_key,
-    lambda gradients, _: clip_transforms.limit_norm(gradients, bound, None),
+    group_key=clip_transforms.partition_key,
+    clip_group=lambda gradients, _: clip_transforms.limit_norm(
+      gradients, clip_norm, None
+    ),
   )
 
 
 def clip_by_value(clip_value: float) -> Transform:
-  """Limits each number of each gradient to [-clip_value, clip_value].
+  """Limits each element of each gradient to [-clip_value, clip_value].
 
   NaN and Inf are kept, so that an overflow still skips the update.
 
@@ -77,14 +82,16 @@ def clip_by_value(clip_value: float) -> Transform:
   Returns:
     A transform, for `AccumulatingOptimizer` or to call on pairs.
   """
-  bound = arguments.check_positive_number("clip_value", clip_value)
+  clip_value = arguments.check_positive_number("clip_value", clip_value)
 
   def clamp(x: Tensor) -> Tensor:
-    clamped = math_ops.maximum(math_ops.minimum(x, bound), -bound)
+    clamped = math_ops.maximum(math_ops.minimum(x, clip_value), -clip_value)
     return array_ops.where_v2(math_ops.is_finite(x), clamped, x)
 
   return clip_transforms.make_group_transform(
     "clip_by_value",
-    id,
-    lambda gradients, _: [gradient_ops.map_values(clamp, g) for g in gradients],
+    group_key=id,
+    clip_group=lambda gradients, _: [
+      gradient_ops.map_values(clamp, g) for g in gradients
+    ],
   )

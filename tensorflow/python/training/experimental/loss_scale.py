@@ -1,4 +1,9 @@
-"""Loss scale policies: by how much to multiply the loss, and when to skip."""
+"""Loss scale policies: by how much to multiply the loss, and when to skip.
+
+Small gradients underflow in float16. Multiplying the loss by a large scale, and
+dividing the gradients by it afterwards, keeps them. A policy chooses the scale,
+and tells the optimizer to skip an update whose gradients have overflowed.
+"""
 
 import abc
 from typing import (
@@ -50,15 +55,19 @@ _Gradients = Union[
 _FLOAT32 = np.finfo(np.float32)
 
 
-def _checked_scale(name: str, value: object) -> float:
+def _check_scale(name: str, value: object) -> float:
+  """Returns the argument as a float, if it is a positive normal float32."""
   scale = arguments.check_positive_number(name, value)
   if not float(_FLOAT32.tiny) <= scale <= float(_FLOAT32.max):
     raise ValueError(f"`{name}` must fit a float32, got {value!r}.")
   return scale
 
 
-def _coerced(name: str, value: object, kind: type = float) -> Any:
-  """As in stock, whatever `float` or `int` takes; a bool is left to refuse."""
+def _to_number(name: str, value: object, kind: type = float) -> Any:
+  """Converts with `float` or `int`, as stock TensorFlow's class does.
+
+  A bool is returned as it is, so that the next check refuses it.
+  """
   try:
     return value if isinstance(value, bool) else kind(value)
   except TypeError as error:
@@ -69,7 +78,9 @@ def _coerced(name: str, value: object, kind: type = float) -> Any:
 
 @six.add_metaclass(abc.ABCMeta)
 class LossScale(tf_compat.Trackable):
-  """The base of all policies: implement `__call__`, `update`, `get_config`.
+  """The base class of loss scale policies.
+
+  A subclass implements `__call__`, `update` and `get_config`.
 
   >>> isinstance(hr.FixedLossScale(8), hr.LossScale)
   True
@@ -84,14 +95,14 @@ class LossScale(tf_compat.Trackable):
 
   @abc.abstractmethod
   def update(self, grads: _Gradients) -> Tuple[MaybeOp, Union[bool, Tensor]]:
-    """Moves the scale. Under a strategy, call it in cross-replica context.
+    """Updates the scale. Under a strategy, call it in cross-replica context.
 
     Args:
       grads: A nest of unscaled gradients, which may hold None.
 
     Returns:
-      The op or tensor that moves the scale (None eagerly), and a bool or a bool
-      tensor that tells whether to apply `grads`.
+      The op or tensor that updates the scale (None eagerly), and a bool or a
+      bool tensor that tells whether to apply `grads`.
     """
 
   @abc.abstractmethod
@@ -118,7 +129,7 @@ class LossScale(tf_compat.Trackable):
 
 
 class FixedLossScale(LossScale):
-  """A scale that never moves.
+  """A loss scale that never changes.
 
   >>> hr.FixedLossScale(128)
   FixedLossScale(128.0)
@@ -130,9 +141,7 @@ class FixedLossScale(LossScale):
       raise ValueError("loss_scale_value must be a Python int or float.")
     if loss_scale_value < 1:
       raise ValueError("loss_scale_value must be at least 1.")
-    self._loss_scale_value = _checked_scale(
-      "loss_scale_value", loss_scale_value
-    )
+    self._loss_scale_value = _check_scale("loss_scale_value", loss_scale_value)
 
   def __call__(self) -> Tensor:
     return ops.convert_to_tensor(self._loss_scale_value)
@@ -148,7 +157,7 @@ class FixedLossScale(LossScale):
 
 
 class DynamicLossScale(LossScale):
-  """A scale that falls on overflow, and rises after a run of good updates.
+  """A loss scale that falls on overflow, and rises after many finite updates.
 
   >>> scale = hr.DynamicLossScale(1024, min_loss_scale=1 / 16)
   >>> update, _ = scale.update([tf.constant(np.inf)])
@@ -160,13 +169,13 @@ class DynamicLossScale(LossScale):
 
   Args:
     initial_loss_scale: The first scale.
-    increment_period: After this many good updates in a row the scale rises.
-    multiplier: The factor by which it rises and falls.
-    min_loss_scale: It is never below this, which may be less than 1.
-    max_loss_scale: It is never above this. None is no limit. Both limits hold
-      for a scale that comes from a checkpoint too.
-    hysteresis: It falls from this many overflows in a row on. The gradients of
-      every overflow are skipped.
+    increment_period: The scale rises after this many finite updates in a row.
+    multiplier: The factor by which the scale rises and falls.
+    min_loss_scale: The lowest scale, which may be less than 1.
+    max_loss_scale: The highest scale, or None for no limit. Both limits also
+      hold for a scale that is restored from a checkpoint.
+    hysteresis: The number of overflows in a row at which the scale starts to
+      fall. The gradients of every overflow are skipped all the same.
   """
 
   def __init__(
@@ -180,31 +189,31 @@ class DynamicLossScale(LossScale):
     hysteresis: int = 1,
   ) -> None:
     super().__init__()
-    initial_loss_scale = _coerced("initial_loss_scale", initial_loss_scale)
-    increment_period = _coerced("increment_period", increment_period, int)
-    multiplier = _coerced("multiplier", multiplier)
-    self._initial_loss_scale = _checked_scale(
+    initial_loss_scale = _to_number("initial_loss_scale", initial_loss_scale)
+    increment_period = _to_number("increment_period", increment_period, int)
+    multiplier = _to_number("multiplier", multiplier)
+    self._initial_loss_scale = _check_scale(
       "initial_loss_scale", initial_loss_scale
     )
     self._increment_period = arguments.check_positive_int(
       "increment_period", increment_period
     )
     self._multiplier = arguments.check_positive_number("multiplier", multiplier)
-    self._min = _checked_scale("min_loss_scale", min_loss_scale)
+    self._min = _check_scale("min_loss_scale", min_loss_scale)
     self._max = max_loss_scale
     if max_loss_scale is not None:
-      self._max = _checked_scale("max_loss_scale", max_loss_scale)
+      self._max = _check_scale("max_loss_scale", max_loss_scale)
     self._hysteresis = arguments.check_positive_int("hysteresis", hysteresis)
     if self._multiplier < 1:
       raise ValueError(f"`multiplier` must be at least 1, got {multiplier}.")
-    first = self._initial_loss_scale
-    if not self._min <= first <= (self._max or first):
+    initial = self._initial_loss_scale
+    if not self._min <= initial <= (self._max or initial):
       raise ValueError(
-        f"`initial_loss_scale` ({first}) must lie between "
+        f"`initial_loss_scale` ({initial}) must lie between "
         f"`min_loss_scale` ({self._min}) and `max_loss_scale` ({self._max})."
       )
     self._current_loss_scale = self._add_weight(
-      "current_loss_scale", first, dtypes.float32
+      "current_loss_scale", initial, dtypes.float32
     )
     self._num_good_steps = self._add_weight("good_steps", 0, dtypes.int64)
     if self._hysteresis > 1:
@@ -230,48 +239,52 @@ class DynamicLossScale(LossScale):
 
   @tf_compat.no_autograph
   def update(self, grads: _Gradients) -> Tuple[MaybeOp, Union[bool, Tensor]]:
-    tested = subclassing.find_metadata(grads, finiteness.KnownFiniteness)
-    if tested is None:
+    known = subclassing.find_metadata(grads, finiteness.KnownFiniteness)
+    if known is None:
       finite = _finite_on_all_replicas(nest.flatten(grads))
     else:
-      finite = tested.finite
-    moved: Any = control_flow.cond(
-      finite, self._count_good, self._count_overflow
+      finite = known.finite
+    updated: Any = control_flow.cond(
+      finite, self._on_finite_gradients, self._on_overflow
     )
     if context.executing_eagerly():
       return None, finite
-    # A tensor, as stock's is, that can also be run as an op is.
-    moved.run = moved.op.run
-    return moved, finite
+    # Stock TensorFlow returns a tensor here. This one also has an op's `run`.
+    updated.run = updated.op.run
+    return updated, finite
 
-  def _count_good(self) -> Tensor:
-    def rise() -> MaybeOp:
+  def _on_finite_gradients(self) -> Tensor:
+    def raise_scale() -> MaybeOp:
       scale = self()
       higher = scale * self._multiplier
       if self._max is not None:
         higher = math_ops.minimum(higher, self._max)
+      # The scale stays as it is rather than overflow.
       higher = array_ops.where_v2(math_ops.is_finite(higher), higher, scale)
       return control_flow_ops.group(
         _assign(self._current_loss_scale, higher),
         _assign(self._num_good_steps, 0),
       )
 
-    due = _count(self._num_good_steps) >= self._increment_period
-    done: List[MaybeOp] = [control_flow.run_if(due, rise)]
+    is_due = _increment(self._num_good_steps) >= self._increment_period
+    updates: List[MaybeOp] = [control_flow.run_if(is_due, raise_scale)]
     if self._hysteresis > 1:
-      done.append(_assign(self._num_bad_steps, 0))
-    return control_deps.identity_after(done)
+      updates.append(_assign(self._num_bad_steps, 0))
+    return control_deps.identity_after(updates)
 
-  def _count_overflow(self) -> Tensor:
-    def fall() -> MaybeOp:
+  def _on_overflow(self) -> Tensor:
+    def lower_scale() -> MaybeOp:
       lower = math_ops.maximum(self() / self._multiplier, self._min)
       return _assign(self._current_loss_scale, lower)
 
-    due: Union[bool, Tensor] = True
+    is_due: Union[bool, Tensor] = True
     if self._hysteresis > 1:
-      due = _count(self._num_bad_steps) >= self._hysteresis
+      is_due = _increment(self._num_bad_steps) >= self._hysteresis
     return control_deps.identity_after(
-      [control_flow.run_if(due, fall), _assign(self._num_good_steps, 0)]
+      [
+        control_flow.run_if(is_due, lower_scale),
+        _assign(self._num_good_steps, 0),
+      ]
     )
 
   def get_config(self) -> Dict[str, Any]:
@@ -325,11 +338,12 @@ def get_loss_scale_weights(loss_scale: LossScale) -> List[Variable]:
 
 
 def _assign(variable: Variable, value: Scalar) -> MaybeOp:
+  """Assigns to every replica's copy of a variable."""
   copies = tf_variables.components(variable)
   return control_flow_ops.group([copy.assign(value) for copy in copies])
 
 
-def _count(variable: Variable) -> Tensor:
+def _increment(variable: Variable) -> Tensor:
   """Adds 1 to a counter and returns its new value."""
   copies = tf_variables.components(variable)
   with ops.control_dependencies([copy.assign_add(1) for copy in copies]):
@@ -337,6 +351,7 @@ def _count(variable: Variable) -> Tensor:
 
 
 def _finite_on_all_replicas(grads: List[Optional[Gradient]]) -> Tensor:
+  """Returns a bool scalar: whether no replica has a NaN or an Inf."""
   grads = [
     ops.convert_to_tensor(g) if isinstance(g, (np.ndarray, np.generic)) else g
     for g in grads
@@ -350,7 +365,7 @@ def _finite_on_all_replicas(grads: List[Optional[Gradient]]) -> Tensor:
     )
   strategy = tf_compat.distribute.get_strategy()
   overflows = strategy.extended.call_for_each_replica(
-    lambda own: 1 - math_ops.cast(finiteness.all_finite(own), dtypes.float32),
+    lambda local: 1 - math_ops.cast(finiteness.all_finite(local), "float32"),
     args=(grads,),
   )
   total = strategy.reduce(reduce_util.ReduceOp.SUM, overflows, axis=None)

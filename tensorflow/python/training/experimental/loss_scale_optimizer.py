@@ -43,18 +43,29 @@ from ._src.optimizers import nesting, scaling, subclassing, wrapper
 from ._src.utils import per_graph
 
 
-class _Call:
-  """One replica's call of `apply_gradients`, and then its result."""
+class _ApplyCall:
+  """One replica's call of `apply_gradients`, and later the result of that call.
+
+  This is a plain object, since a strategy would take a tuple apart.
+
+  Attributes:
+    pairs: The pairs that the policy tests.
+    values: The values of their gradients.
+    apply: Has the inner optimizer apply the gradients.
+    loss: The loss, if `minimize` made the gradients.
+    op: The train op.
+    applied: Whether the gradients were applied, and not skipped.
+  """
 
   def __init__(
     self, pairs: GradsAndVars, apply: Callable[[], MaybeOp], loss: MaybeOp
   ):
     self.pairs = pairs
-    self.loss = loss
     self.values = [
       None if g is None else gradient_ops.values(g) for g, _ in pairs
     ]
     self.apply = apply
+    self.loss = loss
     self.op: MaybeOp = None
     self.applied: Union[bool, Tensor] = True
 
@@ -84,15 +95,19 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
     if nesting.scales_loss(opt):
       raise nesting.two_scales_error()
     if loss_scale is None:
-      raise ValueError("loss_scale cannot be None")
+      raise ValueError(
+        'loss_scale cannot be None. Pass "dynamic", a number or a LossScale.'
+      )
     self._scale_spec = loss_scale
+    # For each graph, a list that holds its one policy.
     self._scales: per_graph.PerGraph[List[Any]] = per_graph.PerGraph(list)
-    self._new_scale()
+    self._make_policy()
+    # For each graph, a list that holds the status of its latest train op.
     self._status: per_graph.PerGraph[
       List[status_lib.Published[status_lib.ScaleStatus]]
     ] = per_graph.PerGraph(list)
 
-  def _new_scale(self) -> loss_scale_lib.LossScale:
+  def _make_policy(self) -> loss_scale_lib.LossScale:
     policy: Any = loss_scale_lib.get(self._scale_spec)
     self._scales.current().append(policy)
     tf_checkpoints.track(self, policy, "loss_scale")
@@ -100,21 +115,21 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
 
   @property
   def _loss_scale(self) -> loss_scale_lib.LossScale:
-    """Given as "dynamic", it is made anew in each graph."""
-    found = self._scales.find()
-    if found:
-      return found[0]
+    """The default graph's policy. "dynamic" makes a new one in each graph."""
+    policies = self._scales.find()
+    if policies:
+      return policies[0]
     with control_flow.at_top_level():
-      return self._new_scale()
+      return self._make_policy()
 
   @property
   def loss_scale(self) -> loss_scale_lib.LossScale:
-    """The policy."""
+    """The `LossScale` that this optimizer uses."""
     return self._loss_scale
 
   @property
   def status(self) -> status_lib.ScaleStatus:
-    """`applied`, `skipped` and `loss_scale` of a run; fetching it trains."""
+    """A run's `applied`, `skipped` and `loss_scale`. Fetching it trains."""
     latest = self._status.find()
     if not latest:
       raise status_lib.not_built_error("status")
@@ -142,11 +157,11 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
   def _differentiate(
     self, inner: Callable[[Loss], GradsAndVars], loss: Loss
   ) -> GradsAndVars:
-    foreign = wrapper.find_gradient_override(self.inner_optimizer)
-    found = scaling.compute_scaled_gradients(
-      inner, loss, self._loss_scale, foreign
+    overriding_class = wrapper.find_gradient_override(self.inner_optimizer)
+    gradients = scaling.compute_scaled_gradients(
+      inner, loss, self._loss_scale, overriding_class
     )
-    return list(found.unscaled)
+    return list(gradients.unscaled)
 
   @tf_compat.no_autograph
   @wrapper.warn_on_none_weight
@@ -167,7 +182,9 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
       pairs = [(gradient_ops.cast(g, v.dtype), v) for g, v in pairs]
     elif wrapper.accumulates(self):
       user_warnings.warn_if_gradients_clipped(gradient for gradient, _ in pairs)
-    own = subclassing.find_metadata(grads_and_vars, wrapper.MinimizeMetadata)
+    metadata = subclassing.find_metadata(
+      grads_and_vars, wrapper.MinimizeMetadata
+    )
     restoring.allow_absent(tf_optimizers.loss_scale_variables(self._loss_scale))
 
     def apply(op_name: Optional[str] = None) -> MaybeOp:
@@ -176,26 +193,32 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
         self, pairs, global_step, op_name, **extra
       )
 
-    call = _Call(_counted(pairs, weight), apply, own and own.loss)
+    loss = None if metadata is None else metadata.loss
+    call = _ApplyCall(_zero_if_weightless(pairs, weight), apply, loss)
     if _never_skips(self._loss_scale):
-      pairs = subclassing.attach_metadata(pairs, own)
+      pairs = subclassing.attach_metadata(pairs, metadata)  # `apply` reads it.
       call.op = apply(name)
     else:
       call = replicas.merge_call(
-        lambda calls: self._apply_if_good(calls, name), call
+        lambda calls: self._apply_unless_skipped(calls, name), call
       )
     with control_deps.wait_for([call.op]):
       applied = array_ops.identity(call.applied)
       scale = array_ops.identity(self._loss_scale())
-    result = status_lib.ScaleStatus(
+    status = status_lib.ScaleStatus(
       applied, math_ops.logical_not(applied), scale
     )
-    self._status.current()[:] = [status_lib.Published(result)]
+    self._status.current()[:] = [status_lib.Published(status)]
     return call.op
 
-  def _apply_if_good(
-    self, calls: Sequence[_Call], name: Optional[str]
-  ) -> _Call:
+  def _apply_unless_skipped(
+    self, calls: Sequence[_ApplyCall], name: Optional[str]
+  ) -> _ApplyCall:
+    """Updates the policy, and applies on all replicas if the policy agrees.
+
+    Returns:
+      The first call, with its `op` and `applied` set.
+    """
     scope = name_scopes.current_scope()
 
     def apply() -> MaybeOp:
@@ -206,53 +229,60 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
 
     policy = self._loss_scale
     record_drop = wrapper.traits_of(wrapper.find_accumulator(self)).record_drop
-    before: Any = record_drop and control_deps.identity_after(
-      [c.loss for c in calls], policy()
-    )
-    with control_deps.wait_for([before]):
-      moved, good = policy.update(
+    old_scale: Any = None
+    if record_drop is not None:
+      losses = [call.loss for call in calls]
+      old_scale = control_deps.identity_after(losses, policy())
+    with control_deps.wait_for([old_scale]):
+      scale_update, should_apply = policy.update(
         replicas.call_for_each_replica(lambda i: calls[i].values)
       )
-    known = smart_cond.smart_constant_value(good)
+    static_value = smart_cond.smart_constant_value(should_apply)
     result = calls[0]
     result.applied = control_flow.run_if(
-      good if known is None else bool(known),
+      should_apply if static_value is None else bool(static_value),
       apply,
       large=True,
       asserts=record_drop is not None,
     )
-    done = [result.applied, moved]
+    updates = [result.applied, scale_update]
     if record_drop is not None:
-      with control_deps.wait_for([control_deps.group(done)]):
-        is_stuck = math_ops.logical_not(result.applied) & (policy() >= before)
+      # A skip that does not lower the scale may go on forever. The inner
+      # AccumulatingOptimizer counts those, and fails after too many in a row.
+      with control_deps.wait_for([control_deps.group(updates)]):
+        is_skipped = math_ops.logical_not(result.applied)
+        is_stuck = is_skipped & (policy() >= old_scale)
       with ops.name_scope("drop"):
-        done.append(
+        updates.append(
           control_flow.run_if(
             is_stuck, lambda: record_drop(result.pairs), asserts=True
           )
         )
-    result.op = control_deps.group(done, name=name or self.get_name())
+    result.op = control_deps.group(updates, name=name or self.get_name())
     graph_collections.add_train_op(result.op)
     return result
 
 
 def _never_skips(policy: LossScalePolicy) -> bool:
-  fixed = (
+  """Whether the policy has the `update` of a fixed loss scale."""
+  fixed_classes = (
     loss_scale_lib.FixedLossScale,
     tf_compat.stock_module("loss_scale").FixedLossScale,
   )
   return any(
-    subclassing.inherits_method(policy, cls, "update") for cls in fixed
+    subclassing.inherits_method(policy, cls, "update") for cls in fixed_classes
   )
 
 
-def _counted(pairs: GradsAndVars, weight: Optional[Scalar]) -> GradsAndVars:
-  """The pairs for the policy to see: 0/0 at weight 0 is no overflow."""
+def _zero_if_weightless(
+  pairs: GradsAndVars, weight: Optional[Scalar]
+) -> GradsAndVars:
+  """Zeroes the gradients at weight 0, where the NaN of 0/0 is no overflow."""
   if weight is None:
     return pairs
-  counts = math_ops.not_equal(weighting.validate_weight(weight), 0)
+  has_weight = math_ops.not_equal(weighting.validate_weight(weight), 0)
 
   def mask(x: Tensor) -> Tensor:
-    return array_ops.where_v2(counts, x, array_ops.zeros([], x.dtype))
+    return array_ops.where_v2(has_weight, x, array_ops.zeros([], x.dtype))
 
   return [(gradient_ops.map_values(mask, g), v) for g, v in pairs]

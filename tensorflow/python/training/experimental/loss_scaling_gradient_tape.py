@@ -1,6 +1,15 @@
 """A gradient tape that lowers the loss scale and tries again on overflow."""
 
-from typing import Any, Callable, List, NoReturn, Optional, Tuple, Union
+from typing import (
+  Any,
+  Callable,
+  List,
+  NamedTuple,
+  NoReturn,
+  Optional,
+  Tuple,
+  Union,
+)
 
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import backprop, context
@@ -20,8 +29,15 @@ from ._src.optimizers import scaling
 _MAX_TRIES = 128
 _NONE = UnconnectedGradients.NONE
 _Gradients = List[Optional[Gradient]]
-# Whether to try again, the scale, and the tensors of the gradients.
-_Attempt = Tuple[Union[bool, Tensor], Tensor, List[Tensor]]
+
+
+class _Attempt(NamedTuple):
+  """The result of one backward pass on all replicas."""
+
+  should_retry: Union[bool, Tensor]
+  scale: Tensor
+  # The tensors that the gradients of all replicas consist of.
+  tensors: List[Tensor]
 
 
 class LossScaleGradientTape(backprop.GradientTape):
@@ -47,7 +63,8 @@ class LossScaleGradientTape(backprop.GradientTape):
   Args:
     loss_scale: A `LossScale`. It is updated once per try.
     persistent: Whether `gradient` may be called more than once.
-    watch_accessed_variables: Whether trainable variables are watched unasked.
+    watch_accessed_variables: Whether trainable variables are watched
+      automatically.
   """
 
   def __init__(
@@ -56,7 +73,8 @@ class LossScaleGradientTape(backprop.GradientTape):
     persistent: bool = False,
     watch_accessed_variables: bool = True,
   ) -> None:
-    super().__init__(True, watch_accessed_variables)  # Every try replays it.
+    # The underlying tape is always persistent, since every try replays it.
+    super().__init__(True, watch_accessed_variables)
     if not tf_optimizers.is_loss_scale(loss_scale, loss_scale_lib.LossScale):
       raise ValueError(
         f"`loss_scale` must be an instance of LossScale, but got: {loss_scale}."
@@ -73,7 +91,7 @@ class LossScaleGradientTape(backprop.GradientTape):
     output_gradients: Nest = None,
     unconnected_gradients: Union[str, UnconnectedGradients] = _NONE,
   ) -> Any:
-    """As `tf.GradientTape.gradient`; the result is unscaled.
+    """Returns unscaled gradients; the arguments are those of `tf.GradientTape`.
 
     Under a strategy, call it on every replica: they try again together. In a
     graph, the result can be differentiated only by a tape that is open now.
@@ -100,41 +118,45 @@ class LossScaleGradientTape(backprop.GradientTape):
     ]
     if self._single_use:
       tf_compat.end_recording(self)
-    seeds = _seeds(targets, output_gradients)
-    replay = super().gradient
+    output_grads = _convert_output_grads(targets, output_gradients)
+    tape_gradient = super().gradient
 
     def differentiate(scale: Tensor) -> _Gradients:
-      # Scaling the seeds scales the target, and adds no op to the tape.
-      scaled, factor = _scaled(seeds, scale)
-      found = replay(
-        targets, nest.flatten(sources), scaled, unconnected_gradients
+      # This has the effect of scaling the target, and adds no op to the tape.
+      scaled_output_grads, factor = _scale_output_grads(output_grads, scale)
+      scaled_gradients = tape_gradient(
+        targets,
+        nest.flatten(sources),
+        scaled_output_grads,
+        unconnected_gradients,
       )
-      return [g if g is None else _unscaled(g, factor) for g in found]
+      return [g if g is None else _unscale(g, factor) for g in scaled_gradients]
 
     replica = _Replica(differentiate)
-    is_nested = tf_compat.recording.could_possibly_record()
+    has_outer_tape = tf_compat.recording.could_possibly_record()
     with tf_compat.recording.stop_recording():
       scale = tf_compat.distribute.get_replica_context().merge_call(
-        _search, args=(replica, self._loss_scale)
+        _search_scale, args=(replica, self._loss_scale)
       )
-    # An outer tape sees the last try alone: the zeros that it would send back
-    # through an overflowed one would come out as NaN.
-    gradients = (
-      differentiate(scale) if is_nested else _sealed(replica.gradients)
-    )
+    if has_outer_tape:
+      # That tape must record the last try alone: the zeros that it would send
+      # back through a try that overflowed would come out as NaN.
+      gradients = differentiate(scale)
+    else:
+      gradients = _forbid_differentiation(replica.gradients)
     if self._single_use:
       tf_compat.release_tape(self)
     return nest.pack_sequence_as(sources, gradients)
 
   def jacobian(self, *args: object, **kwargs: object) -> NoReturn:
-    """Not supported."""
+    """Raises a NotImplementedError."""
     raise NotImplementedError(
       "LossScaleGradientTape.jacobian is not yet implemented: this tape "
       "computes no Jacobians. Use a tf.GradientTape."
     )
 
   def batch_jacobian(self, *args: object, **kwargs: object) -> NoReturn:
-    """Not supported."""
+    """Raises a NotImplementedError."""
     raise NotImplementedError(
       "LossScaleGradientTape.batch_jacobian is not yet implemented: this tape "
       "computes no Jacobians. Use a tf.GradientTape."
@@ -153,110 +175,128 @@ class _Replica:
     return self.gradients
 
 
-def _search(
+def _search_scale(
   strategy: distribute_lib.Strategy,
   per_replica: object,
   policy: LossScalePolicy,
 ) -> Tensor:
-  """Tries until done; sets each replica's gradients and returns their scale."""
+  """Differentiates until the policy accepts the gradients, or gives up.
+
+  Args:
+    strategy: The current strategy, in cross-replica context.
+    per_replica: A `_Replica` for each replica. Its `gradients` are set to those
+      of the last try.
+    policy: The loss scale.
+
+  Returns:
+    The scale of the last try.
+  """
   replicas = strategy.experimental_local_results(per_replica)
-  floor = _floor(policy)
+  min_scale = _get_min_scale(policy)
 
   def attempt() -> _Attempt:
     scale = array_ops.identity(policy())
     gradients = strategy.extended.call_for_each_replica(
       lambda replica: replica.attempt(scale), args=(per_replica,)
     )
-    update, accepted = policy.update(gradients)
-    held = nest.flatten([r.gradients for r in replicas], expand_composites=True)
+    update, is_accepted = policy.update(gradients)
+    flat = nest.flatten([r.gradients for r in replicas], expand_composites=True)
     with ops.control_dependencies([] if update is None else [update]):
-      tensors = [array_ops.identity(x) for x in held if x is not None]
+      tensors = [array_ops.identity(x) for x in flat if x is not None]
       scale = array_ops.identity(scale)
-      if accepted is True:
-        return False, scale, tensors
-      return math_ops.logical_not(accepted) & (scale > floor), scale, tensors
+      if is_accepted is True:
+        return _Attempt(False, scale, tensors)
+      should_retry = math_ops.logical_not(is_accepted) & (scale > min_scale)
+      return _Attempt(should_retry, scale, tensors)
 
-  again, scale, tensors = attempt()
-  first = [replica.gradients for replica in replicas]
-  if again is not False:
-    scale, tensors = _repeat(attempt, again, scale, tensors)
-  rest = iter(tensors)
-  flat = [x if x is None else next(rest) for x in nest.flatten(first, True)]
-  for replica, own in zip(replicas, nest.pack_sequence_as(first, flat, True)):
-    replica.gradients = own
-  return scale
+  first = attempt()
+  structure = [replica.gradients for replica in replicas]
+  last = first if first.should_retry is False else _retry(attempt, first)
+  tensors = iter(last.tensors)
+  flat = [
+    None if x is None else next(tensors)
+    for x in nest.flatten(structure, expand_composites=True)
+  ]
+  results = nest.pack_sequence_as(structure, flat, expand_composites=True)
+  for replica, gradients in zip(replicas, results):
+    replica.gradients = gradients
+  return last.scale
 
 
-def _floor(policy: LossScalePolicy) -> float:
-  """The policy's lowest scale. One that is never saved may have no config."""
+def _get_min_scale(policy: LossScalePolicy) -> float:
+  """Returns the policy's lowest scale, or 1 if its config names none."""
   try:
     return (policy.get_config() or {}).get("min_loss_scale", 1.0)
-  except NotImplementedError:
+  except NotImplementedError:  # A policy that is never saved needs no config.
     return 1.0
 
 
-def _repeat(
-  attempt: Callable[[], _Attempt],
-  again: Union[bool, Tensor],
-  scale: Tensor,
-  first: List[Tensor],
-) -> Tuple[Tensor, List[Tensor]]:
-  """Calls `attempt` while it asks to; returns its last scale and tensors."""
+def _retry(attempt: Callable[[], _Attempt], first: _Attempt) -> _Attempt:
+  """Calls `attempt` while `should_retry` is true; returns the last result."""
 
-  def body(tries: Tensor, *previous: Tensor) -> List[object]:
-    with ops.control_dependencies(previous[:1]):  # It follows the last update.
-      again, scale, tensors = attempt()
-    return [tries + 1, again, scale, *tensors]
+  def body(num_tries: Tensor, should_retry: Tensor, *_: Tensor) -> List[object]:
+    # A try must read the scale after the previous try has updated it.
+    with ops.control_dependencies([should_retry]):
+      result = attempt()
+    return [num_tries + 1, result.should_retry, result.scale, *result.tensors]
 
-  carried = [scale, *first]
-  start = [ops.convert_to_tensor(1), again, *carried]
-  _, _, scale, *last = tf_compat.while_loop(
-    lambda tries, again, *_: again & (tries < _MAX_TRIES),
+  first_values = [first.scale, *first.tensors]
+  loop_vars = [ops.convert_to_tensor(1), first.should_retry, *first_values]
+  _, _, scale, *tensors = tf_compat.while_loop(
+    lambda num_tries, should_retry, *_: should_retry & (num_tries < _MAX_TRIES),
     body,
-    start,
+    loop_vars,
     # A backward pass can lose static shapes inside a loop.
-    shape_invariants=[tensor_shape.TensorShape(None)] * len(start),
+    shape_invariants=[tensor_shape.TensorShape(None)] * len(loop_vars),
     parallel_iterations=1,
   )
-  for new, old in zip([scale, *last], carried):
-    new.set_shape(old.shape)
-  return array_ops.stop_gradient(scale), last
+  for last_value, first_value in zip([scale, *tensors], first_values):
+    last_value.set_shape(first_value.shape)
+  return _Attempt(False, array_ops.stop_gradient(scale), tensors)
 
 
-def _seeds(targets: List[Tensor], given: Nest) -> List[Tensor]:
-  """The gradient that each target starts with."""
-  listed = [None] * len(targets) if given is None else nest.flatten(given)
-  if len(listed) != len(targets):
+def _convert_output_grads(
+  targets: List[Tensor], output_gradients: Nest
+) -> List[Tensor]:
+  """Returns the gradient that each target starts with; ones by default."""
+  if output_gradients is None:
+    output_gradients = [None] * len(targets)
+  output_grads = nest.flatten(output_gradients)
+  if len(output_grads) != len(targets):
     raise ValueError(
       f"`output_gradients` must hold one gradient for each of the "
-      f"{len(targets)} targets, got {len(listed)}."
+      f"{len(targets)} targets, got {len(output_grads)}. Pass that many, or "
+      "None."
     )
   return [
     array_ops.ones_like(target)
-    if seed is None
-    else ops.convert_to_tensor(seed, target.dtype.base_dtype)
-    for target, seed in zip(targets, listed)
+    if grad is None
+    else ops.convert_to_tensor(grad, target.dtype.base_dtype)
+    for target, grad in zip(targets, output_grads)
   ]
 
 
-def _scaled(seeds: List[Tensor], scale: Tensor) -> Tuple[List[Tensor], Tensor]:
-  """Returns the scaled seeds, and the scale as their types round it."""
-  for half in (dtypes.bfloat16, dtypes.float16):
-    if any(seed.dtype == half for seed in seeds):
-      scale = gradient_ops.upcast(math_ops.cast(scale, half))
-  return [seed * math_ops.cast(scale, seed.dtype) for seed in seeds], scale
+def _scale_output_grads(
+  output_grads: List[Tensor], scale: Tensor
+) -> Tuple[List[Tensor], Tensor]:
+  """Returns the scaled gradients, and the scale as their types round it."""
+  for half_dtype in (dtypes.bfloat16, dtypes.float16):
+    if any(grad.dtype == half_dtype for grad in output_grads):
+      scale = gradient_ops.upcast(math_ops.cast(scale, half_dtype))
+  return [g * math_ops.cast(scale, g.dtype) for g in output_grads], scale
 
 
-def _unscaled(gradient: Gradient, factor: Tensor) -> Gradient:
+def _unscale(gradient: Gradient, factor: Tensor) -> Gradient:
   if gradient.dtype.is_complex:
     raise ValueError(
-      "LossScaleGradientTape takes no complex sources. Use a tf.GradientTape."
+      "LossScaleGradientTape takes no complex sources. Use a tf.GradientTape, "
+      "or keep the real and imaginary parts in two variables."
     )
   return gradient_ops.cast(scaling.unscale(gradient, factor), gradient.dtype)
 
 
-def _sealed(gradients: _Gradients) -> _Gradients:
-  """Makes differentiating these an error, in place of a wrong result."""
+def _forbid_differentiation(gradients: _Gradients) -> _Gradients:
+  """Makes a second derivative an error, since its result would be wrong."""
   if context.executing_eagerly():
     return gradients
   message = (

@@ -1,4 +1,4 @@
-"""Float32 variables for models that compute in a half type."""
+"""Float32 variables for models that compute in float16 or bfloat16."""
 
 from typing import Any, Callable
 
@@ -25,14 +25,15 @@ def float32_master_getter(
   ('float16', 'float32')
 
   Args:
-    getter: What `tf.get_variable` would have called.
+    getter: The function that `tf.get_variable` would have called.
     name: The variable's name.
     **kwargs: The other arguments of `tf.get_variable`.
   """
   requested = dtypes.as_dtype(kwargs.get("dtype") or dtypes.float32).base_dtype
   initializer: Any = kwargs.get("initializer")
   is_value = hasattr(initializer, "dtype") and not callable(initializer)
-  if is_value and requested == dtypes.float32:  # A value overrides the default.
+  if is_value and requested == dtypes.float32:
+    # `tf.get_variable` lets an initial value's type override its default type.
     requested = dtypes.as_dtype(initializer.dtype).base_dtype
   is_half = requested in (dtypes.float16, dtypes.bfloat16)
   if not is_half or kwargs.get("trainable") not in (True, None):
@@ -49,6 +50,6 @@ def float32_master_getter(
       f"The initializer of {name} made a {master.dtype.base_dtype.name} "
       "variable, where a float32 master was wanted. Have it return float32."
     )
-  half = math_ops.cast(master, requested)
-  tf_variables.register_alias_with_layer(master, half)
-  return half
+  half_value = math_ops.cast(master, requested)
+  tf_variables.register_alias_with_layer(master, half_value)
+  return half_value

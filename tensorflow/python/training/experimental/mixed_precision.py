@@ -1,4 +1,8 @@
-"""Turns the float16 graph rewrite on for the whole process, with scaling."""
+"""Turns the float16 graph rewrite on for the whole process, with loss scaling.
+
+The rewrite is a pass of Grappler, TensorFlow's graph optimizer. It casts the
+inputs of matmuls, convolutions and their neighbors to float16.
+"""
 
 from typing import Any, Callable, Dict, Optional, Tuple
 
@@ -14,8 +18,10 @@ from ._src.compat.type_aliases import LossScaleSpec
 from ._src.optimizers import nesting, wrapper
 
 _ScaleOptimizer = loss_scale_optimizer.MixedPrecisionLossScaleOptimizer
+# The arguments that stock TensorFlow's `DynamicLossScale` takes.
 _STOCK_ARGUMENTS = {"initial_loss_scale", "increment_period", "multiplier"}
-# For each class of optimizer: what wraps it, and the class of the result.
+# Maps a base class of optimizers to the function that adds a loss scale to one,
+# and to the class of that function's result.
 _wrappers: Dict[type, Tuple[Any, Any]] = {
   optimizer.Optimizer: (_ScaleOptimizer, _ScaleOptimizer)
 }
@@ -60,7 +66,7 @@ def enable_mixed_precision_graph_rewrite(
       "You already have existing Sessions that do not use mixed precision. "
       "enable_mixed_precision_graph_rewrite() will not affect these Sessions."
     )
-  scaled = _with_scale(opt, loss_scale)
+  scaled = _add_loss_scale(opt, loss_scale)
   precision_config.warn_unless_a_gpu_can_use_float16()
   _set_rewrite(True)
   return scaled
@@ -84,8 +90,8 @@ def disable_mixed_precision_graph_rewrite() -> None:
   _set_rewrite(False)
 
 
-# TensorFlow imports the next two. They are not aliases, because 1.15 exports
-# them apart from those above, and one function can be exported only once.
+# TensorFlow imports the next two functions. They are not aliases, because 1.15
+# exports them apart from the two above, and a function is exported only once.
 
 
 def enable_mixed_precision_graph_rewrite_v1(
@@ -120,7 +126,7 @@ def _set_rewrite(enabled: bool) -> None:
   flags.set_mixed_precision_graph_rewrite_enabled(enabled)
 
 
-def _with_scale(opt: object, loss_scale: LossScaleSpec) -> Any:
+def _add_loss_scale(opt: object, loss_scale: LossScaleSpec) -> Any:
   """Returns an optimizer like `opt` that scales the loss."""
   if loss_scale is None:
     raise ValueError(
@@ -147,8 +153,11 @@ def _with_scale(opt: object, loss_scale: LossScaleSpec) -> Any:
     return scaled
   for optimizer_cls, (wrapper_fn, _) in wrappers:
     if isinstance(opt, optimizer_cls):
-      is_ours = optimizer_cls in _wrappers
-      return wrapper_fn(opt, loss_scale if is_ours else _as_stock(loss_scale))
+      if (
+        optimizer_cls not in _wrappers
+      ):  # It is registered with stock's module.
+        loss_scale = _to_stock_policy(loss_scale)
+      return wrapper_fn(opt, loss_scale)
   raise ValueError(
     '"opt" must be an instance of a tf.train.Optimizer or a '
     f"tf.keras.optimizers.Optimizer, but got: {opt}. Of Keras's optimizers, "
@@ -156,10 +165,11 @@ def _with_scale(opt: object, loss_scale: LossScaleSpec) -> Any:
   )
 
 
-def _as_stock(policy: LossScaleSpec) -> LossScaleSpec:
-  """Stock's twin of our policy, on the same variables, for Keras's wrapper.
+def _to_stock_policy(policy: LossScaleSpec) -> LossScaleSpec:
+  """Converts a policy to stock TensorFlow's class, for Keras's wrapper.
 
-  What has no twin is returned as it is, for that wrapper to take or refuse.
+  The result shares the policy's variables. A policy that stock TensorFlow
+  cannot express is returned as it is, for that wrapper to take or refuse.
   """
   stock = tf_compat.stock_module("loss_scale")
   if type(policy) is loss_scale_lib.FixedLossScale:
@@ -169,9 +179,10 @@ def _as_stock(policy: LossScaleSpec) -> LossScaleSpec:
   arguments = policy.get_config()
   if stock is loss_scale_lib or arguments.keys() - _STOCK_ARGUMENTS:
     return policy
-  made = {v.dtype: v for v in tf_optimizers.loss_scale_variables(policy)}
+  # The scale and its counter differ in type, which tells them apart.
+  variables = {v.dtype: v for v in tf_optimizers.loss_scale_variables(policy)}
   with tf_variables.variable_creator_scope(
-    ops.get_default_graph(), lambda _, dtype, **rest: made[dtype]
+    ops.get_default_graph(), lambda _, dtype, **rest: variables[dtype]
   ):
     return stock.DynamicLossScale(**arguments)
 

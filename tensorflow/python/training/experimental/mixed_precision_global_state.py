@@ -1,10 +1,13 @@
 """The process-wide flags that `Session`, Keras and the graph rewrite share.
 
-Beside stock TensorFlow the flags stay in its module of this name, since that
-is the one `Session` reads. In a fork they are here. TensorFlow loads this file
-before its optimizers, so it imports nothing else of this folder, and it knows
-every form of the flags: attributes up to 2.5, of which the one for Keras's
-policy has two names, and functions after that.
+Next to stock TensorFlow, the flags stay in TensorFlow's module of this name,
+since that is the one `Session` reads. In a fork, this file replaces that module
+and holds the flags itself. TensorFlow then loads it before its optimizers, so
+it must import nothing else of this folder.
+
+Up to TensorFlow 2.5 the flags are module attributes, and the one for Keras's
+policy has two names. Later versions use functions. This module reads and offers
+every form.
 
 >>> from tf_headroom import mixed_precision_global_state as flags
 >>> flags.is_mixed_precision_graph_rewrite_enabled()
@@ -19,7 +22,7 @@ from typing import Any
 _STOCK = "tensorflow.python.training.experimental.mixed_precision_global_state"
 
 _flags: Any
-if __name__.startswith("tensorflow"):
+if __name__.startswith("tensorflow"):  # This is a fork.
   _flags = types.SimpleNamespace(
     mixed_precision_graph_rewrite_is_enabled=False,
     non_mixed_precision_session_created=False,
@@ -58,7 +61,7 @@ def set_non_mixed_precision_session_created(created: bool) -> None:
 
 
 def is_using_mixed_precision_policy() -> bool:
-  """Whether Keras has a policy of its own, which rules the rewrite out."""
+  """Whether Keras has a policy of its own, which rules out the rewrite."""
   if _HAS_FUNCTIONS:
     return _flags.is_using_mixed_precision_policy()
   if hasattr(_flags, "using_mixed_precision_policy"):
@@ -75,7 +78,7 @@ def set_using_mixed_precision_policy(is_using: bool) -> None:
     _flags.using_default_mixed_precision_policy = not is_using
 
 
-class _Module(types.ModuleType):
+class _ModuleWithFlags(types.ModuleType):
   """Gives this module the attributes that TensorFlow up to 2.5 uses."""
 
   mixed_precision_graph_rewrite_is_enabled = property(
@@ -90,11 +93,11 @@ class _Module(types.ModuleType):
     lambda _: is_using_mixed_precision_policy(),
     lambda _, value: set_using_mixed_precision_policy(value),
   )
-  # A Session up to 2.5 only sets this one; later, a function has the name.
+  # Up to 2.5 a Session only assigns to this name. Later it names a function.
   non_mixed_precision_session_created = property(
     lambda _: non_mixed_precision_session_created,
     lambda _, value: set_non_mixed_precision_session_created(value),
   )
 
 
-sys.modules[__name__].__class__ = _Module
+sys.modules[__name__].__class__ = _ModuleWithFlags

@@ -198,7 +198,7 @@ class MixedPrecisionTest(tf.test.TestCase, parameterized.TestCase):
     opt, stock = Family(), tf_compat.stock_module
     with mock.patch.object(
       tf_compat,
-      "stock",
+      "stock_module",
       lambda name: module if name == "mixed_precision" else stock(name),
     ):
       self.assertIsInstance(enable(_sgd()), Scaling)

@@ -1,4 +1,8 @@
-"""Session configurations that turn a mixed precision graph rewrite on."""
+"""Session configurations that turn a mixed precision graph rewrite on.
+
+Such a rewrite is a pass of Grappler, TensorFlow's graph optimizer. It casts the
+inputs of matmuls, convolutions and their neighbors to float16 or bfloat16.
+"""
 
 import os
 from typing import Optional, Union
@@ -14,20 +18,27 @@ from ._src.utils import arguments
 
 _Rewriter = rewriter_config_pb2.RewriterConfig
 # The field of RewriterConfig that turns each rewrite on.
-_FIELDS = {
+_REWRITE_FIELDS = {
   ("float16", "GPU"): "auto_mixed_precision",
   ("float16", "CPU"): "auto_mixed_precision_cpu",
   ("bfloat16", "CPU"): "auto_mixed_precision_onednn_bfloat16",
 }
-_EMULATION = _FIELDS["float16", "CPU"]
+# This pass emulates float16 on a CPU.
+_EMULATION_PASS = _REWRITE_FIELDS["float16", "CPU"]
 # The emulation crashes the process on ops that are out of topological order,
-# as the default passes may leave them. A "dependency" pass sorts them, and
-# after a first one has nothing left to remove, which would move them again.
-_SORTING = ["pruning", "function", "constfold", "dependency", "dependency"]
-# No order suits a loop's back edge, so what a loop carries must stay float32.
-# A configuration has no field for that.
-_UNLISTED = "TF_AUTO_MIXED_PRECISION_GRAPH_REWRITE_CLEARLIST_REMOVE"
-_LEAST_COMPUTE_CAPABILITY = (7, 0)
+# as the default passes may leave them. A "dependency" pass sorts the ops, but
+# moves them again if it removes any. A second one has nothing left to remove.
+_SORTING_PASSES = [
+  "pruning",
+  "function",
+  "constfold",
+  "dependency",
+  "dependency",
+]
+# No order suits a loop's back edge, so a loop's Merge ops must stay float32.
+# Only this environment variable can say that; a `ConfigProto` has no field.
+_FLOAT32_OPS_VARIABLE = "TF_AUTO_MIXED_PRECISION_GRAPH_REWRITE_CLEARLIST_REMOVE"
+_MIN_COMPUTE_CAPABILITY = (7, 0)
 _CAST_BY_HAND = "cast by hand, with float32_master_getter."
 
 
@@ -37,7 +48,7 @@ def mixed_precision_config(
   dtype: Union[str, DType] = "float16",
   device: str = "GPU",
 ) -> config_pb2.ConfigProto:
-  """Returns a Session configuration that computes in a half type.
+  """Returns a Session configuration that computes in float16 or bfloat16.
 
   Other Sessions keep their precision. Variables stay float32. For float16, also
   give the optimizer a loss scale.
@@ -66,21 +77,20 @@ def mixed_precision_config(
       )
     result.CopyFrom(config)
   device = arguments.check_choice("device", device, "GPU", "CPU")
-  field = _available_field(_half_type_name(dtype), device)
+  field = _find_rewrite_field(_check_half_dtype(dtype), device)
   rewrites = result.graph_options.rewrite_options
-  if rewrites.optimizers[: len(_SORTING) + 1] == [*_SORTING, _EMULATION]:
+  if rewrites.optimizers[: len(_SORTING_PASSES) + 1] == [
+    *_SORTING_PASSES,
+    _EMULATION_PASS,
+  ]:
     rewrites.ClearField("optimizers")  # From an earlier call.
   _require_default_passes(result.graph_options)
-  for (_, its_device), other in _FIELDS.items():
-    if its_device == device and hasattr(rewrites, other):
-      rewrites.ClearField(other)  # A device takes one half type.
+  for (_, field_device), other_field in _REWRITE_FIELDS.items():
+    if field_device == device and hasattr(rewrites, other_field):
+      rewrites.ClearField(other_field)  # A device takes one half type.
   setattr(rewrites, field, _Rewriter.ON)
-  if getattr(rewrites, _EMULATION, None) == _Rewriter.ON:
-    rewrites.optimizers.extend([*_SORTING, _EMULATION])
-    unlisted = set(os.environ.get(_UNLISTED, "Merge").split(","))
-    os.environ[_UNLISTED] = ",".join(sorted(unlisted | {"Merge"}))
-    if rewrites.auto_mixed_precision == _Rewriter.ON:
-      rewrites.optimizers.append(_FIELDS["float16", "GPU"])
+  if getattr(rewrites, _EMULATION_PASS, None) == _Rewriter.ON:
+    _schedule_emulation(rewrites)
   rewrites.min_graph_nodes = -1  # Or else small graphs are left as they are.
   if device == "GPU":
     warn_unless_a_gpu_can_use_float16()
@@ -88,10 +98,10 @@ def mixed_precision_config(
 
 
 def warn_unless_a_gpu_can_use_float16() -> None:
-  """Says why the GPU rewrite will do nothing on this machine, if so."""
+  """Logs a warning if the GPU rewrite will do nothing on this machine."""
   gpus = device_config.get_visible_devices("GPU")
   capabilities = [tf_compat.compute_capability(gpu) for gpu in gpus]
-  if any(c is None or c >= _LEAST_COMPUTE_CAPABILITY for c in capabilities):
+  if any(c is None or c >= _MIN_COMPUTE_CAPABILITY for c in capabilities):
     return
   tf_logging.warn(
     "No GPU of this process can use the float16 graph rewrite: %s. To try "
@@ -101,7 +111,17 @@ def warn_unless_a_gpu_can_use_float16() -> None:
   )
 
 
-def _half_type_name(dtype: Union[str, DType]) -> str:
+def _schedule_emulation(rewrites: _Rewriter) -> None:
+  """Lists Grappler's passes by hand, so that the emulation does not crash."""
+  rewrites.optimizers.extend([*_SORTING_PASSES, _EMULATION_PASS])
+  float32_ops = set(os.environ.get(_FLOAT32_OPS_VARIABLE, "Merge").split(","))
+  os.environ[_FLOAT32_OPS_VARIABLE] = ",".join(sorted(float32_ops | {"Merge"}))
+  if rewrites.auto_mixed_precision == _Rewriter.ON:
+    rewrites.optimizers.append(_REWRITE_FIELDS["float16", "GPU"])
+
+
+def _check_half_dtype(dtype: Union[str, DType]) -> str:
+  """Returns the name of `dtype`, which must be float16 or bfloat16."""
   try:
     name = dtypes.as_dtype(dtype).name
   except TypeError:
@@ -111,8 +131,9 @@ def _half_type_name(dtype: Union[str, DType]) -> str:
   return name
 
 
-def _available_field(dtype: str, device: str) -> str:
-  field = _FIELDS.get((dtype, device))
+def _find_rewrite_field(dtype: str, device: str) -> str:
+  """Names the field that turns a rewrite on, if this TensorFlow can run it."""
+  field = _REWRITE_FIELDS.get((dtype, device))
   if field is None:
     raise ValueError(
       "TensorFlow has no bfloat16 graph rewrite for the GPU. Use "
@@ -133,6 +154,7 @@ def _available_field(dtype: str, device: str) -> str:
 
 
 def _require_default_passes(options: config_pb2.GraphOptions) -> None:
+  """Refuses options under which Grappler would not run the rewrite."""
   rewrites = options.rewrite_options
   obstacles = {
     "place_pruned_graph": options.place_pruned_graph,

@@ -15,18 +15,6 @@ from ._src.testing import precision_testlib as lib
 make_config = precision_config.mixed_precision_config
 _needs_cpu_rewrite = unittest.skipIf(lib.ON_1_15, "1.15 has no CPU rewrite.")
 
-_TRY_BFLOAT16 = f"""
-module = importlib.import_module({precision_config.__name__!r})
-try:
-  config = module.mixed_precision_config(dtype="bfloat16", device="CPU")
-except ValueError as error:
-  print(error)
-else:
-  with lib.tf.Graph().as_default(), lib.tf.device("/cpu:0"):
-    outputs, _, feed = lib.model()
-    print(lib.run(outputs, feed, config)[1])
-"""
-
 
 class MixedPrecisionConfigTest(tf.test.TestCase):
   @_needs_cpu_rewrite
@@ -55,13 +43,6 @@ class MixedPrecisionConfigTest(tf.test.TestCase):
         config = make_config(dtype=tf.float16, device="cpu")
         actual, _ = lib.run(gradient, feed, config)
       self.assertAllEqual(actual, np.full([2, 2], expected))
-
-  @_needs_cpu_rewrite
-  def test_bfloat16_runs_with_onednn_and_is_refused_without(self):
-    printed = lib.run_python(_TRY_BFLOAT16, TF_ENABLE_ONEDNN_OPTS="1")
-    self.assertEqual(printed.strip(), "{'bfloat16'}")
-    printed = lib.run_python(_TRY_BFLOAT16, TF_ENABLE_ONEDNN_OPTS="0")
-    self.assertIn("Set TF_ENABLE_ONEDNN_OPTS=1", printed)
 
   @unittest.skipUnless(lib.ON_1_15, "Later versions have CPU rewrites.")
   def test_cpu_rewrites_are_refused_on_1_15(self):

@@ -9,6 +9,7 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.eager import context
 
 from .. import clipping, mixed_precision, precision_config
+from .._src.testing import precision_testlib
 from .._src.testing import training_testlib as lib
 from ..accumulating_optimizer import AccumulatingOptimizer as Acc
 from ..loss_scale_optimizer import MixedPrecisionLossScaleOptimizer as Scaling
@@ -27,11 +28,24 @@ SCALED = {
 for_each_scaled = parameterized.named_parameters(SCALED.items())
 
 
+_TRY_BFLOAT16 = f"""
+module = importlib.import_module({precision_config.__name__!r})
+try:
+  config = module.mixed_precision_config(dtype="bfloat16", device="CPU")
+except ValueError as error:
+  print(error)
+else:
+  with lib.tf.Graph().as_default(), lib.tf.device("/cpu:0"):
+    outputs, _, feed = lib.model()
+    print(lib.run(outputs, feed, config)[1])
+"""
+
+
 def contrib():
   return importlib.import_module("tensorflow").contrib
 
 
-def changing(of_gradient=lambda g, w: g, of_loss=lambda loss: loss):
+def sgd_with_override(of_gradient=lambda g, w: g, of_loss=lambda loss: loss):
   class Changing(lib.SGD):
     def compute_gradients(self, loss, *args, **kwargs):
       pairs = super().compute_gradients(of_loss(loss), *args, **kwargs)
@@ -61,7 +75,8 @@ class OrderTest(lib.TestCase):
         w, runs = tf.Variable(1.0), tf.Variable(0.0, trainable=False)
         train_op = wrap(lib.SGD(1.0)).minimize(3 * w + runs.assign_add(1.0))
         with lib.start() as session:
-          session.run(train_op), session.run(train_op), session.run(train_op)
+          for _ in range(3):
+            session.run(train_op)
           self.assertEqual(session.run(runs), 3)
 
   @in_main_modes
@@ -134,6 +149,16 @@ class RewriteTest(lib.TestCase):
       with lib.graph():
         self.assertNear(self.trained(train, 1), -1, 1e-5)
 
+  def test_bfloat16_runs_with_onednn_and_is_refused_without(self):
+    printed = precision_testlib.run_python(
+      _TRY_BFLOAT16, TF_ENABLE_ONEDNN_OPTS="1"
+    )
+    self.assertEqual(printed.strip(), "{'bfloat16'}")
+    printed = precision_testlib.run_python(
+      _TRY_BFLOAT16, TF_ENABLE_ONEDNN_OPTS="0"
+    )
+    self.assertIn("Set TF_ENABLE_ONEDNN_OPTS=1", printed)
+
 
 class ForeignTest(lib.TestCase):
   @for_each_scaled
@@ -147,7 +172,7 @@ class ForeignTest(lib.TestCase):
     for change, want in changes:
       with lib.graph():
         w = tf.Variable(1.0)
-        train_op = wrap(changing(change)).minimize(0.25 * w)
+        train_op = wrap(sgd_with_override(change)).minimize(0.25 * w)
         with lib.start() as session:
           for _ in range(1 if wrap is SCALED["one_step"] else 2):
             session.run(train_op)
@@ -164,7 +189,7 @@ class ForeignTest(lib.TestCase):
       wave = tf.signal.fft(tf.complex(turned, 0.0))
       parts = plain, tf.map_fn(lambda x: 1 * x, 1 * looped), tf.math.real(wave)
       loss = 0.25 * tf.reduce_sum(tf.add_n(parts))
-      train_op = Scaling(changing(decay), 1024).minimize(loss)
+      train_op = Scaling(sgd_with_override(decay), 1024).minimize(loss)
       with lib.start() as session:
         session.run(train_op)
         self.assertAllClose(session.run(weights), [[0.25]] * 3 + [[0.5]])
@@ -176,12 +201,12 @@ class ForeignTest(lib.TestCase):
         lambda x: x / 2,
         lambda x: (tf.summary.scalar("log", tf.log(x)), x)[1],
       ):
-        Scaling(changing(of_loss=harmless), 8).minimize(w * w)
+        Scaling(sgd_with_override(of_loss=harmless), 8).minimize(w * w)
       with self.assertRaisesRegex(ValueError, "Changing.* changes the loss"):
-        Scaling(changing(of_loss=lambda x: x + w), 8).minimize(w * w)
+        Scaling(sgd_with_override(of_loss=lambda x: x + w), 8).minimize(w * w)
 
   def test_eagerly_an_override_gets_one_warning(self):
-    class Unique(type(changing())):
+    class Unique(type(sgd_with_override())):
       pass
 
     with context.eager_mode(), lib.warnings() as logged:
@@ -207,7 +232,8 @@ class ForeignTest(lib.TestCase):
         opt.compute_gradients(a + b, times=3), only=b
       )
       with lib.start() as session:
-        session.run(train_op), session.run(train_op)
+        session.run(train_op)
+        session.run(train_op)
         want = -6 if wrap is SCALED["one_step"] else -3
         self.assertEqual(session.run([a, b]), [0, want])
       with self.assertRaisesRegex(TypeError, "weights"):
@@ -265,7 +291,8 @@ class ForeignTest(lib.TestCase):
       pairs = opt.compute_gradients(kernel + bias)
       train_op = opt.apply_gradients(pairs, decay_var_list=[kernel])
       with lib.start() as session:
-        session.run(train_op), session.run(train_op)
+        session.run(train_op)
+        session.run(train_op)
         self.assertEqual(session.run([kernel, bias]), [0.25, 0.75])
 
   @with_contrib
@@ -283,7 +310,7 @@ class ForeignTest(lib.TestCase):
       self.assertSameValues(got, want)
 
 
-class AdviceTest(lib.TestCase):
+class WarningTest(lib.TestCase):
   def setUp(self):
     super().setUp()
     self.enter(lib.graph())

@@ -1,4 +1,8 @@
-"""Sums a full window over replicas, workers and `all_reduce` processes."""
+"""Sums a window's totals over replicas, workers and `all_reduce` processes.
+
+A window is the micro-batches that add up to one update. Each replica sums its
+own micro-batches, so the replicas communicate only once per update.
+"""
 
 import contextlib
 from typing import Callable, Iterator, List, Optional, Sequence
@@ -23,108 +27,121 @@ from ..compat.type_aliases import (
 from ..gradients import gradient_ops
 from ..gradients.weighting import Totals
 from ..graph import control_flow, fills, name_scopes, placement
-from . import replicas
+from . import replicas as replicas_lib
 
-# A user's `all_reduce`.
+# The type of a user's `all_reduce`.
 Function = Callable[[List[Gradient]], Sequence[Gradient]]
 
 
 class Reducer:
-  """The one place where a window's sums leave their replica."""
+  """Does all the communication of a window.
+
+  Attributes:
+    replicas: The replicas of the current strategy.
+  """
 
   def __init__(
     self,
-    where: replicas.Replicas,
+    replicas: replicas_lib.Replicas,
     all_reduce: Optional[Function],
-    has_tables: bool,
+    has_dynamic_embeddings: bool,
   ) -> None:
-    if all_reduce and where.spans_workers:
+    if all_reduce and replicas.spans_workers:
       raise ValueError(
         "This strategy sums over workers already. Leave `all_reduce` out."
       )
-    if all_reduce and where.uses_servers:
+    if all_reduce and replicas.uses_servers:
       raise ValueError(
         "With `all_reduce`, each process would apply the same sum to the "
         "parameter servers' variables. Leave `all_reduce` out."
       )
-    if all_reduce and has_tables:
+    if all_reduce and has_dynamic_embeddings:
       raise ValueError(
         "`all_reduce` cannot sum dynamic embeddings, whose rows may be sharded "
         "over processes. Train them in one process."
       )
-    self.replicas = where
+    self.replicas = replicas
     self._all_reduce = all_reduce
 
-  def meet(self, met: Variable) -> Tensor:
-    """An op that, until the flag `met` is set, waits for the other workers.
+  def meet(self, has_met: Variable) -> Tensor:
+    """Waits for the other workers, unless the flag `has_met` is set; sets it.
 
     Without a collective in its first run, a worker that starts late hangs.
     """
 
-    def meet() -> MaybeOp:
+    def wait_for_workers() -> MaybeOp:
       ones = [[constant_op.constant(1.0)] for _ in self.replicas.devices]
-      return met.assign(gradient_ops.values(self.replicas.sum(ones)[0]) > 0)
+      return has_met.assign(gradient_ops.values(self.replicas.sum(ones)[0]) > 0)
 
-    return control_flow.run_if(math_ops.logical_not(met.read_value()), meet)
+    is_first_run = math_ops.logical_not(has_met.read_value())
+    return control_flow.run_if(is_first_run, wait_for_workers)
 
-  def sum(self, each: Sequence[Totals], name: str, are_stored: bool) -> Totals:
-    """Adds up the local replicas' totals, and those of all other processes.
+  def sum(
+    self, per_replica: Sequence[Totals], name: str, are_stored: bool
+  ) -> Totals:
+    """Adds up the totals of the local replicas and of all other processes.
 
-    `name` is one that no other window of this graph has. `are_stored` tells
-    that the totals come from variables.
+    Args:
+      per_replica: The totals of each local replica.
+      name: A name that no other window of this graph has.
+      are_stored: Whether the totals are read from variables.
     """
-    held = [own.flat() for own in each]
+    lists = [totals.flat() for totals in per_replica]
     if self.replicas.count > 1 or self._all_reduce:
-      held = [list(map(gradient_ops.merge_duplicate_rows, own)) for own in held]
-    summed = each[0].with_flat(self.replicas.sum(held))
+      lists = [list(map(gradient_ops.merge_duplicate_rows, x)) for x in lists]
+    summed = per_replica[0].with_flat(self.replicas.sum(lists))
     if self._all_reduce is None:
       return summed
     # Horovod groups only tensors of one type.
     weight = math_ops.cast(summed.weight, summed.gradients[0].dtype)
     totals = summed._replace(weight=weight).flat()
-    with _ops_named_under(name):
-      reduced = self._all_reduce(_prepared(totals, are_stored))
+    with _all_reduce_scope(name):
+      reduced = self._all_reduce(_hide_from_grappler(totals, are_stored))
     if not isinstance(reduced, (list, tuple)) or len(reduced) != len(totals):
       raise ValueError(
         f"`all_reduce` was given a list of {len(totals)} tensors, and must "
         f"return a list of their sums over all processes, not {reduced!r}."
       )
-    return summed.with_flat([_like(*pair) for pair in zip(reduced, totals)])
+    return summed.with_flat(list(map(_check_result, reduced, totals)))
 
 
 @contextlib.contextmanager
-def _ops_named_under(name: str) -> Iterator[None]:
-  """A name scope at the top, which the stored names of variables leave out.
+def _all_reduce_scope(window_name: str) -> Iterator[None]:
+  """Enters a top-level name scope, which the names of new variables leave out.
 
   Horovod pairs reductions by the names of their ops and inputs. Those must not
-  hold the number of a `cond`, of which one process may have built more. And in
-  each branch of control flow v2 names start anew, so without `name` it could
-  add up two optimizers' gradients.
+  hold the number of a `cond`, since one process may have built more. And
+  in each branch of control flow v2 names start anew, so without `window_name`
+  Horovod could add up the gradients of two optimizers.
   """
   if context.executing_eagerly():
     yield
     return
-  outer = name_scopes.current_scope()
+  outer_scope = name_scopes.current_scope()
 
-  def create_outside(
+  def create_in_outer_scope(
     create: Callable[..., Variable], **kwargs: object
   ) -> Variable:
-    here = name_scopes.current_scope().replace(scope, outer, 1)
-    with ops.get_default_graph().name_scope(here or None):
+    plain_scope = name_scopes.current_scope().replace(scope, outer_scope, 1)
+    with ops.get_default_graph().name_scope(plain_scope or None):
       return create(**kwargs)
 
   graph = ops.get_default_graph()
-  with graph.name_scope(None), graph.name_scope(name + "/all_reduce") as scope:
-    with variable_scope.variable_creator_scope_v1(create_outside):
+  with graph.name_scope(None), graph.name_scope(
+    window_name + "/all_reduce"
+  ) as scope:
+    with variable_scope.variable_creator_scope_v1(create_in_outer_scope):
       yield
 
 
-def _prepared(totals: Sequence[Gradient], are_stored: bool) -> List[Gradient]:
-  """The totals under new names, neither constant nor alike.
+def _hide_from_grappler(
+  totals: Sequence[Gradient], are_stored: bool
+) -> List[Gradient]:
+  """Renames the totals, and hides from Grappler any that are constant or equal.
 
   Horovod's ops are not marked stateful. Grappler runs one whose input is
-  constant while it optimises, which it does anew for each set of fetches. And
-  it merges two whose inputs are equal, as they may be in one process alone.
+  constant while it optimizes, which it does anew for each set of fetches. And
+  it merges two ops whose inputs are equal, as they may be in just one process.
   Totals that are read from variables are neither, and must not be copied.
   """
   if context.executing_eagerly() or tf_graphs.in_xla_function():
@@ -132,24 +149,24 @@ def _prepared(totals: Sequence[Gradient], are_stored: bool) -> List[Gradient]:
   count = 2 * len(totals)
   if not are_stored:
     with placement.on_host():
-      unknown = array_ops.fill([count], fills.runtime_zero())
-      zeros = gen_array_ops.unpack(unknown, count)
+      runtime_zeros = array_ops.fill([count], fills.runtime_zero())
+      zeros = gen_array_ops.unpack(runtime_zeros, count)
 
-  def hidden(x: Tensor) -> Tensor:
+  def hide(x: Tensor) -> Tensor:
     with placement.on_device_of(x):
       if are_stored:
         return array_ops.identity(x, name="total")
       return math_ops.add(x, math_ops.cast(zeros.pop(), x.dtype), name="total")
 
   return [
-    IndexedSlices(hidden(g.values), hidden(g.indices), g.dense_shape)
+    IndexedSlices(hide(g.values), hide(g.indices), g.dense_shape)
     if gradient_ops.is_sparse(g)
-    else hidden(g)
+    else hide(g)
     for g in totals
   ]
 
 
-def _like(reduced: Gradient, local: Gradient) -> Gradient:
+def _check_result(reduced: Gradient, local: Gradient) -> Gradient:
   """Checks a result of `all_reduce`, and gives it back its static shape."""
   if not gradient_ops.is_sparse(reduced):
     reduced = ops.convert_to_tensor(reduced)

@@ -59,6 +59,22 @@ class ReducerTest(lib.TestCase):
     self.assertEqual(got, [[2, -4], [20, 202, *[0] * 7], [10], [2]])
     self.assertEqual(seen[-1].dtype, tf.float32)
 
+  def test_a_users_function_must_return_one_sum_of_each_kind(self):
+    for function, message in [
+      (lambda tensors: tensors[1:], "was given a list of 4"),
+      (lambda tensors: tensors[::-1], "IndexedSlices for IndexedSlices"),
+    ]:
+      with lib.graph(), self.assertRaisesRegex(ValueError, message):
+        reducer = all_reduce.Reducer(replicas.Replicas([""]), function, False)
+        reducer.sum([totals(1)], "a", False)
+
+  def test_a_users_function_is_refused_where_it_would_sum_wrongly(self):
+    with lib.graph():
+      with self.assertRaisesRegex(ValueError, "parameter servers"):
+        all_reduce.Reducer(replicas.Replicas(["/job:ps/task:0"]), list, False)
+      with self.assertRaisesRegex(ValueError, "dynamic embeddings"):
+        all_reduce.Reducer(replicas.Replicas([""]), list, True)
+
   def test_gradients_that_are_summed_are_not_summed_again(self):
     with lib.graph(), lib.mirrored().scope() as strategy:
       w, sgd = tf.Variable(0.0), lib.SGD(1.0)
@@ -74,13 +90,13 @@ class ReducerTest(lib.TestCase):
   def test_rows_travel_in_chunks_of_one_shape(self, count):
     shapes = []
 
-    def with_a_twin(chunk):
+    def gather_two_equal_workers(chunk):
       shapes.append(chunk.values.shape.as_list())
       return gradient_ops.add(chunk, chunk)
 
     with lib.graph(), mock.patch.object(sparse_reduce, "_CHUNK_VALUES", 2):
       own = rows(list(range(count)), list(range(1, count + 1)))
-      joined = sparse_reduce.gather(own, with_a_twin)
+      joined = sparse_reduce.gather(own, gather_two_equal_workers)
       with lib.start() as session:
         got = session.run(joined)
     self.assertCountEqual(

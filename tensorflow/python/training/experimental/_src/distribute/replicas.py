@@ -1,4 +1,8 @@
-"""Where a window's replicas run, and how gradients pass between them."""
+"""Runs code on the replicas of a `tf.distribute` strategy, and sums over them.
+
+All of it also works without a strategy, where there is one replica. A window is
+the micro-batches that add up to one update.
+"""
 
 import contextlib
 import functools
@@ -9,6 +13,7 @@ from typing import (
   Iterable,
   Iterator,
   List,
+  NoReturn,
   Sequence,
   Tuple,
   TypeVar,
@@ -35,19 +40,21 @@ from . import sparse_reduce
 T = TypeVar("T")
 R = TypeVar("R")
 _SUM = reduce_util.ReduceOp.SUM
-_SUPPORTED = ("MirroredExtended", "OneDeviceExtended")  # And their subclasses.
+# A strategy is supported if its `extended` is an instance of one of these.
+_SUPPORTED_CLASSES = ("MirroredExtended", "OneDeviceExtended")
 
 
-def merge_call(fn: Callable[[Sequence[T]], R], own: T) -> R:
-  """Calls `fn` once, on every local replica's `own`; all get its result.
+def merge_call(fn: Callable[[Sequence[T]], R], value: T) -> R:
+  """Calls `fn` once, on a list with the `value` of each local replica.
 
-  Neither `own` nor the result may be a nest, which a strategy takes apart.
+  Every replica gets the result. Neither `value` nor the result may be a nest,
+  which a strategy takes apart.
   """
   if not tf_compat.distribute.has_strategy():
-    return fn([own])
+    return fn([value])
   return tf_compat.distribute.get_replica_context().merge_call(
-    lambda strategy, each: fn(strategy.experimental_local_results(each)),
-    args=(own,),
+    lambda strategy, values: fn(strategy.experimental_local_results(values)),
+    args=(value,),
   )
 
 
@@ -62,17 +69,18 @@ def call_for_each_replica(fn: Callable[[int], object]) -> Any:
 
 
 def group(result: object) -> Operation:
-  """One op for what `for_each` returned."""
+  """Groups the results of `call_for_each_replica` into one op."""
   strategy = tf_compat.distribute.get_strategy()
   return control_deps.group(strategy.experimental_local_results(result))
 
 
 def num_replicas_in_sync() -> int:
-  """The number of replicas of the current strategy, in all processes."""
+  """Counts the replicas of the current strategy, in all processes."""
   return tf_compat.distribute.get_strategy().num_replicas_in_sync
 
 
 def check_replica_context() -> None:
+  """Refuses a call of `apply_gradients` in cross-replica context."""
   if tf_compat.distribute.in_cross_replica_context():
     raise ValueError(
       "apply_gradients() must be called in a replica context. Call it through "
@@ -83,11 +91,11 @@ def check_replica_context() -> None:
 def check_strategy() -> None:
   """Refuses a strategy under which the window is not known to be exact."""
   strategy = tf_compat.distribute.get_strategy()
-  supported = any(
+  is_supported = any(
     tf_compat.is_instance_by_name(strategy.extended, name)
-    for name in _SUPPORTED
+    for name in _SUPPORTED_CLASSES
   )
-  if tf_compat.distribute.has_strategy() and not supported:
+  if tf_compat.distribute.has_strategy() and not is_supported:
     raise ValueError(
       f"AccumulatingOptimizer does not support {type(strategy).__name__}. Use "
       "MirroredStrategy or MultiWorkerMirroredStrategy, or, for parameter "
@@ -99,7 +107,8 @@ class Replicas:
   """The replicas of the current strategy, or the only one.
 
   Attributes:
-    devices: One per replica in this process; "" leaves the choice open.
+    strategy: The strategy, or None.
+    devices: The device of each replica in this process; "" leaves it open.
     count: The number of replicas in all processes.
     spans_workers: Whether the strategy has replicas in other processes.
     uses_servers: Whether variables live in another process.
@@ -115,11 +124,12 @@ class Replicas:
       self.devices = list(self.strategy.extended.worker_devices)
       self.count = self.strategy.num_replicas_in_sync
     elif tf_graphs.outermost_graph() is not None:
-      here = placement.current_device()
-      hosts = {_host(device) for device in variable_devices}
-      self.uses_servers = bool(hosts - {_host(""), _host(here)})
+      own_device = placement.current_device()
+      tasks = set(map(_job_and_task, variable_devices))
+      local_tasks = {_job_and_task(""), _job_and_task(own_device)}
+      self.uses_servers = bool(tasks - local_tasks)
       if self.uses_servers:
-        self.devices = [here]
+        self.devices = [own_device]
     self.spans_workers = self.count > len(self.devices)
 
   @contextlib.contextmanager
@@ -139,78 +149,94 @@ class Replicas:
     with self.strategy.scope():
       return fn()
 
-  def sum(self, held: Sequence[Sequence[Gradient]]) -> List[Gradient]:
+  def sum(self, per_replica: Sequence[Sequence[Gradient]]) -> List[Gradient]:
     """Adds up one list of gradients per local replica, over all replicas."""
     if self.strategy is None or self.count == 1:
-      return list(held[0])
+      return list(per_replica[0])
     totals = {}
     # A strategy may pack a batch into one tensor, so a batch has one type.
     batches: Dict[DType, List[int]] = {}
-    for i, gradient in enumerate(held[0]):
+    for i, gradient in enumerate(per_replica[0]):
       if gradient_ops.is_sparse(gradient):
-        totals[i] = self._sum_rows([each[i] for each in held])
+        totals[i] = self._sum_sparse(
+          [gradients[i] for gradients in per_replica]
+        )
       else:
         batches.setdefault(gradient.dtype, []).append(i)
     for batch in batches.values():
-      reduced = self._reduce([[each[i] for i in batch] for each in held])
+      reduced = self._reduce(
+        [[gradients[i] for i in batch] for gradients in per_replica]
+      )
       totals.update(zip(batch, reduced))
     return [totals[i] for i in range(len(totals))]
 
-  def _sum_rows(self, parts: List[Gradient]) -> Gradient:
-    total = functools.reduce(gradient_ops.add, parts)
+  def _sum_sparse(self, per_replica: List[Gradient]) -> Gradient:
+    total = functools.reduce(gradient_ops.add, per_replica)
     if not self.spans_workers:
       return total
 
-    def gather_equal(chunk: IndexedSlices) -> Gradient:
+    def all_gather(chunk: IndexedSlices) -> Gradient:
+      # The first local replica sends the rows. The others must send as many,
+      # and give theirs the id -1, which marks padding.
       padding = IndexedSlices(
         chunk.values, -array_ops.ones_like(chunk.indices), chunk.dense_shape
       )
-      return self._reduce([[chunk]] + [[padding]] * (len(parts) - 1))[0]
+      paddings = [[padding]] * (len(per_replica) - 1)
+      return self._reduce([[chunk], *paddings])[0]
 
     return sparse_reduce.gather(
-      gradient_ops.merge_duplicate_rows(total), gather_equal
+      gradient_ops.merge_duplicate_rows(total), all_gather
     )
 
-  def _reduce(self, held: Sequence[Sequence[Gradient]]) -> List[Gradient]:
-    """The strategy's sum of one list per local replica, on the first device."""
-    each = call_for_each_replica(lambda i: list(map(_brought_here, held[i])))
-    # To all devices: for just one, a strategy leaves its own all-reduce unused.
+  def _reduce(
+    self, per_replica: Sequence[Sequence[Gradient]]
+  ) -> List[Gradient]:
+    """Has the strategy sum one list per local replica, on the first device."""
+    distributed = call_for_each_replica(
+      lambda i: list(map(_copy_to_current_device, per_replica[i]))
+    )
+    # The sum goes to all devices, since a strategy does not use its all-reduce
+    # for a single destination.
     reduced = tf_compat.distribute.get_strategy().extended.batch_reduce_to(
-      _SUM, [(value, gradient_ops.values(value)) for value in each]
+      _SUM, [(value, gradient_ops.values(value)) for value in distributed]
     )
-    return list(map(self._first_of_all, reduced))
+    return list(map(self._take_first_after_all, reduced))
 
-  def _first_of_all(self, reduced: object) -> Gradient:
-    """The first device's result. A collective hangs unless all of them run."""
+  def _take_first_after_all(self, reduced: object) -> Gradient:
+    """Returns the first device's result, once those of all devices exist.
+
+    A collective hangs unless it runs on every device.
+    """
     strategy = tf_compat.distribute.get_strategy()
     first, *others = strategy.experimental_local_results(reduced)
     if not (others and tf_graphs.is_symbolic(gradient_ops.values(first))):
       return first
     sources = [
-      _source(x)
+      _skip_copies(x)
       for part in (first, *others)
       for x in gradient_ops.component_tensors(part)
     ]
     with self.on(0), control_deps.wait_for(sources):
-      return _brought_here(first)
+      return _copy_to_current_device(first)
 
   def apply_once(self, apply: Callable[[], MaybeOp]) -> Operation:
     """Runs an `apply_gradients` whose gradients are summed already.
 
-    Its override, if any, runs on each replica as it does unwrapped. Only the
-    strategy's second sum is left out, for the length of this call. No argument
-    of an optimizer turns that sum off, so it is shadowed on this one instance.
+    An override of that method runs on each replica, as it would without a
+    window. Only the strategy's second sum is left out. No argument of an
+    optimizer turns that sum off, so the methods that do it are replaced on this
+    strategy object, for the length of this call.
     """
     if self.strategy is None or self.count == 1:
       return group(call_for_each_replica(lambda _: apply()))
 
-    def refuse(*args: object, **kwargs: object) -> None:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
       raise ValueError(
         "The inner optimizer reduces over replicas in its own way, but the "
         "window has summed its gradients already. Remove that reduction."
       )
 
-    def summed(
+    def skip_batch_reduce(
       reduce_op: object,
       pairs: Iterable[Tuple[object, object]],
       *args: object,
@@ -218,47 +244,48 @@ class Replicas:
     ) -> Any:
       if reduce_op != _SUM:
         refuse()
-      return [self._first(value) for value, _ in pairs]
+      strategy = tf_compat.distribute.get_strategy()
+      return [strategy.experimental_local_results(x)[0] for x, _ in pairs]
 
-    def summed_here(reduce_op: object, value: T, options: object = None) -> T:
-      return value if reduce_op == _SUM else refuse()  # type: ignore[func-returns-value,return-value]
+    def skip_all_reduce(
+      reduce_op: object, value: T, options: object = None
+    ) -> T:
+      if reduce_op != _SUM:
+        refuse()
+      return value
 
-    shadows = {
-      "batch_reduce_to": summed,
+    replacements = {
+      "batch_reduce_to": skip_batch_reduce,
       "reduce_to": refuse,
-      # What Keras calls where replicas reduce with no `merge_call`.
-      "_replica_ctx_all_reduce": summed_here,
+      # Keras calls this one where replicas reduce with no `merge_call`.
+      "_replica_ctx_all_reduce": skip_all_reduce,
     }
-    vars(self.strategy.extended).update(shadows)
+    vars(self.strategy.extended).update(replacements)
     try:
       return group(call_for_each_replica(lambda _: apply()))
     finally:
-      for name in shadows:
+      for name in replacements:
         delattr(self.strategy.extended, name)
 
-  def _first(self, value: object) -> Gradient:
-    strategy = tf_compat.distribute.get_strategy()
-    return strategy.experimental_local_results(value)[0]
+
+def _copy_to_current_device(gradient: Gradient) -> Gradient:
+  values = array_ops.identity(gradient_ops.values(gradient))
+  if not gradient_ops.is_sparse(gradient):
+    return values
+  indices = array_ops.identity(gradient.indices)
+  return IndexedSlices(values, indices, gradient.dense_shape)
 
 
-def _brought_here(gradient: Gradient) -> Gradient:
-  parts = list(
-    map(array_ops.identity, gradient_ops.component_tensors(gradient))
-  )
-  if gradient_ops.is_sparse(gradient):
-    return IndexedSlices(parts[0], parts[1], gradient.dense_shape)
-  return parts[0]
-
-
-def _source(tensor: Tensor) -> Tensor:
-  """What `tensor` is a mere copy of, so that the copy need not be made."""
-  op = tensor.op
-  while op.type == "Identity" and op.inputs[0].op.type != "Switch":
-    tensor = op.inputs[0]
-    op = tensor.op
+def _skip_copies(tensor: Tensor) -> Tensor:
+  """Returns the original of a copy, so that waiting for it copies nothing."""
+  # A Switch runs in both branches, so only the Identity after it marks one.
+  while tensor.op.type == "Identity":
+    if tensor.op.inputs[0].op.type == "Switch":
+      break
+    tensor = tensor.op.inputs[0]
   return tensor
 
 
-def _host(device: str) -> Any:
+def _job_and_task(device: str) -> Any:
   spec = device_lib.DeviceSpec.from_string(device)
   return (None, None) if spec.job == "localhost" else (spec.job, spec.task)

@@ -1,4 +1,4 @@
-"""Where differentiation must stop, or must not come."""
+"""Stops differentiation at a tensor, or makes it an error to get there."""
 
 from typing import Callable, List, Sequence, Tuple
 
@@ -10,8 +10,8 @@ from ..compat import tf_graphs
 from ..compat.type_aliases import Tensor
 from ..graph import assertions
 
-_BITS = {2: dtypes.int16, 4: dtypes.int32, 8: dtypes.int64}
-_FIRST_ORDER = assertions.ScalarRule(
+_INTEGER_DTYPE_BY_SIZE = {2: dtypes.int16, 4: dtypes.int32, 8: dtypes.int64}
+_GRADIENT_IS_ZERO = assertions.ScalarRule(
   lambda gradient: math_ops.equal(gradient, 0),
   "chunked_softmax_cross_entropy has no second derivative; use the plain loss "
   "for a gradient penalty. The gradient by its gradient must be 0",
@@ -19,31 +19,34 @@ _FIRST_ORDER = assertions.ScalarRule(
 
 
 def detach(x: Tensor) -> Tensor:
-  """The real float tensor `x`, with no way back that a gradient could find.
+  """Returns the real float tensor `x`, cut off from all that it came from.
 
-  `tf.gradients` walks on through `stop_gradient`, and into any loop behind it.
+  `stop_gradient` is not enough: `tf.gradients` walks on through it, and into
+  any loop behind it. It does not walk through an integer tensor.
   """
-  bits = array_ops.bitcast(x, _BITS[x.dtype.size])
+  bits = array_ops.bitcast(x, _INTEGER_DTYPE_BY_SIZE[x.dtype.size])
   return array_ops.stop_gradient(array_ops.bitcast(bits, x.dtype.base_dtype))
 
 
 def forbid_second_derivative(inputs: Sequence[Tensor]) -> Tensor:
-  """A float32 0 that fails a run which differentiates it by `inputs`.
+  """Returns a float32 zero whose gradient with respect to `inputs` fails a run.
 
-  It cannot fail sooner: a persistent tape builds the second derivatives of a
-  `tf.function`, whether or not they are used.
+  Add it to a hand-written gradient that cannot be differentiated again. It
+  cannot fail while the graph is built: a persistent tape builds the second
+  derivatives of a `tf.function`, whether or not they are used.
   """
 
-  def gradients(upstream: Tensor) -> List[Tensor]:
-    if not tf_graphs.in_xla_function():  # XLA drops assertions.
-      upstream = _FIRST_ORDER.enforce(upstream)
-    poison = array_ops.where_v2(_FIRST_ORDER.holds(upstream), 0.0, np.nan)
+  def grad_fn(output_grad: Tensor) -> List[Tensor]:
+    if not tf_graphs.in_xla_function():  # XLA drops assertions; it gets NaN.
+      output_grad = _GRADIENT_IS_ZERO.enforce(output_grad)
+    is_unused = _GRADIENT_IS_ZERO.holds(output_grad)
+    zero_or_nan = array_ops.where_v2(is_unused, 0.0, np.nan)
     return [
-      array_ops.fill(array_ops.shape(x), math_ops.cast(poison, x.dtype))
+      array_ops.fill(array_ops.shape(x), math_ops.cast(zero_or_nan, x.dtype))
       for x in inputs
     ]
 
   def zero(*_: Tensor) -> Tuple[Tensor, Callable[[Tensor], List[Tensor]]]:
-    return array_ops.zeros([]), gradients
+    return array_ops.zeros([]), grad_fn
 
   return custom_gradient.custom_gradient(zero)(*inputs)

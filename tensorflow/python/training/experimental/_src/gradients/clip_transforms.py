@@ -1,12 +1,30 @@
-"""What the clipping transforms share: groups of gradients, and their norms."""
+"""The machinery of the clipping transforms: groups of gradients, and norms.
+
+A transform maps (gradient, variable) pairs to pairs. Each clipping transform
+puts the gradients into groups, and clips every group by itself.
+
+A Euclidean norm is computed as two factors: the largest magnitude, and the norm
+of the values divided by that magnitude. No square is then larger than 1, so the
+norm neither overflows nor underflows.
+"""
 
 import inspect
-from typing import Callable, Dict, Hashable, Iterable, List, Optional
+from typing import (
+  Callable,
+  Dict,
+  Hashable,
+  Iterable,
+  List,
+  Optional,
+  Sequence,
+  Tuple,
+)
 import weakref
 
 from tensorflow.python.framework import dtypes, ops
+from tensorflow.python.ops import array_ops, math_ops, nn_ops
 
-from ..compat import tf_variables
+from ..compat import tf_compat, tf_variables
 from ..compat.type_aliases import (
   GradAndVar,
   Gradient,
@@ -17,72 +35,125 @@ from ..compat.type_aliases import (
   Transform,
   Variable,
 )
-from . import gradient_ops, norms
+from ..graph import ordering, placement
+from . import gradient_ops
 
-# The transforms that were made here.
-_clips: "weakref.WeakSet[Transform]" = weakref.WeakSet()
+# The axes that a norm spans, or None for one norm of all values.
+Axes = Optional[Sequence[int]]
+
+_clip_transforms: "weakref.WeakSet[Transform]" = weakref.WeakSet()
 
 
 def preserves_finiteness(transform: Transform) -> bool:
-  """Whether it only ever makes numbers smaller, and so needs no second test."""
-  return inspect.isfunction(transform) and transform in _clips
+  """Whether `transform` is one of the library's clips, which never overflow."""
+  return inspect.isfunction(transform) and transform in _clip_transforms
 
 
 def make_group_transform(
   name: str,
-  group_of: Callable[[Variable], Optional[Hashable]],
-  clip: Callable[[List[Gradient], List[Variable]], List[Gradient]],
+  group_key: Callable[[Variable], Optional[Hashable]],
+  clip_group: Callable[[List[Gradient], List[Variable]], List[Gradient]],
 ) -> Transform:
   """Makes a transform that clips groups of gradients.
 
   Args:
-    name: The name scope of its ops.
-    group_of: Maps a variable to its group's key, or to None to leave it out.
-    clip: Maps one group's gradients and variables to new gradients. They come
-      in one wide type, and sparse ones hold each row once.
+    name: The name scope of the transform's ops.
+    group_key: Maps a variable to its group's key, or to None to leave it out.
+    clip_group: Maps one group's gradients and variables to new gradients. The
+      gradients are all float32 or all float64, and a sparse gradient holds each
+      row only once.
   """
 
   def transform(grads_and_vars: Iterable[MaybeGradAndVar]) -> GradsAndVars:
     pairs = [(gradient, variable) for gradient, variable in grads_and_vars]
     groups: Dict[Hashable, Dict[int, GradAndVar]] = {}
-    for i, (gradient, variable) in enumerate(pairs):
-      key = None if gradient is None else group_of(variable)
-      if gradient is not None and key is not None:
-        groups.setdefault(key, {})[i] = (gradient, variable)
+    for index, (gradient, variable) in enumerate(pairs):
+      if gradient is not None:
+        key = group_key(variable)
+        if key is not None:
+          groups.setdefault(key, {})[index] = (gradient, variable)
     with ops.name_scope(name):
-      for members in groups.values():
-        given = [_checked(*pair) for pair in members.values()]
-        variables = [pairs[i][1] for i in members]
-        clipped = clip(_merged_and_wide(given), variables)
-        for i, old, new in zip(members, given, clipped):
-          pairs[i] = (gradient_ops.cast(new, old.dtype), pairs[i][1])
+      for group in groups.values():
+        gradients = [_convert_gradient(*pair) for pair in group.values()]
+        variables = [variable for _, variable in group.values()]
+        clipped = clip_group(_upcast_and_merge_rows(gradients), variables)
+        for index, old, new, v in zip(group, gradients, clipped, variables):
+          pairs[index] = (gradient_ops.cast(new, old.dtype), v)
     return pairs
 
-  _clips.add(transform)
+  _clip_transforms.add(transform)
   return transform
 
 
 def partition_key(variable: Variable) -> Hashable:
-  """A key that only the shards of one partitioned variable share."""
-  info = tf_variables.slice_info(variable)
-  return id(variable) if info is None else info.full_name
+  """Returns a key that only the shards of one partitioned variable share."""
+  slice_info = tf_variables.slice_info(variable)
+  return id(variable) if slice_info is None else slice_info.full_name
+
+
+def norm_factors(
+  tensors: Sequence[Tensor], axes: Axes
+) -> Tuple[Tensor, Tensor]:
+  """Computes the norm of all `tensors` together, as two factors.
+
+  Args:
+    tensors: Tensors that are all float32, or all float64.
+    axes: The axes that the norm spans, which are kept with length 1. With None
+      the norm is one scalar.
+
+  Returns:
+    The largest magnitude, and the norm divided by that magnitude.
+  """
+  all_axes = gradient_ops.AllAxes()
+
+  def max_abs_of(index: int) -> Tensor:
+    x = tensors[index]
+    reduced_axes = all_axes.of(x) if axes is None else axes
+    with placement.on_device_of(x):
+      return math_ops.reduce_max(
+        math_ops.abs(x), reduced_axes, keepdims=axes is not None
+      )
+
+  maxima = ordering.build_in_groups(tensors, max_abs_of)
+  max_abs = maxima[0]
+  if len(maxima) > 1:
+    max_abs = math_ops.reduce_max(tf_compat.stack(maxima), axis=0)
+  # The floor keeps empty or all-zero tensors from being divided by zero.
+  floor = gradient_ops.smallest_normal(tensors[0].dtype)
+  max_abs = math_ops.maximum(max_abs, floor)
+
+  def sum_squares_of(index: int) -> Tensor:
+    with placement.on_device_of(tensors[index]):
+      normalized = tensors[index] / max_abs
+      if axes is None:
+        return nn_ops.l2_loss(normalized)  # This is half of the sum.
+      return math_ops.reduce_sum(math_ops.square(normalized), axes, True)
+
+  total = math_ops.add_n(ordering.build_in_groups(tensors, sum_squares_of))
+  return max_abs, math_ops.sqrt(2 * total if axes is None else total)
 
 
 def limit_norm(
-  gradients: List[Gradient], bound: Scalar, axes: norms.Axes
+  gradients: List[Gradient], max_norm: Scalar, axes: Axes
 ) -> List[Gradient]:
-  """`norms.limit` for gradients, which may be sparse."""
-  limited = norms.limit(
-    [gradient_ops.values(g) for g in gradients], bound, axes
-  )
-  return [with_values(g, x) for g, x in zip(gradients, limited)]
+  """Scales gradients down to a joint norm of `max_norm`, if theirs is larger.
+
+  Otherwise no bit changes, so NaN and Inf are kept.
+  """
+  values = [gradient_ops.values(g) for g in gradients]
+  max_abs, relative_norm = norm_factors(values, axes)
+  is_too_large = max_abs * relative_norm > max_norm
+  one = array_ops.ones_like(max_abs)
+  # This takes two steps, because `max_norm` over the whole norm can underflow.
+  divisor = array_ops.where_v2(is_too_large, max_abs, one)
+  factor = array_ops.where_v2(is_too_large, max_norm / relative_norm, one)
+  return [
+    gradient_ops.map_values(lambda x: x / divisor * factor, g)
+    for g in gradients
+  ]
 
 
-def with_values(gradient: Gradient, values: Tensor) -> Gradient:
-  return gradient_ops.map_values(lambda _: values, gradient)
-
-
-def _checked(gradient: Gradient, variable: Variable) -> Gradient:
+def _convert_gradient(gradient: Gradient, variable: Variable) -> Gradient:
   gradient = gradient_ops.map_values(ops.convert_to_tensor, gradient)
   if not gradient.dtype.is_floating:
     raise ValueError(
@@ -92,8 +163,8 @@ def _checked(gradient: Gradient, variable: Variable) -> Gradient:
   return gradient
 
 
-def _merged_and_wide(gradients: List[Gradient]) -> List[Gradient]:
-  has_double = any(g.dtype == dtypes.float64 for g in gradients)
-  dtype = dtypes.float64 if has_double else dtypes.float32
-  wide = [gradient_ops.cast(gradient_ops.upcast(g), dtype) for g in gradients]
-  return list(map(gradient_ops.merge_duplicate_rows, wide))
+def _upcast_and_merge_rows(gradients: List[Gradient]) -> List[Gradient]:
+  has_float64 = any(g.dtype == dtypes.float64 for g in gradients)
+  dtype = dtypes.float64 if has_float64 else dtypes.float32
+  upcast = [gradient_ops.cast(gradient_ops.upcast(g), dtype) for g in gradients]
+  return list(map(gradient_ops.merge_duplicate_rows, upcast))

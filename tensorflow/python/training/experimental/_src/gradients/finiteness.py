@@ -1,4 +1,4 @@
-"""Exact tests for NaN and Inf, and the norm that such a test gives away."""
+"""Tests gradients for NaN and Inf, and gets their global norm on the way."""
 
 from typing import Dict, List, NamedTuple, Optional, Sequence
 
@@ -11,23 +11,25 @@ from ..compat.type_aliases import Gradient, Tensor
 from ..graph import control_flow, placement
 from . import gradient_ops
 
-# Below this many numbers, an op's fixed cost outweighs its work.
+# Up to this many elements, an op's fixed cost outweighs its work. So such
+# tensors are stacked, and tested together.
 _SMALL = 2**12
 _MOST_IN_A_GROUP = 64
 
 
 class KnownFiniteness(NamedTuple):
-  """A note on a list of gradients: the result of a test that was built."""
+  """Metadata for a list of gradients that have been tested already."""
 
   finite: Tensor
 
 
 class GradientStats(NamedTuple):
-  """What one pass over some gradients shows.
+  """The results of one pass over a list of gradients.
 
   Attributes:
-    faults: A bool vector that tells, for each, whether it is not finite.
-    norm: Their global norm, in float64. A float32 one beyond 1e19 is Inf.
+    faults: A bool vector that is true for each tensor with a NaN or an Inf.
+    norm: The global norm, in float64. For float32 gradients it is Inf beyond
+      1e19, where their squares overflow.
   """
 
   faults: Tensor
@@ -37,92 +39,105 @@ class GradientStats(NamedTuple):
 def compute_stats(
   gradients: Sequence[Gradient], others: Sequence[Tensor] = ()
 ) -> GradientStats:
-  """`others` are tested after `gradients`, but are no part of the norm."""
-  # One pass, as a rule. NaN and Inf survive a sum of squares, so a finite sum
-  # clears all. Large finite values may overflow it too, so any other sum is
-  # followed by a look at each value.
-  count = len(gradients)
+  """Finds the gradients that are not finite, and computes the global norm.
+
+  One pass is usually enough. NaN and Inf survive a sum of squares, so a finite
+  sum clears every tensor. But large finite values may overflow that sum too, so
+  if it is not finite, a second pass tests each value.
+
+  Args:
+    gradients: Dense or sparse gradients.
+    others: More tensors to test, which are no part of the norm. Their results
+      follow those of `gradients`.
+  """
+  num_gradients = len(gradients)
   values = [
     gradient_ops.cast(x, gradient_ops.accumulation_dtype(x.dtype))
     for x in map(gradient_ops.values, [*gradients, *others])
   ]
-  of_gradients = _groups(values[:count])
-  places = of_gradients + [
-    [count + i for i in g] for g in _groups(values[count:])
-  ]
-  groups = [[values[i] for i in group] for group in places]
+  index_groups = _group_small_tensors(values[:num_gradients], 0)
+  num_gradient_groups = len(index_groups)
+  index_groups += _group_small_tensors(values[num_gradients:], num_gradients)
+  groups = [[values[i] for i in indices] for indices in index_groups]
+  l2_losses = list(map(_compute_l2_loss, groups))
+  gradient_l2_loss = math_ops.add_n(l2_losses[:num_gradient_groups])
+  total = math_ops.add_n([gradient_l2_loss, *l2_losses[num_gradient_groups:]])
 
-  def half_of_squares(group: List[Tensor]) -> Tensor:
-    with placement.on_device_of(group[0]):
-      x = tf_compat.stack(group) if group[1:] else group[0]
-      return math_ops.cast(nn_ops.l2_loss(x), dtypes.float64)
-
-  halves = list(map(half_of_squares, groups))
-  half = math_ops.add_n(halves[: len(of_gradients)])
-
-  def look_at_each() -> Tensor:
-    shared = [i for i, group in enumerate(groups) if len(group) > 1]
-    alone = [i for i, group in enumerate(groups) if len(group) == 1]
-    finite = [_each_finite(groups[i]) for i in shared]
-    if alone:
-      inner = gradient_ops.AllAxes()  # A branch cannot see an outer constant.
-      finite.append(
-        tf_compat.stack([_is_finite(groups[i][0], inner) for i in alone])
+  def test_each_tensor() -> Tensor:
+    stacked = [i for i, group in enumerate(groups) if len(group) > 1]
+    single = [i for i, group in enumerate(groups) if len(group) == 1]
+    is_finite = [_are_finite(groups[i]) for i in stacked]
+    if single:
+      # This is made here, since a branch cannot see an outer constant's value.
+      all_axes = gradient_ops.AllAxes()
+      is_finite.append(
+        tf_compat.stack([_is_finite(groups[i][0], all_axes) for i in single])
       )
-    order = np.argsort(np.concatenate([places[i] for i in shared + alone]))
-    return ~array_ops.gather(array_ops.concat(finite, 0), order)
+    indices = np.concatenate([index_groups[i] for i in stacked + single])
+    order = np.argsort(indices)
+    return ~array_ops.gather(array_ops.concat(is_finite, 0), order)
 
   faults = control_flow.cond(
-    math_ops.is_finite(math_ops.add_n([half, *halves[len(of_gradients) :]])),
+    math_ops.is_finite(total),
     lambda: array_ops.zeros([len(values)], dtypes.bool),
-    look_at_each,
+    test_each_tensor,
     large=True,
   )
-  return GradientStats(faults, math_ops.sqrt(2 * half))
+  return GradientStats(faults, math_ops.sqrt(2 * gradient_l2_loss))
 
 
-def _groups(values: Sequence[Tensor]) -> List[List[int]]:
-  """Indices of `values`: small ones of a kind together, and others alone."""
-  alike: Dict[object, List[int]] = {}
-  for i, value in enumerate(values):
-    size = value.shape.num_elements()
+def all_finite(gradients: Sequence[Optional[Gradient]]) -> Tensor:
+  """Returns a bool scalar: whether every gradient is finite, or None."""
+  present = [g for g in gradients if g is not None]
+  if not present:
+    return constant_op.constant(True)
+  all_axes = gradient_ops.AllAxes()
+  return math_ops.reduce_all(
+    [_is_finite(_values_to_test(g), all_axes) for g in present]
+  )
+
+
+def _group_small_tensors(
+  tensors: Sequence[Tensor], first_index: int
+) -> List[List[int]]:
+  """Groups the indices of small tensors of one kind; other tensors go alone."""
+  indices_by_kind: Dict[object, List[int]] = {}
+  for index, x in enumerate(tensors, first_index):
+    size = x.shape.num_elements()
     is_small = size is not None and size <= _SMALL
-    kind = (
-      (value.dtype, value.device, *value.shape.as_list()) if is_small else i
-    )
-    alike.setdefault(kind, []).append(i)
+    kind = (x.dtype, x.device, *x.shape.as_list()) if is_small else index
+    indices_by_kind.setdefault(kind, []).append(index)
   return [
     indices[start : start + _MOST_IN_A_GROUP]
-    for indices in alike.values()
+    for indices in indices_by_kind.values()
     for start in range(0, len(indices), _MOST_IN_A_GROUP)
   ]
 
 
-def _each_finite(group: List[Tensor]) -> Tensor:
-  """A bool vector with an entry for each tensor of one shape."""
+def _compute_l2_loss(group: List[Tensor]) -> Tensor:
+  """Returns half the sum of squares of tensors of one shape, as float64."""
   with placement.on_device_of(group[0]):
-    finite = math_ops.is_finite(tf_compat.stack(group))
-    axes = math_ops.range(1, array_ops.rank(finite))
-    return math_ops.reduce_all(finite, axes)
+    x = tf_compat.stack(group) if len(group) > 1 else group[0]
+    return math_ops.cast(nn_ops.l2_loss(x), dtypes.float64)
 
 
-def _is_finite(x: Tensor, axes: gradient_ops.AllAxes) -> Tensor:
+def _are_finite(group: List[Tensor]) -> Tensor:
+  """Returns a bool vector with an entry for each tensor, all of one shape."""
+  with placement.on_device_of(group[0]):
+    is_finite = math_ops.is_finite(tf_compat.stack(group))
+    inner_axes = math_ops.range(1, array_ops.rank(is_finite))
+    return math_ops.reduce_all(is_finite, inner_axes)
+
+
+def _is_finite(x: Tensor, all_axes: gradient_ops.AllAxes) -> Tensor:
   with placement.on_device_of(x):
-    finite = math_ops.is_finite(x)
-    return math_ops.reduce_all(finite, axes.of(finite))
+    is_finite = math_ops.is_finite(x)
+    return math_ops.reduce_all(is_finite, all_axes.of(is_finite))
 
 
-def all_finite(gradients: Sequence[Optional[Gradient]]) -> Tensor:
-  """A bool scalar; None counts as finite."""
-  present = [g for g in gradients if g is not None]
-  if not present:
-    return constant_op.constant(True)
-  axes = gradient_ops.AllAxes()
-  return math_ops.reduce_all([_is_finite(_testable(g), axes) for g in present])
-
-
-def _testable(gradient: Gradient) -> Tensor:
+def _values_to_test(gradient: Gradient) -> Tensor:
+  values = gradient_ops.values(gradient)
   # TensorFlow 1.15 has no IsFinite kernel for bfloat16.
-  numbers = gradient_ops.values(gradient)
-  is_bfloat = getattr(numbers, "dtype", None) == dtypes.bfloat16
-  return gradient_ops.upcast(numbers) if is_bfloat else numbers
+  if getattr(values, "dtype", None) == dtypes.bfloat16:
+    return gradient_ops.upcast(values)
+  return values

@@ -1,4 +1,13 @@
-"""Weighs a micro-batch's gradients, and takes the mean of their sums."""
+"""The weighted mean of the gradients of several micro-batches.
+
+A micro-batch's weight is the number of items, such as examples or tokens, that
+its loss is the mean of. The gradient of the whole batch is then
+
+    sum(weight * gradient) / sum(weight).
+
+`Weighting` computes one term, `Totals` holds the sums, and `make_divider` does
+the division.
+"""
 
 from typing import (
   Callable,
@@ -29,42 +38,47 @@ from ..utils import warn
 from . import gradient_ops
 
 G = TypeVar("G", bound=Gradient)
-_WEIGHT = "`weight` must be a finite scalar of at least 0"
-WEIGHT_RULE = assertions.ScalarRule(lambda x: (x >= 0) & (x < np.inf), _WEIGHT)
+
+_BAD_WEIGHT = "`weight` must be a finite scalar of at least 0"
+WEIGHT_RULE = assertions.ScalarRule(
+  lambda weight: (weight >= 0) & (weight < np.inf), _BAD_WEIGHT
+)
 
 
-def convert_weight(given: TensorLike) -> Tensor:
-  """`weight` as a float64 scalar, checked as far as it is known now."""
-  if not tensor_util.is_tensor(given):
-    array = np.asarray(given)
+def convert_weight(value: TensorLike) -> Tensor:
+  """Returns a weight as a float64 scalar, checked as far as it is known now."""
+  if not tensor_util.is_tensor(value):
+    array = np.asarray(value)
     if array.dtype.kind not in "iuf":
-      raise ValueError(f"{_WEIGHT}, got {given!r}.")
-    given = array.astype(np.float64)
-  weight = ops.convert_to_tensor(given)
+      raise ValueError(f"{_BAD_WEIGHT}, got {value!r}.")
+    value = array.astype(np.float64)
+  weight = ops.convert_to_tensor(value)
   is_real = weight.dtype.is_floating or weight.dtype.is_integer
   if not is_real or not weight.shape.is_compatible_with([]):
-    raise ValueError(f"{_WEIGHT}, got {weight!r}. Pass the number of items.")
-  known = tensor_util.constant_value(weight)
-  if known is not None and not 0 <= float(known) < np.inf:
-    raise ValueError(f"{_WEIGHT}, got {known}.")
+    raise ValueError(
+      f"{_BAD_WEIGHT}, got {weight!r}. Pass the number of items."
+    )
+  static_value = tensor_util.constant_value(weight)
+  if static_value is not None and not 0 <= float(static_value) < np.inf:
+    raise ValueError(f"{_BAD_WEIGHT}, got {static_value}.")
   return WEIGHT_RULE.as_scalar(math_ops.cast(weight, dtypes.float64))
 
 
 def is_constant(weight: Tensor) -> bool:
-  """Whether `as_weight` has seen its value, so that no run need check it."""
+  """Whether `convert_weight` has seen the value, so no run has to check it."""
   return tensor_util.constant_value(weight) is not None
 
 
-def validate_weight(given: TensorLike) -> Tensor:
-  """`as_weight`, which also fails a run in which it is bad."""
-  weight = convert_weight(given)
+def validate_weight(value: TensorLike) -> Tensor:
+  """Like `convert_weight`, but a bad value also fails the run that has it."""
+  weight = convert_weight(value)
   return weight if is_constant(weight) else WEIGHT_RULE.enforce(weight)
 
 
 def warn_if_trained(
   weight: Optional[Tensor], variables: Sequence[Variable]
 ) -> None:
-  """A weight that is no count of the input is most often a metric."""
+  """Warns if `weight` depends on a variable: it is then most often a metric."""
   variable = variable_access.find_source_variable(weight, variables)
   if variable is not None:
     warn.once(
@@ -74,43 +88,63 @@ def warn_if_trained(
     )
 
 
+def nonzero_indicator(weight: Tensor, dtype: DType) -> Tensor:
+  """Returns 0 for a weight of 0, and otherwise 1."""
+  return math_ops.cast(math_ops.not_equal(weight, 0), dtype)
+
+
 class Weighting:
-  """How much one micro-batch counts: its `weight` over its loss `scale`."""
+  """Multiplies one micro-batch's gradients by its weight, and unscales them.
+
+  Attributes:
+    weight: The micro-batch's weight, or None if all micro-batches count alike.
+    is_plain: Whether there is neither a weight nor a loss scale.
+  """
 
   def __init__(
     self,
     weight: Optional[Tensor] = None,
     scale: Optional[Tensor] = None,
-    counted: Optional[Tensor] = None,
+    is_nonzero: Optional[Tensor] = None,
   ) -> None:
-    """`counted` is the weight's `is_counted` as int32, if the host has that."""
+    """Makes no ops.
+
+    Args:
+      weight: A result of `convert_weight`, or None.
+      scale: The loss scale that the gradients still hold, or None.
+      is_nonzero: The weight's `nonzero_indicator` as int32, if the host has
+        that value already.
+    """
     self.weight = weight
-    self._counted = counted
-    self._scale = scale
     self.is_plain = weight is None and scale is None
+    self._scale = scale
+    self._is_nonzero = is_nonzero
     self._factors: Dict[Tuple[DType, int], Tensor] = {}
 
   def factor(self, dtype: DType, sign: int = 1) -> Tensor:
-    """What to multiply gradients by, built once per type."""
+    """Returns `sign * weight / scale`, which is built once for each type."""
     if (dtype, sign) not in self._factors:
-      self._factors[dtype, sign] = self._make_factor(dtype, sign)
+      self._factors[dtype, sign] = self._build_factor(dtype, sign)
     return self._factors[dtype, sign]
 
-  def _make_factor(self, dtype: DType, sign: int) -> Tensor:
-    # A factor that underflows would drop gradients unseen, so it becomes NaN.
+  def _build_factor(self, dtype: DType, sign: int) -> Tensor:
+    # A factor that underflows would silently drop gradients, so it becomes NaN.
     scale = math_ops.cast(1 if self._scale is None else self._scale, dtype)
     if self.weight is None:
-      value = sign / scale
-      return value * (value / value)
-    value = math_ops.cast(self.weight, dtype) / scale
-    lost = value < gradient_ops.smallest_normal(dtype)
-    lost &= math_ops.not_equal(self.weight, 0)
+      factor = sign / scale
+      return factor * (factor / factor)
+    factor = math_ops.cast(self.weight, dtype) / scale
+    underflows = factor < gradient_ops.smallest_normal(dtype)
+    underflows &= math_ops.not_equal(self.weight, 0)
     return array_ops.where_v2(
-      lost, ops.convert_to_tensor(np.nan, dtype), sign * value
+      underflows, ops.convert_to_tensor(np.nan, dtype), sign * factor
     )
 
   def weigh(self, gradient: G) -> G:
-    """A gradient's term in the sum. At weight 0 it has no NaN and no rows."""
+    """Returns the gradient's term of the sum, in float32 or wider.
+
+    At weight 0 the term has no NaN, and a sparse term has no rows.
+    """
     gradient = gradient_ops.upcast(gradient)
     if self.is_plain:
       return gradient
@@ -121,35 +155,23 @@ class Weighting:
       return gradient_ops.map_values(
         lambda x: math_ops.mul_no_nan(x, factor), gradient
       )
-    counted = self._counted
-    if counted is None:
-      counted = nonzero_indicator(self.weight, dtypes.int32)
+    is_nonzero = self._is_nonzero
+    if is_nonzero is None:
+      is_nonzero = nonzero_indicator(self.weight, dtypes.int32)
     with placement.on_device_of(gradient.values):
-      kept = array_ops.size(gradient.indices) * counted
-      rows, ids = gradient.values[:kept] * factor, gradient.indices[:kept]
+      num_rows = array_ops.size(gradient.indices) * is_nonzero
+      rows = gradient.values[:num_rows] * factor
+      ids = gradient.indices[:num_rows]
     return cast(G, IndexedSlices(rows, ids, gradient.dense_shape))
-
-
-def nonzero_indicator(weight: Tensor, dtype: DType) -> Tensor:
-  """0 for a weight of 0, and otherwise 1."""
-  return math_ops.cast(math_ops.not_equal(weight, 0), dtype)
-
-
-def make_divider(weight: Tensor) -> Callable[[Gradient], Gradient]:
-  """A function from a weighted sum to its mean."""
-  types = (dtypes.float32, dtypes.float64)
-  divisors = {dtype: math_ops.cast(weight, dtype) for dtype in types}
-  return lambda total: gradient_ops.map_values(
-    lambda x: x / divisors[x.dtype], total
-  )
 
 
 class Totals(NamedTuple):
   """The weighted sums over some micro-batches.
 
   Attributes:
-    gradients: One for each variable.
-    statistics: One for each layer whose statistics follow the window.
+    gradients: The sum of each variable's gradients.
+    statistics: The sum of the batch statistics of each normalization layer
+      whose moving averages change once per update.
     weight: The sum of the weights, a scalar.
   """
 
@@ -158,11 +180,22 @@ class Totals(NamedTuple):
   weight: Tensor
 
   def flat(self) -> List[Gradient]:
-    """All in one list, the weight last, as a user's `all_reduce` gets them."""
+    """Lists the sums, the weight last, as a user's `all_reduce` gets them."""
     return [*self.gradients, *self.statistics, self.weight]
 
   def with_flat(self, items: Sequence[Gradient]) -> "Totals":
-    """Totals like these, from a list in the order of `flat`."""
-    count = len(self.gradients)
-    *statistics, weight = map(gradient_ops.values, items[count:])
-    return Totals(list(items[:count]), statistics, weight)
+    """Returns totals of the same structure, from a list in `flat`'s order."""
+    num_gradients = len(self.gradients)
+    *statistics, weight = map(gradient_ops.values, items[num_gradients:])
+    return Totals(list(items[:num_gradients]), statistics, weight)
+
+
+def make_divider(total_weight: Tensor) -> Callable[[Gradient], Gradient]:
+  """Returns a function from a weighted sum to the mean."""
+  divisors = {
+    dtype: math_ops.cast(total_weight, dtype)
+    for dtype in (dtypes.float32, dtypes.float64)
+  }
+  return lambda total: gradient_ops.map_values(
+    lambda x: x / divisors[x.dtype], total
+  )

@@ -1,4 +1,8 @@
-"""Who wraps an optimizer, and which stacks of them cannot be right."""
+"""Inspects a stack of optimizers, and refuses the stacks that train wrongly.
+
+A stack is an optimizer with all the optimizers that it wraps. A window is the
+micro-batches that an `AccumulatingOptimizer` adds up to one update.
+"""
 
 from typing import Iterator, Optional
 
@@ -10,7 +14,7 @@ from . import wrapper
 
 
 def is_scale_optimizer(opt: object) -> bool:
-  """Whether `opt` is a loss-scale optimizer, ours or stock."""
+  """Whether `opt` is a loss-scale optimizer, this library's or stock."""
   return wrapper.traits_of(opt).skips_by is not None
 
 
@@ -23,7 +27,7 @@ def running_optimizers() -> Iterator[optimizer.Optimizer]:
 
 
 def under_scale_optimizer() -> bool:
-  """Whether a loss-scale optimizer is among the `callers`."""
+  """Whether a loss-scale optimizer is among `running_optimizers()`."""
   return any(map(is_scale_optimizer, running_optimizers()))
 
 
@@ -38,16 +42,17 @@ def scales_loss(opt: optimizer.Optimizer) -> bool:
 def loss_scale_of(
   opt: Optional[optimizer.Optimizer],
 ) -> Optional[LossScalePolicy]:
-  """The loss scale of the stack `opt`, in this graph."""
-  for traits in map(
-    wrapper.traits_of, [] if opt is None else wrapper.walk_optimizers(opt)
-  ):
+  """Returns the loss scale that the stack `opt` has in the default graph."""
+  if opt is None:
+    return None
+  for traits in map(wrapper.traits_of, wrapper.walk_optimizers(opt)):
     if traits.scales_loss:
       return traits.policy() if traits.policy else traits.skips_by
   return None
 
 
 def two_scales_error() -> ValueError:
+  """Returns the error for a stack that would scale the loss twice."""
   return ValueError(
     "This stack of optimizers has two loss scales. Keep one: `loss_scale=` of "
     "the AccumulatingOptimizer, or one MixedPrecisionLossScaleOptimizer."
@@ -76,13 +81,13 @@ def check_beside_window(opt: optimizer.Optimizer) -> None:
     )
 
 
-def _has_moving_scale(opt: optimizer.Optimizer) -> bool:
+def _has_foreign_dynamic_scale(opt: optimizer.Optimizer) -> bool:
   """Whether another library's optimizer keeps a loss scale in a variable."""
   return any(
-    isinstance(part, Variable)
-    for name, field in vars(opt).items()
-    if "loss_scal" in name
-    for part in (field, *getattr(field, "__dict__", {}).values())
+    isinstance(value, Variable)
+    for name, attribute in vars(opt).items()
+    if "loss_scal" in name  # Both "loss_scale" and "loss_scaling" are in use.
+    for value in (attribute, *getattr(attribute, "__dict__", {}).values())
   )
 
 
@@ -95,7 +100,7 @@ def check_inside_window(opt: optimizer.Optimizer) -> None:
         "`opt` already accumulates. Use one AccumulatingOptimizer, with the "
         "product of the two `steps`."
       )
-    if is_scale_optimizer(layer) or _has_moving_scale(layer):
+    if is_scale_optimizer(layer) or _has_foreign_dynamic_scale(layer):
       raise ValueError(
         f"`opt` hides a loss-scale optimizer, {type(layer).__name__}, where it "
         "would never see an overflow. Remove it, and pass `loss_scale=` to "

@@ -1,4 +1,9 @@
-"""The base of our optimizer wrappers, which passes every call inward."""
+"""The base class of the optimizer wrappers, and queries on a stack of them.
+
+A stack is an optimizer with all the optimizers that it wraps, which may come
+from any library. A window is the micro-batches that an `AccumulatingOptimizer`
+adds up to one update.
+"""
 
 import functools
 import inspect
@@ -38,12 +43,12 @@ from ..compat.type_aliases import (
   Variable,
   VarList,
 )
-from ..graph import fills
+from ..graph import fills, traversal
 from ..utils import warn
 from . import subclassing
 
 F = TypeVar("F", bound=Callable)
-_GRADIENT_DEFAULTS = {
+_COMPUTE_GRADIENTS_DEFAULTS = {
   "gate_gradients": optimizer.Optimizer.GATE_OP,
   "aggregation_method": None,
   "colocate_gradients_with_ops": False,
@@ -52,38 +57,46 @@ _GRADIENT_DEFAULTS = {
 
 
 class MinimizeMetadata(NamedTuple):
-  """A note on the pairs that `minimize` made, which nobody can feed."""
+  """Marks pairs that `minimize` made, so that no user can feed their gradients.
+
+  Attributes:
+    loss: The loss, unless it was given as a function.
+  """
 
   loss: Optional[Tensor]
 
 
 def warn_on_none_weight(method: F) -> F:
-  """Warns of an explicit `weight=None`, which an unknown dimension gives."""
+  """Makes a method warn of `weight=None`, which an unknown dimension gives."""
 
   @functools.wraps(method)
-  def checked(self: "Wrapper", *args: object, **kwargs: object) -> object:
-    is_none = kwargs.get("weight", 0) is None
+  def wrapped(self: "Wrapper", *args: object, **kwargs: object) -> object:
+    is_none = "weight" in kwargs and kwargs["weight"] is None
     if is_none and not context.executing_eagerly() and accumulates(self):
       warn.once(
         "`weight` is None, so all micro-batches count alike. If it is "
-        "`x.shape[0]`, which is unknown, pass `tf.shape(x)[0]`."
+        "`x.shape[0]`, which is unknown, pass `tf.shape(x)[0]`. Otherwise "
+        "leave the argument out."
       )
     return method(self, *args, **kwargs)
 
-  return cast(F, checked)
+  return cast(F, wrapped)
 
 
 class Traits(NamedTuple):
-  """What one optimizer does by itself, apart from those that it wraps.
+  """The features of one optimizer itself, apart from the ones that it wraps.
 
   Attributes:
-    windows: If it accumulates, its record of them; otherwise None.
-    scales_loss: Whether it has a loss scale.
-    skips_by: If it is a loss-scale optimizer, its policy.
+    windows: The per-graph state of an `AccumulatingOptimizer`; otherwise None.
+    scales_loss: Whether the optimizer has a loss scale.
+    skips_by: The policy of a loss-scale optimizer, by which it skips gradients.
     accumulates: Whether its window may hold more than one micro-batch.
-    record_drop: If it has a window, what counts the pairs that never reach it.
-    applies_as: The class of ours whose `apply_gradients` it has or overrides.
-    policy: If it has a window, what gives this graph's loss scale, if any.
+    record_drop: For an `AccumulatingOptimizer`, a function that counts a
+      micro-batch which an outer optimizer has skipped.
+    applies_as: The library's class whose `apply_gradients` the optimizer
+      inherits or overrides.
+    policy: For an `AccumulatingOptimizer`, a function that returns its loss
+      scale in the default graph, or None.
   """
 
   windows: object = None
@@ -96,11 +109,11 @@ class Traits(NamedTuple):
 
 
 class Wrapper(optimizer.Optimizer):
-  """An optimizer around another, with the slots of that one and no others.
+  """An optimizer around another, which has only the inner optimizer's slots.
 
-  A subclass says what it does by overriding the methods with an underscore,
-  which keeps them out of the public surface. The rest of the library asks
-  through the functions of this module.
+  By default every call is passed on to the inner optimizer. A subclass
+  overrides the methods with an underscore, which keeps them out of the public
+  API. The rest of the library calls them through the functions of this module.
   """
 
   def __init__(
@@ -120,7 +133,7 @@ class Wrapper(optimizer.Optimizer):
     return Traits(applies_as=Wrapper)
 
   def _with_loss_scale(self, loss_scale: LossScaleSpec) -> Optional["Wrapper"]:
-    """A wrapper like this one with a scale of its own, if it can have one."""
+    """See the function `with_loss_scale`."""
     return None
 
   def _without_loss_scale(
@@ -140,9 +153,12 @@ class Wrapper(optimizer.Optimizer):
     grad_loss: Optional[Tensor] = None,
     **keywords: object,
   ) -> GradsAndVars:
-    """As stock. Gradients come unscaled, and if scaled, in float32 or wider."""
+    """Computes gradients, as `tf.compat.v1.train.Optimizer`'s method does.
+
+    With a loss scale, they are returned unscaled, in float32 or wider.
+    """
     compute = self._optimizer.compute_gradients
-    options = _for_signature(
+    options = _drop_unsupported_defaults(
       compute,
       var_list=var_list,
       gate_gradients=gate_gradients,
@@ -171,7 +187,10 @@ class Wrapper(optimizer.Optimizer):
     weight: Optional[Scalar] = None,
     **keywords: object,
   ) -> MaybeOp:
-    """As stock; `weight` and other keywords go to the optimizer inside."""
+    """Applies gradients, as `tf.compat.v1.train.Optimizer`'s method does.
+
+    `weight` and other keywords go to the inner optimizer.
+    """
     check_takes_weight(self._optimizer, weight)
     extra = with_weight(keywords, weight)
     with fills.fill_initial_values():
@@ -195,9 +214,10 @@ class Wrapper(optimizer.Optimizer):
     weight: Optional[Scalar] = None,
     **keywords: object,
   ) -> MaybeOp:
-    """As stock; `weight` is how many items `loss` is the mean of.
+    """Calls `compute_gradients` and then `apply_gradients`.
 
-    Other keywords go to `apply_gradients`.
+    `weight` is the number of items that `loss` is the mean of. It goes to
+    `apply_gradients`, as other keywords do.
     """
     pairs = self.compute_gradients(
       loss,
@@ -207,7 +227,7 @@ class Wrapper(optimizer.Optimizer):
       colocate_gradients_with_ops=colocate_gradients_with_ops,
       grad_loss=grad_loss,
     )
-    if _reaches_window_unseen(self):
+    if _reaches_window_without_override(self):
       pairs = subclassing.attach_metadata(
         pairs, MinimizeMetadata(loss if isinstance(loss, Tensor) else None)
       )
@@ -215,7 +235,7 @@ class Wrapper(optimizer.Optimizer):
     return self.apply_gradients(pairs, global_step, name, **extra)
 
   def get_slot(self, var: Variable, name: str) -> Optional[Variable]:
-    """The inner optimizer's slot."""
+    """Returns the inner optimizer's slot."""
     return self._optimizer.get_slot(tf_variables.unwrap_variable(var), name)
 
   def get_slot_names(self) -> List[str]:
@@ -229,47 +249,51 @@ class Wrapper(optimizer.Optimizer):
     return list(self._optimizer.variables())
 
 
-def _reaches_window_unseen(opt: optimizer.Optimizer) -> bool:
-  """Whether only our code gets the pairs, which an override might feed."""
+def _reaches_window_without_override(opt: optimizer.Optimizer) -> bool:
+  """Whether the window gets the pairs before any user code could feed them."""
   for layer in walk_optimizers(opt):
-    base = traits_of(layer).applies_as
-    if base is None or not subclassing.inherits_method(
-      layer, base, "apply_gradients"
+    traits = traits_of(layer)
+    if traits.applies_as is None or not subclassing.inherits_method(
+      layer, traits.applies_as, "apply_gradients"
     ):
       return False
-    if traits_of(layer).windows is not None:
+    if traits.windows is not None:
       return True
   return False
 
 
 def find_gradient_override(opt: optimizer.Optimizer) -> Optional[str]:
-  """A class in the stack `opt` with a `compute_gradients` of its own."""
+  """Names a class in the stack `opt` that overrides `compute_gradients`."""
   for layer in walk_optimizers(opt):
-    bases = optimizer.Optimizer, Wrapper
     if not any(
-      subclassing.inherits_method(layer, c, "compute_gradients") for c in bases
+      subclassing.inherits_method(layer, base, "compute_gradients")
+      for base in (optimizer.Optimizer, Wrapper)
     ):
       return type(layer).__name__
   return None
 
 
 def with_weight(keywords: Dict[str, object], weight: Optional[Scalar]) -> Any:
+  """Returns `keywords`, with `weight` among them unless it is None."""
   return keywords if weight is None else dict(keywords, weight=weight)
 
 
-def _for_signature(method: Callable, **options: object) -> Dict[str, object]:
-  """`options`, without those that `method` lacks and are at their defaults."""
-  taken = inspect.signature(method).parameters
-  if any(each.kind is each.VAR_KEYWORD for each in taken.values()):
+def _drop_unsupported_defaults(
+  method: Callable, **options: object
+) -> Dict[str, object]:
+  """Removes each option that `method` does not take, if it has its default."""
+  parameters = inspect.signature(method).parameters
+  if any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
     return options
   return {
     name: value
     for name, value in options.items()
-    if name in taken or value is not _GRADIENT_DEFAULTS.get(name)
+    if name in parameters or value is not _COMPUTE_GRADIENTS_DEFAULTS.get(name)
   }
 
 
 def check_optimizer(opt: object) -> None:
+  """Raises a ValueError unless `opt` is a v1 optimizer."""
   if not isinstance(opt, optimizer.Optimizer):
     raise ValueError(
       f'"opt" must be an instance of Optimizer, but got: {type(opt)}. Pass a '
@@ -281,6 +305,7 @@ def check_optimizer(opt: object) -> None:
 def check_takes_weight(
   opt: optimizer.Optimizer, weight: Optional[Scalar]
 ) -> None:
+  """Refuses a `weight` for a stack that has no `AccumulatingOptimizer`."""
   if weight is not None and find_accumulator(opt) is None:
     raise ValueError(
       "`weight` weighs micro-batches within a window, and this stack has "
@@ -289,26 +314,28 @@ def check_takes_weight(
 
 
 def traits_of(opt: object) -> Traits:
-  """What `opt` does: a wrapper of ours, the stock one, or anything else."""
+  """Returns the traits of a `Wrapper`, a stock optimizer or anything else."""
   if isinstance(opt, Wrapper):
     return opt._traits()
-  parts = tf_optimizers.unwrap_stock_scale_optimizer(opt)
-  return Traits() if parts is None else Traits(None, True, parts[1])
+  unwrapped = tf_optimizers.unwrap_stock_scale_optimizer(opt)
+  if unwrapped is None:
+    return Traits()
+  _, policy = unwrapped
+  return Traits(scales_loss=True, skips_by=policy)
 
 
 def walk_optimizers(opt: optimizer.Optimizer) -> Iterator[optimizer.Optimizer]:
   """Yields `opt` and every optimizer that it wraps, outermost first."""
-  found = [opt]
-  for layer in found:
-    yield layer
-    for value in vars(layer).values():
-      known = any(value is other for other in found)
-      if isinstance(value, optimizer.Optimizer) and not known:
-        found.append(value)
+
+  def inner_optimizers(outer: optimizer.Optimizer) -> List[optimizer.Optimizer]:
+    attributes = vars(outer).values()
+    return [x for x in attributes if isinstance(x, optimizer.Optimizer)]
+
+  return traversal.walk([opt], inner_optimizers, key=id)
 
 
 def find_accumulator(opt: object) -> Optional[optimizer.Optimizer]:
-  """The `AccumulatingOptimizer` in the stack `opt`, if there is one."""
+  """Returns the `AccumulatingOptimizer` in the stack `opt`, if there is one."""
   if not isinstance(opt, optimizer.Optimizer):
     return None
   return next(
@@ -324,21 +351,19 @@ def accumulates(opt: object) -> bool:
 def with_loss_scale(
   opt: object, loss_scale: LossScaleSpec
 ) -> Optional[Wrapper]:
-  """An optimizer like `opt` with a scale of its own, if it can have one."""
+  """Returns a copy of `opt` with that loss scale, or None if it takes none."""
   return opt._with_loss_scale(loss_scale) if isinstance(opt, Wrapper) else None
 
 
 def without_loss_scale(
   opt: optimizer.Optimizer,
 ) -> Tuple[optimizer.Optimizer, Optional[LossScalePolicy]]:
-  """The stack `opt` without its loss-scale optimizer, and that one's policy.
+  """Returns the stack without its loss-scale optimizer, and the policy or None.
 
   A subclass of a loss-scale optimizer stays, since its overrides would be lost.
   """
   if isinstance(opt, Wrapper):
     return opt._without_loss_scale()
-  is_plain = type(opt).__name__ == tf_optimizers.STOCK_SCALE_OPTIMIZER
-  return (is_plain and tf_optimizers.unwrap_stock_scale_optimizer(opt)) or (
-    opt,
-    None,
-  )
+  if type(opt).__name__ != tf_optimizers.STOCK_SCALE_OPTIMIZER:
+    return opt, None
+  return tf_optimizers.unwrap_stock_scale_optimizer(opt) or (opt, None)
