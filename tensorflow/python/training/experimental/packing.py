@@ -1,4 +1,10 @@
-"""Packs short sequences into full rows, so that little work goes on padding."""
+"""Packs short sequences into full rows, so that little work goes on padding.
+
+The packing is made of graph ops alone, so that the dataset can be serialized
+and its iterator saved. A `scan` collects sequences in a buffer. When the buffer
+is full, its sequences are laid out in rows. The full rows are emitted, and the
+last row stays open for the next buffer.
+"""
 
 import functools
 import numbers
@@ -14,8 +20,9 @@ from ._src.compat.type_aliases import DType, Tensor, TensorLike
 from ._src.utils import arguments
 
 _Fields = Dict[str, Tensor]
-_Pads = Dict[str, np.ndarray]
-# The open row followed by the buffer's sequences, and that row's used cells.
+_PadValues = Dict[str, np.ndarray]
+# The state of the scan. Each field is a vector that holds the open row and then
+# the buffered sequences, end to end. The scalar counts the open row's tokens.
 _State = Tuple[_Fields, Tensor]
 
 
@@ -43,7 +50,7 @@ def pack_sequences(
 
   Args:
     max_length: The length of a row.
-    pad_id: What pads `"tokens"`. Other fields are padded with zeros.
+    pad_id: The value that pads `"tokens"`. Other fields are padded with zeros.
     split: Whether a sequence longer than a row is cut into chunks, each of
       which becomes a sequence of its own. If not, reading it raises an
       `InvalidArgumentError`.
@@ -57,22 +64,28 @@ def pack_sequences(
   buffer_size = min(buffer_size, 1 + 2**28 // max_length)  # Offsets are int32.
 
   def pack(dataset: dataset_ops.DatasetV2) -> dataset_ops.DatasetV2:
-    types = _field_types(dataset.element_spec, pad_id)
-    pads = {key: _zeros([], dtype) for key, dtype in types.items()}
-    pads["tokens"] += np.array(pad_id, pads["tokens"].dtype)
-    pads["positions"] = _zeros([], dtypes.int32)
+    types = _check_element_spec(dataset.element_spec, pad_id)
+    pad_values = {key: _zeros([], dtype) for key, dtype in types.items()}
+    pad_values["tokens"] += np.array(pad_id, pad_values["tokens"].dtype)
+    pad_values["positions"] = _zeros([], dtypes.int32)
 
-    chunks = dataset.map(_as_written(_cut, max_length, split)).unbatch()
+    chunks = dataset.map(
+      _bind_without_autograph(_cut_into_chunks, max_length, split)
+    ).unbatch()
     # The scan does the buffering, since a batch would drop what it holds at a
     # bad record. These stages name the keys of an iterator's checkpoint.
     singles = chunks.padded_batch(1, ({key: [None] for key in types}, []))
     # An empty batch tells the scan that the input has ended.
-    end = {key: _zeros([0, 0], dtype) for key, dtype in types.items()}
+    end_marker = {key: _zeros([0, 0], dtype) for key, dtype in types.items()}
     singles = singles.concatenate(
-      dataset_ops.Dataset.from_tensors((end, _zeros([0], dtypes.int32)))
+      dataset_ops.Dataset.from_tensors((end_marker, _zeros([0], dtypes.int32)))
     )
-    open_row = {key: np.full([max_length], pad) for key, pad in pads.items()}
-    step = _as_written(_take, max_length, buffer_size, pads)
+    open_row = {
+      key: np.full([max_length], pad) for key, pad in pad_values.items()
+    }
+    step = _bind_without_autograph(
+      _add_to_buffer, max_length, buffer_size, pad_values
+    )
     return tf_compat.scan_dataset(singles, (open_row, 0), step).unbatch()
 
   return pack
@@ -81,7 +94,7 @@ def pack_sequences(
 def packed_attention_mask(
   segment_ids: TensorLike, causal: bool = True
 ) -> Tensor:
-  """Returns which keys each query of a packed row may attend to.
+  """Returns the mask of the keys that each query of a packed row may attend to.
 
   A token sees its own sequence alone. Padding sees only itself, so no softmax
   is empty and masking with -Inf gives no NaN.
@@ -107,13 +120,13 @@ def packed_attention_mask(
         f"{ids.dtype.name} of shape {ids.shape}."
       )
     ids = math_ops.cast(ids, dtypes.int64)
-    queries, keys = ids[..., :, None], ids[..., None, :]
-    column = math_ops.range(array_ops.shape(ids)[-1])
-    row = column[:, None]
-    mask = math_ops.equal(queries, keys) & math_ops.not_equal(queries, 0)
+    query_ids, key_ids = ids[..., :, None], ids[..., None, :]
+    key_positions = math_ops.range(array_ops.shape(ids)[-1])
+    query_positions = key_positions[:, None]
+    mask = math_ops.equal(query_ids, key_ids) & math_ops.not_equal(query_ids, 0)
     if causal:
-      mask &= column <= row
-    return mask | math_ops.equal(column, row)
+      mask &= key_positions <= query_positions
+    return mask | math_ops.equal(key_positions, query_positions)
 
 
 def _check_bool(name: str, value: object) -> None:
@@ -121,10 +134,10 @@ def _check_bool(name: str, value: object) -> None:
     raise ValueError(f"`{name}` must be True or False, got {value!r}.")
 
 
-def _as_written(
+def _bind_without_autograph(
   function: Callable[..., object], *args: object
 ) -> Callable[..., object]:
-  """Binds `args`, and keeps AutoGraph from rewriting the function."""
+  """Binds the first arguments, and keeps AutoGraph from converting the code."""
   return tf_compat.no_autograph()(functools.partial(function, *args))
 
 
@@ -134,8 +147,8 @@ def _zeros(shape: List[int], dtype: DType) -> np.ndarray:
   return np.zeros(shape, dtype.as_numpy_dtype)
 
 
-def _field_types(spec: Any, pad_id: int) -> Dict[str, DType]:
-  """Returns each field's type, if such elements can be packed."""
+def _check_element_spec(spec: Any, pad_id: int) -> Dict[str, DType]:
+  """Returns each field's type, and refuses elements that cannot be packed."""
   specs = spec if isinstance(spec, Mapping) else {"tokens": spec}
   are_vectors = all(
     isinstance(s, tensor_spec.TensorSpec) and s.shape.ndims in (None, 1)
@@ -161,10 +174,14 @@ def _field_types(spec: Any, pad_id: int) -> Dict[str, DType]:
   return {key: s.dtype for key, s in specs.items()}
 
 
-def _cut(
+def _cut_into_chunks(
   max_length: int, split: bool, element: Union[Tensor, _Fields]
 ) -> Tuple[_Fields, Tensor]:
-  """Returns one element as a batch of chunks (none if empty), and lengths."""
+  """Cuts a sequence into chunks that fit a row; an empty one gives no chunk.
+
+  Returns:
+    A matrix for each field, with a chunk in each row, and the chunks' lengths.
+  """
   fields = element if isinstance(element, Mapping) else {"tokens": element}
   fields = {k: check_ops.ensure_shape(v, [None]) for k, v in fields.items()}
   length = array_ops.size(fields["tokens"])
@@ -187,127 +204,148 @@ def _cut(
   return chunks, math_ops.minimum(length - starts, max_length)
 
 
-def _place(
+def _place_sequences(
   lengths: Tensor, cursor: Tensor, max_length: int
 ) -> Tuple[Tensor, Tensor]:
-  """Lays sequences out from `cursor`, along rows that are put end to end.
+  """Chooses an offset for each sequence, in rows that are put end to end.
 
   A row takes sequences in their order of arrival until it is nearly full, then
   one or two that fill it exactly. That packs tighter than longest-first best
   fit, and does not sort the rows by length.
 
-  Returns:
-    Where each sequence starts, and where the last one ends.
-  """
-  to_int = functools.partial(math_ops.cast, dtype=dtypes.int32)
-  count, total = array_ops.size(lengths), math_ops.reduce_sum(lengths)
-  index = math_ops.range(count)
-  reserve = 2 * total // math_ops.maximum(count, 1)
-  exact_fit = array_ops.one_hot(0, max_length + 1, dtype=dtypes.int32)
+  Args:
+    lengths: The length of each sequence.
+    cursor: The first free offset.
+    max_length: The length of a row.
 
-  def place_some(
-    todo: Tensor, starts: Tensor, cursor: Tensor
+  Returns:
+    The offset of each sequence, and the first free offset after them.
+  """
+  # Masks are int32 here, so that a product selects.
+  to_int = functools.partial(math_ops.cast, dtype=dtypes.int32)
+  count, total_length = array_ops.size(lengths), math_ops.reduce_sum(lengths)
+  arrival_order = math_ops.range(count)
+  two_mean_lengths = 2 * total_length // math_ops.maximum(count, 1)
+  # A gap of 0 needs no partner, so it counts as always having one.
+  zero_gap = array_ops.one_hot(0, max_length + 1, dtype=dtypes.int32)
+
+  def place_next(
+    unplaced: Tensor, offsets: Tensor, cursor: Tensor
   ) -> Tuple[Tensor, ...]:
-    shortest = math_ops.reduce_min(lengths + (1 - todo) * max_length)
+    # Start a new row if no sequence fits into the current one.
+    shortest = math_ops.reduce_min(lengths + (1 - unplaced) * max_length)
     room = max_length - math_ops.floormod(cursor, max_length)
     cursor += room * to_int(shortest > room)
     room = max_length - math_ops.floormod(cursor, max_length)
 
-    # The earliest ones, all at once, while room for two typical ones is left.
-    left = lengths * todo
-    ends = math_ops.cumsum(left)
-    early = todo * to_int(ends <= room - reserve)
-    starts += early * (cursor + ends - left)
-    taken = math_ops.reduce_sum(early * left)
-    todo -= early
+    # Place the earliest sequences at once, while room for two more is left.
+    unplaced_lengths = lengths * unplaced
+    ends = math_ops.cumsum(unplaced_lengths)
+    is_early = unplaced * to_int(ends <= room - two_mean_lengths)
+    offsets += is_early * (cursor + ends - unplaced_lengths)
+    early_length = math_ops.reduce_sum(is_early * unplaced_lengths)
+    unplaced -= is_early
 
-    # Then one more: the longest that fills the row alone or with a partner,
-    # else the earliest that leaves a usable gap, else the longest that fits.
-    gap = room - taken - lengths
-    counts = math_ops.unsorted_segment_sum(todo, lengths, max_length + 1)
-    partners = array_ops.gather(counts + exact_fit, math_ops.maximum(gap, 0))
-    fills = partners > to_int(math_ops.equal(gap, lengths))
-    otherwise = math_ops.maximum(lengths, max_length * to_int(gap >= shortest))
-    score = math_ops.maximum(to_int(fills) * (max_length + lengths), otherwise)
-    fits = todo * to_int(gap >= 0)
-    rank = fits * (score * count - index)
-    best = fits * to_int(math_ops.equal(rank, math_ops.reduce_max(rank)))
-    starts += best * (cursor + taken)
-    cursor += taken + math_ops.reduce_sum(best * lengths)
-    return todo - best, starts, cursor
+    # Then place one more: the longest that fills the row, alone or with a
+    # partner; or else the earliest that leaves a gap that another one fits; or
+    # else the longest that fits.
+    gaps = room - early_length - lengths
+    histogram = math_ops.unsorted_segment_sum(unplaced, lengths, max_length + 1)
+    partners = array_ops.gather(histogram + zero_gap, math_ops.maximum(gaps, 0))
+    # A sequence cannot be its own partner.
+    fills_row = partners > to_int(math_ops.equal(gaps, lengths))
+    fallback_score = math_ops.maximum(
+      lengths, max_length * to_int(gaps >= shortest)
+    )
+    score = math_ops.maximum(
+      to_int(fills_row) * (max_length + lengths), fallback_score
+    )
+    fits = unplaced * to_int(gaps >= 0)
+    rank = fits * (score * count - arrival_order)
+    is_best = fits * to_int(math_ops.equal(rank, math_ops.reduce_max(rank)))
+    offsets += is_best * (cursor + early_length)
+    cursor += early_length + math_ops.reduce_sum(is_best * lengths)
+    return unplaced - is_best, offsets, cursor
 
-  return tf_compat.while_loop(
-    lambda todo, *_: math_ops.reduce_sum(todo) > 0,
-    place_some,
+  _, offsets, cursor = tf_compat.while_loop(
+    lambda unplaced, *_: math_ops.reduce_sum(unplaced) > 0,
+    place_next,
     (array_ops.ones_like(lengths), array_ops.zeros_like(lengths), cursor),
     parallel_iterations=1,
-  )[1:]
+  )
+  return offsets, cursor
 
 
-def _take(
+def _add_to_buffer(
   max_length: int,
   buffer_size: int,
-  pads: _Pads,
+  pad_values: _PadValues,
   state: _State,
   batch: Tuple[_Fields, Tensor],
 ) -> Tuple[_State, _Fields]:
-  """Adds a sequence to the buffer; packs it when full, and at the end."""
-  (held, used), (fields, lengths) = state, batch
-  length = math_ops.reduce_sum(lengths)
-  new = {k: array_ops.reshape(v, [-1])[:length] for k, v in fields.items()}
-  new["positions"] = math_ops.range(length)
-  held = {key: array_ops.concat([held[key], new[key]], 0) for key in held}
-  is_first = math_ops.equal(held["positions"][max_length:], 0)
-  count = math_ops.reduce_sum(math_ops.cast(is_first, dtypes.int32))
-  is_end = math_ops.equal(length, 0)
+  """Buffers a sequence, and packs the buffer if it is full or the input ends.
 
-  def wait() -> Tuple[_State, _Fields]:
-    kinds = {**held, "segment_ids": used}
-    none = {k: _zeros([0, max_length], v.dtype) for k, v in kinds.items()}
-    return (held, used), {
-      k: ops.convert_to_tensor(v, kinds[k].dtype) for k, v in none.items()
+  Returns:
+    The scan's next state, and a batch of finished rows, which may be empty.
+  """
+  (buffer, open_length), (fields, lengths) = state, batch
+  length = math_ops.reduce_sum(lengths)
+  sequence = {k: array_ops.reshape(v, [-1])[:length] for k, v in fields.items()}
+  sequence["positions"] = math_ops.range(length)
+  buffer = {k: array_ops.concat([buffer[k], sequence[k]], 0) for k in buffer}
+  is_first = math_ops.equal(buffer["positions"][max_length:], 0)
+  num_sequences = math_ops.reduce_sum(math_ops.cast(is_first, dtypes.int32))
+  is_end = math_ops.equal(length, 0)
+  state = buffer, open_length
+
+  def emit_no_rows() -> Tuple[_State, _Fields]:
+    types = {key: values.dtype for key, values in buffer.items()}
+    types["segment_ids"] = dtypes.int32
+    return state, {
+      key: ops.convert_to_tensor(_zeros([0, max_length], dtype), dtype)
+      for key, dtype in types.items()
     }
 
   return tf_compat.cond(
-    is_end | (count >= buffer_size),
-    lambda: _pack_buffer(max_length, pads, (held, used), is_end),
-    wait,
+    is_end | (num_sequences >= buffer_size),
+    lambda: _pack_buffer(max_length, pad_values, state, is_end),
+    emit_no_rows,
   )
 
 
 def _pack_buffer(
-  max_length: int, pads: _Pads, state: _State, is_end: Tensor
+  max_length: int, pad_values: _PadValues, state: _State, is_end: Tensor
 ) -> Tuple[_State, _Fields]:
   """Returns the row that stays open for the next buffer, and the full rows."""
-  held, used = state
-  positions = held["positions"][max_length:]
-  sequence = (
-    math_ops.cumsum(math_ops.cast(math_ops.equal(positions, 0), dtypes.int32))
-    - 1
-  )
-  lengths = math_ops.segment_sum(array_ops.ones_like(positions), sequence)
-  starts, end = _place(lengths, used, max_length)
+  buffer, open_length = state
+  positions = buffer["positions"][max_length:]
+  is_first = math_ops.cast(math_ops.equal(positions, 0), dtypes.int32)
+  sequence_ids = math_ops.cumsum(is_first) - 1
+  lengths = math_ops.segment_sum(array_ops.ones_like(positions), sequence_ids)
+  offsets, end = _place_sequences(lengths, open_length, max_length)
 
-  # Each cell of the rows reads from [padding, the open row, the buffer].
-  kept = math_ops.range(used)
-  tokens = max_length + math_ops.range(array_ops.size(positions))
-  cells = array_ops.gather(starts, sequence) + positions
-  full = end // max_length
-  source = array_ops.scatter_nd(
-    array_ops.concat([kept, cells], 0)[:, None],
-    array_ops.concat([kept, tokens], 0) + 1,
-    [(full + 1) * max_length],
+  # Each cell of the rows gets an index into [a pad value, the whole buffer], so
+  # the cells that no token is scattered to read the pad value.
+  open_cells = math_ops.range(open_length)
+  token_indices = max_length + math_ops.range(array_ops.size(positions))
+  token_cells = array_ops.gather(offsets, sequence_ids) + positions
+  num_full_rows = end // max_length
+  indices = array_ops.scatter_nd(
+    array_ops.concat([open_cells, token_cells], 0)[:, None],
+    array_ops.concat([open_cells, token_indices], 0) + 1,
+    [(num_full_rows + 1) * max_length],
   )
-  source = array_ops.reshape(source, [-1, max_length])
+  indices = array_ops.reshape(indices, [-1, max_length])
   rows = {
-    key: array_ops.gather(array_ops.concat([pads[key][None], x], 0), source)
-    for key, x in held.items()
+    k: array_ops.gather(array_ops.concat([pad_values[k][None], v], 0), indices)
+    for k, v in buffer.items()
   }
-  used = math_ops.floormod(end, max_length)
-  state = {key: values[-1] for key, values in rows.items()}, used
+  open_length = math_ops.floormod(end, max_length)
+  state = {key: values[-1] for key, values in rows.items()}, open_length
 
-  is_real = math_ops.cast(source > 0, dtypes.int32)
+  is_token = math_ops.cast(indices > 0, dtypes.int32)
   is_first = math_ops.cast(math_ops.equal(rows["positions"], 0), dtypes.int32)
-  rows["segment_ids"] = math_ops.cumsum(is_first, axis=1) * is_real
-  ready = full + math_ops.cast(is_end & (used > 0), dtypes.int32)
-  return state, {key: values[:ready] for key, values in rows.items()}
+  rows["segment_ids"] = math_ops.cumsum(is_first, axis=1) * is_token
+  emits_open_row = is_end & (open_length > 0)
+  num_rows = num_full_rows + math_ops.cast(emits_open_row, dtypes.int32)
+  return state, {key: values[:num_rows] for key, values in rows.items()}

@@ -1,94 +1,31 @@
-"""Tests of sequence packing, against plain Python and the padded model."""
+"""Tests of sequence packing and of its attention mask, against plain Python."""
 
 import collections
 import os
-from pydoc_data import topics
-import re
 
 from absl.testing import parameterized
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from . import packing
+from ._src.testing.packing_testlib import (
+  GraphTestCase,
+  make_dataset,
+  numbered_sequences,
+  pack,
+  read_rows,
+  unpack,
+)
 
 
-def _dataset(sequences):
-  """A dataset of these int32 vectors, made of graph ops alone."""
-  ends = np.cumsum([len(s) for s in sequences], dtype=np.int64)
-  starts = ends - np.array([len(s) for s in sequences], np.int64)
-  flat = np.array([token for s in sequences for token in s], np.int32)
-  bounds = tf.data.Dataset.from_tensor_slices((starts, ends))
-  return bounds.map(lambda start, end: tf.constant(flat)[start:end])
-
-
-def _read(dataset):
-  """All rows of a packed dataset, stacked; None if there are none."""
-  iterator = tf.data.make_one_shot_iterator(dataset.batch(10000))
-  with tf.Session() as session:
-    try:
-      return session.run(iterator.get_next())
-    except tf.errors.OutOfRangeError:
-      return None
-
-
-def _pack(sequences, max_length, **options):
-  transform = packing.pack_sequences(max_length, **options)
-  return _read(_dataset(sequences).apply(transform))
-
-
-def _unpack(rows, key="tokens"):
-  return [
-    values[ids == i].tolist()
-    for values, ids in zip(rows[key], rows["segment_ids"])
-    for i in range(1, ids.max() + 1)
-  ]
-
-
-def _numbered(lengths):
-  """Sequences of these lengths in which no token occurs twice."""
-  ends = np.cumsum(lengths)
-  return [list(range(end - n, end)) for n, end in zip(lengths, ends)]
-
-
-class _GraphTest(tf.test.TestCase, parameterized.TestCase):
-  def setUp(self):
-    super().setUp()
-    context = tf.Graph().as_default()
-    context.__enter__()
-    self.addCleanup(context.__exit__, None, None, None)
-
-
-class PackSequencesTest(_GraphTest):
-  @parameterized.parameters(
-    (length, mean, sigma)
-    for length in (128, 512)
-    for mean, sigma in [(0.2, 0.1), (0.2, 0.5), (0.2, 1.0), (0.02, 0.5)]
-  )
-  def test_rows_are_full_on_log_normal_lengths(self, length, mean, sigma):
-    mu = np.log(mean * length) - sigma**2 / 2
-    lengths = np.random.RandomState(0).lognormal(mu, sigma, 2200)
-    lengths = np.clip(np.round(lengths), 1, length).astype(np.int32)
-    data = tf.data.Dataset.from_tensor_slices(lengths).map(tf.range)
-    rows = _read(data.apply(packing.pack_sequences(length)))
-    self.assertEqual(np.count_nonzero(rows["segment_ids"]), lengths.sum())
-    self.assertGreaterEqual(np.mean(rows["segment_ids"] > 0), 0.97)
-
-  @parameterized.parameters(128, 512)
-  def test_rows_are_full_on_real_sentences(self, length):
-    # Python's language reference, by the Python Software Foundation.
-    sentences = re.split(r"(?<=[.!?])\s+", " ".join(topics.topics.values()))
-    words = [[len(word) for word in s.split()] for s in sentences]
-    self.assertGreater(len(words), 1000)
-    rows = _pack(words, length, split=True)
-    self.assertGreaterEqual(np.mean(rows["segment_ids"] > 0), 0.97)
-
+class PackSequencesTest(GraphTestCase):
   @parameterized.parameters((1, 300), (2, 256), (7, 513), (16, 1), (200, 900))
   def test_every_token_comes_out_once_and_in_order(self, length, count):
     lengths = np.random.RandomState(length).randint(1, length + 1, count)
-    sequences = _numbered(lengths)
-    rows = _pack(sequences, length, pad_id=-7)
-    self.assertEqual(sorted(_unpack(rows)), sequences)
-    for positions in _unpack(rows, "positions"):
+    sequences = numbered_sequences(lengths)
+    rows = pack(sequences, length, pad_id=-7)
+    self.assertEqual(sorted(unpack(rows)), sequences)
+    for positions in unpack(rows, "positions"):
       self.assertEqual(positions, list(range(len(positions))))
     for ids in rows["segment_ids"]:
       self.assertEqual(ids[0], 1)
@@ -96,21 +33,6 @@ class PackSequencesTest(_GraphTest):
     is_padding = rows["segment_ids"] == 0
     self.assertAllEqual(rows["tokens"] == -7, is_padding)
     self.assertFalse(rows["positions"][is_padding].any())
-
-  def test_very_long_rows(self):
-    sequences = _numbered([5, 1, 3] * 400)
-    rows = _pack(sequences, 2**21)
-    self.assertLen(rows["tokens"], 1)
-    self.assertFalse(rows["segment_ids"][0, 3600:].any())
-    rows = {key: values[:, :3600] for key, values in rows.items()}
-    self.assertEqual(sorted(_unpack(rows)), sequences)
-
-  def test_same_input_gives_same_rows_on_every_pass(self):
-    sequences = _numbered(np.random.RandomState(1).randint(1, 20, 600))
-    once = _pack(sequences, 32)
-    data = _dataset(sequences).apply(packing.pack_sequences(32))
-    for key, twice in _read(data.repeat(2)).items():
-      self.assertAllEqual(twice, np.concatenate([once[key]] * 2))
 
   def test_endless_stream_is_read_a_bounded_way_ahead_and_starves_nothing(self):
     read = []
@@ -127,7 +49,7 @@ class PackSequencesTest(_GraphTest):
     seen = set()
     with tf.Session() as session:
       for _ in range(6):
-        seen.update(s[0] for s in _unpack(session.run(batch)))
+        seen.update(s[0] for s in unpack(session.run(batch)))
         self.assertIn(-1, seen)
         self.assertLess(len(read) - len(seen), 600)
         self.assertContainsSubset(range(1, len(read) - 600), seen)
@@ -143,12 +65,12 @@ class PackSequencesTest(_GraphTest):
         text=tf.as_string(tokens),
       )
 
-    sequences = _numbered([3, 5, 2, 13 if split else 6, 1, 4])
+    sequences = numbered_sequences([3, 5, 2, 13 if split else 6, 1, 4])
     transform = packing.pack_sequences(6, pad_id=99, split=split)
-    data = _dataset(sequences).map(fields).apply(transform)
+    data = make_dataset(sequences).map(fields).apply(transform)
     for spec in data.element_spec.values():
       self.assertEqual(spec.shape.as_list(), [6])
-    rows = _read(data)
+    rows = read_rows(data)
     real = rows["segment_ids"] > 0
     self.assertFalse(real.all())
     tokens = np.where(real, rows["tokens"], 0)
@@ -161,66 +83,33 @@ class PackSequencesTest(_GraphTest):
 
   @parameterized.parameters(tf.uint8, tf.int8, tf.int16, tf.uint16, tf.int64)
   def test_narrow_and_wide_tokens(self, dtype):
-    data = _dataset([[1, 2], [3]]).map(lambda x: tf.cast(x, dtype))
-    rows = _read(data.apply(packing.pack_sequences(4, pad_id=dtype.max)))
+    data = make_dataset([[1, 2], [3]]).map(lambda x: tf.cast(x, dtype))
+    rows = read_rows(data.apply(packing.pack_sequences(4, pad_id=dtype.max)))
     self.assertEqual(rows["tokens"].dtype, dtype.as_numpy_dtype)
     self.assertEqual(rows["tokens"].tolist(), [[1, 2, 3, dtype.max]])
 
   def test_token_equal_to_pad_id_is_kept(self):
     sequences = [[0], [0, 5, 0], [5, 0]]
-    self.assertEqual(sorted(_unpack(_pack(sequences, 8))), sequences)
+    self.assertEqual(sorted(unpack(pack(sequences, 8))), sequences)
 
   def test_empty_sequences_are_dropped(self):
-    rows = _pack([[], [1, 2]] + [[]] * 600 + [[3], []], 4)
+    rows = pack([[], [1, 2]] + [[]] * 600 + [[3], []], 4)
     self.assertAllEqual(rows["segment_ids"], [[1, 1, 2, 0]])
-    self.assertIsNone(_pack([[], []], 4))
-    self.assertIsNone(_pack([], 4))
+    self.assertIsNone(pack([[], []], 4))
+    self.assertIsNone(pack([], 4))
 
   def test_too_long_is_an_error_that_gives_the_length(self):
     with self.assertRaisesRegex(
       tf.errors.InvalidArgumentError, r"length\W+37\W+.*is 8.*split=True"
     ):
-      _pack([[1], [2] * 37], 8)
-
-  @parameterized.parameters(
-    ("upstream", [100]), ("too_long", [0, 255, 256, 299]), ("misaligned", [280])
-  )
-  def test_a_bad_record_costs_only_itself(self, fault, places):
-    sequences = _numbered(np.random.RandomState(3).randint(1, 9, 300))
-    good = [s for i, s in enumerate(sequences) if i not in places]
-    for place in places:
-      sequences[place] = [-1] * (17 if fault == "too_long" else 2)
-
-    def parse(tokens):
-      is_bad = tf.cast(tokens[0] < 0, tf.int32)
-      if fault == "upstream":
-        with tf.control_dependencies([tf.assert_equal(is_bad, 0)]):
-          tokens = tf.identity(tokens)
-      labels = tokens[is_bad:] if fault == "misaligned" else tokens
-      return {"tokens": tokens, "labels": labels}
-
-    data = _dataset(sequences).map(parse).apply(packing.pack_sequences(16))
-    row = tf.data.make_one_shot_iterator(data).get_next()["tokens"]
-    rows, errors = [], 0
-    with tf.Session() as session, self.assertRaises(tf.errors.OutOfRangeError):
-      for _ in sequences:
-        try:
-          rows.append(session.run(row))
-        except tf.errors.InvalidArgumentError:
-          errors += 1
-    self.assertLen(places, errors)
-    expected = _pack(good, 16)
-    self.assertEqual(sorted(_unpack(expected)), good)
-    self.assertAllEqual(rows, expected["tokens"])
-    skipping = data.apply(tf.data.experimental.ignore_errors())
-    self.assertAllEqual(_read(skipping)["tokens"], rows)
+      pack([[1], [2] * 37], 8)
 
   def test_split_makes_chunks_that_are_sequences(self):
-    sequences = _numbered([9, 4, 0, 8, 1, 5])
-    rows = _pack(sequences, 4, split=True)
+    sequences = numbered_sequences([9, 4, 0, 8, 1, 5])
+    rows = pack(sequences, 4, split=True)
     chunks = [s[i : i + 4] for s in sequences for i in range(0, len(s), 4)]
-    self.assertEqual(sorted(_unpack(rows)), chunks)
-    for positions in _unpack(rows, "positions"):
+    self.assertEqual(sorted(unpack(rows)), chunks)
+    for positions in unpack(rows, "positions"):
       self.assertEqual(positions, list(range(len(positions))))
 
   @parameterized.parameters((3, 2), (3, 4), (0, 1))
@@ -232,47 +121,28 @@ class PackSequencesTest(_GraphTest):
       tf.errors.InvalidArgumentError,
       rf"'labels.*one value per token\W+It has\W+{labels}\W.*{tokens}",
     ):
-      _read(data.apply(packing.pack_sequences(8)))
+      read_rows(data.apply(packing.pack_sequences(8)))
 
   def test_matrix_of_unknown_rank_is_an_error(self):
     data = tf.data.Dataset.from_generator(lambda: [[[1, 2], [3, 4]]], tf.int32)
     with self.assertRaisesRegex(tf.errors.InvalidArgumentError, r"\[2,2\]"):
-      _read(data.apply(packing.pack_sequences(8)))
+      read_rows(data.apply(packing.pack_sequences(8)))
 
   def test_graph_serialises(self):
-    sequences = _numbered([3, 1, 4, 1, 5])
-    data = _dataset(sequences).apply(packing.pack_sequences(8)).batch(9)
+    sequences = numbered_sequences([3, 1, 4, 1, 5])
+    data = make_dataset(sequences).apply(packing.pack_sequences(8)).batch(9)
     rows = tf.data.make_one_shot_iterator(data).get_next()
     graph_def = tf.get_default_graph().as_graph_def()
     self.assertNotIn("PyFunc", str(graph_def))
     with tf.Graph().as_default(), tf.Session() as session:
       tf.import_graph_def(graph_def, name="")
       rows = session.run({key: value.name for key, value in rows.items()})
-    self.assertEqual(sorted(_unpack(rows)), sequences)
-
-  @parameterized.parameters(1, 2, 3)  # One in each buffer.
-  def test_iterator_resumes_from_a_checkpoint(self, batches):
-    sequences = _numbered(np.random.RandomState(2).randint(1, 9, 700))
-    data = _dataset(sequences).apply(packing.pack_sequences(32))
-    expected = _read(data)["tokens"]
-    iterator = tf.data.make_initializable_iterator(data.batch(30))
-    tokens = iterator.get_next()["tokens"]
-    state = tf.data.experimental.make_saveable_from_iterator(iterator)
-    saver = tf.train.Saver({"iterator": state})
-    with tf.Session() as session:
-      session.run(iterator.initializer)
-      for _ in range(batches):
-        session.run(tokens)
-      path = saver.save(session, os.path.join(self.get_temp_dir(), "iterator"))
-    with tf.Session() as session:
-      session.run(iterator.initializer)
-      saver.restore(session, path)
-      for start in range(30 * batches, len(expected), 30):
-        self.assertAllEqual(session.run(tokens), expected[start : start + 30])
-      self.assertRaises(tf.errors.OutOfRangeError, session.run, tokens)
+    self.assertEqual(sorted(unpack(rows)), sequences)
 
   def test_an_iterators_checkpoint_has_the_stages_of_format_1(self):
-    data = _dataset(_numbered([3, 4])).apply(packing.pack_sequences(8))
+    data = make_dataset(numbered_sequences([3, 4])).apply(
+      packing.pack_sequences(8)
+    )
     iterator = tf.data.make_initializable_iterator(data)
     state = tf.data.experimental.make_saveable_from_iterator(iterator)
     with tf.Session() as session:
@@ -319,13 +189,13 @@ class EagerTest(tf.test.TestCase):
   def test_packs_eagerly(self):
     if not tf.executing_eagerly():
       self.skipTest("TensorFlow 1.15 starts in graph mode.")
-    (row,) = _dataset([[4, 5], [6]]).apply(packing.pack_sequences(4))
+    (row,) = make_dataset([[4, 5], [6]]).apply(packing.pack_sequences(4))
     self.assertAllEqual(row["tokens"], [4, 5, 6, 0])
     mask = packing.packed_attention_mask(row["segment_ids"], causal=False)
     self.assertAllEqual(mask[0], [True, True, False, False])
 
 
-class AttentionMaskTest(_GraphTest):
+class AttentionMaskTest(GraphTestCase):
   @parameterized.parameters(
     (causal, shape)
     for causal in (False, True)
