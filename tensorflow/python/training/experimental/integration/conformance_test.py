@@ -1,5 +1,7 @@
 """What every wrapper must do. A new one joins with a line in `WRAPPERS`."""
 
+import contextlib
+import functools
 import gc
 import inspect
 import itertools
@@ -20,6 +22,11 @@ from ..recomputing_optimizer import RecomputingOptimizer as Recomputing
 
 os.environ["TF_XLA_FLAGS"] = (
   "--tf_xla_cpu_global_jit --tf_xla_min_cluster_size=2"
+)
+# LLVM's optimizations take most of the time to compile, and come after all the
+# passes that could reorder or drop an op of the graph.
+os.environ["XLA_FLAGS"] = (
+  "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 )
 lib.use_two_cpus()
 
@@ -57,11 +64,11 @@ def adam():
   return tf.train.AdamOptimizer(0.05, epsilon=0.1)  # A wrong divisor shows.
 
 
-def parts(count):
+def micro_batches(count):
   return [p for batch in BATCHES for p in lib.cut(batch, [12 // count] * count)]
 
 
-def spoiled(part):
+def with_overflow(part):
   x, ids, y = part
   return x, ids, np.concatenate([[np.inf], y[1:]])
 
@@ -85,38 +92,64 @@ with lib.graph():
   WANT_DENSE = lib.train(adam, BATCHES, sparse=False)
 
 
-class ConformanceTest(lib.TestCase):
-  def build(self, wrap, scope=None):
-    batch = lib.placeholders()
-    model = lib.weights()
-    with scope or tf.name_scope(None):
-      loss = lib.mean_loss(batch, model)
-    opt = wrap(adam())
-    return opt, batch, opt.minimize(loss, tf.train.get_or_create_global_step())
+def build(wrap, scope=None):
+  """Returns the optimizer, the placeholders and the train op."""
+  batch = lib.placeholders()
+  model = lib.weights()
+  with scope or tf.name_scope(None):
+    loss = lib.mean_loss(batch, model)
+  opt = wrap(adam())
+  return opt, batch, opt.minimize(loss, tf.train.get_or_create_global_step())
 
+
+@functools.lru_cache(maxsize=None)
+def build_once(wrap, resource, v2):
+  with lib.graph(resource, v2) as graph:
+    return graph, build(wrap)
+
+
+@contextlib.contextmanager
+def shared_graph(wrap, resource=True, v2=True):
+  """Yields the results of `build`, in a graph that tests share.
+
+  A test may start its own sessions there, but must add no variable or train op.
+  """
+  graph, results = build_once(wrap, resource, v2)
+  with graph.as_default():
+    yield results
+
+
+def train(batch, train_op, stream, **config):
+  """Trains in a new session, and returns the values of the variables."""
+  with lib.start(**config) as session:
+    for part in stream:
+      session.run(train_op, {batch: part})
+    return lib.values(session)
+
+
+class ConformanceTest(lib.TestCase):
   @for_each_wrapper
   def test_weights_slots_and_names_are_the_bare_optimizers(self, wrap, count):
     for _, *mode in lib.MODES:
-      with lib.graph(*mode):
-        got = lib.train(lambda: wrap(adam()), parts(count))
+      with shared_graph(wrap, *mode) as (_, batch, train_op):
+        got = train(batch, train_op, micro_batches(count))
       self.assertSameValues(got, WANT)
 
   @for_each_name
   def test_an_overflow(self, name, wrap, count):
-    stream = parts(count)
+    stream = micro_batches(count)
     if name in DROPS_THE_MICRO_BATCH:
-      stream.insert(count + 1, spoiled(stream[0]))
+      stream.insert(count + 1, with_overflow(stream[0]))
     else:
-      stream[count:count] = [*stream[1:count], spoiled(stream[0])]
+      stream[count:count] = [*stream[1:count], with_overflow(stream[0])]
     for _, *mode in lib.MAIN_MODES:
-      with lib.graph(*mode):
-        opt, batch, train_op = self.build(wrap)
+      with shared_graph(wrap, *mode) as (_, batch, train_op):
         with lib.start() as session:
           for part in stream:
             session.run(train_op, {batch: part})
           got = lib.values(session)
           scales = session.run(tf.global_variables("current_loss_scale"))
-      self.assertEqual(scales, [2**14] * (name in DYNAMIC))
+      self.assertEqual(scales, [2**14] if name in DYNAMIC else [])
       if name in APPLIES_IT:  # As the bare optimizer does.
         self.assertEqual(got["global_step"], len(BATCHES) + 1)
         self.assertFalse(np.isfinite(got["head"]).any())
@@ -143,10 +176,10 @@ class ConformanceTest(lib.TestCase):
         opt = makers[name](opt)
       return opt
 
-    stream = parts(3)
+    stream = micro_batches(3)
     around = inside_out[inside_out.index("Accumulating") :]
     rest = [] if "Scaling" in around else stream[1:3]
-    stream[3:3] = [*rest, spoiled(stream[0])]
+    stream[3:3] = [*rest, with_overflow(stream[0])]
     config = None
     if EMULATES_FLOAT16:
       rewritten = precision_config.mixed_precision_config(device="CPU")
@@ -165,7 +198,7 @@ class ConformanceTest(lib.TestCase):
           enable(wrap(adam()))
         return
     with lib.graph():
-      got = lib.train(lambda: enable(wrap(adam())), parts(count))
+      got = lib.train(lambda: enable(wrap(adam())), micro_batches(count))
       self.assertLen(tf.global_variables("current_loss_scale"), 1)
     self.assertSameValues(got, WANT)
 
@@ -174,11 +207,12 @@ class ConformanceTest(lib.TestCase):
     if not EMULATES_FLOAT16:
       self.skipTest("This TensorFlow has no float16 rewrite for the CPU.")
     config = precision_config.mixed_precision_config(device="CPU")
-    with lib.graph():
-      got = lib.train(
-        lambda: wrap(adam()),
-        parts(count),
-        config={"graph_options": config.graph_options},
+    with shared_graph(wrap) as (_, batch, train_op):
+      got = train(
+        batch,
+        train_op,
+        micro_batches(count),
+        graph_options=config.graph_options,
       )
     self.assertSameValues(got, WANT, 1e-3)
     # Rounding to float16 shows, so the rewrite did run.
@@ -190,6 +224,8 @@ class ConformanceTest(lib.TestCase):
   def test_earlier_graphs_are_not_kept_alive(self, name, wrap, count):
     if name == "all_inside":
       self.skipTest("A dynamic scale's variables tie it to one graph.")
+    gc.freeze()  # So that only the objects of this test are searched.
+    self.addCleanup(gc.unfreeze)
     opt, graphs = wrap(lib.SGD(0.1)), []  # Adam keeps every graph's slots.
     for _ in range(3):
       with lib.graph() as graph:
@@ -200,8 +236,7 @@ class ConformanceTest(lib.TestCase):
 
   @for_each_wrapper
   def test_slots_and_variables(self, wrap, count):
-    with lib.graph():
-      opt, _, _ = self.build(wrap)
+    with shared_graph(wrap) as (opt, _, _):
       self.assertEqual(opt.get_slot_names(), ["m", "v"])
       slot = opt.get_slot(tf.trainable_variables()[0], "m")
       self.assertEqual(slot.op.name, "kernel/Adam")
@@ -215,37 +250,37 @@ class ConformanceTest(lib.TestCase):
   @for_each_wrapper
   def test_training_from_an_imported_metagraph(self, wrap, count):
     for _, *mode in lib.MAIN_MODES:
-      with lib.graph(*mode):
-        _, batch, train_op = self.build(wrap)
+      with shared_graph(wrap, *mode) as (_, batch, train_op):
         self.assertEqual(tf.get_collection(tf.GraphKeys.TRAIN_OP), [train_op])
         exported = tf.train.export_meta_graph()
       with lib.graph(*mode):
         tf.train.import_meta_graph(exported)
         (train_op,) = tf.get_collection(tf.GraphKeys.TRAIN_OP)
         with lib.start() as session:
-          for part in parts(count):
+          for part in micro_batches(count):
             session.run(train_op, {t.name: x for t, x in zip(batch, part)})
           self.assertSameValues(lib.values(session), WANT)
 
   @for_each_wrapper
   def test_resuming_at_any_run(self, wrap, count):
     with lib.graph():
-      opt, batch, train_op = self.build(wrap)
+      opt, batch, train_op = build(wrap)
       saver = tf.train.Saver()
       tracked = lib.tracking(opt)
-      path = None
-      for i, part in enumerate(parts(count)):
-        with lib.start() as session:
-          if path and i % 2:
-            saver.restore(session, path)
-          elif path:
-            tracked.restore(path).assert_consumed().run_restore_ops(session)
+      # One session serves all runs, since a new one optimizes the graph anew.
+      reset = tf.global_variables_initializer()
+      with lib.start() as session:
+        for i, part in enumerate(micro_batches(count)):
           session.run(train_op, {batch: part})
-          got = lib.values(session)
           if i % 2:
             path = tracked.save(self.path(), session)
+            session.run(reset)
+            tracked.restore(path).assert_consumed().run_restore_ops(session)
           else:
             path = saver.save(session, self.path())
+            session.run(reset)
+            saver.restore(session, path)
+        got = lib.values(session)
       got.pop("save_counter", None)
       self.assertSameValues(got, WANT)
 
@@ -262,7 +297,7 @@ class ConformanceTest(lib.TestCase):
         lambda i: opt.minimize(lib.mean_loss(batches[i], model) / 2, step),
       )
       with lib.start() as session:
-        for part in parts(count):
+        for part in micro_batches(count):
           halves = lib.cut(part, [6 // count] * 2)
           session.run(train_op, dict(zip(batches, halves)))
         self.assertSameValues(lib.values(session), WANT)
@@ -274,16 +309,16 @@ class ConformanceTest(lib.TestCase):
       opt = wrap(adam())
       step = tf.Variable(0, use_resource=True)
 
-      def train(*batch):
+      def train_step(*batch):
         def loss():
           return lib.mean_loss(batch, dict(weights, **options))
 
         value = loss if tf.executing_eagerly() else loss()
         opt.minimize(value, step, list(weights.values()))
 
-      train = decorate(train)
-      for part in parts(count):
-        train(*map(tf.constant, part))
+      train_step = decorate(train_step)
+      for part in micro_batches(count):
+        train_step(*map(tf.constant, part))
       self.assertEqual(step.numpy(), len(BATCHES))
       got = {name: variable.numpy() for name, variable in weights.items()}
     self.assertSameValues(got, trainable(WANT if sparse else WANT_DENSE))
@@ -322,19 +357,20 @@ class ConformanceTest(lib.TestCase):
   def test_xla_in_a_session(self, wrap, count):
     clustering = {"optimizer_options": {"global_jit_level": "ON_2"}}
     for _, *mode in lib.MAIN_MODES:
-      for scoped in False, True:
-        with lib.graph(*mode):
-          scope = tf.xla.experimental.jit_scope() if scoped else None
-          _, batch, train_op = self.build(wrap, scope)
-          ran = set()
-          with lib.start(
-            graph_options=None if scoped else clustering
-          ) as session:
-            for part in parts(count):
-              traced = lib.trace(session, train_op, {batch: part})
-              ran.update(node.timeline_label for node in lib.executed(traced))
-            self.assertSameValues(lib.values(session), WANT)
-          self.assertTrue(any("_XlaRun" in label for label in ran))
+      with shared_graph(wrap, *mode) as (_, batch, train_op):
+        self.check_xla(batch, train_op, count, graph_options=clustering)
+      with lib.graph(*mode):
+        _, batch, train_op = build(wrap, tf.xla.experimental.jit_scope())
+        self.check_xla(batch, train_op, count)
+
+  def check_xla(self, batch, train_op, count, **config):
+    labels = set()
+    with lib.start(**config) as session:
+      for part in micro_batches(count):
+        trace = lib.trace(session, train_op, {batch: part})
+        labels.update(node.timeline_label for node in lib.executed(trace))
+      self.assertSameValues(lib.values(session), WANT)
+    self.assertTrue(any("_XlaRun" in label for label in labels))
 
 
 if __name__ == "__main__":
