@@ -111,7 +111,7 @@ def warn_unless_a_gpu_can_use_float16() -> None:
   )
 
 
-def _schedule_emulation(rewrites: _Rewriter) -> None:
+def _schedule_emulation(rewrites: rewriter_config_pb2.RewriterConfig) -> None:
   """Lists Grappler's passes by hand, so that the emulation does not crash."""
   rewrites.optimizers.extend([*_SORTING_PASSES, _EMULATION_PASS])
   float32_ops = set(os.environ.get(_FLOAT32_OPS_VARIABLE, "Merge").split(","))

@@ -62,7 +62,7 @@ class ReducerTest(lib.TestCase):
   def test_a_users_function_must_return_one_sum_of_each_kind(self):
     for function, message in [
       (lambda tensors: tensors[1:], "was given a list of 4"),
-      (lambda tensors: tensors[::-1], "IndexedSlices for IndexedSlices"),
+      (lambda tensors: [tensors[0]] * 4, "IndexedSlices for IndexedSlices"),
     ]:
       with lib.graph(), self.assertRaisesRegex(ValueError, message):
         reducer = all_reduce.Reducer(replicas.Replicas([""]), function, False)

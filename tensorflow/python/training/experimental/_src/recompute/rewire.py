@@ -100,8 +100,9 @@ def build_copy_barriers(passes: passes_lib.Passes, copies: Copies) -> Barriers:
   for op in reversed(passes.forward):
     for x in op.inputs:
       first_segment[x.op] = min(first_segment[x.op], first_segment[op])
-  by_op = {op: barriers[segment] for op, segment in first_segment.items()}
-  return {None: barriers[0], **by_op}
+  by_op: Barriers = {op: barriers[i] for op, i in first_segment.items()}
+  by_op[None] = barriers[0]
+  return by_op
 
 
 def _find_segment_ops(
