@@ -12,7 +12,7 @@ PAGE = pathlib.Path(os.path.abspath(__file__)).parents[1] / "docs/errors.md"
 # Beside the exceptions' classes, these calls carry a message to the user.
 SPEAKERS = re.compile(
   r"\w*Error|warn\w*|once|assert_op|prevent_gradient"
-  r"|temporary_variable|Rule"
+  r"|temporary_variable|ScalarRule"
 )
 VALUE = "\0"  # Stands for what is filled in.
 

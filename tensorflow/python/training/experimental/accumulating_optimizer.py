@@ -87,7 +87,7 @@ class AccumulatingOptimizer(by_object.WindowTrackable, wrapper.Wrapper):
     loss_scale: Optional[LossScaleSpec] = None,
     transform: settings.Transforms = None,
     reduction: str = "mean",
-    all_reduce: Optional[all_reduce_lib.Function] = None,
+    all_reduce: Optional[all_reduce_lib.AllReduceFn] = None,
     on_update: Optional[Callable[[], MaybeOps]] = None,
     max_consecutive_skips: Optional[int] = 100,
     name: Optional[str] = None,
@@ -120,7 +120,7 @@ class AccumulatingOptimizer(by_object.WindowTrackable, wrapper.Wrapper):
     It has `applied`, `skipped`, the four `counters` after the run, and then the
     `weight` and the `gradient_norm` of the window that the run closed, if any.
     """
-    return self._states.built("status").status.get()
+    return self._states.require_train_op("status").status.get()
 
   @property
   def counters(self) -> status_lib.Counters:
@@ -128,7 +128,7 @@ class AccumulatingOptimizer(by_object.WindowTrackable, wrapper.Wrapper):
 
     It has `micro_step`, `updates`, `skipped_updates` and `loss_scale`.
     """
-    run = self._states.built("counters").run
+    run = self._states.require_train_op("counters").run
     if run.counters is None or ops.get_default_graph().building_function:
       return run.window.counters()
     return run.counters
@@ -184,7 +184,9 @@ class AccumulatingOptimizer(by_object.WindowTrackable, wrapper.Wrapper):
     if self._settings.accumulates:
       _warn_of_work_per_micro_batch(pairs, global_step)
     scale = None
-    if from_minimize is not None and scaled is not None and scaled.gave(pairs):
+    if (
+      from_minimize is not None and scaled is not None and scaled.matches(pairs)
+    ):
       # Nobody can feed these gradients, so the window may take their scaled
       # form, and unscale in the pass that adds.
       pairs, scale = scaled.scaled, scaled.factor
@@ -214,16 +216,16 @@ class AccumulatingOptimizer(by_object.WindowTrackable, wrapper.Wrapper):
     The op does nothing if the window is empty. Run it by itself, or under a
     control dependency on the train op.
     """
-    return self._states.built("flush").flush()
+    return self._states.require_train_op("flush").flush()
 
   def _traits(self) -> wrapper.Traits:
     return wrapper.Traits(
-      windows=self._states,
+      graph_states=self._states,
       scales_loss=self._scale_spec is not None,
       accumulates=self._settings.accumulates,
       record_drop=self._record_drop,
-      applies_as=AccumulatingOptimizer,
-      policy=lambda: self._get_loss_scale(self._states.current()),
+      base_class=AccumulatingOptimizer,
+      get_loss_scale=lambda: self._get_loss_scale(self._states.current()),
     )
 
   def _with_loss_scale(self, loss_scale: LossScaleSpec) -> wrapper.Wrapper:

@@ -104,7 +104,7 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
     self._make_policy()
     # For each graph, a list that holds the status of its latest train op.
     self._status: per_graph.PerGraph[
-      List[status_lib.Published[status_lib.ScaleStatus]]
+      List[status_lib.ScopedStatus[status_lib.ScaleStatus]]
     ] = per_graph.PerGraph(list)
 
   def _make_policy(self) -> loss_scale_lib.LossScale:
@@ -143,8 +143,8 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
   def _traits(self) -> wrapper.Traits:
     return wrapper.Traits(
       scales_loss=True,
-      skips_by=self._loss_scale,
-      applies_as=MixedPrecisionLossScaleOptimizer,
+      skip_policy=self._loss_scale,
+      base_class=MixedPrecisionLossScaleOptimizer,
     )
 
   def _without_loss_scale(
@@ -208,7 +208,7 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
     status = status_lib.ScaleStatus(
       applied, math_ops.logical_not(applied), scale
     )
-    self._status.current()[:] = [status_lib.Published(status)]
+    self._status.current()[:] = [status_lib.ScopedStatus(status)]
     return call.op
 
   def _apply_unless_skipped(

@@ -98,9 +98,9 @@ def find_micro_batch_size(
         "tried. Build the model with a batch size of None."
       )
     accumulation_steps = {
-      id(variable): window.most_steps
+      id(variable): window.max_steps
       for window in restoring.open_windows(session.graph)
-      for variable in window.weights
+      for variable in window.model_variables
     }
     prober = probes.Prober(
       session, pairs, inputs, micro_batch_size, accumulation_steps

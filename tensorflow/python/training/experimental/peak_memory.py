@@ -51,4 +51,4 @@ def measure_peak_memory(
   graph = getattr(session, "graph", None)
   session_devices = devices.list_devices(session)
   results, trace = traces.run(session, fetches, feed_dict)
-  return report.of(trace, graph, results, session_devices)
+  return report.build_report(trace, graph, results, session_devices)

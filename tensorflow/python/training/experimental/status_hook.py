@@ -86,7 +86,7 @@ class StatusHook(session_run_hook.SessionRunHook):
     self._last_feeds: Optional[FeedDict] = None
 
   def begin(self) -> None:
-    run = self._graph_states.built("StatusHook").run
+    run = self._graph_states.require_train_op("StatusHook").run
     self._steps, self._takes_mean = run.window.steps, run.window.takes_mean
     if wrapper.accumulates(self._optimizer):
       user_warnings.warn_about_chained_ops(run.op)

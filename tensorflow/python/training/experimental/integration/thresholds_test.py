@@ -90,18 +90,23 @@ class SizesTest(lib.TestCase):
 
     counts = [x.size for x in initial_weights(MODELS["small_and_large"])]
     large = tensor_sizes._LARGE_BYTES // 4
-    sides = [finiteness._SMALL, finiteness._SMALL + 64, large - 4, large]
+    sides = [
+      finiteness._MAX_STACKED_ELEMENTS,
+      finiteness._MAX_STACKED_ELEMENTS + 64,
+      large - 4,
+      large,
+    ]
     self.assertContainsSubset(sides, counts)
     self.assertEqual(2 * 4 * 1024**2, ordering._GROUP_BYTES)
     self.assertEqual(group_sizes("one_full_group"), [])
     self.assertEqual(group_sizes("several_groups"), [3, 2])
     self.assertEqual(group_sizes("larger_than_a_group"), [1, 1])
-    self.assertEqual(BATCH * 1024, masks._FEWEST_UNITS)
+    self.assertEqual(BATCH * 1024, masks._MIN_ELEMENTS)
 
 
 def many_scalars():
   """More variables than are tested for finiteness at once, and gradients."""
-  count = finiteness._MOST_IN_A_GROUP + 2
+  count = finiteness._MAX_GROUP_SIZE + 2
   return np.zeros(count, np.float32), keras_testlib.normal(count)
 
 

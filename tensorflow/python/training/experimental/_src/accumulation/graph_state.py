@@ -27,7 +27,7 @@ class TrainOp:
   def __init__(self, run: window.Run, may_be_dropped: bool) -> None:
     """`may_be_dropped` marks an eager call that a wrapper may leave out."""
     self.run = run
-    self.status = status.Published(run.status, may_be_dropped)
+    self.status = status.ScopedStatus(run.status, may_be_dropped)
     self._graph = tf_graphs.outermost_graph()
     self._flush_op = run.flush
 
@@ -86,7 +86,7 @@ class GraphStates(per_graph.PerGraph[GraphState]):
     """Returns the number by which Estimator has the loss divided."""
     return self.current().loss_divisor or tf_graphs.estimator_loss_divisor()
 
-  def built(self, feature: str) -> TrainOp:
+  def require_train_op(self, feature: str) -> TrainOp:
     """Returns the train op, or raises an error that `feature` needs one."""
     state = self.find()
     if state is None or state.train_op is None:
@@ -96,5 +96,5 @@ class GraphStates(per_graph.PerGraph[GraphState]):
 
 def find_graph_states(opt: object) -> Optional[GraphStates]:
   """Returns the states of the accumulating optimizer in a stack of wrappers."""
-  states = wrapper.traits_of(wrapper.find_accumulator(opt)).windows
+  states = wrapper.traits_of(wrapper.find_accumulator(opt)).graph_states
   return states if isinstance(states, GraphStates) else None

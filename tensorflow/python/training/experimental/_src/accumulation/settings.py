@@ -27,7 +27,7 @@ class Settings(NamedTuple):
   steps: Steps
   transform: Sequence[Transform]
   reduction: str
-  all_reduce: Optional[all_reduce_lib.Function]
+  all_reduce: Optional[all_reduce_lib.AllReduceFn]
   on_update: Optional[Callable[[], MaybeOps]]
   max_consecutive_skips: Optional[int]
   name: str
@@ -50,7 +50,7 @@ def make_settings(
   *,
   transform: Transforms = None,
   reduction: str = "mean",
-  all_reduce: Optional[all_reduce_lib.Function] = None,
+  all_reduce: Optional[all_reduce_lib.AllReduceFn] = None,
   on_update: Optional[Callable[[], MaybeOps]] = None,
   max_consecutive_skips: Optional[int] = 100,
   name: Optional[str] = None,

@@ -90,7 +90,7 @@ def make_status(outcome_vector: Tensor, counters: Counters) -> Status:
   )
 
 
-class Published(Generic[T]):
+class ScopedStatus(Generic[T]):
   """Holds a status, and hands it out only where its tensors can be used."""
 
   def __init__(self, value: T, conditional: bool = False) -> None:

@@ -230,7 +230,7 @@ class WindowSums:
     """Calls `fn(replica)` on the device of each local replica."""
     results = []
     for replica in range(len(self._replicas.devices)):
-      with self._replicas.on(replica):
+      with self._replicas.on_device(replica):
         results.append(fn(replica))
     return results
 

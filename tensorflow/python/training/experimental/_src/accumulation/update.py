@@ -70,7 +70,7 @@ class Update:
     self, per_replica: Sequence[Totals], global_step: Optional[Variable]
   ) -> Tensor:
     """Updates by the local replicas' sums, and returns the result vector."""
-    with self._reducer.replicas.on(0):
+    with self._reducer.replicas.on_device(0):
       totals = self._sum_over_replicas(per_replica)
       gradients = self._reduce_gradients(totals)
 
@@ -184,7 +184,7 @@ class Update:
       return control_deps.identity_after(
         [apply_all(), *stored], array_ops.zeros([num_sums], dtypes.bool)
       )
-    overflows = finiteness.compute_stats([g for g, _ in untested]).faults
+    overflows = finiteness.compute_stats([g for g, _ in untested]).is_nonfinite
     overflow_counts = math_ops.unsorted_segment_sum(
       math_ops.cast(overflows, dtypes.int32),
       [index_of[id(variable)] for _, variable in untested],

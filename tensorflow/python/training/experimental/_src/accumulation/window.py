@@ -197,7 +197,7 @@ class Window:
       settings.name, self._replicas, not spans_processes, self._is_weighted
     )
     if isinstance(settings.steps, int):
-      self.open_window.most_steps = settings.steps
+      self.open_window.max_steps = settings.steps
     if settings.accumulates:
       self._sums = sums.WindowSums(
         self._variables, self._replicas, self._layout
@@ -257,13 +257,15 @@ class Window:
   def clear_sums(self) -> None:
     """Empties the sums eagerly, and leaves the counters as they are."""
     if self._sums is not None:
-      self._replicas.across(self._sums.clear)
+      self._replicas.call_cross_replica(self._sums.clear)
 
   def fill_sums(self, gradients: Sequence[Gradient], weight: Tensor) -> None:
     """Eagerly gives empty sums the values that `read_sums` has returned."""
     window_sums = self._sums
     assert window_sums is not None
-    self._replicas.across(lambda: window_sums.fill(gradients, weight))
+    self._replicas.call_cross_replica(
+      lambda: window_sums.fill(gradients, weight)
+    )
 
   def scale_loss(self, loss: Tensor) -> scaling.ScaledLoss:
     """Returns the loss to differentiate, and the `scale` to pass to `add`."""
@@ -347,7 +349,7 @@ class Window:
         self.flushes[op] = outcome
       return op
 
-    return self._replicas.across(build_flush)
+    return self._replicas.call_cross_replica(build_flush)
 
   def _create_slots(self) -> MaybeOp:
     """Builds a flush now, so that the optimizer's slots exist before a Saver.
@@ -370,7 +372,7 @@ class Window:
     """Updates by one micro-batch per local replica, and returns the outcome."""
     totals = []
     for replica, batch in enumerate(batches):
-      with self._replicas.on(replica):
+      with self._replicas.on_device(replica):
         totals.append(batch.as_whole_window(1 / self._replicas.count))
     with self._shared_variables.building():
       result = self._update.build(totals, self._global_step)
@@ -425,7 +427,7 @@ class Window:
         is_full = checks.fills_window > 0
       return self._update_if(is_full, window_sums, require_unweighted)
 
-    with self._replicas.on(0):
+    with self._replicas.on_device(0):
       outcome = self._lock.hold(control_deps.group(inputs), add_and_update)
     return self._lock.release_run(claim, outcome)
 
@@ -480,7 +482,7 @@ class Window:
   def _meet_workers(self) -> MaybeOp:
     if self._met_workers is None:
       return None
-    return self._reducer.meet(self._met_workers)
+    return self._reducer.wait_for_workers(self._met_workers)
 
   def _check_built(self, feature: str) -> None:
     if not self.built:

@@ -42,10 +42,10 @@ class OpenWindow:
     is_saved: Whether checkpoints hold the variables.
     variables: The sums and the scalars, all of which a drop empties.
     part_ids: The `PartId` of each of `variables`.
-    weights: The model's variables that the sums belong to.
+    model_variables: The model's variables that the sums belong to.
     scalars: The scalars among `variables`, and also the counters that outlast
       a window, by their short names.
-    most_steps: The most micro-batches in a window, or infinity if not known.
+    max_steps: The most micro-batches in a window, or infinity if not known.
   """
 
   def __init__(self, is_saved: bool, is_weighted: Set[bool]) -> None:
@@ -59,9 +59,9 @@ class OpenWindow:
     self.is_saved = is_saved
     self.variables: List[Variable] = []
     self.part_ids: List[PartId] = []
-    self.weights: List[Variable] = []
+    self.model_variables: List[Variable] = []
     self.scalars: Dict[str, Variable] = {}
-    self.most_steps = math.inf
+    self.max_steps = math.inf
     self._is_weighted = is_weighted
     self._empty_value_fns: List[Callable[[], Tensor]] = []
     self._counters_initialized: List[Tensor] = []
@@ -89,7 +89,7 @@ class OpenWindow:
     if owner is None:
       self.scalars[name] = variable
     else:
-      self.weights.append(owner)
+      self.model_variables.append(owner)
 
   def build_restore_ops(self) -> None:
     """Builds the ops that a restore needs, before the graph is finalized."""
@@ -131,7 +131,9 @@ class OpenWindow:
   ) -> None:
     """Applies rules 1, 2 and 4 after a Saver has restored these variables."""
     num_restored = sum(v.name in restored_names for v in self.variables)
-    restored_weights = any(v.name in restored_names for v in self.weights)
+    restored_weights = any(
+      v.name in restored_names for v in self.model_variables
+    )
     if num_restored == len(self.variables):
       self.record_weights_file(session, path if restored_weights else None)
       return

@@ -30,7 +30,7 @@ from ..graph import control_flow, fills, name_scopes, placement
 from . import replicas as replicas_lib
 
 # The type of a user's `all_reduce`.
-Function = Callable[[List[Gradient]], Sequence[Gradient]]
+AllReduceFn = Callable[[List[Gradient]], Sequence[Gradient]]
 
 
 class Reducer:
@@ -43,7 +43,7 @@ class Reducer:
   def __init__(
     self,
     replicas: replicas_lib.Replicas,
-    all_reduce: Optional[Function],
+    all_reduce: Optional[AllReduceFn],
     has_dynamic_embeddings: bool,
   ) -> None:
     if all_reduce and replicas.spans_workers:
@@ -63,7 +63,7 @@ class Reducer:
     self.replicas = replicas
     self._all_reduce = all_reduce
 
-  def meet(self, has_met: Variable) -> Tensor:
+  def wait_for_workers(self, has_met: Variable) -> Tensor:
     """Waits for the other workers, unless the flag `has_met` is set; sets it.
 
     Without a collective in its first run, a worker that starts late hangs.
@@ -86,15 +86,15 @@ class Reducer:
       name: A name that no other window of this graph has.
       are_stored: Whether the totals are read from variables.
     """
-    lists = [totals.flat() for totals in per_replica]
+    lists = [totals.flatten() for totals in per_replica]
     if self.replicas.count > 1 or self._all_reduce:
       lists = [list(map(gradient_ops.merge_duplicate_rows, x)) for x in lists]
-    summed = per_replica[0].with_flat(self.replicas.sum(lists))
+    summed = per_replica[0].unflatten(self.replicas.sum(lists))
     if self._all_reduce is None:
       return summed
     # Horovod groups only tensors of one type.
     weight = math_ops.cast(summed.weight, summed.gradients[0].dtype)
-    totals = summed._replace(weight=weight).flat()
+    totals = summed._replace(weight=weight).flatten()
     with _all_reduce_scope(name):
       reduced = self._all_reduce(_hide_from_grappler(totals, are_stored))
     if not isinstance(reduced, (list, tuple)) or len(reduced) != len(totals):
@@ -102,7 +102,7 @@ class Reducer:
         f"`all_reduce` was given a list of {len(totals)} tensors, and must "
         f"return a list of their sums over all processes, not {reduced!r}."
       )
-    return summed.with_flat(list(map(_check_result, reduced, totals)))
+    return summed.unflatten(list(map(_check_result, reduced, totals)))
 
 
 @contextlib.contextmanager

@@ -32,7 +32,7 @@ def totals(k):
 
 class ReducerTest(lib.TestCase):
   def evaluate_totals(self, summed):
-    dense = [tf.convert_to_tensor(x) for x in summed.flat()]
+    dense = [tf.convert_to_tensor(x) for x in summed.flatten()]
     with lib.start() as session:
       return [np.ravel(x).tolist() for x in session.run(dense)]
 

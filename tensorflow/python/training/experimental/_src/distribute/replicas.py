@@ -133,14 +133,14 @@ class Replicas:
     self.spans_workers = self.count > len(self.devices)
 
   @contextlib.contextmanager
-  def on(self, index: int) -> Iterator[None]:
+  def on_device(self, index: int) -> Iterator[None]:
     """Places new ops on a replica's device."""
     with contextlib.ExitStack() as scopes:
       if self.devices[index]:
         scopes.enter_context(ops.device(self.devices[index]))
       yield
 
-  def across(self, fn: Callable[[], R]) -> R:
+  def call_cross_replica(self, fn: Callable[[], R]) -> R:
     """Calls `fn` once in cross-replica context, from any context."""
     if self.strategy is None or tf_compat.distribute.in_cross_replica_context():
       return fn()
@@ -216,7 +216,7 @@ class Replicas:
       for part in (first, *others)
       for x in gradient_ops.component_tensors(part)
     ]
-    with self.on(0), control_deps.wait_for(sources):
+    with self.on_device(0), control_deps.wait_for(sources):
       return _copy_to_current_device(first)
 
   def apply_once(self, apply: Callable[[], MaybeOp]) -> Operation:

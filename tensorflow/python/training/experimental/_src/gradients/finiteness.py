@@ -13,8 +13,8 @@ from . import gradient_ops
 
 # Up to this many elements, an op's fixed cost outweighs its work. So such
 # tensors are stacked, and tested together.
-_SMALL = 2**12
-_MOST_IN_A_GROUP = 64
+_MAX_STACKED_ELEMENTS = 2**12
+_MAX_GROUP_SIZE = 64
 
 
 class KnownFiniteness(NamedTuple):
@@ -27,12 +27,12 @@ class GradientStats(NamedTuple):
   """The results of one pass over a list of gradients.
 
   Attributes:
-    faults: A bool vector that is true for each tensor with a NaN or an Inf.
+    is_nonfinite: A bool vector that is true for each tensor with NaN or Inf.
     norm: The global norm, in float64. For float32 gradients it is Inf beyond
       1e19, where their squares overflow.
   """
 
-  faults: Tensor
+  is_nonfinite: Tensor
   norm: Tensor
 
 
@@ -104,13 +104,13 @@ def _group_small_tensors(
   indices_by_kind: Dict[object, List[int]] = {}
   for index, x in enumerate(tensors, first_index):
     size = x.shape.num_elements()
-    is_small = size is not None and size <= _SMALL
+    is_small = size is not None and size <= _MAX_STACKED_ELEMENTS
     kind = (x.dtype, x.device, *x.shape.as_list()) if is_small else index
     indices_by_kind.setdefault(kind, []).append(index)
   return [
-    indices[start : start + _MOST_IN_A_GROUP]
+    indices[start : start + _MAX_GROUP_SIZE]
     for indices in indices_by_kind.values()
-    for start in range(0, len(indices), _MOST_IN_A_GROUP)
+    for start in range(0, len(indices), _MAX_GROUP_SIZE)
   ]
 
 

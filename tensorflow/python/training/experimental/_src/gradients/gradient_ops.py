@@ -126,7 +126,7 @@ def _upcast_tensor(x: Tensor) -> Tensor:
   # elementwise ops after it, but not across a Cast. So even a float32 tensor
   # gets a Cast, which a later pass of Grappler removes.
   if tf_graphs.is_symbolic(x) and x.dtype.base_dtype == dtypes.float32:
-    stays_float32 = x.op.type == "Cast" or x.op.type == "ReadVariableOp"
+    stays_float32 = x.op.type in op_types.STOPS_PRECISION_REWRITE
     return x if stays_float32 else gen_math_ops.cast(x, dtypes.float32)
   return cast(x, accumulation_dtype(x.dtype))
 

@@ -72,8 +72,8 @@ class WeightingTest(GraphTestCase):
 
   def test_totals_come_back_from_their_list(self):
     first = weighting.Totals([1, 2], [3], 4)
-    self.assertEqual(first.flat(), [1, 2, 3, 4])
-    self.assertEqual(first.with_flat([5, 6, 7, 8]), ([5, 6], [7], 8))
+    self.assertEqual(first.flatten(), [1, 2, 3, 4])
+    self.assertEqual(first.unflatten([5, 6, 7, 8]), ([5, 6], [7], 8))
 
 
 class GradientOpsTest(GraphTestCase):
@@ -175,7 +175,7 @@ class FinitenessTest(lib.TestCase):
       rows = tf.placeholder(tf.float32, [None, 3])
       faults = finiteness.compute_stats(
         [*feeds, tf.IndexedSlices(rows, [0, 0])]
-      ).faults
+      ).is_nonfinite
       with lib.start() as session:
         for trial in range(40):
           arrays = [

@@ -50,7 +50,7 @@ def is_nonlinear(op: Operation, varies: DependencyTest) -> bool:
   """Whether `op` is known not to be affine in the inputs that vary."""
   if op.type in op_types.NONLINEAR:
     return True
-  is_product = op.type == "Mul" or op.type == "MatMul"
+  is_product = op.type in op_types.PRODUCT
   if is_product:
     return all(varies(x.op) for x in op.inputs)
   return "Div" in op.type and varies(op.inputs[1].op)

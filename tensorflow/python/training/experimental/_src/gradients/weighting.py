@@ -179,12 +179,12 @@ class Totals(NamedTuple):
   statistics: List[Tensor]
   weight: Tensor
 
-  def flat(self) -> List[Gradient]:
+  def flatten(self) -> List[Gradient]:
     """Lists the sums, the weight last, as a user's `all_reduce` gets them."""
     return [*self.gradients, *self.statistics, self.weight]
 
-  def with_flat(self, items: Sequence[Gradient]) -> "Totals":
-    """Returns totals of the same structure, from a list in `flat`'s order."""
+  def unflatten(self, items: Sequence[Gradient]) -> "Totals":
+    """Returns totals of the same structure, from a list as `flatten` gives."""
     num_gradients = len(self.gradients)
     *statistics, weight = map(gradient_ops.values, items[num_gradients:])
     return Totals(list(items[:num_gradients]), statistics, weight)

@@ -186,6 +186,7 @@ def is_random_without_stateless_form(op_type: str) -> bool:
 # Arithmetic.
 
 ADD_OR_SUBTRACT = _types("Add AddN AddV2 Sub")
+PRODUCT = _types("MatMul Mul")
 # These ops take any number of tensors, and make one of them.
 JOINS_TENSORS = _types("AddN ConcatV2 Pack")
 # Elementwise ops that cost about as much as reading their inputs.
@@ -198,6 +199,8 @@ NONLINEAR = _types(
 FUSED_BATCH_NORM = _types("FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3")
 # oneDNN may fuse these ops with the op that reads their output.
 FUSES_WITH_READER = _types("Conv2D Pad")
+# A mixed precision rewrite does not spread a half type across these ops.
+STOPS_PRECISION_REWRITE = _types("Cast ReadVariableOp")
 # These ops run code that XLA has compiled.
 RUNS_XLA = _types("XlaLaunch XlaLaunchV2 _XlaRun")
 

@@ -15,7 +15,7 @@ from . import wrapper
 
 def is_scale_optimizer(opt: object) -> bool:
   """Whether `opt` is a loss-scale optimizer, this library's or stock."""
-  return wrapper.traits_of(opt).skips_by is not None
+  return wrapper.traits_of(opt).skip_policy is not None
 
 
 def running_optimizers() -> Iterator[optimizer.Optimizer]:
@@ -47,7 +47,9 @@ def loss_scale_of(
     return None
   for traits in map(wrapper.traits_of, wrapper.walk_optimizers(opt)):
     if traits.scales_loss:
-      return traits.policy() if traits.policy else traits.skips_by
+      return (
+        traits.get_loss_scale() if traits.get_loss_scale else traits.skip_policy
+      )
   return None
 
 
@@ -95,7 +97,7 @@ def check_inside_window(opt: optimizer.Optimizer) -> None:
   """Refuses a stack that an `AccumulatingOptimizer` cannot wrap."""
   for layer in wrapper.walk_optimizers(opt):
     check_beside_window(layer)
-    if wrapper.traits_of(layer).windows is not None:
+    if wrapper.traits_of(layer).graph_states is not None:
       raise ValueError(
         "`opt` already accumulates. Use one AccumulatingOptimizer, with the "
         "product of the two `steps`."

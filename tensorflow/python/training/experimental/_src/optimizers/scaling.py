@@ -43,7 +43,7 @@ class ScaledGradients(NamedTuple):
   unscaled: Tuple[MaybeGradAndVar, ...]
   factor: Tensor
 
-  def gave(self, pairs: GradsAndVars) -> bool:
+  def matches(self, pairs: GradsAndVars) -> bool:
     """Whether `pairs` are exactly `unscaled`, so that `scaled` can stand in."""
     own_ids = [(id(g), id(v)) for g, v in self.unscaled]
     return bool(self.scaled) and own_ids == [(id(g), id(v)) for g, v in pairs]

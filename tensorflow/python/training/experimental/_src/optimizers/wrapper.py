@@ -87,25 +87,25 @@ class Traits(NamedTuple):
   """The features of one optimizer itself, apart from the ones that it wraps.
 
   Attributes:
-    windows: The per-graph state of an `AccumulatingOptimizer`; otherwise None.
+    graph_states: The per-graph state of an `AccumulatingOptimizer`, or None.
     scales_loss: Whether the optimizer has a loss scale.
-    skips_by: The policy of a loss-scale optimizer, by which it skips gradients.
+    skip_policy: The `LossScale` by which a loss-scale optimizer skips updates.
     accumulates: Whether its window may hold more than one micro-batch.
     record_drop: For an `AccumulatingOptimizer`, a function that counts a
       micro-batch which an outer optimizer has skipped.
-    applies_as: The library's class whose `apply_gradients` the optimizer
+    base_class: The library's class whose `apply_gradients` the optimizer
       inherits or overrides.
-    policy: For an `AccumulatingOptimizer`, a function that returns its loss
-      scale in the default graph, or None.
+    get_loss_scale: For an `AccumulatingOptimizer`, a function that returns its
+      loss scale in the default graph, or None.
   """
 
-  windows: object = None
+  graph_states: object = None
   scales_loss: bool = False
-  skips_by: Optional[LossScalePolicy] = None
+  skip_policy: Optional[LossScalePolicy] = None
   accumulates: bool = False
   record_drop: Optional[Callable[[GradsAndVars], MaybeOp]] = None
-  applies_as: Optional[type] = None
-  policy: Optional[Callable[[], Optional[LossScalePolicy]]] = None
+  base_class: Optional[type] = None
+  get_loss_scale: Optional[Callable[[], Optional[LossScalePolicy]]] = None
 
 
 class Wrapper(optimizer.Optimizer):
@@ -130,7 +130,7 @@ class Wrapper(optimizer.Optimizer):
     return self._optimizer
 
   def _traits(self) -> Traits:
-    return Traits(applies_as=Wrapper)
+    return Traits(base_class=Wrapper)
 
   def _with_loss_scale(self, loss_scale: LossScaleSpec) -> Optional["Wrapper"]:
     """See the function `with_loss_scale`."""
@@ -253,11 +253,11 @@ def _reaches_window_without_override(opt: optimizer.Optimizer) -> bool:
   """Whether the window gets the pairs before any user code could feed them."""
   for layer in walk_optimizers(opt):
     traits = traits_of(layer)
-    if traits.applies_as is None or not subclassing.inherits_method(
-      layer, traits.applies_as, "apply_gradients"
+    if traits.base_class is None or not subclassing.inherits_method(
+      layer, traits.base_class, "apply_gradients"
     ):
       return False
-    if traits.windows is not None:
+    if traits.graph_states is not None:
       return True
   return False
 
@@ -321,7 +321,7 @@ def traits_of(opt: object) -> Traits:
   if unwrapped is None:
     return Traits()
   _, policy = unwrapped
-  return Traits(scales_loss=True, skips_by=policy)
+  return Traits(scales_loss=True, skip_policy=policy)
 
 
 def walk_optimizers(opt: optimizer.Optimizer) -> Iterator[optimizer.Optimizer]:
@@ -339,7 +339,8 @@ def find_accumulator(opt: object) -> Optional[optimizer.Optimizer]:
   if not isinstance(opt, optimizer.Optimizer):
     return None
   return next(
-    (o for o in walk_optimizers(opt) if traits_of(o).windows is not None), None
+    (o for o in walk_optimizers(opt) if traits_of(o).graph_states is not None),
+    None,
   )
 
 

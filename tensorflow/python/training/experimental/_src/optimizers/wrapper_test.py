@@ -13,7 +13,7 @@ from . import nesting, scaling, subclassing, wrapper
 
 class Summing(wrapper.Wrapper):
   def _traits(self):
-    return wrapper.Traits(windows="its windows")
+    return wrapper.Traits(graph_states="its windows")
 
 
 class Foreign(tf.train.Optimizer):
@@ -94,8 +94,8 @@ class StackTest(lib.TestCase):
       [found.factor, found.scaled[0][0], found.unscaled[0][0]]
     )
     self.assertEqual(got, [2048, 1024, 0.5])
-    self.assertTrue(found.gave(list(found.unscaled)))
-    self.assertFalse(found.gave([(g * 1, v) for g, v in found.unscaled]))
+    self.assertTrue(found.matches(list(found.unscaled)))
+    self.assertFalse(found.matches([(g * 1, v) for g, v in found.unscaled]))
 
 
 class OverrideTest(lib.TestCase):

@@ -20,7 +20,7 @@ BITS_PER_BYTE = 8
 _BYTES_PER_WORD = 8
 _BITS_PER_WORD = BITS_PER_BYTE * _BYTES_PER_WORD
 # For a mask with fewer elements, the ops cost more time than they save memory.
-_FEWEST_UNITS = 2**14
+_MIN_ELEMENTS = 2**14
 _SHIFTS = np.arange(BITS_PER_BYTE, dtype=np.int64)[:, None]
 _LOW_BIT_OF_EACH_BYTE = np.int64(0x0101010101010101)
 
@@ -30,7 +30,7 @@ def is_worth_packing(tensor: Tensor) -> bool:
   size = tensor.shape.num_elements()
   return (
     tensor.dtype == dtypes.bool
-    and (size is None or size >= _FEWEST_UNITS)
+    and (size is None or size >= _MIN_ELEMENTS)
     and not tf_graphs.in_xla_function()  # XLA plans its own memory.
   )
 

@@ -49,7 +49,11 @@ class TapeTest(lib.TestCase):
     session = self.enter(lib.start())
     self.assert_same(*session.run(both, {x: X}))
     ours, plain = (
-      sum(report.of(lib.trace(session, each, {x: X}), None).peak_bytes.values())
+      sum(
+        report.build_report(
+          lib.trace(session, each, {x: X}), None
+        ).peak_bytes.values()
+      )
       for each in both
     )
     self.assertLess(ours, plain / 2)

@@ -70,7 +70,7 @@ class TestCase(training_testlib.TestCase):
 
   def assertFills(self, budget, plan, sessions, step, feed):
     for trace in list(self.probes):
-      probed = report.of(trace, step.graph).total_bytes
+      probed = report.build_report(trace, step.graph).total_bytes
       self.assertLessEqual(max(probed.values()), budget)
     peak = max(true_peak(session, step, feed) for session in sessions)
     self.assertBetween(peak / budget, 0.85, 1)

@@ -91,7 +91,7 @@ def trace(*nodes):
 
 
 def read(*nodes):
-  return report.of(trace(*nodes), None)
+  return report.build_report(trace(*nodes), None)
 
 
 class TracesTest(tf.test.TestCase):
@@ -123,9 +123,9 @@ class TracesTest(tf.test.TestCase):
 
   def test_xla_is_noticed(self):
     found = trace((CPU, "a", "cpu", []))
-    self.assertTrue(report.of(found, None).complete)
+    self.assertTrue(report.build_report(found, None).complete)
     found.step_stats.dev_stats[0].node_stats[0].timeline_label = "a = _XlaRun()"
-    self.assertFalse(report.of(found, None).complete)
+    self.assertFalse(report.build_report(found, None).complete)
 
 
 class NameTreeTest(tf.test.TestCase):

@@ -59,7 +59,7 @@ class PeakMemory:
     return "\n".join(paragraphs) or "The run held nothing."
 
 
-def of(
+def build_report(
   trace: config_pb2.RunMetadata,
   graph: Optional[Graph],
   results: object = None,

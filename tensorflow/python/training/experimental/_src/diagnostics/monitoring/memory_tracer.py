@@ -47,7 +47,9 @@ class MemoryTracer:
     if self._trimmer is None:
       return
     self.cancel()
-    latest = report.of(metadata, self._graph, None, self._session_devices)
+    latest = report.build_report(
+      metadata, self._graph, None, self._session_devices
+    )
     self._fullest = max(
       latest, self._fullest or latest, key=lambda x: sum(x.total_bytes.values())
     )

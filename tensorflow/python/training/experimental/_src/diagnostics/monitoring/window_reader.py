@@ -116,7 +116,7 @@ class WindowReader:
     accumulator: Any = wrapper.find_accumulator(optimizer)
     counters = _get_fields(accumulator.counters, *_COUNTERS)
     for layer in wrapper.walk_optimizers(optimizer):
-      loss_scale = wrapper.traits_of(layer).skips_by
+      loss_scale = wrapper.traits_of(layer).skip_policy
       if loss_scale is not None:
         counters["loss_scale"] = loss_scale()
     self._counter_fetches = _build_fetches(counters, {})
