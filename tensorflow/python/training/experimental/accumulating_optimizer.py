@@ -337,9 +337,10 @@ def _include_loss_divisor(
   """Folds Estimator's division by the replica count into the loss scale."""
   if divisor is None and tf_graphs.estimator_loss_divisor() > 1:
     raise ValueError(
-      "Under Estimator another optimizer's `compute_gradients` has divided a "
-      "loss by the replica count, and `weight` must know if these gradients "
-      "were. Get them from this optimizer's `compute_gradients`."
+      "Under Estimator, another optimizer's `compute_gradients` has divided a "
+      "loss by the replica count. With `weight` that division must be "
+      "undone, and it is not known whether it affected these gradients. Get "
+      "them from this optimizer's `compute_gradients`."
     )
   if divisor in (None, 1):
     return scale

@@ -120,7 +120,10 @@ class LossScale(tf_compat.Trackable):
     """Makes a variable that is saved with this policy."""
     key = (name, tf_graphs.outermost_graph())
     if key in self._weights:
-      raise RuntimeError(f"Duplicate variables detected. {key}")
+      raise RuntimeError(
+        f"Duplicate variables detected. {key}. Give each variable of the "
+        "LossScale its own name."
+      )
     self._weights[key] = tf_compat.VariableV1(
       initial_value, name=name, dtype=dtype, trainable=False, use_resource=True
     )

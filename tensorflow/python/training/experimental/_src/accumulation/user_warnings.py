@@ -92,15 +92,17 @@ def warn_if_never_flushed(
 
 def _warn_of_moving_average() -> None:
   warn.once(
-    "A moving average around the train op moves with every micro-batch. For "
-    "the large batch's, put its optimizer inside the AccumulatingOptimizer, or "
-    "pass `on_update=lambda: average.apply(variables)`."
+    "A moving average around the train op moves with every micro-batch, and "
+    "not once per update. Put the averaging optimizer inside the "
+    "AccumulatingOptimizer, or pass `on_update=lambda: "
+    "average.apply(variables)`."
   )
 
 
 def _warn_of_global_step() -> None:
   warn.once(
-    "`global_step` is not raised by the AccumulatingOptimizer alone. Raised in "
-    "every run, it counts micro-batches, and so do `max_steps` and schedules. "
-    "Leave it to `minimize`, or else multiply those by `steps`."
+    "`global_step` is not left to the AccumulatingOptimizer to increment. If "
+    "every run increments it, it counts micro-batches and not updates, and so "
+    "do `max_steps` and schedules. Pass it to `minimize` and increment it "
+    "nowhere else, or multiply those lengths by `steps`."
   )

@@ -208,8 +208,8 @@ class Window:
         )
       if spans_processes:
         logging.warning(
-          "Each process has its own window, which checkpoints cannot hold. A "
-          "restart drops the open window's sums and count together."
+          "Each process has its own window, which checkpoints cannot hold. So "
+          "a restart loses the micro-batches since the last update."
         )
     self._counters = counters.Counters(
       self._variables, self._layout.scalar_device(), settings, self._loss_scale

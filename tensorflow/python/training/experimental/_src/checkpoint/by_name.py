@@ -187,8 +187,9 @@ class StockRestoreGuard:
     elif is_partial:
       warn.once(
         f"This tf.train.Saver has {taken[0].name}, but not the rest of its "
-        "window. From a checkpoint of mid-window it would restore wrong sums. "
-        "Use hr.Saver, or leave the optimizer's `variables()` out."
+        "window. So it would restore wrong gradient sums from a checkpoint "
+        "that was saved between two updates. Use hr.Saver, or leave the "
+        "optimizer's `variables()` out."
       )
 
   def _check_warm_start(

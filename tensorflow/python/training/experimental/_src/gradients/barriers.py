@@ -13,8 +13,9 @@ from ..graph import assertions
 _INTEGER_DTYPE_BY_SIZE = {2: dtypes.int16, 4: dtypes.int32, 8: dtypes.int64}
 _GRADIENT_IS_ZERO = assertions.ScalarRule(
   lambda gradient: math_ops.equal(gradient, 0),
-  "chunked_softmax_cross_entropy has no second derivative; use the plain loss "
-  "for a gradient penalty. The gradient by its gradient must be 0",
+  "chunked_softmax_cross_entropy has no second derivative. For a gradient "
+  "penalty, use the plain loss. The gradient that flows into its gradient "
+  "must be 0",
 )
 
 

@@ -40,7 +40,8 @@ def _forbid_differentiation(entry: _RecomputedTensor) -> None:
     if entry.copy in needed:
       raise ValueError(
         f"{entry.tensor.name} is recomputed, so a gradient cannot be "
-        "differentiated by it. List it in `checkpoints`."
+        "differentiated by it: the backward pass reads a copy of this tensor. "
+        "List the tensor in `checkpoints`."
       )
 
   tf_graphs.on_differentiation(entry.tensor, check)

@@ -80,8 +80,8 @@ def warn_if_small(
   if peak_after > (1 - _MIN_SAVED_FRACTION) * peak_before:
     cause = max(bytes_by_cause, key=bytes_by_cause.__getitem__)
     warn.once(
-      f"Recomputation saves under 10% of the activations, since {cause}. Or "
-      "drop the recomputation. This estimate comes from static shapes."
+      f"Recomputation saves under 10% of the activations, since {cause}. "
+      "Otherwise turn recomputation off. This estimate uses static shapes."
     )
 
 
