@@ -1,4 +1,8 @@
-"""Batch normalization whose moving statistics follow the window."""
+"""Batch normalization whose moving statistics are updated once per window.
+
+A window is the micro-batches that add up to one update of the weights. The
+stock layer would move its statistics once for each of those micro-batches.
+"""
 
 import functools
 import numbers
@@ -12,7 +16,7 @@ from tensorflow.python.training import optimizer as optimizer_lib
 from ._src.accumulation import graph_state, layer_statistics
 from ._src.compat import tf_compat, tf_graphs, tf_variables
 from ._src.compat.type_aliases import MaybeOp, Tensor, Variable
-from ._src.gradients import gradient_ops
+from ._src.gradients import gradient_ops, moments
 from ._src.graph import control_deps
 from ._src.utils import arguments
 
@@ -32,11 +36,12 @@ def batch_normalization(
   name: Optional[str] = None,
   reuse: object = None,
 ) -> Tensor:
-  """`tf.layers.batch_normalization`, with one moving update per window.
+  """Like `tf.layers.batch_normalization`, with one moving update per window.
 
-  The train op moves the statistics with each applied update, by the mean and
-  variance of the whole window. Each micro-batch is still normalised by its own
-  statistics, so the gradients are not those of the large batch.
+  A window is the micro-batches that add up to one update. The train op moves
+  the statistics with each applied update, by the mean and variance of the whole
+  window. Each micro-batch is still normalized by its own statistics, so the
+  gradients are not those of the large batch.
 
   >>> sgd = tf.train.GradientDescentOptimizer(0.1)
   >>> opt = hr.AccumulatingOptimizer(sgd, steps=2)
@@ -57,7 +62,7 @@ def batch_normalization(
     training: A bool or a scalar bool tensor: whether to use batch statistics.
     axis: The axis of the channels.
     momentum: The share of the moving statistics that an update keeps.
-    epsilon: What is added to the variance.
+    epsilon: A small number that is added to the variance.
     center: Whether to add `beta`.
     scale: Whether to multiply by `gamma`.
     trainable: If False, none of the layer's variables moves.
@@ -69,47 +74,51 @@ def batch_normalization(
   """
   inputs = ops.convert_to_tensor(inputs)
   shape = _statistics_shape(inputs, axis)
-  training = _checked_training(training)
+  training = _check_training(training)
   epsilon = arguments.check_positive_number("epsilon", epsilon)
   if not isinstance(momentum, numbers.Real) or not 0 <= momentum <= 1:
     raise ValueError(
       f"`momentum` must be a number in [0, 1], got {momentum!r}."
     )
-  moves = trainable and training is not False
-  registry = _registry(optimizer) if moves else None
+  updates_statistics = trainable and training is not False
+  registry = _find_registry(optimizer) if updates_statistics else None
   x = gradient_ops.upcast(inputs)
 
-  default = "batch_normalization"
+  default_name = "batch_normalization"
   with variable_scope.variable_scope(
-    name or (default if reuse else None), default, reuse=reuse
+    name or (default_name if reuse else None), default_name, reuse=reuse
   ) as scope:
     scope.set_partitioner(None)
 
-    def variable(key: str, value: int, trains: bool) -> Variable:
+    def make_variable(key: str, value: int, is_trainable: bool) -> Variable:
       return variable_scope.get_variable(
         key,
         [shape[axis]],
         x.dtype.base_dtype,
         init_ops.constant_initializer(value),
-        trainable=trains,
+        trainable=is_trainable,
       )
 
-    gamma = variable("gamma", 1, trainable) if scale else None
-    beta = variable("beta", 0, trainable) if center else None
-    moving = (
-      variable("moving_mean", 0, False),
-      variable("moving_variance", 1, False),
+    gamma = make_variable("gamma", 1, trainable) if scale else None
+    beta = make_variable("beta", 0, trainable) if center else None
+    moving_statistics = (
+      make_variable("moving_mean", 0, False),
+      make_variable("moving_variance", 1, False),
     )
-    mean, variance = (array_ops.reshape(v, shape) for v in moving)
+    mean, variance = (array_ops.reshape(v, shape) for v in moving_statistics)
     if training is not False:
-      batch_mean, batch_variance, totals = _moments(x, axis)
+      batch_mean, batch_variance, sums = _compute_moments(x, axis)
       mean = _select(training, batch_mean, mean)
       variance = _select(training, batch_variance, variance)
       if registry is not None:
-        totals = _select(training, totals, array_ops.zeros_like(totals))
-        move = functools.partial(_move, moving, momentum)
+        sums = _select(training, sums, array_ops.zeros_like(sums))
+        update_fn = functools.partial(
+          _update_statistics, moving_statistics, momentum
+        )
         weights = [w for w in (gamma, beta) if w is not None]
-        statistic = layer_statistics.Statistic(moving[0], totals, move, weights)
+        statistic = layer_statistics.Statistic(
+          moving_statistics[0], sums, update_fn, weights
+        )
         registry.offer(statistic, batch_mean.op)
 
     factor = math_ops.rsqrt(variance + epsilon)
@@ -121,8 +130,8 @@ def batch_normalization(
     return math_ops.cast(y, inputs.dtype.base_dtype)
 
 
-def _moments(x: Tensor, axis: int) -> Tuple[Tensor, Tensor, Tensor]:
-  """The mean, the variance, and rows of (count, sum, sum of squares)."""
+def _compute_moments(x: Tensor, axis: int) -> Tuple[Tensor, Tensor, Tensor]:
+  """Returns the mean, the variance, and their rows from `moments.to_sums`."""
   axes = [i for i in range(x.shape.ndims) if i != axis % x.shape.ndims]
   # In float64, since TensorFlow 1.15 cannot multiply these on a GPU in int64.
   sizes = math_ops.cast(array_ops.shape(x, out_type=dtypes.int64), "float64")
@@ -135,49 +144,43 @@ def _moments(x: Tensor, axis: int) -> Tuple[Tensor, Tensor, Tensor]:
   mean = average(x)
   centered = x - array_ops.stop_gradient(mean)
   variance = average(math_ops.square(centered))
-  # Raw sums add up over micro-batches and replicas. They are formed in float64
-  # from centered values, so that a large mean does not drown the variance.
-  shift, residue, square = (
-    math_ops.cast(array_ops.reshape(value, [-1]), dtypes.float64)
-    for value in (mean, average(centered), variance)
+  sums = moments.to_sums(
+    count,
+    array_ops.reshape(mean, [-1]),
+    array_ops.reshape(variance, [-1]),
+    mean_error=array_ops.reshape(average(centered), [-1]),
   )
-  totals = count * tf_compat.stack(
-    [
-      array_ops.ones_like(shift),
-      shift + residue,
-      shift * (shift + 2 * residue) + square,
-    ]
-  )
-  totals.set_shape([3, x.shape[axis]])
-  return mean, variance, array_ops.stop_gradient(totals)
+  sums.set_shape([3, x.shape[axis]])
+  return mean, variance, array_ops.stop_gradient(sums)
 
 
-def _move(
-  moving: Sequence[Variable], momentum: float, totals: Tensor
+def _update_statistics(
+  moving_statistics: Sequence[Variable], momentum: float, sums: Tensor
 ) -> MaybeOp:
-  """The op that moves the statistics, unless no training input was seen."""
-  count, total, squares = totals[0], totals[1], totals[2]
-  mean = total / count
-  variance = math_ops.maximum(squares / count - math_ops.square(mean), 0)
-  moved = []
-  for variable, target in zip(moving, (mean, variance)):
+  """Returns an op that moves the mean and the variance towards the window's.
+
+  The op changes nothing if the window had no input in training mode.
+  """
+  count, mean, variance = moments.from_sums(sums)
+  updates = []
+  for variable, target in zip(moving_statistics, (mean, variance)):
     for copy in tf_variables.components(variable):
-      gap = copy.read_value() - math_ops.cast(target, copy.dtype.base_dtype)
-      change = _select(count > 0, gap, array_ops.zeros_like(gap))
-      moved.append(copy.assign_sub(change * (1 - momentum)))
-  return control_deps.group(moved)
+      delta = copy.read_value() - math_ops.cast(target, copy.dtype.base_dtype)
+      delta = _select(count > 0, delta, array_ops.zeros_like(delta))
+      updates.append(copy.assign_sub(delta * (1 - momentum)))
+  return control_deps.group(updates)
 
 
 def _select(
-  flag: Union[bool, Tensor], if_true: Tensor, if_false: Tensor
+  condition: Union[bool, Tensor], if_true: Tensor, if_false: Tensor
 ) -> Tensor:
-  return (
-    if_true if flag is True else array_ops.where_v2(flag, if_true, if_false)
-  )
+  if condition is True:
+    return if_true
+  return array_ops.where_v2(condition, if_true, if_false)
 
 
 def _statistics_shape(inputs: Tensor, axis: int) -> List[int]:
-  """The shape in which per-channel values broadcast against `inputs`."""
+  """Returns the shape in which per-channel values broadcast to `inputs`."""
   rank = inputs.shape.ndims
   if not inputs.dtype.is_floating or rank is None or rank < 2:
     raise ValueError(
@@ -196,8 +199,8 @@ def _statistics_shape(inputs: Tensor, axis: int) -> List[int]:
   return shape
 
 
-def _checked_training(training: Union[bool, Tensor]) -> Union[bool, Tensor]:
-  """A Python bool where that is known, and otherwise a tensor."""
+def _check_training(training: Union[bool, Tensor]) -> Union[bool, Tensor]:
+  """Returns `training` as a Python bool, or as a scalar tensor."""
   if isinstance(training, (bool, np.bool_)):
     return bool(training)
   if not (
@@ -211,9 +214,10 @@ def _checked_training(training: Union[bool, Tensor]) -> Union[bool, Tensor]:
   return array_ops.reshape(training, [])
 
 
-def _registry(optimizer: object) -> layer_statistics.Registry:
-  found = graph_state.find_graph_states(optimizer)
-  if found is None:
+def _find_registry(optimizer: object) -> layer_statistics.Registry:
+  """Returns where a layer offers its statistics to the optimizer's window."""
+  graph_states = graph_state.find_graph_states(optimizer)
+  if graph_states is None:
     raise ValueError(
       "While training, `optimizer` must be the AccumulatingOptimizer that "
       f"trains this layer, or wrap it, got {optimizer!r}."
@@ -224,4 +228,4 @@ def _registry(optimizer: object) -> layer_statistics.Registry:
       "graph: not eagerly, nor in a tf.function, `cond` or loop. In place of a "
       "`cond`, pass `training` a tensor; elsewhere, use the stock layer."
     )
-  return found.statistics.current()
+  return graph_states.statistics.current()
