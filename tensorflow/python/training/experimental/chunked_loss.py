@@ -1,4 +1,7 @@
-"""A language model's loss, with no tensor of all the logits."""
+"""A language model's loss that never holds the logits of all tokens at once.
+
+This module checks the arguments. `_src/losses/` has the computation.
+"""
 
 import numbers
 from typing import Optional, Tuple
@@ -16,9 +19,9 @@ from ._src.utils import arguments
 
 _OUT_OF_RANGE = (
   "A label is no row of `table`, and its weight is not 0. To ignore a label, "
-  "give it the weight 0. The number of rows, and such labels:"
+  "such as padding, give it the weight 0. The number of rows, and such labels:"
 )
-_UNPAIRED = (
+_SHAPE_MISMATCH = (
   "`labels` must have the shape of `hidden` without its last axis, got"
 )
 
@@ -35,7 +38,7 @@ def chunked_softmax_cross_entropy(
   chunk_size: int = 256,
   training: bool = True,
 ) -> Tuple[Tensor, Tensor]:
-  """The mean cross-entropy of the logits `hidden @ table.T + bias`.
+  """Returns the mean cross-entropy of the logits `hidden @ table.T + bias`.
 
   Only `chunk_size` tokens have their logits at one time.
 
@@ -47,17 +50,18 @@ def chunked_softmax_cross_entropy(
 
   Args:
     hidden: Floats of the shape [..., width]. The products are in its type.
-    table: Floats of the shape [words, width], such as the embedding table.
+    table: Floats of the shape [vocab_size, width], such as the embedding table.
     labels: Integers of the shape [...]: for each token, a row of `table`.
     weights: Each token's weight, or a mask; 1 by default. It is a scalar, or
       has the rank of `labels` and broadcasts to them. A token of weight 0 may
       have any label, but needs a finite row of `hidden`.
-    bias: Floats of the shape [words], or None.
-    label_smoothing: The share of the target that is spread over all words.
-    chunk_size: The most tokens in a chunk.
-    training: Whether the gradients are made along with the loss, which then
-      takes three times as long. With False they are as right, but cost the
-      logits a second time.
+    bias: Floats of the shape [vocab_size], or None.
+    label_smoothing: The share of the target that is spread over the
+      vocabulary.
+    chunk_size: The largest number of tokens in a chunk.
+    training: Whether the gradients are computed along with the loss, which then
+      takes three times as long. With False the gradients are the same, but the
+      backward pass computes the logits a second time.
 
   Returns:
     The weighted mean loss, which is 0 if there is no weight, and the sum of the
@@ -67,25 +71,27 @@ def chunked_softmax_cross_entropy(
     ValueError: If an argument is invalid. A label out of range fails the run;
       under XLA it makes the loss NaN.
   """
-  options = _options(label_smoothing, chunk_size, training)
+  options = _check_options(label_smoothing, chunk_size, training)
   with ops.name_scope("chunked_loss"):
-    hidden, table = _floats("hidden", hidden), _floats("table", table, 2)
-    bias = None if bias is None else _floats("bias", bias, 1)
-    width = _width(hidden, table, bias)
-    labels = _labels(labels, hidden)
-    weights = _weights(
+    hidden = _convert_floats("hidden", hidden)
+    table = _convert_floats("table", table, 2)
+    bias = None if bias is None else _convert_floats("bias", bias, 1)
+    width = _check_shapes(hidden, table, bias)
+    labels = _convert_labels(labels, hidden)
+    weights = _convert_weights(
       weights, labels, gradient_ops.accumulation_dtype(hidden.dtype)
     )
-    flat = [array_ops.reshape(x, [-1]) for x in (labels, weights)]
-    labels, weights = _in_range(flat[0], flat[1], table)
+    labels, weights = _check_label_range(
+      array_ops.reshape(labels, [-1]), array_ops.reshape(weights, [-1]), table
+    )
     rows = array_ops.reshape(hidden, [-1, width])
-    tokens = chunked_cross_entropy.Tokens(rows, weights, table, bias)
-    summed = chunked_cross_entropy.summed_loss(tokens, labels, options)
-    total = math_ops.reduce_sum(weights)
-    return math_ops.div_no_nan(summed, total), total
+    inputs = chunked_cross_entropy.Inputs(rows, weights, table, bias)
+    total_loss = chunked_cross_entropy.sum_losses(inputs, labels, options)
+    total_weight = math_ops.reduce_sum(weights)
+    return math_ops.div_no_nan(total_loss, total_weight), total_weight
 
 
-def _options(
+def _check_options(
   smoothing: float, size: int, training: bool
 ) -> chunked_cross_entropy.Options:
   if not (isinstance(smoothing, numbers.Real) and 0 <= float(smoothing) <= 1):
@@ -98,7 +104,9 @@ def _options(
   return chunked_cross_entropy.Options(float(smoothing), size, bool(training))
 
 
-def _floats(name: str, value: TensorLike, rank: Optional[int] = None) -> Tensor:
+def _convert_floats(
+  name: str, value: TensorLike, rank: Optional[int] = None
+) -> Tensor:
   tensor = ops.convert_to_tensor(value)
   if not tensor.dtype.is_floating or rank not in (None, tensor.shape.ndims):
     kind = "floating" if rank is None else f"floating, and of rank {rank}"
@@ -106,47 +114,58 @@ def _floats(name: str, value: TensorLike, rank: Optional[int] = None) -> Tensor:
   return tensor
 
 
-def _width(hidden: Tensor, table: Tensor, bias: Optional[Tensor]) -> int:
-  words, width = table.shape.as_list()
+def _check_shapes(hidden: Tensor, table: Tensor, bias: Optional[Tensor]) -> int:
+  """Checks that the shapes fit together, and returns the hidden width."""
+  vocab_size, width = table.shape.as_list()
   if width is None or not hidden.shape[-1:].is_compatible_with([width]):
     raise ValueError(
-      "`table` must be [words, width], with a known width, for a `hidden` of "
-      f"[..., width], got {table.shape} and {hidden.shape}. Transpose a dense "
-      "layer's kernel."
+      "`table` must be [vocab_size, width], with a known width, for a "
+      f"`hidden` of [..., width], got {table.shape} and {hidden.shape}. "
+      "Transpose a dense layer's kernel."
     )
-  if bias is not None and not bias.shape.is_compatible_with([words]):
+  if bias is not None and not bias.shape.is_compatible_with([vocab_size]):
     raise ValueError(
-      f"`bias` must be of the shape [{words}], got {bias.shape}."
+      f"`bias` must be of the shape [{vocab_size}], got {bias.shape}."
     )
   return width
 
 
-def _labels(value: TensorLike, hidden: Tensor) -> Tensor:
-  """Flattening would hide that they are [batch, time] and it [time, batch]."""
+def _convert_labels(value: TensorLike, hidden: Tensor) -> Tensor:
+  """Returns int64 labels, after comparing their shape with that of `hidden`.
+
+  Flattening would hide that one is [batch, time] and the other [time, batch].
+  """
   labels = ops.convert_to_tensor(value)
   if not labels.dtype.is_integer:
     raise ValueError(f"`labels` must be integer ids, got {labels!r}.")
   labels = math_ops.cast(labels, dtypes.int64)
-  wanted = hidden.shape[:-1]
-  if not labels.shape.is_compatible_with(wanted):
-    raise ValueError(f"{_UNPAIRED} {labels.shape} and {hidden.shape}.")
-  is_known = wanted.is_fully_defined() and labels.shape.is_fully_defined()
-  if is_known or tf_graphs.in_xla_function():
+  expected_shape = hidden.shape[:-1]
+  if not labels.shape.is_compatible_with(expected_shape):
+    raise ValueError(f"{_SHAPE_MISMATCH} {labels.shape} and {hidden.shape}.")
+  is_static = (
+    expected_shape.is_fully_defined() and labels.shape.is_fully_defined()
+  )
+  if is_static or tf_graphs.in_xla_function():
     return labels
   shapes = [array_ops.shape(labels), array_ops.shape(hidden)]
   with placement.on_host():
-    agree = math_ops.reduce_all(math_ops.equal(shapes[0], shapes[1][:-1]))
-    check = tf_compat.assert_op(agree, [_UNPAIRED, *shapes], summarize=8)
+    shapes_match = math_ops.reduce_all(
+      math_ops.equal(shapes[0], shapes[1][:-1])
+    )
+    check = tf_compat.assert_op(
+      shapes_match, [_SHAPE_MISMATCH, *shapes], summarize=8
+    )
   return control_deps.identity_after([check], labels)
 
 
-def _weights(
+def _convert_weights(
   value: Optional[TensorLike], labels: Tensor, dtype: dtypes.DType
 ) -> Tensor:
-  given = ops.convert_to_tensor(1 if value is None else value, dtype_hint=dtype)
-  weights = math_ops.cast(given, dtype)
-  ranks = {weights.shape.ndims or None, labels.shape.ndims} - {None}
-  if len(ranks) > 1:
+  """Returns the weights in `dtype`, broadcast to the shape of `labels`."""
+  value = 1 if value is None else value
+  weights = math_ops.cast(ops.convert_to_tensor(value, dtype_hint=dtype), dtype)
+  rank, label_rank = weights.shape.ndims, labels.shape.ndims
+  if rank not in (None, 0) and label_rank not in (None, rank):
     raise ValueError(
       "`weights` must be a scalar or of the rank of `labels`, got "
       f"{weights.shape} and {labels.shape}."
@@ -156,20 +175,26 @@ def _weights(
   return weights
 
 
-def _in_range(
+def _check_label_range(
   labels: Tensor, weights: Tensor, table: Tensor
 ) -> Tuple[Tensor, Tensor]:
-  """Labels that are all rows of `table`, and their weights."""
-  words = array_ops.shape(table, out_type=dtypes.int64)[0]
-  is_row = (labels >= 0) & (labels < words)
-  is_wrong = ~is_row & math_ops.not_equal(weights, 0)
-  safe = array_ops.where_v2(is_row, labels, array_ops.zeros_like(labels))
-  if tf_graphs.in_xla_function():  # It drops assertions.
+  """Replaces labels that are out of range by 0; returns labels and weights.
+
+  Such a label fails the run unless its weight is 0.
+  """
+  vocab_size = array_ops.shape(table, out_type=dtypes.int64)[0]
+  is_in_range = (labels >= 0) & (labels < vocab_size)
+  is_invalid = ~is_in_range & math_ops.not_equal(weights, 0)
+  safe_labels = array_ops.where_v2(
+    is_in_range, labels, array_ops.zeros_like(labels)
+  )
+  if tf_graphs.in_xla_function():  # XLA drops assertions.
     nan = math_ops.cast(np.nan, weights.dtype)
-    return safe, array_ops.where_v2(is_wrong, nan, weights)
+    return safe_labels, array_ops.where_v2(is_invalid, nan, weights)
   with placement.on_host():
-    wrong = array_ops.gather_nd(labels, array_ops.where_v2(is_wrong))
+    invalid_labels = array_ops.gather_nd(labels, array_ops.where_v2(is_invalid))
     check = tf_compat.assert_op(
-      math_ops.equal(array_ops.size(wrong), 0), [_OUT_OF_RANGE, words, wrong]
+      math_ops.equal(array_ops.size(invalid_labels), 0),
+      [_OUT_OF_RANGE, vocab_size, invalid_labels],
     )
-  return control_deps.identity_after([check], safe), weights
+  return control_deps.identity_after([check], safe_labels), weights

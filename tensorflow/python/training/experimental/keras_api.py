@@ -1,6 +1,7 @@
-"""`hr.keras`: for Keras 3 on TensorFlow, `tf_keras` and Keras 2.15.
+"""`hr.keras`: micro-batching, recomputation and accumulation for Keras's `fit`.
 
-Importing it imports no Keras.
+It supports Keras 3 on TensorFlow, `tf_keras` and Keras 2.15. Importing this
+module imports no Keras.
 """
 
 from typing import Optional, TypeVar
@@ -25,7 +26,7 @@ def enable_microbatching(
 ) -> _Model:
   """Makes `fit` work through each batch in micro-batches, to the same weights.
 
-  `evaluate`, validation and the `_on_batch` methods are split too.
+  `evaluate`, validation, `train_on_batch` and `test_on_batch` are split too.
 
   >>> dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
   >>> model = hr.keras.enable_microbatching(keras.Sequential([dense]), 2)
@@ -39,8 +40,8 @@ def enable_microbatching(
     model: A Keras model, compiled or not. It is changed in place.
     micro_batch_size: How many examples a replica works on at a time.
     batch_norm: "refuse" raises an error for batch norm in training mode.
-      "per_micro_batch" lets it normalise each micro-batch by itself, and moves
-      its statistics once per batch, by those of all micro-batches.
+      "per_micro_batch" lets it normalize each micro-batch by itself, and moves
+      its statistics once per batch, by the moments of the whole batch.
 
   Returns:
     `model`.
@@ -59,9 +60,10 @@ def enable_microbatching(
 def enable_recomputation(
   model: _Model, *, memory_budget: Optional[int] = None
 ) -> _Model:
-  """Makes `fit` recompute activations in the backward pass; it stays exact.
+  """Makes `fit` recompute activations in the backward pass, to save memory.
 
-  That holds with dropout and batch norm too. It composes with micro-batching.
+  This is gradient checkpointing. The weights stay the same, with dropout and
+  batch norm too. It can be combined with micro-batching.
 
   >>> layers = [keras.layers.Dense(4, activation="tanh") for _ in range(9)]
   >>> model = hr.keras.enable_recomputation(keras.Sequential(layers))
@@ -71,8 +73,8 @@ def enable_recomputation(
 
   Args:
     model: A Keras model, compiled or not. It is changed in place.
-    memory_budget: The bytes that activations may take; no more is recomputed
-      than that needs. None saves the most.
+    memory_budget: The bytes that activations may take. Only as much is
+      recomputed as that needs. None saves the most memory.
 
   Returns:
     `model`.

@@ -1,4 +1,7 @@
-"""A whole batch's gradients in one run, from one micro-batch at a time."""
+"""Computes a whole batch's gradients in one run, one micro-batch at a time.
+
+Only one micro-batch has its activations in memory at any moment.
+"""
 
 from typing import Any, Callable, Optional, Tuple, Union
 
@@ -37,28 +40,31 @@ def microbatch_gradients(
       built, and may make variables. The `UPDATE_OPS` that it adds run once per
       micro-batch, and leave that collection. Its summaries are dropped.
     batch: A nest of tensors that share their first dimension.
-    micro_batch_size: The most examples in a micro-batch: an int, or a scalar
-      integer tensor.
-    var_list: What to differentiate by. By default, all trainable variables; in
-      a `tf.function`, those that are read.
-    optimizer: If given, its `compute_gradients` differentiates each of them.
-    has_aux: Whether `loss_fn` returns a pair: what it otherwise would, and a
-      nest of tensors, `aux`.
+    micro_batch_size: The largest number of examples in a micro-batch, as an
+      int or a scalar integer tensor.
+    var_list: The variables to compute gradients for. The default is all
+      trainable variables, or in a `tf.function` those that are read.
+    optimizer: If given, its `compute_gradients` differentiates each
+      micro-batch, so its loss scale and its recomputation are used.
+    has_aux: Whether `loss_fn` returns a pair of its usual result and `aux`, a
+      nest of further tensors.
 
   Returns:
     The whole batch's mean loss, (gradient, variable) pairs and total weight.
-    With `has_aux` also its `aux`: scalars as weighted means, and per-example
-    tensors joined.
+    With `has_aux`, a fourth item is the whole batch's `aux`. Its scalars are
+    weighted means, and its per-example tensors are concatenated.
   """
-  _check("microbatch_gradients", optimizer, loss_fn=loss_fn)
-  result, pairs = one_pass.gradients(
+  _check_call("microbatch_gradients", optimizer, loss_fn=loss_fn)
+  result, grads_and_vars = one_pass.compute_gradients(
     tf_tracing.convert_like_caller(loss_fn),
     batches.Batch(batch, batches.check_micro_batch_size(micro_batch_size)),
     var_list,
     optimizer,
     has_aux,
   )
-  return (result.loss, pairs, result.weight, *[result.aux] * bool(has_aux))
+  if has_aux:
+    return result.loss, grads_and_vars, result.weight, result.aux
+  return result.loss, grads_and_vars, result.weight
 
 
 @tf_compat.no_autograph
@@ -72,6 +78,8 @@ def two_pass_gradients(
   optimizer: Optional[optimizer_lib.Optimizer] = None,
 ) -> Tuple[Tensor, GradsAndVars]:
   """Differentiates, in micro-batches, a loss that couples a batch's examples.
+
+  A contrastive loss is one such loss. The method is that of GradCache.
 
   >>> w = tf.Variable(1.0)
   >>> loss, pairs = hr.two_pass_gradients(
@@ -90,37 +98,42 @@ def two_pass_gradients(
     loss_fn: Maps that nest for the whole batch to the scalar loss. It gets
       float16 and bfloat16 outputs as float32.
     batch: A nest of tensors that share their first dimension.
-    micro_batch_size: The most examples in a micro-batch: an int, or a scalar
-      integer tensor.
-    var_list: What to differentiate by. By default, all trainable variables; in
-      a `tf.function`, those that are read.
+    micro_batch_size: The largest number of examples in a micro-batch, as an
+      int or a scalar integer tensor.
+    var_list: The variables to compute gradients for. The default is all
+      trainable variables, or in a `tf.function` those that are read.
     optimizer: If given, its loss scale and its recomputation are used.
 
   Returns:
     The whole batch's loss, and its (gradient, variable) pairs.
   """
-  _check("two_pass_gradients", optimizer, encode_fn=encode_fn, loss_fn=loss_fn)
+  _check_call(
+    "two_pass_gradients", optimizer, encode_fn=encode_fn, loss_fn=loss_fn
+  )
   if tf_graphs.in_xla_function():
     raise ValueError(
       "Under XLA nothing can check that the two passes agree. Compile without "
       "`jit_compile`, or recompute the whole batch instead."
     )
-  foreign = optimizer and wrapper.find_gradient_override(optimizer)
-  if foreign:
+  overriding_class = optimizer and wrapper.find_gradient_override(optimizer)
+  if overriding_class:
     raise ValueError(
-      f"{foreign}.compute_gradients does work of its own, which cannot be "
-      "spread over two passes. Leave `optimizer` out, or pass the one inside "
-      "it, and do that work on the returned gradients."
+      f"{overriding_class}.compute_gradients does work of its own, which "
+      "cannot be spread over two passes. Leave `optimizer` out, or pass the "
+      "one inside it, and do that work on the returned gradients."
     )
   passes = two_passes.TwoPasses(
     tf_tracing.convert_like_caller(encode_fn, inline=True),
     batches.Batch(batch, batches.check_micro_batch_size(micro_batch_size)),
     optimizer,
   )
-  return passes.gradients(tf_tracing.convert_like_caller(loss_fn), var_list)
+  return passes.compute_gradients(
+    tf_tracing.convert_like_caller(loss_fn), var_list
+  )
 
 
-def _check(name: str, optimizer: object, **functions: object) -> None:
+def _check_call(name: str, optimizer: object, **functions: object) -> None:
+  """Checks the mode and the arguments of the public function `name`."""
   if context.executing_eagerly():
     raise ValueError(
       f"{name} builds a loop for a Session or a tf.function, and cannot run "

@@ -1,4 +1,4 @@
-"""Each tool of `hr.keras` in a model's step, before TensorFlow's own placer.
+"""Each tool of `hr.keras` in a model's step, placed by TensorFlow's placer.
 
 The step is traced on a second CPU, which is then renamed to a GPU.
 """
@@ -100,8 +100,12 @@ class PlacementTest(lib.TestCase):
   def test_pinned(self, keras, build):
     self.assertTrue(gpu.gpu_kernels("MatMul"), "This is no GPU build.")
     # The library then sends to the host what it would send there from a GPU.
-    here = placement.current_device
-    self.enter(mock.patch.object(placement, "here", lambda: renamed(here())))
+    real_device = placement.current_device
+    self.enter(
+      mock.patch.object(
+        placement, "current_device", lambda: renamed(real_device())
+      )
+    )
     with tf.device(STAND_IN):
       model = build(keras)
 

@@ -341,8 +341,8 @@ class RandomnessTest(lib.TestCase):
         np.ones(5),
         2,
       )
-      slopes = tf.raw_ops.RandomGammaGrad(alpha=alpha, sample=seen[0])
-      got, want = self.enter(lib.start()).run([gradient, slopes])
+      sample_grads = tf.raw_ops.RandomGammaGrad(alpha=alpha, sample=seen[0])
+      got, want = self.enter(lib.start()).run([gradient, sample_grads])
     self.assertAllClose(got, want.sum(), 1e-10)
 
   @parameterized.product(mode=[m[1:] for m in lib.MODES], is_read=[False, True])

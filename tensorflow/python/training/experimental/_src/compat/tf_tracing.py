@@ -1,4 +1,8 @@
-"""TensorFlow's private means to trace a function and to take it apart."""
+"""TensorFlow's private means to steer and to inspect a trace in progress.
+
+That covers AutoGraph, the ops that are being built, and the `tf.function`s that
+are being traced.
+"""
 
 import contextlib
 from typing import (
@@ -15,38 +19,36 @@ from typing import (
 
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
-from tensorflow.python.eager import (
-  backprop,
-  context,
-  def_function,
-  wrap_function,
-)
-from tensorflow.python.framework import (
-  func_graph,
-  op_callbacks,
-  op_def_library,
-  ops,
-)
+from tensorflow.python.eager import backprop, context, def_function
+from tensorflow.python.framework import op_callbacks, op_def_library, ops
 from tensorflow.python.ops import control_flow_util_v2, resource_variable_ops
 from tensorflow.python.util import nest
 
 from . import call_stack
-from .type_aliases import DType, Graph, Operation, Tensor, Variable
+from .type_aliases import DType, Operation, Tensor, Variable
 
+# Makes a context manager that surrounds one call of a `tf.function`.
 Watcher = Callable[[], ContextManager[None]]
 F = TypeVar("F", bound=Callable[..., object])
 
 
+# AutoGraph.
+
+
 def skip_autograph(fn: F) -> F:
-  """AutoGraph leaves `fn` alone but, unlike with `do_not_convert`, stays on."""
+  """Keeps AutoGraph from converting `fn`.
+
+  Unlike with `do_not_convert`, AutoGraph stays enabled while `fn` runs.
+  """
   vars(fn)["autograph_info__"] = None
   return fn
 
 
 def inline_function(fn: Callable[..., Any]) -> Callable[..., Any]:
-  """`fn`, to be traced into the caller's graph even if it is a `tf.function`.
+  """Makes `fn` build its ops in the caller's graph, even as a `tf.function`.
 
-  AutoGraph converts it if it would have, had our code not stood in between.
+  AutoGraph converts `fn` if it would have done so for a direct call, without
+  the library's code in between.
   """
   if isinstance(fn, def_function.Function):
     return autograph.convert(recursive=True)(fn.python_function)
@@ -55,16 +57,19 @@ def inline_function(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def convert_like_caller(fn: Callable[..., Any], inline: bool = False) -> Any:
-  """`fn`, converted if AutoGraph was on before our `no_autograph` entry point.
+  """Applies AutoGraph to `fn`, if it was on where the user called the library.
 
-  With `inline`, a `tf.function` is traced into the graph that calls it.
+  Args:
+    fn: A user's function that was passed to a `no_autograph` entry point.
+    inline: Whether a `tf.function` builds its ops in the graph that calls it.
   """
+  # The last context is the one that `no_autograph` has entered.
   status = ag_ctx._control_ctx()[-2].status
-  if inline and isinstance(fn, def_function.Function):
+  if isinstance(fn, def_function.Function):
+    if not inline:
+      return fn
     status = ag_ctx.Status.ENABLED
-  elif status is not ag_ctx.Status.ENABLED or isinstance(
-    fn, def_function.Function
-  ):
+  elif status is not ag_ctx.Status.ENABLED:
     return fn
 
   def call(*arguments: object) -> object:
@@ -74,36 +79,19 @@ def convert_like_caller(fn: Callable[..., Any], inline: bool = False) -> Any:
   return call
 
 
-def scratch_graph() -> Graph:
-  """A graph that sees the default one's tensors, and never runs."""
-  return func_graph.FuncGraph("rehearsal")
-
-
-def trace(fn: Callable[..., object], specs: Sequence[object]) -> Graph:
-  """A graph that holds the ops of `fn`, and never runs."""
-
-  def call(*arguments: Tensor) -> List[Tensor]:
-    fn(*arguments)
-    return []
-
-  return func_graph.func_graph_from_py_func(
-    "rehearsal", call, None, None, specs, add_control_dependencies=False
-  )
-
-
-def prune_graph(
-  graph: Graph, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-) -> Callable[..., List[Tensor]]:
-  """A function of only those ops of a `trace` that `outputs` need."""
-  holder = wrap_function.VariableHolder()
-  whole = wrap_function.WrappedFunction(graph, holder)
-  return whole.prune(list(inputs), list(outputs))
+# Ops that are being built.
 
 
 def add_outputs_to_if(
   op: Operation, branches: Sequence[Any], added: Sequence[Sequence[Tensor]]
 ) -> List[Tensor]:
-  """Has an `If` op put out these tensors of its branches too."""
+  """Gives an `If` op more outputs, and returns them.
+
+  Args:
+    op: The `If` op.
+    branches: The graphs of its two branches.
+    added: For each branch, the tensors that become the new outputs.
+  """
   for attribute, branch, tensors in zip(
     ("then_branch", "else_branch"), branches, added
   ):
@@ -121,25 +109,30 @@ def add_outputs_to_if(
 
 
 def rebuild_op(op: Operation, inputs: Sequence[Tensor]) -> Tensor:
-  """The output of an op like `op` on other inputs. A tape records it."""
-  attrs = {a.name: op.get_attr(a.name) for a in op.op_def.attr}
+  """Builds an op like `op` on other inputs, and returns its first output.
+
+  An active gradient tape records the new op.
+  """
+  attrs = {attr.name: op.get_attr(attr.name) for attr in op.op_def.attr}
   keywords: Dict[str, object] = dict(attrs)
-  rest = list(inputs)
+  remaining = list(inputs)
   for argument in op.op_def.input_arg:
-    keywords.pop(argument.type_attr, None)  # The inputs tell these.
+    # These two attributes are inferred from the inputs.
+    keywords.pop(argument.type_attr, None)
     keywords.pop(argument.number_attr, None)
     if argument.number_attr:
       count = attrs[argument.number_attr]
-      keywords[argument.name], rest = rest[:count], rest[count:]
+      keywords[argument.name], remaining = remaining[:count], remaining[count:]
     else:
-      keywords[argument.name] = rest.pop(0)
+      keywords[argument.name] = remaining.pop(0)
   output = nest.flatten(op_def_library.apply_op(op.type, **keywords))[0]
-  flat = tuple(item for pair in attrs.items() for item in pair)
-  backprop.record_gradient(op.type, list(inputs), flat, [output])
+  flat_attrs = tuple(item for pair in attrs.items() for item in pair)
+  backprop.record_gradient(op.type, list(inputs), flat_attrs, [output])
   return output
 
 
 def is_recording(tape: Any) -> bool:
+  """Whether the `with` block of a gradient tape is open."""
   return tape._recording
 
 
@@ -147,10 +140,14 @@ def is_recording(tape: Any) -> bool:
 def replace_op_outputs(
   replace: Callable[[Operation], Optional[List[Tensor]]],
 ) -> Iterator[None]:
-  """In the block, this thread gets `replace(op)` for an op's own outputs."""
+  """In the block, code that builds an op gets `replace(op)` as its outputs.
+
+  If `replace` returns None, the op's own outputs are used. Other threads are
+  not affected.
+  """
 
   def callback(
-    kind: str,
+    op_type: str,
     inputs: object,
     attrs: object,
     outputs: Sequence[Tensor],
@@ -163,64 +160,75 @@ def replace_op_outputs(
     if hasattr(op_callbacks, "add_op_callback"):
       op_callbacks.add_op_callback(callback)
       undo.callback(op_callbacks.remove_op_callback, callback)
-    else:
+    else:  # TensorFlow 1.15.
       undo.enter_context(op_callbacks.op_callback(callback))
     yield
 
 
 class LoopCounters:
-  """Counts the turns of the loops that are built from here on."""
+  """Finds the iteration counters of the loops that are built after it."""
 
   def __init__(self) -> None:
     self._graph = ops.get_default_graph()
-    self._scope = self._graph._get_control_flow_context()
-    self._known: Dict[object, Tensor] = {}
+    self._context = self._graph._get_control_flow_context()
+    self._v1_counters: Dict[object, Tensor] = {}
 
-  def is_home(self) -> bool:
-    """Whether a new op stands in no `cond`, loop or function begun since."""
+  def in_initial_scope(self) -> bool:
+    """Whether a new op would be in no later `cond`, loop or function."""
     graph = ops.get_default_graph()
     return graph is self._graph and (
-      graph._get_control_flow_context() is self._scope
+      graph._get_control_flow_context() is self._context
     )
 
-  def around(self) -> Optional[List[Tensor]]:
-    """Those around a new op; None if it is in a function or an initializer."""
-    graph, found = ops.get_default_graph(), []
+  def current_iterations(self) -> Optional[List[Tensor]]:
+    """Returns the counter of each loop around a new op, innermost first.
+
+    The result is None if the op would be in an inner function, in a variable's
+    initializer, or in the condition of a v1 loop.
+    """
+    graph, counters = ops.get_default_graph(), []
     while graph is not self._graph:
-      kind = type(graph).__name__
-      if kind.startswith(("WhileBody", "WhileCond")):
+      class_name = type(graph).__name__
+      if class_name.startswith(("WhileBody", "WhileCond")):
         # A functional loop's first argument is its counter.
-        found.append(graph.get_operations()[0].outputs[0])
-      elif not kind.startswith("CondBranch"):
+        counters.append(graph.get_operations()[0].outputs[0])
+      elif not class_name.startswith("CondBranch"):
         return None
       graph = graph.outer_graph
-    scope = graph._get_control_flow_context()
-    while scope is not self._scope:
-      if scope is None:
+    flow_context = graph._get_control_flow_context()
+    while flow_context is not self._context:
+      if flow_context is None:
         return None
-      if scope.IsWhileContext():
-        if scope.pivot is None:  # Its condition is being built.
+      if flow_context.IsWhileContext():
+        if flow_context.pivot is None:  # The loop's condition is being built.
           return None
-        found.append(self._of_v1_loop(scope))
-      scope = scope.outer_context
-    return found
+        counters.append(self._get_v1_counter(flow_context))
+      flow_context = flow_context.outer_context
+    return counters
 
-  def _of_v1_loop(self, loop: Any) -> Tensor:
-    if loop not in self._known:
-      with ops.control_dependencies(None):  # It puts the context back too.
+  def _get_v1_counter(self, loop: Any) -> Tensor:
+    if loop not in self._v1_counters:
+      # Leaving this block also restores the control flow context.
+      with ops.control_dependencies(None):
         self._graph._set_control_flow_context(loop.outer_context)
-        _, next_turn = loop.AddForwardLoopCounter(None)
-      self._known[loop] = next_turn.op.inputs[0]
-    return self._known[loop]
+        _, next_iteration = loop.AddForwardLoopCounter(None)
+      self._v1_counters[loop] = next_iteration.op.inputs[0]
+    return self._v1_counters[loop]
+
+
+# Functions that are being traced.
 
 
 def watched_variables(graph: Any) -> List[Variable]:
-  """Those that a function's graph, or one in it, has read; in no order."""
+  """Returns the variables that a function's graph has read, in no order.
+
+  That includes the reads in the graph's branches and loops.
+  """
   return list(getattr(graph, "_watched_variables", ()))
 
 
 def handle_dtype(handle: Tensor) -> DType:
-  """The type of the variable that has this handle."""
+  """Returns the dtype of the variable that has this handle."""
   data = resource_variable_ops.get_eager_safe_handle_data(handle)
   return DType(data.shape_and_type[0].dtype)
 
@@ -239,15 +247,17 @@ def wrap_later_calls(watcher: Watcher) -> None:
 
 
 class _WatchedCall:
-  def __init__(self, stock: Callable[..., object]) -> None:
-    self._stock = stock
+  """Replaces the `_call` method of a `tf.function`; see `wrap_later_calls`."""
+
+  def __init__(self, original: Callable[..., object]) -> None:
+    self._original = original
     self.watchers: List[Watcher] = []
 
   def __call__(self, *args: object, **kwargs: object) -> object:
-    with contextlib.ExitStack() as watching:
+    with contextlib.ExitStack() as scopes:
       for watcher in list(self.watchers):
         if context.executing_eagerly():
-          watching.enter_context(watcher())
+          scopes.enter_context(watcher())
         else:
           wrap_later_calls(watcher)
-      return self._stock(*args, **kwargs)
+      return self._original(*args, **kwargs)

@@ -1,17 +1,19 @@
-"""Keras's packages, models, variables and optimizers, alike in Keras 2 and 3.
+"""Treats the models, variables and optimizers of Keras 2 and Keras 3 alike.
 
-Only this module and `hooks` test Keras's version or touch its private names.
-`keras`, `tf_keras` and `tf.keras` may be three packages, so each function takes
-Keras from the object that it is given.
+Only this module and `hooks` test Keras's version or use its private names.
+`keras`, `tf_keras` and `tf.keras` may be three different packages, so each
+function takes Keras from the object that it is given.
 """
 
 import importlib
+import inspect
 import sys
 from types import ModuleType
 from typing import (
   Any,
   Callable,
   List,
+  NamedTuple,
   Optional,
   Sequence,
   Tuple,
@@ -21,18 +23,21 @@ from ..compat import call_stack, tf_compat, tf_graphs
 from ..compat.type_aliases import Protocol, Variable
 
 PACKAGES = ("keras", "tf_keras")
-# What the `LossScaleOptimizer` of Keras 3 and of Keras 2 sets on its inner one.
-SET_BY_SCALING = ("loss_scale_factor", "_is_wrapped_by_loss_scale_optimizer")
+# The newest tested release of each major version.
+NEWEST_TESTED_KERAS = {2: (2, 22), 3: (3, 16)}
 # Keras 3.0 cannot checkpoint an optimizer with TensorFlow. On 3.1, the pooled
 # statistics of batch norm are not those of plain `fit`.
-_LEAST_KERAS_3 = (3, 2)
+_OLDEST_KERAS_3 = (3, 2)
+# The attributes that a `LossScaleOptimizer` sets on its inner optimizer, in
+# Keras 3 and in Keras 2.
+SET_BY_SCALING = ("loss_scale_factor", "_is_wrapped_by_loss_scale_optimizer")
 
-# Keras has no type annotations, and is not imported.
+# An original function of Keras or TensorFlow that the library wraps or patches.
 Stock = Callable[..., Any]
 
 
 class Model(Protocol):
-  """A model of any Keras."""
+  """A model of any Keras, which has no annotations and is never imported."""
 
   def __getattr__(self, name: str) -> Any: ...
 
@@ -42,8 +47,90 @@ Metric = Model
 Optimizer = Model
 
 
+class PrivateName(NamedTuple):
+  """A name that the library relies on, and that Keras may change at any time.
+
+  Attributes:
+    major_version: The Keras that has it, 2 or 3.
+    owner: Its place below Keras's `src`, as "module", "module:Class" or
+      "module:Class.method".
+    name: A member of that module or class, or an attribute that a method uses.
+    purpose: What the library needs it for, to complete "cannot ...".
+  """
+
+  major_version: int
+  owner: str
+  name: str
+  purpose: str
+
+
+_FIND_METRICS = "tell a model's metrics from its other variables"
+_RETRACE = "change the step of a model that has already been run"
+_REFUSE_SCALE = "refuse a `LossScaleOptimizer` around an AccumulatingOptimizer"
+_WEIGH_MASKS = "weigh a masked loss by the whole batch's mask"
+_POOL_STATISTICS = "pool batch norm's statistics over micro-batches"
+_BUILD_OPTIMIZER = "make an inner optimizer's variables exactly once"
+_MODEL_3 = "models.model:Model"
+_SCALING_3 = "optimizers.loss_scale_optimizer:LossScaleOptimizer.__init__"
+_MODEL_2 = "engine.training:Model"
+_SCALING_2 = (
+  "mixed_precision.loss_scale_optimizer:LossScaleOptimizerV3.__init__"
+)
+_BATCH_NORM_2 = (
+  "layers.normalization.batch_normalization:BatchNormalizationBase"
+)
+
+# A Keras that is newer than the tested one gets a warning for each name that it
+# lacks. Where the lack would give wrong weights, `require_name` raises too.
+PRIVATE_NAMES = [
+  PrivateName(*row)
+  for row in [
+    (3, _MODEL_3, "_compile_loss", "log each output's loss as `fit` does"),
+    (3, _MODEL_3, "train_function", _RETRACE),
+    (3, _MODEL_3, "test_function", _RETRACE),
+    (3, "layers.layer:Layer", "_flatten_layers", _FIND_METRICS),
+    (3, "layers.layer:Layer", "_metrics", _FIND_METRICS),
+    (3, "losses.loss", "apply_mask", _WEIGH_MASKS),
+    (3, "losses.loss", "reduce_weighted_values", _WEIGH_MASKS),
+    (3, _SCALING_3, SET_BY_SCALING[0], _REFUSE_SCALE),
+    (2, _MODEL_2, "train_function", _RETRACE),
+    (2, _MODEL_2, "train_tf_function", _RETRACE),
+    (2, _MODEL_2, "test_function", _RETRACE),
+    (2, "engine.base_layer:Layer", "_flatten_layers", _FIND_METRICS),
+    (2, "engine.base_layer:Layer", "_metrics", _FIND_METRICS),
+    (
+      2,
+      "engine.compile_utils:LossesContainer",
+      "_total_loss_mean",
+      _FIND_METRICS,
+    ),
+    (
+      2,
+      "mixed_precision.autocast_variable:AutoCastVariable",
+      "_variable",
+      _FIND_METRICS,
+    ),
+    (2, "utils.losses_utils", "apply_valid_mask", _WEIGH_MASKS),
+    (2, _BATCH_NORM_2, "_assign_moving_average", _POOL_STATISTICS),
+    (2, _BATCH_NORM_2, "_assign_new_value", _POOL_STATISTICS),
+    (2, _BATCH_NORM_2, "fused", _POOL_STATISTICS),
+    (2, _SCALING_2, SET_BY_SCALING[1], _REFUSE_SCALE),
+    (2, "optimizers.optimizer:_BaseOptimizer", "_built", _BUILD_OPTIMIZER),
+    (
+      2,
+      "optimizers.legacy.optimizer_v2:OptimizerV2",
+      "_create_all_weights",
+      _BUILD_OPTIMIZER,
+    ),
+  ]
+]
+
+
+# Packages and versions.
+
+
 def package_of(instance: object) -> Any:
-  """The Keras that an object's class comes from, if any."""
+  """Returns the Keras package that an object's class comes from, or None."""
   for cls in type(instance).__mro__:
     root = cls.__module__.partition(".")[0]
     if root in PACKAGES:
@@ -52,22 +139,29 @@ def package_of(instance: object) -> Any:
 
 
 def calling_package() -> ModuleType:
-  """The Keras that called, or else `tf_keras` or `keras`, as imported."""
+  """Returns the Keras that is calling, or else an imported one."""
   roots = list(call_stack.calling_packages())
-  roots += filter(sys.modules.__contains__, reversed(PACKAGES))
+  roots += [name for name in reversed(PACKAGES) if name in sys.modules]
   return sys.modules[next(root for root in roots if root in PACKAGES)]
 
 
 def keras_of(instance: object, name: str, kind: str) -> ModuleType:
-  """The Keras of the argument `name`, a `kind` of "model" or "optimizer"."""
+  """Returns the Keras of a user's argument, after checking that it can be used.
+
+  Args:
+    instance: The value of the argument.
+    name: The name of the argument.
+    kind: What it must be, "model" or "optimizer".
+  """
   keras = package_of(instance)
-  is_model = tf_compat.is_instance_by_name(instance, "Model")
-  if keras is None or not (
-    is_model if kind == "model" else is_optimizer(instance)
-  ):
+  if kind == "model":
+    is_right_kind = tf_compat.is_instance_by_name(instance, "Model")
+  else:
+    is_right_kind = is_optimizer(instance)
+  if keras is None or not is_right_kind:
     raise ValueError(
       f"`{name}` must be a Keras {kind}, of Keras 3, `tf_keras` or "
-      f"Keras 2.15, got {instance!r}."
+      f"Keras 2.15, got {instance!r}. Pass the object, not its name."
     )
   error = _unsupported_error(keras)
   if error is not None:
@@ -78,6 +172,7 @@ def keras_of(instance: object, name: str, kind: str) -> ModuleType:
       "`train_step` without. In a Session, use the `tf.compat.v1.train` "
       "wrappers."
     )
+  _warn_of_missing_names(keras)
   return keras
 
 
@@ -85,8 +180,12 @@ def is_supported(keras: ModuleType) -> bool:
   return _unsupported_error(keras) is None
 
 
+def is_keras_3(keras: ModuleType) -> bool:
+  return _version(keras) >= (3,)
+
+
 def _unsupported_error(keras: ModuleType) -> Optional[ValueError]:
-  if _release(keras) < (2, 15):
+  if _version(keras) < (2, 15):
     return ValueError(
       "`hr.keras` needs Keras 2.15 or later. With an older one, use its layers "
       "with the `tf.compat.v1.train` wrappers."
@@ -97,79 +196,150 @@ def _unsupported_error(keras: ModuleType) -> Optional[ValueError]:
       f'{keras.backend.backend()}". Set KERAS_BACKEND=tensorflow before Keras '
       "is imported."
     )
-  if (3,) <= _release(keras) < _LEAST_KERAS_3:
+  if (3,) <= _version(keras) < _OLDEST_KERAS_3:
     return ValueError(
       f"`hr.keras` does not work with Keras {keras.__version__}. The least "
-      f"version of Keras 3 is {_LEAST_KERAS_3[0]}.{_LEAST_KERAS_3[1]}, so "
+      f"version of Keras 3 is {_OLDEST_KERAS_3[0]}.{_OLDEST_KERAS_3[1]}, so "
       "upgrade it."
     )
   return None
 
 
-def is_keras_3(keras: ModuleType) -> bool:
-  return _release(keras) >= (3,)
-
-
-def _release(keras: ModuleType) -> Tuple[int, ...]:
+def _version(keras: ModuleType) -> Tuple[int, ...]:
   return tuple(map(int, getattr(keras, "__version__", "0").split(".")[:2]))
 
 
-def inside(keras: ModuleType, path: str) -> ModuleType:
+def _major_version(keras: ModuleType) -> int:
+  return 3 if is_keras_3(keras) else 2
+
+
+# Private names.
+
+
+def import_private(keras: ModuleType, path: str) -> ModuleType:
+  """Imports a module below the `src` package of this Keras."""
   return importlib.import_module(f"{keras.__name__}.src.{path}")
 
 
+def find_missing_names(keras: ModuleType) -> List[PrivateName]:
+  """Returns those `PRIVATE_NAMES` of this Keras that it does not have."""
+  return [
+    entry
+    for entry in PRIVATE_NAMES
+    if entry.major_version == _major_version(keras)
+    and not _is_defined(keras, entry)
+  ]
+
+
+def require_name(owner: object, name: str) -> None:
+  """Raises unless `owner` has this one of `PRIVATE_NAMES`, on any version."""
+  if not hasattr(owner, name):
+    purpose = next(x.purpose for x in PRIVATE_NAMES if x.name == name)
+    raise RuntimeError(
+      f"This Keras has no `{name}`, so tf-headroom cannot {purpose}, and "
+      "micro-batches would train wrong weights. Upgrade tf-headroom, use an "
+      "earlier Keras, or use `hr.keras.enable_recomputation` alone."
+    )
+
+
+def _warn_of_missing_names(keras: ModuleType) -> None:
+  if _version(keras) > NEWEST_TESTED_KERAS[_major_version(keras)]:
+    for entry in find_missing_names(keras):
+      tf_compat.warn_of_missing_name("Keras", entry.name, entry.purpose)
+
+
+def _is_defined(keras: ModuleType, entry: PrivateName) -> bool:
+  """Whether the owner has the name, or its methods use such an attribute.
+
+  This reads the methods' code, because making an instance would change the
+  names and the seeds that Keras gives to the user's layers.
+  """
+  module_name, _, path = entry.owner.partition(":")
+  try:
+    owner: Any = import_private(keras, module_name)
+    for part in filter(None, path.split(".")):
+      owner = getattr(owner, part)
+  except (ImportError, AttributeError):
+    return False
+  members = [owner]
+  if isinstance(owner, type):
+    members = [x for cls in owner.__mro__ for x in vars(cls).values()]
+  methods = map(inspect.unwrap, filter(inspect.isfunction, members))
+  return hasattr(owner, entry.name) or any(
+    inspect.isfunction(method) and entry.name in method.__code__.co_names
+    for method in methods
+  )
+
+
+# Variables.
+
+
 def raw(variable: Any) -> Variable:
-  """The `tf.Variable` behind a Keras variable."""
-  return variable.value if is_wrapped(variable) else variable
+  """Returns the `tf.Variable` behind a variable of any Keras."""
+  return variable.value if is_keras_3_variable(variable) else variable
 
 
 def is_variable(value: object) -> bool:
-  return isinstance(value, Variable) or is_wrapped(value)
+  return isinstance(value, Variable) or is_keras_3_variable(value)
 
 
-def is_wrapped(value: object) -> bool:
+def is_keras_3_variable(value: object) -> bool:
+  """Whether `value` is Keras 3's wrapper around a `tf.Variable`."""
   return tf_compat.is_instance_by_name(value, "Variable") and not isinstance(
     value, Variable
   )
 
 
-def forget_traces(model: Model) -> None:
-  """Makes `fit` and `evaluate` look the model's steps up again."""
+def is_random_state(variable_name: str) -> bool:
+  """Whether a variable of this name is the state of a random generator."""
+  return "seed_generator" in variable_name or "StateVar" in variable_name
+
+
+# Models.
+
+
+def clear_traces(model: Model) -> None:
+  """Makes `fit` and `evaluate` trace the model's steps again."""
   for name in ("train_function", "test_function", "train_tf_function"):
     if name in vars(model):
       vars(model)[name] = None
 
 
-def metrics_of(model: Model) -> List[Metric]:
-  """Every metric of a model, also those that its `metrics` leaves out."""
-  found = list(model.metrics)
-  is_keras_2 = not is_keras_3(package_of(model))
-  if is_keras_2 and model.compiled_loss:  # It lists this one only once used.
-    found.append(model.compiled_loss._total_loss_mean)
+def list_metrics(model: Model) -> List[Metric]:
+  """Returns every metric of a model, also those that `model.metrics` omits."""
+  metrics = list(model.metrics)
+  if not is_keras_3(package_of(model)) and model.compiled_loss:
+    # Keras 2 lists this metric only once it has been used.
+    metrics.append(model.compiled_loss._total_loss_mean)
   for layer in model._flatten_layers():
-    found += layer._metrics
-  return list({id(metric): metric for metric in found}.values())
+    metrics += layer._metrics
+  return list({id(metric): metric for metric in metrics}.values())
+
+
+def list_output_loss_metrics(model: Model) -> Sequence[Metric]:
+  """Returns the metrics in which Keras 3 tracks the loss of each output."""
+  return getattr(getattr(model, "_compile_loss", None), "metrics", ())
 
 
 def metric_variables(model: Model) -> List[Variable]:
-  """Without what Keras 2 wraps them in under a mixed policy."""
-  found = (raw(v) for metric in metrics_of(model) for v in metric.variables)
-  return [getattr(v, "_variable", v) for v in found]
+  """Returns the `tf.Variable`s of all the model's metrics."""
+  variables = (v for metric in list_metrics(model) for v in metric.variables)
+  # Under a mixed policy, Keras 2 wraps each in an `AutoCastVariable`.
+  return [getattr(v, "_variable", v) for v in map(raw, variables)]
 
 
-def is_random_state(variable_name: str) -> bool:
-  return "seed_generator" in variable_name or "StateVar" in variable_name
+# Optimizers.
 
 
 def is_optimizer(value: object) -> bool:
-  kinds = ("BaseOptimizer", "_BaseOptimizer", "OptimizerV2", "TFOptimizer")
-  return any(tf_compat.is_instance_by_name(value, kind) for kind in kinds)
+  names = ("BaseOptimizer", "_BaseOptimizer", "OptimizerV2", "TFOptimizer")
+  return any(tf_compat.is_instance_by_name(value, name) for name in names)
 
 
 def build_optimizer(
   optimizer: Optimizer, variables: Sequence[Variable]
 ) -> None:
-  """Makes an optimizer's state, unless it has."""
+  """Makes an optimizer's state, unless the state exists already."""
   if tf_compat.is_instance_by_name(optimizer, "OptimizerV2"):
     optimizer._create_all_weights(list(variables))
   elif not any(getattr(optimizer, x, False) for x in ("built", "_built")):
@@ -177,29 +347,35 @@ def build_optimizer(
 
 
 def optimizer_variables(optimizer: Optimizer) -> List[Variable]:
-  found = optimizer.variables
-  return list(found() if callable(found) else found)
+  """Returns `optimizer.variables`, which is a method in a legacy optimizer."""
+  variables = optimizer.variables
+  return list(variables() if callable(variables) else variables)
 
 
 def optimizer_bases(keras: ModuleType) -> Tuple[type, ...]:
-  """Those of an optimizer that `compile` wraps in no loss-scale optimizer."""
-  scaling = keras.mixed_precision.LossScaleOptimizer
-  return (
-    (scaling,) if is_keras_3(keras) else (keras.optimizers.Optimizer, scaling)
-  )
+  """Returns base classes that keep `compile` from adding a loss scale."""
+  scaling_class = keras.mixed_precision.LossScaleOptimizer
+  if is_keras_3(keras):
+    return (scaling_class,)
+  return keras.optimizers.Optimizer, scaling_class
 
 
 def init_optimizer(optimizer: object, keras: ModuleType, name: str) -> None:
-  """Runs the constructor of Keras's plain optimizer, and of no wrapper."""
-  more = {"learning_rate": 0.0} if is_keras_3(keras) else {}
-  keras.optimizers.Optimizer.__init__(optimizer, name=name, **more)
+  """Runs the constructor of Keras's plain optimizer, and not a wrapper's."""
+  options = {"learning_rate": 0.0} if is_keras_3(keras) else {}
+  keras.optimizers.Optimizer.__init__(optimizer, name=name, **options)
 
 
 def without_loss_scale(
   optimizer: Optimizer,
 ) -> Tuple[Optimizer, Optional[float], Optional[int]]:
-  """The bare optimizer, its scale, and the period of a dynamic one."""
+  """Takes a `LossScaleOptimizer` apart.
+
+  Returns:
+    The inner optimizer, the initial scale, and the steps between increases of a
+    dynamic scale. Any other optimizer is returned as it is, with two Nones.
+  """
   if not hasattr(optimizer, "inner_optimizer"):
     return optimizer, None, None
-  period = optimizer.dynamic_growth_steps
-  return optimizer.inner_optimizer, optimizer.initial_scale, period
+  growth_steps = optimizer.dynamic_growth_steps
+  return optimizer.inner_optimizer, optimizer.initial_scale, growth_steps

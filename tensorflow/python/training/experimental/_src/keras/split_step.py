@@ -1,13 +1,18 @@
-"""Runs a model's own step on a batch, one micro-batch at a time.
+"""Runs a Keras model's own step on a batch, one micro-batch at a time.
 
 The step runs as written on the last micro-batch, which may be short. When it
-asks its tape for the gradient, a loop runs it on all the others, with their
-updates held back, and it is handed the sum. So whatever follows, such as
-clipping, loss scaling and the update, happens once and is stock.
+asks its tape for the gradient, a loop runs the step on all the other
+micro-batches, without their updates, and the tape returns the sum. So whatever
+follows, such as clipping, loss scaling and the update, happens once and is
+Keras's own code.
+
+A micro-batch's "share" is its fraction of the batch's examples. Each loss is
+rewritten as `step_analysis` has planned, and multiplied by that share.
 """
 
 import contextlib
 from typing import (
+  Any,
   Callable,
   Dict,
   Iterator,
@@ -26,17 +31,18 @@ from tensorflow.python.ops import array_ops, math_ops
 from tensorflow.python.util import nest
 
 from ..analysis import reweighing
-from ..compat import tf_tracing
-from ..compat.type_aliases import Gradient, Nest, Scalar, Tensor
-from ..graph import control_flow
-from ..microbatching import batches, joined_sums, randomness
+from ..compat import tf_graphs, tf_tracing
+from ..compat.type_aliases import Gradient, Graph, Nest, Scalar, Tensor
+from ..microbatching import accumulators, batches, scan
 from . import compat, hooks, moving_statistics, patches, step_analysis
 
 T = TypeVar("T")
 
 
 class Options(NamedTuple):
-  size: int
+  """The arguments of `enable_microbatching` with the same names."""
+
+  micro_batch_size: int
   batch_norm: str
 
 
@@ -47,7 +53,7 @@ def run(
   options: Options,
   differentiate: compat.Stock,
 ) -> object:
-  """What `step(data)` would return, with the same effects.
+  """Returns what `step(data)` would return, and has the same effects.
 
   Args:
     model: The owner of `step`.
@@ -56,25 +62,27 @@ def run(
     options: How to split it.
     differentiate: Maps `GradientTape.gradient` and its arguments to gradients.
   """
-  flat = nest.flatten(data)
+  flat_data = nest.flatten(data)
 
-  def step_on(tensors: Sequence[Tensor]) -> object:
-    given = iter(tensors)
-    filled = [None if x is None else next(given) for x in flat]
-    return step(nest.pack_sequence_as(data, filled))
+  def step_on_tensors(tensors: Sequence[Tensor]) -> object:
+    remaining = iter(tensors)
+    with_nones = [None if x is None else next(remaining) for x in flat_data]
+    return step(nest.pack_sequence_as(data, with_nones))
 
-  batch = batches.Batch([x for x in flat if x is not None], options.size)
-  return _Split(model, step_on, batch, options, differentiate).run()
-
-
-class _Sums(NamedTuple):
-  gradients: List[joined_sums.Sum]
-  statistics: List[Tensor]
-  logs: Dict[str, Tensor]
+  batch = batches.Batch(
+    [x for x in flat_data if x is not None], options.micro_batch_size
+  )
+  return _SplitStep(model, step_on_tensors, batch, options, differentiate).run()
 
 
-class _Split:
-  """One batch."""
+class _SplitStep:
+  """Builds the step for one whole batch.
+
+  Attributes:
+    analysis: The results of the step's dry run.
+    differentiate: See `run`.
+    static_batch_size: The number of examples, if it is known statically.
+  """
 
   def __init__(
     self,
@@ -85,173 +93,175 @@ class _Split:
     differentiate: compat.Stock,
   ) -> None:
     self.differentiate = differentiate
-    self.static_size = batch.size if isinstance(batch.size, int) else None
+    self.static_batch_size = batch.size if isinstance(batch.size, int) else None
     self._model, self._step, self._batch = model, step, batch
-    self._size = options.size
-    larger = math_ops.maximum if self.static_size is None else max
-    self._others = larger(batch.count - 1, 0)
-    start = self._others * options.size
-    self._last = batch.cut(start, batch.size - start)
-    self.plan = step_analysis.StepAnalysis(
-      model, step, self._last, options.batch_norm
+    self._micro_size = options.micro_batch_size
+    # Python's `max` keeps a static number static.
+    maximum = math_ops.maximum if self.static_batch_size is None else max
+    self._num_in_loop = maximum(batch.num_micro_batches - 1, 0)
+    last_start = self._num_in_loop * self._micro_size
+    self._last_inputs = batch.slice_tensors(last_start, batch.size - last_start)
+    self.analysis = step_analysis.StepAnalysis(
+      model, step, self._last_inputs, options.batch_norm
     )
-    # An empty batch, as a replica may get, is one micro-batch.
-    total = math_ops.cast(larger(batch.size, 1), dtypes.float64)
-    self._share = options.size / total
-    self._last_share = (total - math_ops.cast(start, dtypes.float64)) / total
-    self._counts = self._count()
-    self._logs: Dict[str, Tensor] = {}
+    # An empty batch, as a replica may get, counts as one micro-batch.
+    size = math_ops.cast(maximum(batch.size, 1), dtypes.float64)
+    self._loop_share = self._micro_size / size
+    self._last_share = (size - math_ops.cast(last_start, dtypes.float64)) / size
+    self._counts = self._compute_counts()
+    self._loop_logs: Dict[str, Tensor] = {}
 
   def run(self) -> object:
+    """Builds the step, and returns the whole batch's logs."""
     whole = reweighing.Whole(self._last_share, self._counts)
-    last = _MicroBatch(self, whole, self._add_others)
-    if not self.plan.trains:
-      self._add_others(last, [])
-    logs = self._run(last, self._last)
+    last = _MicroBatch(self, whole, add_others=self._run_loop)
+    if not self.analysis.trains:  # No gradient will start the loop.
+      self._run_loop(last)
+    logs = self._run_step(last, self._last_inputs)
     if not isinstance(logs, Mapping):
       return logs
-    own = last.logged(logs)
-    return {
-      name: math_ops.cast(own[name] + self._logs[name], value.dtype)
-      if name in own
-      else value
-      for name, value in logs.items()
-    }
+    batch_logs = dict(logs)
+    for name, last_log in last.weigh_logs(logs).items():
+      total = last_log + self._loop_logs[name]
+      batch_logs[name] = math_ops.cast(total, logs[name].dtype)
+    return batch_logs
 
-  def _run(self, listener: "_MicroBatch", part: Sequence[Tensor]) -> object:
-    with hooks.listening(self._model, listener):
-      return self._step(part)
+  def _run_step(self, listener: "_MicroBatch", inputs: Sequence[Tensor]) -> Any:
+    with hooks.intercept_step(self._model, listener):
+      return self._step(inputs)
 
-  def _loop(self, body: Callable[[Sequence[Tensor], Tensor, T], T], x: T) -> T:
-    if self.static_size is not None and not self._others:
-      return x
-    return control_flow.fori_loop(
-      self._others,
-      lambda i, x: body(self._batch.cut(i * self._size, self._size), i, x),
-      x,
+  def _scan(self, body: Callable[[List[Tensor]], object], sums: object) -> Any:
+    """Adds `body(inputs)` to `sums`, for each micro-batch but the last."""
+    size = self._micro_size
+    return scan.scan(
+      self._num_in_loop,
+      lambda index: body(self._batch.slice_tensors(index * size, size)),
+      sums,
+      skip_if_empty=True,
     )
 
-  def _count(self) -> List[Tensor]:
-    count = self.plan.counter()
-    if count is None:
+  def _compute_counts(self) -> List[Tensor]:
+    """Returns what the losses must know of the batch, such as its tokens."""
+    count_fn = self.analysis.make_count_fn()
+    if count_fn is None:
       return []
-
-    def add(
-      part: Sequence[Tensor], _: Tensor, sums: List[Tensor]
-    ) -> List[Tensor]:
-      return list(map(math_ops.add, sums, count(part, self._share)))
-
-    return self._loop(add, count(self._last, self._last_share))
-
-  def _add_others(
-    self, last: "_MicroBatch", gradients: Sequence[Gradient]
-  ) -> List[Gradient]:
-    """Runs the other micro-batches, and returns the sums with `gradients`."""
-    whole = reweighing.Whole(self._share, self._counts)
-
-    def add(part: Sequence[Tensor], index: Tensor, sums: _Sums) -> _Sums:
-      own = _MicroBatch(self, whole)
-      logs = own.logged(self._run(own, part))
-      # With a global seed, each graph numbers its random ops from 0.
-      randomness.reseed(ops.get_default_graph().get_operations())
-      moments = map(moving_statistics.as_sums, own.moments)
-      if len(own.gradients) != len(gradients):
-        raise reweighing.differs_error("other variables have a gradient")
-      return _Sums(
-        [
-          joined_sums.add(total, term, index)
-          for total, term in zip(sums.gradients, own.gradients)
-        ],
-        list(map(math_ops.add, sums.statistics, moments)),
-        {name: sums.logs[name] + logs[name] for name in logs},
-      )
-
-    sums = self._loop(
-      add,
-      _Sums(
-        [joined_sums.begin(g, self._others) for g in gradients],
-        [moving_statistics.as_sums(moments) for moments in last.moments],
-        {
-          name: array_ops.zeros(shape, dtypes.float64)
-          for name, shape in self.plan.log_shapes.items()
-        },
-      ),
+    last_counts = count_fn(self._last_inputs, self._last_share)
+    return self._scan(
+      lambda inputs: count_fn(inputs, self._loop_share),
+      list(map(accumulators.Sum, last_counts)),
     )
-    moving_statistics.move(last.moments, sums.statistics)
-    self._logs = sums.logs
-    return [
-      joined_sums.end(total, first, self._others)
-      for total, first in zip(sums.gradients, gradients)
+
+  def _run_loop(self, last: "_MicroBatch") -> List[Gradient]:
+    """Runs the other micro-batches, and returns the whole batch's gradients."""
+    whole = reweighing.Whole(self._loop_share, self._counts)
+
+    def compute_terms(inputs: Sequence[Tensor]) -> Tuple[object, ...]:
+      micro_batch = _MicroBatch(self, whole)
+      logs = micro_batch.weigh_logs(self._run_step(micro_batch, inputs))
+      _offset_seeds(ops.get_default_graph())
+      if len(micro_batch.gradients) != len(last.gradients):
+        raise reweighing.differs_error("other variables have a gradient")
+      calls = micro_batch.batch_norm_calls
+      moments = list(map(moving_statistics.to_sums, calls))
+      return micro_batch.gradients, moments, logs
+
+    gradient_sums = [
+      accumulators.continue_gradient_sum(gradient, self._num_in_loop)
+      for gradient in last.gradients
     ]
+    moment_sums = [
+      accumulators.Sum(moving_statistics.to_sums(call))
+      for call in last.batch_norm_calls
+    ]
+    log_sums = {
+      name: accumulators.Sum(array_ops.zeros(shape, dtypes.float64))
+      for name, shape in self.analysis.log_shapes.items()
+    }
+    gradients, moments, self._loop_logs = self._scan(
+      compute_terms, (gradient_sums, moment_sums, log_sums)
+    )
+    for call, sums in zip(last.batch_norm_calls, moments):
+      moving_statistics.update_statistics(call, sums)
+    return gradients
 
 
 class _MicroBatch:
-  """Listens to the step as it runs on one micro-batch.
+  """The `hooks.Listener` that rewrites the step for one micro-batch.
 
   Attributes:
-    gradients: Its share of each gradient by a variable, without the Nones.
-    moments: One for each call of a batch norm layer.
+    gradients: Its share of each variable's gradient, without the Nones.
+    batch_norm_calls: The moments from each call of a batch norm layer.
   """
 
   def __init__(
     self,
-    split: _Split,
+    split: _SplitStep,
     whole: reweighing.Whole,
-    complete: Optional[Callable[..., List[Gradient]]] = None,
+    add_others: Optional[Callable[["_MicroBatch"], List[Gradient]]] = None,
   ) -> None:
-    self._split, self._whole, self._complete = split, whole, complete
-    self._graph = ops.get_default_graph()
-    self._rewrites = iter(split.plan.rewrites)
-    self._masks = iter(split.plan.masks)
-    self._means = iter(split.plan.means)
-    self.holds_update = complete is None
-    self.gradients: List[Gradient] = []
-    self.moments: List[hooks.Moments] = []
+    """Starts to follow a trace in the default graph.
 
-  def logged(self, logs: object) -> Dict[str, Tensor]:
-    """Its share of each log that is no metric's."""
+    Args:
+      split: The step of the whole batch.
+      whole: This micro-batch's share, and the counts of the whole batch.
+      add_others: For the last micro-batch only, a function that returns its
+        `gradients` plus those of all the other micro-batches.
+    """
+    self._split, self._whole, self._add_others = split, whole, add_others
+    self._graph = ops.get_default_graph()
+    self._loss_rewrites = iter(split.analysis.loss_rewrites)
+    self._mask_count_indices = iter(split.analysis.mask_count_indices)
+    self._mean_updates = iter(split.analysis.mean_updates)
+    self.skips_update = add_others is None
+    self.gradients: List[Gradient] = []
+    self.batch_norm_calls: List[hooks.BatchNormCall] = []
+
+  def weigh_logs(self, logs: Mapping[str, Tensor]) -> Dict[str, Tensor]:
+    """Returns this micro-batch's share of each log that no metric keeps."""
     shares = {}
-    for name, rewrite in self._split.plan.logs.items():
-      value = reweighing.apply(rewrite, logs[name], self._whole)  # type: ignore[index]
+    for name, rewrite in self._split.analysis.log_rewrites.items():
+      value = reweighing.apply(rewrite, logs[name], self._whole)
       shares[name] = math_ops.cast(value, dtypes.float64) * self._whole.share
     return shares
 
-  def is_here(self) -> bool:
+  def in_step_graph(self) -> bool:
     return ops.get_default_graph() is self._graph
 
   def on_mean(
     self, values: Tensor, weight: Optional[Scalar], is_static_size: bool
   ) -> Tuple[Tensor, Optional[Scalar]]:
-    plan, whole = _next(self._means), self._whole
+    update, whole = _next_planned(self._mean_updates), self._whole
     if is_static_size:
-      weight = self._split.static_size
-    if weight is None and not plan.is_pooled:
+      weight = self._split.static_batch_size
+    if weight is None and not update.is_per_batch:
       return values, None
-    wide = math_ops.cast(1 if weight is None else weight, dtypes.float64)
-    if plan.weight is not None:
-      given = ops.convert_to_tensor(weight)
-      wide = math_ops.cast(plan.weight(given, whole), dtypes.float64)
-    if plan.is_pooled:
-      wide *= whole.share
-    return reweighing.apply(plan.values, values, whole), wide
+    if update.weight_rewrite is not None:
+      weight = update.weight_rewrite(ops.convert_to_tensor(weight), whole)
+    new_weight = math_ops.cast(1 if weight is None else weight, dtypes.float64)
+    if update.is_per_batch:
+      new_weight *= whole.share
+    return reweighing.apply(update.values_rewrite, values, whole), new_weight
 
   def on_loss(self, loss: Tensor, is_total: bool = False) -> Tensor:
-    return reweighing.apply(_next(self._rewrites), loss, self._whole)
+    rewrite = _next_planned(self._loss_rewrites)
+    return reweighing.apply(rewrite, loss, self._whole)
 
   def on_mask(self, mask: Tensor) -> Tensor:
     size = math_ops.cast(array_ops.size(mask), dtypes.float64)
-    valid = self._whole.counts[_next(self._masks)]
-    return math_ops.div_no_nan(size, valid * self._whole.share)
+    num_unmasked = self._whole.counts[_next_planned(self._mask_count_indices)]
+    return math_ops.div_no_nan(size, num_unmasked * self._whole.share)
 
-  def on_batch_norm(self, moments: hooks.Moments, x: Tensor, y: Tensor) -> None:
-    self.moments.append(moments)
+  def on_batch_norm(
+    self, call: hooks.BatchNormCall, inputs: Tensor, outputs: Tensor
+  ) -> None:
+    self.batch_norm_calls.append(call)
 
   def on_update(self, arguments: List[object]) -> None:
-    """The last micro-batch makes the update."""
+    """Does nothing, since the last micro-batch makes the update."""
 
   def on_gradient(
     self,
-    stock: compat.Stock,
+    original: compat.Stock,
     tape: backprop.GradientTape,
     target: Tensor,
     sources: object,
@@ -259,35 +269,52 @@ class _MicroBatch:
     *args: object,
     **kwargs: object,
   ) -> object:
-    if not self.is_here():
-      return stock(tape, target, sources, output_gradients, *args, **kwargs)
+    args = (output_gradients, *args)
+    if not self.in_step_graph():
+      return original(tape, target, sources, *args, **kwargs)
     # The loss is weighed, and not its gradient, so that a float16 backward pass
     # holds the same numbers as the whole batch's.
     with contextlib.nullcontext() if tf_tracing.is_recording(tape) else tape:
-      target = nest.map_structure(self._weighed, target)
-    flat = nest.flatten(sources)
-    if not any(map(compat.is_variable, flat)):
-      with patches.directed_to(None):
-        return stock(tape, target, sources, output_gradients, *args, **kwargs)
-    found = self._split.differentiate(
-      stock, tape, target, flat, output_gradients, *args, **kwargs
+      target = nest.map_structure(self._weigh_loss, target)
+    flat_sources = nest.flatten(sources)
+    if not any(map(compat.is_variable, flat_sources)):
+      with patches.direct_calls_to(None):
+        return original(tape, target, sources, *args, **kwargs)
+    gradients = self._split.differentiate(
+      original, tape, target, flat_sources, *args, **kwargs
     )
-    summed = [
+    summed_indices = [
       i
-      for i, g in enumerate(found)
-      if g is not None and compat.is_variable(flat[i])
+      for i, (gradient, source) in enumerate(zip(gradients, flat_sources))
+      if gradient is not None and compat.is_variable(source)
     ]
-    self.gradients = [found[i] for i in summed]
-    if self._complete is not None:
-      for i, total in zip(summed, self._complete(self, self.gradients)):
-        found[i] = total
-    return nest.pack_sequence_as(sources, found)
+    self.gradients = [gradients[i] for i in summed_indices]
+    if self._add_others is not None:
+      for i, total in zip(summed_indices, self._add_others(self)):
+        gradients[i] = total
+    return nest.pack_sequence_as(sources, gradients)
 
-  def _weighed(self, loss: Tensor) -> Tensor:
+  def _weigh_loss(self, loss: Tensor) -> Tensor:
     return self.on_loss(loss) * math_ops.cast(self._whole.share, loss.dtype)
 
 
-def _next(planned: Iterator[T]) -> T:
-  for item in planned:
-    return item
-  raise reweighing.differs_error("it computes more losses or metrics")
+def _next_planned(plans: Iterator[T]) -> T:
+  """Returns what the dry run has planned for the step's next such call."""
+  try:
+    return next(plans)
+  except StopIteration:
+    raise reweighing.differs_error(
+      "it computes more losses or metrics"
+    ) from None
+
+
+def _offset_seeds(loop_body: Graph) -> None:
+  """Makes the loop draw other random numbers than the last micro-batch does.
+
+  With a global seed, each graph numbers its random ops from 0. So an op in the
+  loop's body has the same seeds as its counterpart outside.
+  """
+  for op in loop_body.get_operations():
+    if tf_graphs.is_stateful(op) and "seed2" in op.node_def.attr:
+      if op.get_attr("seed") or op.get_attr("seed2"):
+        tf_graphs.set_int_attr(op, "seed2", op.get_attr("seed2") + 2**32)

@@ -131,11 +131,16 @@ def update(model, gradients):
   model.optimizer.apply_gradients(zip(gradients, model.weights))
 
 
-class RehearsalTest(lib.TestCase):
+class StepAnalysisTest(lib.TestCase):
   def train(self, model, loss="mse", x=X, batch_norm="refuse", **options):
     model.compile("sgd", loss, **options)
     keras_api.enable_microbatching(model, 3, batch_norm=batch_norm)
     return model.train_on_batch(x, Y)
+
+  def trace(self, model, loss="mse", **options):
+    """Only builds the step, which is when the warnings are logged."""
+    model.compile("sgd", loss, **options)
+    lib.step_graph(keras_api.enable_microbatching(model, 3), size=3)
 
   def assertRefused(self, message, model, *args, **kwargs):
     before = model.get_weights()
@@ -239,7 +244,7 @@ class RehearsalTest(lib.TestCase):
 
     def warned(*layers, **options):
       with lib.warnings() as given:
-        self.train(lib.dense(keras, *layers), **options)
+        self.trace(lib.dense(keras, *layers), **options)
       return " ".join(text for text in given if "retracing" not in text)
 
     hidden = tf.function(lambda y, p: tf.reduce_mean(tf.square(y - p)))
@@ -262,8 +267,8 @@ class RehearsalTest(lib.TestCase):
       return tf.reduce_mean(rows, 1) * predicted[:, 0]
 
     with lib.warnings() as given:
-      self.train(with_step(keras, late))
-      self.train(lib.dense(keras), padded)
+      self.trace(with_step(keras, late))
+      self.trace(lib.dense(keras), padded)
     self.assertRegex(" ".join(given), "after its update.*own longest row")
 
   @lib.each_keras

@@ -1,129 +1,189 @@
-"""Cuts a batch into micro-batches."""
+"""Cuts a batch into micro-batches along the axis of its examples.
 
-from typing import Any, List, Tuple, Union
+It also checks that what a user's function computes from a micro-batch has one
+row for each example, so that the rows can be concatenated again.
+"""
+
+from typing import Any, List, Sequence, Tuple, Union
 
 from tensorflow.python.framework import dtypes, ops, tensor_util
 from tensorflow.python.ops import array_ops, math_ops
 from tensorflow.python.util import nest
 
 from ..compat import tf_compat, tf_graphs
-from ..compat.type_aliases import Nest, Tensor, TensorLike
+from ..compat.type_aliases import MaybeOp, Nest, Tensor, TensorLike
 from ..graph import assertions, control_deps, placement
 from ..utils import arguments
 
-_DISAGREE = "The tensors of `batch` must share their first dimension, got"
-_SIZE = "`micro_batch_size` must be an integer scalar of at least 1"
-_SIZE_RULE = assertions.ScalarRule(lambda size: size >= 1, _SIZE)
+_UNEQUAL_SIZES = (
+  "Give every tensor the same number of examples. The tensors of `batch` must "
+  "share their first dimension, got"
+)
+_BAD_SIZE = "`micro_batch_size` must be an integer scalar of at least 1"
+_SIZE_RULE = assertions.ScalarRule(lambda size: size >= 1, _BAD_SIZE)
+_NOT_PER_EXAMPLE = (
+  "What is joined over micro-batches must have one row for each example. "
+  "Return a vector for each example, and reduce in `loss_fn` or afterwards. "
+  "The numbers of examples and of rows are"
+)
 
 
 def check_micro_batch_size(size: Union[int, Tensor]) -> Union[int, Tensor]:
-  """A user's `micro_batch_size`, as an int or an int32 tensor."""
+  """Returns a user's `micro_batch_size` as an int or an int32 tensor."""
   if not tensor_util.is_tensor(size):
     return arguments.check_positive_int(
       "micro_batch_size", size, ", or a tensor"
     )
   tensor = ops.convert_to_tensor(size)
   if not (tensor.dtype.is_integer and tensor.shape.is_compatible_with([])):
-    raise ValueError(f"{_SIZE}, got {size!r}.")
+    raise ValueError(f"{_BAD_SIZE}, got {size!r}.")
   return _SIZE_RULE.enforce(math_ops.cast(tensor, dtypes.int32))
 
 
 class Batch:
-  """A nest of tensors, cut along the first dimension.
+  """A nest of tensors that is cut along the first axis.
 
   Attributes:
-    count: The number of micro-batches.
-    size: The number of examples; an int if it is known.
-    static_size: That of each micro-batch, if it is one known number.
+    size: The number of examples. It is an int if it is known statically.
+    num_micro_batches: The number of micro-batches. The last may be short.
+    static_micro_size: The size of every micro-batch, if they all have the same
+      known size, and otherwise None.
   """
 
   def __init__(self, batch: Nest, micro_size: Union[int, Tensor]) -> None:
     self._structure = batch
-    self._tensors = [_checked(tensor) for tensor in nest.flatten(batch)]
+    self._tensors = [_convert_input(value) for value in nest.flatten(batch)]
     if not self._tensors:
       raise ValueError("`batch` must hold at least one tensor.")
-    known = [t.shape.as_list()[0] if t.shape else None for t in self._tensors]
-    if len(set(known) - {None}) > 1:
-      raise ValueError(f"{_DISAGREE} {known}.")
+    static_sizes = [
+      x.shape.as_list()[0] if x.shape else None for x in self._tensors
+    ]
+    if len(set(static_sizes) - {None}) > 1:
+      raise ValueError(f"{_UNEQUAL_SIZES} {static_sizes}.")
     self._micro_size = micro_size
-    self.static_size = None
     self._is_compiled = tf_graphs.in_xla_function()
-    size: Any = known[0]
-    if None in known:
-      sizes = tf_compat.stack([array_ops.shape(t)[0] for t in self._tensors])
-      with placement.on_host():
-        agree = math_ops.reduce_all(math_ops.equal(sizes, sizes[0]))
-        check = tf_compat.assert_op(agree, [_DISAGREE, sizes], summarize=20)
-      size = control_deps.identity_after([check], sizes[0])
+    self.static_micro_size = None
+    size: Any = static_sizes[0]
+    if None in static_sizes:
+      size = _count_examples(self._tensors)
     elif isinstance(micro_size, int) and (
       size <= micro_size or size % micro_size == 0
     ):
-      self.static_size = min(size, micro_size)
+      self.static_micro_size = min(size, micro_size)
     self.size = size
-    self.count = (size + micro_size - 1) // micro_size
+    self.num_micro_batches = (size + micro_size - 1) // micro_size
 
   def bounds(self, index: Union[int, Tensor]) -> Tuple[Tensor, Tensor]:
-    """Where a micro-batch starts and ends."""
+    """Returns where a micro-batch starts and ends."""
     start = ops.convert_to_tensor(index) * self._micro_size
     return start, math_ops.minimum(start + self._micro_size, self.size)
 
-  def get(self, index: Union[int, Tensor]) -> Tuple[Nest, Tensor]:
-    """A micro-batch, and the number of examples in it."""
+  def get_micro_batch(self, index: Union[int, Tensor]) -> Tuple[Nest, Tensor]:
+    """Returns a micro-batch, and the number of examples in it."""
     start, end = self.bounds(index)
-    if self._is_compiled:
-      return self._packed(self._of_one_size(start)), end - start
-    parts = []
-    for tensor in self._tensors:
-      # Of unknown size until told, even where `index` is a constant.
-      part = tensor[start : array_ops.placeholder_with_default(end, [])]
-      if tensor.shape:
-        part.set_shape([self.static_size, *tensor.shape.as_list()[1:]])
-      parts.append(part)
-    return self._packed(parts), end - start
-
-  def _packed(self, parts: List[Tensor]) -> Nest:
-    return nest.pack_sequence_as(self._structure, parts)
-
-  def _of_one_size(self, start: Tensor) -> List[Tensor]:
-    if self.static_size is None:
+    if not self._is_compiled:
+      slices = [self._slice_between(x, start, end) for x in self._tensors]
+    elif self.static_micro_size is not None:
+      slices = self.slice_tensors(start, self.static_micro_size)
+    else:
       raise ValueError(
         "XLA compiles micro-batches of one size only. Give the batch a static "
         "size that `micro_batch_size`, an int, divides; or compile only the "
         "model, with `jit_compile` on a function that `loss_fn` calls."
       )
-    return self.cut(start, self.static_size)
+    return nest.pack_sequence_as(self._structure, slices), end - start
 
-  def cut(
+  def slice_tensors(
     self, start: Union[int, Tensor], size: Union[int, Tensor]
   ) -> List[Tensor]:
-    """`size` examples of each tensor. For XLA, it must follow from shapes."""
-    return [self._rows(tensor, start, size) for tensor in self._tensors]
+    """Returns `size` examples of each tensor, as a flat list.
 
-  def _rows(
-    self, tensor: Tensor, start: Union[int, Tensor], size: Union[int, Tensor]
+    XLA can compile this if `size` follows from shapes alone.
+    """
+    return [self._slice_by_size(x, start, size) for x in self._tensors]
+
+  def check_static_rows(self, outputs: Sequence[Tensor]) -> None:
+    """Refuses an output whose static shape has no row for each example."""
+    size = self.static_micro_size
+    for x in outputs:
+      dims = x.shape.as_list()
+      if not dims or not x.shape[:1].is_compatible_with([size]):
+        raise ValueError(f"{_NOT_PER_EXAMPLE} {size} and {dims[:1]} in {x}.")
+
+  def _slice_between(self, x: Tensor, start: Tensor, end: Tensor) -> Tensor:
+    # The placeholder hides the size, even where the index is a constant. So a
+    # dry run sees the same static shape as the loop does.
+    rows = x[start : array_ops.placeholder_with_default(end, [])]
+    if x.shape:
+      rows.set_shape([self.static_micro_size, *x.shape.as_list()[1:]])
+    return rows
+
+  def _slice_by_size(
+    self, x: Tensor, start: Union[int, Tensor], size: Union[int, Tensor]
   ) -> Tensor:
     # Each axis gets its length. For a length of -1, or a slice by `[a:b]`, XLA
     # pads the whole batch to twice its size on every axis.
-    shape, known = array_ops.shape(tensor), tensor.shape
+    shape, static_shape = array_ops.shape(x), x.shape
     zeros = array_ops.zeros_like(shape[1:])
-    if self._is_compiled:  # XLA checks a slice even in a loop of no turns.
-      after = array_ops.concat(
-        [[math_ops.maximum(size - shape[0], 0)], zeros], 0
-      )
-      before = array_ops.zeros_like(shape)
-      tensor = array_ops.pad(tensor, tf_compat.stack([before, after], 1))
-    part = array_ops.slice(
-      tensor,
+    if self._is_compiled:
+      # XLA checks the bounds of a slice even in a loop that never runs.
+      num_missing = math_ops.maximum(size - shape[0], 0)
+      pad_after = array_ops.concat([[num_missing], zeros], 0)
+      pad_before = array_ops.zeros_like(shape)
+      x = array_ops.pad(x, tf_compat.stack([pad_before, pad_after], 1))
+    rows = array_ops.slice(
+      x,
       array_ops.concat([[start], zeros], 0),
       array_ops.concat([[size], shape[1:]], 0),
     )
-    if known.ndims is not None:
-      rows = size if isinstance(size, int) else None
-      part.set_shape([rows, *known.as_list()[1:]])
-    return part
+    if static_shape.ndims is not None:
+      static_size = size if isinstance(size, int) else None
+      rows.set_shape([static_size, *static_shape.as_list()[1:]])
+    return rows
 
 
-def _checked(value: TensorLike) -> Tensor:
+def convert_outputs(outputs: Nest, description: str) -> Nest:
+  """Converts what a user's function returns to dense tensors of known rank."""
+
+  def convert(value: TensorLike) -> Tensor:
+    try:
+      tensor = ops.convert_to_tensor(value)
+    except (TypeError, ValueError):
+      tensor = None
+    if tensor is None or tensor.shape.ndims is None:
+      raise ValueError(
+        f"{description} must be a nest of dense tensors whose rank is known, "
+        f"got {value!r}. Pad it, or call its `set_shape`."
+      )
+    return tensor
+
+  return nest.map_structure(convert, outputs)
+
+
+def assert_rows(outputs: Sequence[Tensor], size: Tensor) -> MaybeOp:
+  """Returns an op that fails the run unless each output has `size` rows."""
+  if not outputs or tf_graphs.in_xla_function():
+    return None
+  num_rows = tf_compat.stack([array_ops.shape(x)[0] for x in outputs])
+  with placement.on_host():
+    all_equal = math_ops.reduce_all(math_ops.equal(num_rows, size))
+    return tf_compat.assert_op(
+      all_equal, [_NOT_PER_EXAMPLE, size, num_rows], summarize=20
+    )
+
+
+def _count_examples(tensors: Sequence[Tensor]) -> Tensor:
+  """Returns the tensors' first dimension, and fails the run if they differ."""
+  sizes = tf_compat.stack([array_ops.shape(x)[0] for x in tensors])
+  with placement.on_host():
+    all_equal = math_ops.reduce_all(math_ops.equal(sizes, sizes[0]))
+    check = tf_compat.assert_op(
+      all_equal, [_UNEQUAL_SIZES, sizes], summarize=20
+    )
+  return control_deps.identity_after([check], sizes[0])
+
+
+def _convert_input(value: TensorLike) -> Tensor:
   try:
     tensor = ops.convert_to_tensor(value)
   except (TypeError, ValueError) as error:

@@ -1,11 +1,20 @@
-"""Cutting a batch, and the loop over its micro-batches, against NumPy."""
+"""Cutting a batch, the scan and its accumulators, and replay, against NumPy."""
 
 from absl.testing import parameterized
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from ..graph import name_scopes
 from ..testing import training_testlib as lib
-from . import batches, isolation, one_pass
+from . import (
+  accumulators,
+  batches,
+  function_copies,
+  one_pass,
+  replay,
+  scan,
+  two_passes,
+)
 
 
 class SplittingTest(lib.TestCase):
@@ -15,8 +24,8 @@ class SplittingTest(lib.TestCase):
     x = tf.placeholder(tf.int32, [size if known else None])
     batch = batches.Batch({"x": x}, 3)
     session, feed = self.enter(lib.start()), {x: range(size)}
-    count = session.run(tf.identity(batch.count), feed)
-    got = session.run([batch.get(i) for i in range(count)], feed)
+    count = session.run(tf.identity(batch.num_micro_batches), feed)
+    got = session.run([batch.get_micro_batch(i) for i in range(count)], feed)
     want = [list(range(i, min(i + 3, size))) for i in range(0, size, 3)]
     self.assertEqual([part["x"].tolist() for part, _ in got], want)
     self.assertEqual([length for _, length in got], list(map(len, want)))
@@ -26,7 +35,7 @@ class SplittingTest(lib.TestCase):
     self.enter(lib.graph(*mode))
     ids, x = np.int32([2, 0, 2, 2, 0]), np.float32([1, 2, 4, 8, 16])
     w, table, unused = (tf.Variable(v) for v in (3.0, [1.0, 1.0, 5.0], 0.0))
-    (loss, weight, _), pairs = one_pass.gradients(
+    (loss, weight, _), pairs = one_pass.compute_gradients(
       lambda part: tf.reduce_mean(w * tf.gather(table, part[0]) * part[1]),
       batches.Batch((ids, x), 2),
       [w, unused, table],
@@ -34,8 +43,8 @@ class SplittingTest(lib.TestCase):
     )
     self.assertIsNone(pairs[1][0])
     got = self.enter(lib.start()).run([loss, weight, pairs[0][0], pairs[2][0]])
-    slope = np.mean(np.float32([1, 1, 5])[ids] * x)
-    self.assertAllClose(got[:3], [3 * slope, 5, slope])
+    mean_product = np.mean(np.float32([1, 1, 5])[ids] * x)
+    self.assertAllClose(got[:3], [3 * mean_product, 5, mean_product])
     self.assertAllEqual(got[3].indices, [2, 0])
     self.assertAllClose(got[3].values, [3 * 13 / 5, 3 * 18 / 5])
 
@@ -43,12 +52,194 @@ class SplittingTest(lib.TestCase):
     self.enter(lib.graph())
     x, earlier = tf.placeholder(tf.float32, [2]), tf.constant(1.0)
     tf.losses.add_loss(earlier)
-    with isolation.kept_out_of_collections(x) as taken:
+    with function_copies.divert_collections(x) as taken:
       loss = tf.reduce_sum(x * tf.Variable(1.0))
       tf.losses.add_loss(loss)
     self.assertEqual(taken, {tf.GraphKeys.LOSSES: [loss]})
     self.assertEqual(tf.losses.get_losses(), [earlier])
     self.assertLen(tf.global_variables(), 1)
+
+  def test_two_passes_over_a_loss_that_couples_examples(self):
+    self.enter(lib.graph())
+    w, x = tf.Variable(2.0), np.float32([1, 2, 4, 8, 16])
+    passes = two_passes.TwoPasses(lambda x: w * x, batches.Batch(x, 2), None)
+    loss, [(gradient, _)] = passes.compute_gradients(
+      lambda y: w * tf.math.reduce_variance(y), None
+    )
+    got = self.enter(lib.start()).run([loss, gradient])
+    self.assertAllClose(got, [8 * x.var(), 12 * x.var()])
+
+
+def normal(*shape):
+  return np.random.RandomState(0).normal(size=shape).astype(np.float32)
+
+
+class ScanTest(lib.TestCase):
+  def setUp(self):
+    super().setUp()
+    self.enter(lib.graph())
+
+  def evaluate_graph(self, fetches, feed=None):
+    with lib.start() as session:
+      return session.run(fetches, feed)
+
+  @parameterized.named_parameters(lib.MAIN_MODES)
+  def test_a_nest_of_accumulators_and_a_fed_count(self, *mode):
+    self.enter(lib.graph(*mode))
+    count, calls = tf.placeholder(tf.int32, []), tf.Variable(0)
+    result = scan.scan(
+      count,
+      lambda i: {"sums": [i, i * i], "done": [calls.assign_add(1), None]},
+      {
+        "sums": [accumulators.Sum(tf.constant(x)) for x in (0.5, 0)],
+        "done": accumulators.SideEffects(),
+      },
+    )
+    with lib.start() as session:
+      self.assertEqual(session.run(result, {count: 0})["sums"], [0.5, 0])
+      self.assertEqual(session.run(result, {count: 4})["sums"], [6.5, 14])
+      self.assertEqual(session.run(calls), 4)
+
+  def test_an_empty_loop_may_be_skipped(self):
+    initial = tf.constant(3.0)
+    total = scan.scan(0, None, accumulators.Sum(initial), skip_if_empty=True)
+    self.assertIs(total, initial)
+
+  def test_a_missing_term_is_refused(self):
+    sums = [accumulators.Sum(tf.constant(0))] * 2
+    with self.assertRaisesRegex(ValueError, "length"):
+      scan.scan(2, lambda i: [i], sums)
+
+  def test_dense_sum_is_upcast_and_in_the_scope_of_running_sums(self):
+    terms = np.float16([[60000, 1], [60000, 2], [1, 3]])
+    dense_sum = accumulators.make_gradient_sum(
+      tf.constant(terms[0]), tf.TensorShape([2])
+    )
+    total = scan.scan(3, lambda i: tf.gather(terms, i), dense_sum)
+    self.assertEqual(total.dtype, tf.float32)
+    self.assertAllEqual(self.evaluate_graph(total), [120001, 6])
+    updated = dense_sum.update(total, total, 0)
+    for x in dense_sum.init(), updated:
+      self.assertIn(name_scopes.RUNNING_SUM, x.name)
+
+  def test_downcast_sum_rounds_once_and_overflows_as_float16_would(self):
+    def sum_three(first):
+      downcast_sum = accumulators.continue_gradient_sum(first, 2)
+      return scan.scan(2, lambda i: first, downcast_sum)
+
+    half = tf.constant(np.float16([30000, 3]))
+    totals = [
+      sum_three(half),
+      sum_three(tf.cast(half, tf.float32)),
+      sum_three(tf.constant([30000.0, 3])),
+      # In float16, 2048 + 1 is 2048.
+      scan.scan(
+        2,
+        lambda i: tf.ones([], tf.float16),
+        accumulators.DowncastSum(tf.constant(2048, tf.float16)),
+      ),
+    ]
+    *triples, rounded = self.evaluate_graph(totals)
+    self.assertEqual([x.dtype for x in triples], ["f2", "f4", "f4"])
+    self.assertAllEqual(triples, [[np.inf, 9], [np.inf, 9], [90000, 9]])
+    self.assertEqual(rounded, 2050)
+
+  @parameterized.named_parameters(lib.MAIN_MODES)
+  def test_merged_sparse_sum_through_many_full_buffers(self, *mode):
+    self.enter(lib.graph(*mode))
+    ids = np.random.RandomState(0).randint(9, size=[20, 3])
+    rows, count = normal(20, 3, 2), tf.placeholder(tf.int32, [])
+
+    def get_term(i):
+      return tf.IndexedSlices(tf.gather(rows, i), tf.gather(ids, i))
+
+    shape = tf.TensorShape([12, 2])
+    sparse_sum = accumulators.make_gradient_sum(get_term(0), shape)
+    total = scan.scan(count, get_term, sparse_sum)
+    for n in 0, 1, 20:
+      got, want = self.evaluate_graph(total, {count: n}), np.zeros([12, 2])
+      np.add.at(want, ids[:n], rows[:n])
+      self.assertCountEqual(got.indices, np.unique(ids[:n]))
+      self.assertAllClose(got.values, want[got.indices], atol=1e-5)
+      self.assertAllEqual(got.dense_shape, [12, 2])
+
+  def test_joined_sparse_sum_keeps_duplicates_and_their_order(self):
+    ids, rows = np.int32([[1, 1], [0, 1], [2, 1]]), normal(3, 2, 4)
+    count = tf.placeholder(tf.int32, [])
+
+    def get_term(i):
+      return tf.IndexedSlices(
+        tf.gather(rows, i), tf.gather(ids, i), tf.constant([3, 4])
+      )
+
+    sparse_sum = accumulators.continue_gradient_sum(get_term(2), count)
+    total = scan.scan(count, get_term, sparse_sum)
+    for n, order in (0, [2]), (2, [0, 1, 2]):
+      got = self.evaluate_graph(total, {count: n})
+      self.assertAllEqual(got.indices, ids[order].ravel())
+      self.assertAllEqual(got.values, rows[order].reshape(-1, 4))
+
+  @parameterized.parameters((5, True), (128, True), (150, False))
+  def test_matmul_sum_adds_in_place(self, num_rows, is_static):
+    a, b = normal(3, 4, num_rows), normal(3, 4, 2)
+    like = tf.placeholder_with_default(
+      tf.zeros([num_rows, 2]), [num_rows if is_static else None, 2]
+    )
+    total = scan.scan(
+      3,
+      lambda i: (tf.gather(a, i), tf.gather(b, i)),
+      accumulators.MatmulSum(like, tf.float32),
+    )
+    with lib.start() as session:
+      for _ in range(2):  # The second run must not add to the first's buffer.
+        got = session.run(total)
+        want = np.einsum("nki,nkj->ij", a, b)
+        self.assertAllClose(got[:num_rows], want, atol=1e-5)
+        self.assertFalse(got[num_rows:].any())
+    self.assertIn("InplaceAdd", str(total.graph.as_graph_def()))
+
+  @parameterized.parameters(np.int32, np.float16)
+  def test_concat_of_terms_that_vary_in_size(self, dtype):
+    values = tf.constant(np.arange(6, dtype=dtype).reshape(3, 2))
+    concat = accumulators.Concat(values.shape, values.dtype)
+    rows = scan.scan(3, lambda i: values[:i], concat)
+    self.assertEqual((rows.dtype, rows.shape.as_list()), (dtype, [None, 2]))
+    self.assertAllEqual(self.evaluate_graph(rows), [[0, 1], [0, 1], [2, 3]])
+
+  def test_fixed_size_concat(self):
+    terms = normal(3, 2, 4)
+    concat = accumulators.FixedSizeConcat([tf.constant(2), 4], tf.float32, 3)
+    rows = scan.scan(3, lambda i: tf.gather(terms, i), concat)
+    self.assertAllEqual(self.evaluate_graph(rows), np.concatenate(terms))
+
+
+class ReplayTest(lib.TestCase):
+  def test_a_stream_repeats_for_one_key_and_index(self):
+    def draw(index, recording=None):
+      stream = replay.RandomStream(key, tf.constant(index), recording)
+      with stream.building():
+        numbers = [tf.random.normal([8]), tf.random.poisson(99.0, [8])]
+      return numbers, stream.serialize()[0]
+
+    self.enter(lib.graph())
+    key = replay.make_random_key()
+    first, recording = draw(0)
+    fetches = [first, draw(0, recording)[0], draw(1)[0]]
+    first, second, other = np.array(self.enter(lib.start()).run(fetches))
+    self.assertAllEqual(first, second)
+    self.assertTrue((first != other).any(axis=1).all())
+
+  def test_a_random_op_is_refused_only_below_a_function_call(self):
+    def in_branch():
+      return tf.cond(flag, lambda: tf.random.normal([]), lambda: 0.0)
+
+    graph = self.enter(lib.graph())
+    flag = tf.placeholder(tf.bool, [])
+    in_branch()
+    replay.check_no_hidden_random_ops(graph.get_operations())
+    tf.function(in_branch, autograph=False)()
+    with self.assertRaisesRegex(ValueError, "Normal op inside a tf.function"):
+      replay.check_no_hidden_random_ops(graph.get_operations())
 
 
 if __name__ == "__main__":

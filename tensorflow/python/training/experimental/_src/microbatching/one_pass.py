@@ -1,4 +1,8 @@
-"""A mean loss's gradients, as the weighted mean of its micro-batches'."""
+"""Computes a mean loss's gradients as the weighted mean over micro-batches.
+
+This is the work behind `microbatch_gradients`. A micro-batch's weight is the
+number of items, such as examples or tokens, that its loss is the mean of.
+"""
 
 from typing import Any, Callable, List, NamedTuple, Optional, Tuple
 
@@ -17,112 +21,144 @@ from ..compat.type_aliases import (
 )
 from ..gradients import dead_branches, gradient_ops, gradient_pairs, weighting
 from ..graph import control_deps
-from . import batches, calls, copies, per_example, scan
+from . import accumulators, backward, batches, function_copies
 
 
 class Result(NamedTuple):
-  """What is known of a batch, or of a micro-batch, beside its gradients."""
+  """The outputs of `loss_fn`, for a micro-batch or for the whole batch."""
 
   loss: Tensor
   weight: Tensor
   aux: Nest
 
 
-def gradients(
+class _Terms(NamedTuple):
+  """The layout of the scan's accumulators, of its terms and of its results.
+
+  Attributes:
+    weight: The weight.
+    weighted: The loss, the scalars of `aux` and the gradients, in that order,
+      each times the weight.
+    per_example: The tensors of `aux` that have a row for each example.
+    side_effects: The update ops and the assertions.
+  """
+
+  weight: Any
+  weighted: List[Any]
+  per_example: List[Any]
+  side_effects: Any
+
+
+def compute_gradients(
   loss_fn: Callable[..., object],
   batch: batches.Batch,
   var_list: VarList,
   optimizer: Optional[optimizer_lib.Optimizer],
   has_aux: bool = False,
 ) -> Tuple[Result, GradsAndVars]:
-  """See `microbatch_gradients`."""
-  sources: VarList = None
+  """Returns the whole batch's outputs and gradients.
 
-  def build(part: Nest, size: Tensor) -> Tuple[Result, GradsAndVars]:
-    result = _result(loss_fn(part), size, has_aux)
-    by = calls.trained(var_list, [result.loss]) if sources is None else sources
-    pairs = calls.differentiate(result.loss, by, optimizer) if by else []
-    return result, gradient_pairs.convert_pairs(pairs)
+  The arguments are those of `microbatch_gradients`.
+  """
+  variables: VarList = None
 
-  made = calls.Calls("loss_fn", batch, build)
-  first = made.first
-  sources = [variable for _, variable in first.pairs]
-  weighting.warn_if_trained(first.result.weight, sources)
-  per_example.check_static(_rows(first), batch)
+  def build(micro_batch: Nest, size: Tensor) -> Tuple[Result, GradsAndVars]:
+    nonlocal variables
+    result = _parse_result(loss_fn(micro_batch), size, has_aux)
+    if variables is None:  # This is the dry run, which may have made them.
+      variables = backward.select_variables(var_list, [result.loss])
+    grads_and_vars = []
+    if variables:
+      grads_and_vars = backward.compute_gradients(
+        result.loss, variables, optimizer
+      )
+    return result, gradient_pairs.convert_pairs(grads_and_vars)
 
-  def terms(index: Tensor) -> scan.Terms:
-    copy = made.again(index, build)
-    made.check_stands_for_first(copy)
+  copies = function_copies.FunctionCopies("loss_fn", batch, build)
+  first = copies.first
+  # The optimizer may have returned other variables than it was given.
+  variables = [variable for _, variable in first.grads_and_vars]
+  weighting.warn_if_trained(first.result.weight, variables)
+  batch.check_static_rows(_list_per_example(first))
+
+  def compute_terms(index: Tensor) -> _Terms:
+    copy = copies.build_in_loop(index, build)
+    copies.check_no_leak(copy)
     start, end = batch.bounds(index)
     weigh = weighting.Weighting(copy.result.weight).weigh
-    means = [
-      weigh(dead_branches.drop_dead_branch_rows(x)) for x in _means(copy)
+    weighted = [
+      weigh(dead_branches.drop_dead_branch_rows(x))
+      for x in _list_averaged(copy)
     ]
-    return scan.Terms(
-      summed=[copy.result.weight, *means],
-      joined=_rows(copy),
-      effects=[*copy.updates(), per_example.check(_rows(copy), end - start)],
-    )
+    per_example = _list_per_example(copy)
+    rows_check = batches.assert_rows(per_example, end - start)
+    side_effects = [*copy.update_ops(), rows_check]
+    return _Terms(copy.result.weight, weighted, per_example, side_effects)
 
-  with made.rehearsing():
-    summed = [first.result.weight, *_means(first)]
-  shapes = [v.shape for _, v in gradient_pairs.drop_missing(first.pairs)]
-  shapes = [TensorShape([])] * (len(summed) - len(shapes)) + shapes
-  totals = scan.run(
-    batch.count,
-    terms,
-    list(zip(summed, shapes)),
-    [(x.dtype.base_dtype, x.shape) for x in _rows(first)],
+  totals = copies.scan(
+    batch.num_micro_batches, compute_terms, _make_accumulators(copies)
   )
-  made.check_replaced(
-    [*map(gradient_ops.values, totals.summed), *totals.joined]
-  )
-  result, pairs = _divided(first, totals)
-  return result, calls.as_given(pairs, var_list)
+  sums = map(gradient_ops.values, totals.weighted)
+  copies.check_replaces_first([totals.weight, *sums, *totals.per_example])
+  result, grads_and_vars = _divide_by_weight(totals, first)
+  return result, backward.rewrap_variables(grads_and_vars, var_list)
 
 
-def _rows(copy: copies.Copy) -> List[Tensor]:
+def _list_per_example(copy: function_copies.Copy) -> List[Tensor]:
   return [x for x in nest.flatten(copy.result.aux) if x.shape.ndims]
 
 
-def _means(copy: copies.Copy) -> List[Gradient]:
-  """What is averaged: the loss, the scalars of `aux`, and the gradients."""
+def _list_averaged(copy: function_copies.Copy) -> List[Gradient]:
+  """Returns the loss, the scalars of `aux`, and the gradients that exist."""
   scalars = [x for x in nest.flatten(copy.result.aux) if not x.shape.ndims]
-  present = [
-    gradient for gradient, _ in gradient_pairs.drop_missing(copy.pairs)
-  ]
-  return [copy.result.loss, *map(gradient_ops.upcast, scalars), *present]
+  grads = [g for g, _ in gradient_pairs.drop_missing(copy.grads_and_vars)]
+  return [copy.result.loss, *map(gradient_ops.upcast, scalars), *grads]
 
 
-def _divided(
-  first: copies.Copy, totals: scan.Terms
-) -> Tuple[Result, GradsAndVars]:
-  """The means, in the structure and with the types that `first` has."""
-  weight = control_deps.identity_after(
-    totals.effects, gradient_ops.values(totals.summed[0])
+def _make_accumulators(copies: function_copies.FunctionCopies) -> _Terms:
+  """Returns accumulators for the dtypes and shapes that the dry run shows."""
+  first, scalar = copies.first, TensorShape([])
+  with copies.dry_run.building():
+    averaged = _list_averaged(first)
+  trained = gradient_pairs.drop_missing(first.grads_and_vars)
+  shapes = [scalar] * (len(averaged) - len(trained))
+  shapes += [variable.shape for _, variable in trained]
+  return _Terms(
+    accumulators.DenseSum(scalar, first.result.weight.dtype),
+    list(map(accumulators.make_gradient_sum, averaged, shapes)),
+    [accumulators.Concat(x.shape, x.dtype) for x in _list_per_example(first)],
+    accumulators.SideEffects(),
   )
+
+
+def _divide_by_weight(
+  totals: _Terms, first: function_copies.Copy
+) -> Tuple[Result, GradsAndVars]:
+  """Returns the means, with the structure and the dtypes of the first copy."""
+  weight = control_deps.identity_after([totals.side_effects], totals.weight)
   divisor = array_ops.where_v2(weight > 0, weight, array_ops.ones_like(weight))
-  means = map(weighting.make_divider(divisor), totals.summed[1:])
-  rows = iter(totals.joined)
+  means = map(weighting.make_divider(divisor), totals.weighted)
+  per_example = iter(totals.per_example)
 
-  def whole(x: Tensor) -> Any:
-    if x.shape.ndims:
-      return next(rows)
-    mean = next(means)
-    return gradient_ops.cast(mean, x.dtype) if x.dtype.is_floating else mean
+  def take_result_for(output: Tensor) -> Any:
+    if output.shape.ndims:
+      return next(per_example)
+    if output.dtype.is_floating:
+      return gradient_ops.cast(next(means), output.dtype)
+    return next(means)  # The mean of integers is no integer.
 
-  loss = whole(first.result.loss)
-  aux = nest.map_structure(whole, first.result.aux)
-  pairs = [
-    (None if g is None else gradient_ops.cast(next(means), g.dtype), v)
-    for g, v in first.pairs
+  loss = take_result_for(first.result.loss)
+  aux = nest.map_structure(take_result_for, first.result.aux)
+  grads_and_vars = [
+    (None if grad is None else gradient_ops.cast(next(means), grad.dtype), v)
+    for grad, v in first.grads_and_vars
   ]
   weight = math_ops.cast(weight, gradient_ops.accumulation_dtype(loss.dtype))
-  return Result(loss, weight, aux), pairs
+  return Result(loss, weight, aux), grads_and_vars
 
 
-def _result(returned: Any, size: Tensor, has_aux: bool) -> Result:
-  """Checks what `loss_fn` has returned."""
+def _parse_result(returned: Any, size: Tensor, has_aux: bool) -> Result:
+  """Checks and unpacks the return value of `loss_fn`."""
   aux: Nest = ()
   if has_aux:
     if not _is_pair(returned):
@@ -130,10 +166,13 @@ def _result(returned: Any, size: Tensor, has_aux: bool) -> Result:
         "With `has_aux`, `loss_fn` must return (loss, aux) or "
         f"((loss, weight), aux), got {returned!r}."
       )
-    returned, aux = returned[0], per_example.tensors(returned[1], "`aux`")
+    returned, aux = returned[0], batches.convert_outputs(returned[1], "`aux`")
   for x in nest.flatten(aux):
     if x.dtype == dtypes.string and not x.shape.ndims:
-      raise ValueError(f"A scalar in `aux` is averaged, and {x} is a string.")
+      raise ValueError(
+        f"A scalar in `aux` is averaged, and {x} is a string. Return a number, "
+        "or one string for each example."
+      )
   loss, weight = returned if _is_pair(returned) else (returned, size)
   if not isinstance(loss, Tensor) or not (
     loss.dtype.is_floating and loss.shape.is_compatible_with([])

@@ -1,85 +1,53 @@
-"""The loop in the graph that works through one micro-batch at a time."""
+"""The one loop that works through a batch in parts, inside the graph.
 
-from typing import Callable, List, NamedTuple, Sequence, Tuple, Union
+It is like `jax.lax.scan`, except that the caller does not handle the carry. The
+body only computes the terms of one part, such as a micro-batch's gradients. An
+accumulator for each term says how the parts are combined; see `accumulators`.
+"""
 
-from tensorflow.python.framework import constant_op, dtypes
-from tensorflow.python.ops import list_ops, math_ops
+from typing import Any, Callable, List, Union
 
-from ..compat.type_aliases import DType, Gradient, MaybeOp, Tensor, TensorShape
-from ..graph import control_deps, control_flow
-from . import running_sums
+from tensorflow.python.util import nest
 
-
-class Terms(NamedTuple):
-  """What a micro-batch yields, and the loop makes of them all.
-
-  Attributes:
-    summed: These are added up, in float32 or wider.
-    joined: These are joined along their first axis.
-    effects: These are only run.
-  """
-
-  summed: Sequence[Gradient] = ()
-  joined: Sequence[Tensor] = ()
-  effects: Sequence[MaybeOp] = ()
+from ..compat.type_aliases import Tensor
+from ..graph import control_flow
 
 
-class _Carried(NamedTuple):
-  sums: List[running_sums.Sum]
-  lists: List[Tensor]
-  done: Tensor
-
-
-def run(
+def scan(
   count: Union[int, Tensor],
-  body: Callable[[Tensor], Terms],
-  summed: Sequence[Tuple[Gradient, TensorShape]] = (),
-  joined: Sequence[Tuple[DType, TensorShape]] = (),
-) -> Terms:
-  """Runs `body` for each index; the result's one effect is the loop's end.
+  body: Callable[[Tensor], object],
+  accumulators: object,
+  skip_if_empty: bool = False,
+) -> Any:
+  """Runs `body(index)` for each index below `count`, and combines the results.
+
+  Iterations do not overlap, so only one of them holds memory at a time.
 
   Args:
-    count: The number of micro-batches.
-    body: Builds the terms of the micro-batch with the given index.
-    summed: For each term to add, one like it, and the sum's dense shape.
-    joined: For each term to join, its type and shape.
+    count: The number of iterations.
+    body: Maps the index to a nest like `accumulators`, which holds the term for
+      each accumulator in that accumulator's place.
+    accumulators: A nest of `accumulators.Accumulator`.
+    skip_if_empty: Whether to build no loop, and never call `body`, if `count`
+      is the Python integer 0.
+
+  Returns:
+    A nest like `accumulators`, with the final result of each accumulator.
   """
-  shapes = [TensorShape([None]).concatenate(shape[1:]) for _, shape in joined]
-  # A GPU has no list of int32.
-  types = [dtypes.int64 if t == dtypes.int32 else t for t, _ in joined]
+  flat_accumulators = nest.flatten(accumulators)
 
-  def add(index: Tensor, carried: _Carried) -> _Carried:
-    terms = body(index)
-    return _Carried(
-      list(map(running_sums.add, carried.sums, terms.summed)),
-      [
-        list_ops.tensor_list_push_back(held, math_ops.cast(x, dtype))
-        for held, x, dtype in zip(carried.lists, terms.joined, types)
-      ],
-      control_deps.identity_after(terms.effects, carried.done),
-    )
+  def update(index: Tensor, carries: List[object]) -> List[object]:
+    terms = nest.flatten_up_to(accumulators, body(index), check_types=False)
+    return [
+      accumulator.update(carry, term, index)
+      for accumulator, carry, term in zip(flat_accumulators, carries, terms)
+    ]
 
-  start = _Carried(
-    [running_sums.zero(like, shape) for like, shape in summed],
-    list(map(list_ops.empty_tensor_list, shapes, types)),
-    constant_op.constant(0.0),
-  )
-  try:
-    end = control_flow.fori_loop(count, add, start)
-  except ValueError as error:
-    if "in different while loops" not in str(error):
-      raise
-    raise ValueError(
-      "A micro-batch's gradient cannot pass through a `while_loop`, such as an "
-      "RNN's, that was built outside `loss_fn` or `encode_fn`. Build it inside."
-    ) from error
-  wholes = []
-  for held, dtype, shape, (wanted, _) in zip(end.lists, types, shapes, joined):
-    whole = list_ops.tensor_list_concat(held, dtype, shape)
-    whole.set_shape(shape)
-    wholes.append(math_ops.cast(whole, wanted))
-  totals = [
-    running_sums.as_gradient(total, shape)
-    for total, (_, shape) in zip(end.sums, summed)
+  carries = [accumulator.init() for accumulator in flat_accumulators]
+  if not (skip_if_empty and isinstance(count, int) and count == 0):
+    carries = control_flow.fori_loop(count, update, carries)
+  results = [
+    accumulator.finalize(carry)
+    for accumulator, carry in zip(flat_accumulators, carries)
   ]
-  return Terms(totals, wholes, [end.done])
+  return nest.pack_sequence_as(accumulators, results)

@@ -1,9 +1,10 @@
-"""Each installed Keras, and plain `fit` as the oracle of ours."""
+"""Runs tests on each installed Keras, with plain `fit` as the oracle."""
 
 import contextlib
 import functools
 import importlib
 import importlib.util
+import inspect
 import unittest
 from unittest import mock
 
@@ -49,7 +50,7 @@ def is_3(keras):
 
 @functools.lru_cache(maxsize=None)
 def strategy():
-  """One for the whole process, since Keras keeps state for each."""
+  """Returns one strategy per process, since Keras keeps state for each."""
   has_gpu = tf.config.list_physical_devices("GPU")
   cpus = training_testlib.CPUS
   return tf.distribute.MirroredStrategy(
@@ -69,13 +70,23 @@ def policy(keras, name):
 @contextlib.contextmanager
 def warnings():
   """Yields a list of what is logged as a warning through TensorFlow."""
-  found = []
+  messages = []
 
   def keep(form, *arguments):
-    found.append(form % arguments)
+    messages.append(form % arguments)
 
   with mock.patch.object(tf_logging, "warning", keep):
-    yield found
+    yield messages
+
+
+@contextlib.contextmanager
+def _without_grappler():
+  set_options = tf.config.optimizer.set_experimental_options
+  set_options({"disable_meta_optimizer": True})
+  try:
+    yield
+  finally:
+    set_options({"disable_meta_optimizer": False})
 
 
 def normal(*shape, seed=0):
@@ -83,11 +94,61 @@ def normal(*shape, seed=0):
 
 
 def dense(keras, *middle, width=2, cls=None):
-  """A functional model of 3 inputs, with the layers `middle` in the middle."""
+  """Returns a model of 3 inputs, with `middle` between two dense layers."""
   x = inputs = keras.Input([3])
   for layer in [keras.layers.Dense(4, activation="tanh"), *middle]:
     x = layer(x)
   return (cls or keras.Model)(inputs, keras.layers.Dense(width)(x))
+
+
+def compiled(model, keras, loss="mse", optimizer=None, **options):
+  model.compile(optimizer or keras.optimizers.SGD(0.1), loss, **options)
+  return model
+
+
+def tokens():
+  """Returns sentences and tags, padded with 0. Rows 3 to 5 are all padding."""
+  random = np.random.RandomState(0)
+  lengths = random.randint(1, 6, 17)
+  lengths[3:6] = 0
+  valid = np.arange(5) < lengths[:, None]
+  x, y = (random.randint(1, n, [17, 5]) * valid for n in (9, 4))
+  return x.astype(np.int32), y.astype(np.int32)
+
+
+def tagger(keras, *middle, mask_zero=False):
+  return keras.Sequential(
+    [
+      keras.Input([5], dtype="int32"),
+      keras.layers.Embedding(9, 4, mask_zero=mask_zero),
+      *middle,
+      keras.layers.Dense(4),
+    ]
+  )
+
+
+def entropy(keras, **options):
+  return keras.losses.SparseCategoricalCrossentropy(from_logits=True, **options)
+
+
+def deep(keras, *extra):
+  layers = [keras.layers.Dense(8, activation="tanh") for _ in range(6)]
+  return compiled(dense(keras, *layers[:3], *extra, *layers[3:]), keras)
+
+
+def step_graph(model, size=7):
+  specs = tuple(tf.TensorSpec([size, width]) for width in (3, 2))
+  return tf.function(model.train_step).get_concrete_function(specs).graph
+
+
+def recomputed(graph):
+  """Counts the recomputed matmuls, outside the loop and in it."""
+  proto = graph.as_graph_def()
+  groups = [proto.node, [n for f in proto.library.function for n in f.node_def]]
+  return [
+    sum(n.op == "MatMul" and "recompute" in n.name for n in nodes)
+    for nodes in groups
+  ]
 
 
 class TestCase(training_testlib.TestCase):
@@ -96,7 +157,12 @@ class TestCase(training_testlib.TestCase):
 
     By default there are two batches of 7 and one of 3.
     """
-    keras.backend.clear_session()
+    # By default Keras 3 also runs the garbage collector, which is slow.
+    clear_session = keras.backend.clear_session
+    if "free_memory" in inspect.signature(clear_session).parameters:
+      clear_session(free_memory=False)
+    else:
+      clear_session()
     keras.utils.set_random_seed(1)
     model = enable(make())
     if x is None:
@@ -107,10 +173,11 @@ class TestCase(training_testlib.TestCase):
     return model, history.history
 
   def assertFitsAlike(self, keras, make, enable, *data, tolerance=1e-5, **more):
-    """The weights and the history are those of plain `fit`."""
-    want, their_history = self.fit(keras, make, lambda m: m, *data, **more)
+    """Asserts that the weights and the history are those of plain `fit`."""
+    with _without_grappler():  # The oracle needs no speed, and starts sooner.
+      want, plain_history = self.fit(keras, make, lambda m: m, *data, **more)
     got, history = self.fit(keras, make, enable, *data, **more)
-    self.assertSameValues(history, their_history, tolerance)
+    self.assertSameValues(history, plain_history, tolerance)
     self.assertSameWeights(got, want, tolerance)
     losses = history.get("loss") or history["tracked"]
     self.assertTrue(np.isfinite(losses).all())

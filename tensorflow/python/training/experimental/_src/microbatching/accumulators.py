@@ -1,0 +1,381 @@
+"""The ways in which `scan` can combine the terms of its iterations.
+
+An accumulator has three methods. `init` makes the carry, which is the state
+that the loop passes from one iteration to the next. `update` takes one term
+into the carry, and `finalize` turns the last carry into the result.
+
+There are two families of gradient sums:
+
+- `make_gradient_sum` starts from zero, returns float32 or wider, and merges the
+  duplicate rows of a sparse gradient, which keeps its memory low.
+- `continue_gradient_sum` starts from one gradient, and returns what a single
+  backward pass over the whole batch would. Keras needs that form.
+"""
+
+import abc
+from typing import Any, NamedTuple, Optional, Sequence, Tuple, Union
+
+import numpy as np
+from tensorflow.python.framework import constant_op, dtypes, ops
+from tensorflow.python.ops import array_ops, gen_array_ops, list_ops, math_ops
+
+from ..compat import tf_compat, tf_graphs
+from ..compat.type_aliases import (
+  DType,
+  Gradient,
+  IndexedSlices,
+  MaybeOp,
+  Tensor,
+  TensorShape,
+)
+from ..gradients import gradient_ops
+from ..graph import control_deps, fills, name_scopes
+
+# `MatmulSum` adds each product in this many blocks of rows.
+_NUM_BLOCKS = 16
+
+
+class Accumulator(abc.ABC):
+  """Combines one term from each iteration of a `scan`."""
+
+  @abc.abstractmethod
+  def init(self) -> Any:
+    """Returns the carry before the first iteration, as a nest of tensors."""
+
+  @abc.abstractmethod
+  def update(self, carry: Any, term: Any, index: Tensor) -> Any:
+    """Returns the carry after iteration `index`, with the same static shape."""
+
+  def finalize(self, carry: Any) -> Any:
+    """Returns the result, given the carry after the last iteration."""
+    return carry
+
+
+def make_gradient_sum(example: Gradient, shape: TensorShape) -> Accumulator:
+  """Returns a sum from zero, for gradients of the same kind as `example`.
+
+  Args:
+    example: Shows the dtype, and whether the gradients are sparse. Its value is
+      not used, so it may come from a dry run.
+    shape: The shape of the variable.
+  """
+  if gradient_ops.is_sparse(example):
+    return MergedSparseSum(shape, example.dtype, example.indices.dtype)
+  return DenseSum(shape, example.dtype)
+
+
+def continue_gradient_sum(
+  first: Gradient, count: Union[int, Tensor]
+) -> Accumulator:
+  """Returns a sum that holds `first`, and takes `count` more such gradients."""
+  if gradient_ops.is_sparse(first):
+    return JoinedSparseSum(first, count)
+  return DowncastSum(first)
+
+
+class Sum(Accumulator):
+  """Adds the terms to `initial`, in the dtype of `initial`."""
+
+  def __init__(self, initial: Tensor) -> None:
+    self._initial = initial
+
+  def init(self) -> Tensor:
+    return self._initial
+
+  def update(self, carry: Tensor, term: Gradient, index: Tensor) -> Tensor:
+    total = carry + math_ops.cast(ops.convert_to_tensor(term), carry.dtype)
+    total.set_shape(carry.shape)
+    return total
+
+
+class DowncastSum(Sum):
+  """Adds dense gradients to `first` in float32 or wider, and casts back."""
+
+  def __init__(self, first: Tensor) -> None:
+    sum_dtype = gradient_ops.accumulation_dtype(first.dtype)
+    super().__init__(gradient_ops.cast(first, sum_dtype))
+    self._first = first
+
+  def finalize(self, carry: Tensor) -> Tensor:
+    total = math_ops.cast(carry, self._first.dtype)
+    if not gradient_ops.was_float16(self._first):
+      return total
+    # Where the sum is too large for float16, a single backward pass would have
+    # overflowed. The loss scale must see the same overflow.
+    fits = math_ops.is_finite(math_ops.cast(total, dtypes.float16))
+    return array_ops.where_v2(fits, total, math_ops.cast(np.inf, total.dtype))
+
+
+class DenseSum(Accumulator):
+  """Adds up dense gradients from zero, in float32 or wider.
+
+  The ops are in the name scope by which a memory report recognizes such sums.
+  """
+
+  def __init__(self, shape: TensorShape, dtype: DType) -> None:
+    self._shape = shape
+    self._dtype = gradient_ops.accumulation_dtype(dtype)
+
+  def init(self) -> Tensor:
+    with ops.name_scope(name_scopes.RUNNING_SUM):
+      return fills.full(self._shape, self._dtype)
+
+  def update(self, carry: Tensor, term: Gradient, index: Tensor) -> Tensor:
+    with ops.name_scope(name_scopes.RUNNING_SUM):
+      total = gradient_ops.values(gradient_ops.add(carry, term))
+    total.set_shape(carry.shape)
+    return total
+
+
+class _RowBuffer(NamedTuple):
+  """Sparse rows and their indices, of which the first `num_used` are valid."""
+
+  values: Tensor
+  indices: Tensor
+  num_used: Tensor
+
+  def merge_rows(self, shape: Optional[TensorShape] = None) -> Any:
+    """Returns the valid rows as `IndexedSlices` without duplicates."""
+    values, indices, num_used = self
+    dense_shape = None
+    if shape is not None:
+      dense_shape = ops.convert_to_tensor(shape, indices.dtype)
+    return gradient_ops.merge_duplicate_rows(
+      IndexedSlices(values[:num_used], indices[:num_used], dense_shape)
+    )
+
+
+class MergedSparseSum(Accumulator):
+  """Adds up `IndexedSlices` from zero, and merges their duplicate rows.
+
+  Rows are appended to a buffer. A full buffer has its duplicates merged and
+  gets as much free room again. So on average an iteration takes time for its
+  own rows only, and not for all the rows before them.
+
+  The terms must be float32 or float64. XLA cannot compile this sum, because its
+  size depends on the indices.
+  """
+
+  def __init__(
+    self, shape: TensorShape, dtype: DType, index_dtype: DType
+  ) -> None:
+    self._shape = shape
+    self._dtype = gradient_ops.accumulation_dtype(dtype)
+    self._index_dtype = index_dtype
+
+  def init(self) -> _RowBuffer:
+    # With a constant 0 here, Grappler may fold the buffer's size to 0 for good.
+    zero = array_ops.placeholder_with_default(0, [])
+    return _RowBuffer(
+      array_ops.zeros([zero, *self._shape.as_list()[1:]], self._dtype),
+      array_ops.zeros([zero], self._index_dtype),
+      zero,
+    )
+
+  def update(
+    self, carry: _RowBuffer, term: IndexedSlices, index: Tensor
+  ) -> _RowBuffer:
+    with ops.name_scope(name_scopes.RUNNING_SUM):
+      num_new = array_ops.size(term.indices)
+      is_full = carry.num_used + num_new > array_ops.size(carry.indices)
+      values, indices, num_used = tf_compat.cond(
+        is_full, lambda: self._make_room(carry, num_new), lambda: carry
+      )
+      positions = math_ops.range(num_used, num_used + num_new)
+      # A scatter would copy the buffer, to which the loop still refers.
+      buffer = _RowBuffer(
+        gen_array_ops.inplace_update(values, positions, term.values),
+        gen_array_ops.inplace_update(indices, positions, term.indices),
+        num_used + num_new,
+      )
+    for new, old in zip(buffer, carry):
+      new.set_shape(old.shape)
+    return buffer
+
+  def finalize(self, carry: _RowBuffer) -> IndexedSlices:
+    return carry.merge_rows(self._shape)
+
+  def _make_room(self, buffer: _RowBuffer, num_new: Tensor) -> _RowBuffer:
+    merged = buffer.merge_rows()
+    num_distinct = array_ops.size(merged.indices)
+    num_free = num_distinct + 2 * num_new
+    return _RowBuffer(
+      gradient_ops.pad_rows(merged.values, num_free),
+      gradient_ops.pad_rows(merged.indices, num_free),
+      num_distinct,
+    )
+
+
+class JoinedSparseSum(Accumulator):
+  """Concatenates the rows of `count` `IndexedSlices`, and then those of `last`.
+
+  Duplicate rows are not merged, because Keras clips each of them separately,
+  and Keras 3's Adam squares each of them separately. XLA can compile this sum,
+  because no size depends on a value.
+  """
+
+  def __init__(self, last: IndexedSlices, count: Union[int, Tensor]) -> None:
+    self._last = last
+    self._count = count
+
+  def init(self) -> Tuple[Tensor, ...]:
+    # XLA compiles `update` even if it never runs, and so needs one list item.
+    length = math_ops.maximum(self._count, int(tf_graphs.in_xla_function()))
+    return tuple(
+      list_ops.tensor_list_reserve(_with_any_rows(x.shape), length, x.dtype)
+      for x in gradient_ops.component_tensors(self._last)
+    )
+
+  def update(
+    self, carry: Tuple[Tensor, ...], term: IndexedSlices, index: Tensor
+  ) -> Tuple[Tensor, ...]:
+    return tuple(
+      list_ops.tensor_list_set_item(tensor_list, index, x)
+      for tensor_list, x in zip(carry, (term.values, term.indices))
+    )
+
+  def finalize(self, carry: Tuple[Tensor, ...]) -> IndexedSlices:
+    return IndexedSlices(
+      self._join(carry[0], self._last.values),
+      self._join(carry[1], self._last.indices),
+      self._last.dense_shape,
+    )
+
+  def _join(self, tensor_list: Tensor, last: Tensor) -> Tensor:
+    rows = list_ops.tensor_list_concat(
+      tensor_list, last.dtype, _with_any_rows(last.shape)
+    )
+    # After no iterations, this drops the item that was reserved for XLA.
+    num_used = array_ops.shape(rows)[0] * math_ops.minimum(self._count, 1)
+    return array_ops.concat([rows[:num_used], last], 0)
+
+
+class MatmulSum(Accumulator):
+  """Adds up `transpose(a) @ b` in place, for terms that are pairs `(a, b)`.
+
+  Each product is computed and added in blocks of rows, so that no second tensor
+  of the sum's size is needed. Under XLA, which plans memory itself, the product
+  is added whole.
+
+  The result has the shape of `like`, followed by some rows of zeros. The caller
+  should cut those off last, since no op can work in place on a slice.
+  """
+
+  def __init__(self, like: Tensor, dtype: DType) -> None:
+    """Takes a matrix with the shape of each product, and the sum's dtype."""
+    self._like = like
+    self._dtype = dtype
+    self._static_rows, self._width = like.shape.as_list()
+    self._block_size = _rows_per_block(array_ops.shape(like)[0])
+
+  def init(self) -> Tensor:
+    if tf_graphs.in_xla_function():
+      return array_ops.zeros_like(self._like, self._dtype)
+    # `Empty` makes a buffer that nothing else shares, as in-place adds need.
+    shape = [_NUM_BLOCKS, self._block_size, self._width]
+    with tf_graphs.outside_xla():
+      return gen_array_ops.empty(tf_compat.stack(shape), self._dtype, init=True)
+
+  def update(
+    self, carry: Tensor, term: Tuple[Tensor, Tensor], index: Tensor
+  ) -> Tensor:
+    a, b = term
+
+    def multiply(columns: Tensor) -> Tensor:
+      return gradient_ops.upcast(math_ops.matmul(columns, b, transpose_a=True))
+
+    if tf_graphs.in_xla_function():
+      return carry + multiply(a)
+    size, rows = self._block_size, self._static_rows
+    previous_total = total = carry
+    for i in range(_NUM_BLOCKS):
+      # A block waits for the last but one. So two are in flight, and one can be
+      # copied while the other is multiplied.
+      with control_deps.wait_for([previous_total]):
+        block = multiply(a[:, i * size : (i + 1) * size])
+      may_be_short = rows is None or (i + 1) * _rows_per_block(rows) > rows
+      if may_be_short:
+        block = gradient_ops.pad_rows(block, size - array_ops.shape(block)[0])
+      previous_total = total
+      with tf_graphs.outside_xla():
+        total = gen_array_ops.inplace_add(total, [i], block[None])
+    return total
+
+  def finalize(self, carry: Tensor) -> Tensor:
+    return array_ops.reshape(carry, [-1, self._width])
+
+
+class Concat(Accumulator):
+  """Concatenates the terms along their first axis, whose size may vary."""
+
+  def __init__(self, shape: TensorShape, dtype: DType) -> None:
+    """Takes the static shape and the dtype of a term."""
+    self._shape = _with_any_rows(shape)
+    self._dtype = dtype.base_dtype
+    # A GPU has no kernels for a list of int32.
+    is_int32 = self._dtype == dtypes.int32
+    self._list_dtype = dtypes.int64 if is_int32 else self._dtype
+
+  def init(self) -> Tensor:
+    return list_ops.empty_tensor_list(self._shape, self._list_dtype)
+
+  def update(self, carry: Tensor, term: Tensor, index: Tensor) -> Tensor:
+    item = math_ops.cast(term, self._list_dtype)
+    return list_ops.tensor_list_push_back(carry, item)
+
+  def finalize(self, carry: Tensor) -> Tensor:
+    rows = list_ops.tensor_list_concat(carry, self._list_dtype, self._shape)
+    rows.set_shape(self._shape)
+    return math_ops.cast(rows, self._dtype)
+
+
+class FixedSizeConcat(Accumulator):
+  """Like `Concat`, for `count` terms of one shape. XLA can compile it."""
+
+  def __init__(
+    self,
+    shape: Sequence[Union[int, Tensor]],
+    dtype: DType,
+    count: Union[int, Tensor],
+  ) -> None:
+    self._shape = shape
+    self._dtype = dtype
+    self._count = count
+
+  def init(self) -> Tensor:
+    shape = tf_compat.stack(self._shape)
+    return list_ops.tensor_list_reserve(shape, self._count, self._dtype)
+
+  def update(self, carry: Tensor, term: Tensor, index: Tensor) -> Tensor:
+    return list_ops.tensor_list_set_item(carry, index, term)
+
+  def finalize(self, carry: Tensor) -> Tensor:
+    stacked = list_ops.tensor_list_stack(carry, self._dtype)
+    return array_ops.reshape(stacked, [-1, *self._shape[1:]])
+
+
+class SideEffects(Accumulator):
+  """Runs a list of ops in each iteration, such as updates and assertions.
+
+  The result is a scalar that gets its value when all of those ops have run.
+  """
+
+  def init(self) -> Tensor:
+    return constant_op.constant(0.0)
+
+  def update(
+    self, carry: Tensor, term: Sequence[MaybeOp], index: Tensor
+  ) -> Tensor:
+    return control_deps.identity_after(term, carry)
+
+
+def _with_any_rows(shape: TensorShape) -> TensorShape:
+  return TensorShape([None]).concatenate(shape[1:])
+
+
+def _rows_per_block(num_rows: Union[int, Tensor]) -> Any:
+  """Returns the size of a `MatmulSum`'s blocks, rounded up to a multiple of 8.
+
+  A float16 product may sum the rows beyond a multiple of 8 less exactly.
+  """
+  return 8 * -(-num_rows // (8 * _NUM_BLOCKS))
