@@ -171,6 +171,22 @@ class StepAnalysisTest(lib.TestCase):
     )
     model = lib.dense(keras, norm(renorm=True))
     self.assertRefused("has `renorm`", model, batch_norm="per_micro_batch")
+    if not lib.is_3(keras):
+      model = lib.dense(keras, norm(virtual_batch_size=1))
+      self.assertRefused("virtual_batch", model, batch_norm="per_micro_batch")
+
+  @lib.each_keras
+  def test_batch_norm_after_the_gradient(self, keras):
+    norm = keras.layers.BatchNormalization()
+    norm.build((None, 3))
+
+    def finish(model, tape, loss, x):
+      update(model, tape.gradient(loss, model.weights))
+      norm(x, training=True)
+
+    self.assertRefused(
+      "for no gradient", with_step(keras, finish), batch_norm="per_micro_batch"
+    )
 
   @lib.each_keras
   def test_a_layer_that_writes_a_variable(self, keras):
@@ -216,7 +232,11 @@ class StepAnalysisTest(lib.TestCase):
       update(model, tape.gradient(loss, model.weights))
       return {"x": x}
 
+    def scaled_by_the_inputs(model, tape, loss, x):
+      update(model, tape.gradient(loss, model.weights, tf.reduce_sum(x)))
+
     for finish, message in [
+      (scaled_by_the_inputs, "`output_gradients` from the batch"),
       (twice, "more than one gradient"),
       (divided, "something from the batch"),
       (with_no_tape, "does not follow a `tf.GradientTape`"),

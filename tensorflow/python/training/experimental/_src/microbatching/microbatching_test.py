@@ -59,6 +59,47 @@ class SplittingTest(lib.TestCase):
     self.assertEqual(tf.losses.get_losses(), [earlier])
     self.assertLen(tf.global_variables(), 1)
 
+  def test_a_second_copy_that_differs_from_the_first_is_refused(self):
+    def collect_in_loop(x, is_first):
+      if not is_first:
+        tf.add_to_collection("extra", x)
+      return x, [(x, w)]
+
+    self.enter(lib.graph())
+    w, batch = tf.Variable([1.0, 1.0]), batches.Batch(tf.ones([4]), 2)
+    for build, message in [
+      (lambda x, is_first: (x, [(x if is_first else None, w)]), "is None, not"),
+      (collect_in_loop, "it added {'extra': 1} to collections"),
+      (lambda x, is_first: (x if is_first else x > 0, []), "returned ..bool"),
+    ]:
+      copies = function_copies.FunctionCopies(
+        "loss_fn", batch, lambda x, _, build=build: build(x, True)
+      )
+      with self.assertRaisesRegex(ValueError, message):
+        copies.build_in_loop(0, lambda x, _, build=build: build(x, False))
+
+  @parameterized.named_parameters(lib.MAIN_MODES)
+  def test_uncollected_writes_run_if_they_move_statistics(self, *mode):
+    def loss_fn(x):
+      def move():
+        with tf.control_dependencies([moving_mean.assign_add(1.0)]):
+          return tf.identity(x)
+
+      other.assign_add(1.0)
+      tf.cond(x[0] > 0, move, lambda: x)
+      return tf.reduce_mean(w * x)
+
+    self.enter(lib.graph(*mode))
+    w, other = tf.Variable(1.0), tf.Variable(0.0, False, name="other")
+    moving_mean = tf.Variable(0.0, False, name="moving_mean")
+    batch = batches.Batch(np.float32([1, 1]), 1)
+    with lib.warnings() as messages:
+      result, _ = one_pass.compute_gradients(loss_fn, batch, [w], None)
+    self.assertRegex(" ".join(messages), "writes other:0, and nothing runs it")
+    session = self.enter(lib.start())
+    session.run(result.loss)
+    self.assertEqual(session.run([moving_mean, other]), [2, 0])
+
   def test_two_passes_over_a_loss_that_couples_examples(self):
     self.enter(lib.graph())
     w, x = tf.Variable(2.0), np.float32([1, 2, 4, 8, 16])
