@@ -172,9 +172,7 @@ cuda_py_test(
         ":batch_norm",
         ":loss_scale_optimizer",
         ":mixed_precision",
-        ":recompute",
         ":recomputing_optimizer",
-        ":saver",
         ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -201,16 +199,8 @@ cuda_py_test(
     name = "chunked_loss_test",
     srcs = ["chunked_loss_test.py"],
     deps = [
-        ":accumulating_optimizer",
-        ":accumulation_check",
         ":chunked_loss",
-        ":loss_scale",
-        ":loss_scaling_gradient_tape",
-        ":microbatch",
-        ":peak_memory",
-        ":precision_config",
-        ":recompute",
-        ":src_testing_recompute_testlib",
+        ":src_testing_chunked_loss_testlib",
         ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -268,6 +258,79 @@ py_library(
         ":recomputing_optimizer",
         ":saver",
         ":status_hook",
+    ],
+)
+
+cuda_py_test(
+    name = "integration_accumulation_check_models_test",
+    srcs = ["integration/accumulation_check_models_test.py"],
+    deps = [
+        ":src_testing_exactness_testlib",
+        ":src_testing_training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+cuda_py_test(
+    name = "integration_batch_norm_test",
+    srcs = ["integration/batch_norm_test.py"],
+    tags = ["between"],
+    deps = [
+        ":accumulating_optimizer",
+        ":batch_norm",
+        ":recompute",
+        ":saver",
+        ":src_testing_training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+cuda_py_test(
+    name = "integration_budget_test",
+    size = "large",
+    srcs = ["integration/budget_test.py"],
+    deps = [
+        ":accumulating_optimizer",
+        ":clipping",
+        ":micro_batch_size",
+        ":microbatch",
+        ":peak_memory",
+        ":recomputing_optimizer",
+        ":src_diagnostics",
+        ":src_testing_budget_testlib",
+        ":src_testing_recompute_testlib",
+        ":src_testing_training_testlib",
+        ":status_hook",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+cuda_py_test(
+    name = "integration_chunked_loss_test",
+    srcs = ["integration/chunked_loss_test.py"],
+    deps = [
+        ":accumulating_optimizer",
+        ":accumulation_check",
+        ":chunked_loss",
+        ":loss_scale",
+        ":loss_scaling_gradient_tape",
+        ":microbatch",
+        ":peak_memory",
+        ":precision_config",
+        ":recompute",
+        ":src_microbatching",
+        ":src_testing_chunked_loss_testlib",
+        ":src_testing_recompute_testlib",
+        ":src_testing_training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
     ],
 )
 
@@ -420,7 +483,39 @@ cuda_py_test(
         ":src_testing_horovod_testlib",
         ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
-        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+cuda_py_test(
+    name = "integration_keras_accumulation_test",
+    size = "large",
+    srcs = ["integration/keras_accumulation_test.py"],
+    tags = ["between"],
+    deps = [
+        ":clipping",
+        ":keras_api",
+        ":loss_scale",
+        ":src_testing_keras_accumulation_testlib",
+        ":src_testing_keras_testlib",
+        ":src_testing_training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+cuda_py_test(
+    name = "integration_keras_fit_test",
+    size = "large",
+    srcs = ["integration/keras_fit_test.py"],
+    tags = ["between"],
+    deps = [
+        ":chunked_loss",
+        ":keras_api",
+        ":src_keras",
+        ":src_testing_keras_testlib",
+        ":src_testing_training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
     ],
 )
 
@@ -526,6 +621,18 @@ cuda_py_test(
 )
 
 cuda_py_test(
+    name = "integration_packing_streams_test",
+    srcs = ["integration/packing_streams_test.py"],
+    deps = [
+        ":packing",
+        ":src_testing_packing_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+cuda_py_test(
     name = "integration_parameter_server_test",
     srcs = ["integration/parameter_server_test.py"],
     deps = [
@@ -559,11 +666,9 @@ cuda_py_test(
         ":microbatch",
         ":recompute",
         ":recomputing_optimizer",
-        ":src_recompute",
         ":src_testing_recompute_testlib",
         ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
-        "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
     ],
 )
@@ -629,6 +734,8 @@ cuda_py_test(
     srcs = ["integration/restore_test.py"],
     deps = [
         ":accumulating_optimizer",
+        ":loss_scale",
+        ":recomputing_optimizer",
         ":saver",
         ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
@@ -663,6 +770,7 @@ cuda_py_test(
         ":mixed_precision",
         ":precision_config",
         ":recomputing_optimizer",
+        ":src_testing_precision_testlib",
         ":src_testing_training_testlib",
         ":status_hook",
         "//tensorflow:tensorflow_py",
@@ -768,6 +876,7 @@ py_library(
     deps = [
         ":loss_scale",
         ":src_accumulation",
+        ":src_checkpoint",
         ":src_compat",
         ":src_keras",
         "//tensorflow:tensorflow_py",
@@ -853,7 +962,6 @@ py_library(
 cuda_py_test(
     name = "loss_scaling_gradient_tape_test",
     srcs = ["loss_scaling_gradient_tape_test.py"],
-    shard_count = 2,
     deps = [
         ":loss_scale",
         ":loss_scaling_gradient_tape",
@@ -905,16 +1013,9 @@ cuda_py_test(
     name = "micro_batch_size_test",
     srcs = ["micro_batch_size_test.py"],
     deps = [
-        ":accumulating_optimizer",
-        ":clipping",
         ":micro_batch_size",
-        ":microbatch",
-        ":peak_memory",
-        ":recomputing_optimizer",
-        ":src_diagnostics",
-        ":src_graph",
+        ":src_testing_budget_testlib",
         ":src_testing_recompute_testlib",
-        ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
@@ -1015,6 +1116,7 @@ cuda_py_test(
     srcs = ["packing_test.py"],
     deps = [
         ":packing",
+        ":src_testing_packing_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
@@ -1087,6 +1189,7 @@ cuda_py_test(
     srcs = ["recompute_test.py"],
     deps = [
         ":recompute",
+        ":recomputing_optimizer",
         ":src_recompute",
         ":src_testing_recompute_testlib",
         ":src_testing_training_testlib",
@@ -1116,7 +1219,6 @@ py_library(
         ":src_checkpoint",
         ":src_compat",
         "//tensorflow:tensorflow_py",
-        "@absl_py//absl/logging",
     ],
 )
 
@@ -1125,8 +1227,6 @@ cuda_py_test(
     srcs = ["saver_test.py"],
     deps = [
         ":accumulating_optimizer",
-        ":loss_scale",
-        ":recomputing_optimizer",
         ":saver",
         ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
@@ -1138,20 +1238,13 @@ py_library(
     name = "src_accumulation",
     srcs = [
         "_src/accumulation/apply.py",
-        "_src/accumulation/buffers.py",
         "_src/accumulation/counters.py",
         "_src/accumulation/dynamic_embedding.py",
-        "_src/accumulation/global_step.py",
         "_src/accumulation/graph_state.py",
         "_src/accumulation/layer_statistics.py",
-        "_src/accumulation/layout.py",
         "_src/accumulation/locking.py",
         "_src/accumulation/micro_batch.py",
-        "_src/accumulation/readback.py",
         "_src/accumulation/settings.py",
-        "_src/accumulation/skip_limit.py",
-        "_src/accumulation/snapshots.py",
-        "_src/accumulation/staging.py",
         "_src/accumulation/status.py",
         "_src/accumulation/sums.py",
         "_src/accumulation/update.py",
@@ -1199,12 +1292,25 @@ py_library(
     ],
 )
 
+cuda_py_test(
+    name = "src_analysis_analysis_test",
+    srcs = ["_src/analysis/analysis_test.py"],
+    deps = [
+        ":src_analysis",
+        ":src_testing_training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
 py_library(
     name = "src_checkpoint",
     srcs = [
+        "_src/checkpoint/by_name.py",
+        "_src/checkpoint/by_object.py",
         "_src/checkpoint/format_1.py",
+        "_src/checkpoint/keras_files.py",
         "_src/checkpoint/restoring.py",
-        "_src/checkpoint/trackable.py",
         "_src/checkpoint/window_variables.py",
     ],
     deps = [
@@ -1218,10 +1324,25 @@ py_library(
     ],
 )
 
+cuda_py_test(
+    name = "src_checkpoint_restoring_test",
+    srcs = ["_src/checkpoint/restoring_test.py"],
+    tags = ["between"],
+    deps = [
+        ":src_checkpoint",
+        ":src_distribute",
+        ":src_testing_training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
 py_library(
     name = "src_compat",
     srcs = [
         "_src/compat/call_stack.py",
+        "_src/compat/dry_runs.py",
         "_src/compat/tf_checkpoints.py",
         "_src/compat/tf_compat.py",
         "_src/compat/tf_graphs.py",
@@ -1258,28 +1379,26 @@ py_library(
         "_src/diagnostics/exactness/runner.py",
         "_src/diagnostics/exactness/structure.py",
         "_src/diagnostics/exactness/verdict.py",
+        "_src/diagnostics/heap_trimmer.py",
         "_src/diagnostics/memory/antichain.py",
         "_src/diagnostics/memory/bfc_model.py",
         "_src/diagnostics/memory/categories.py",
         "_src/diagnostics/memory/devices.py",
         "_src/diagnostics/memory/extrapolation.py",
-        "_src/diagnostics/memory/fragmentation.py",
-        "_src/diagnostics/memory/in_place.py",
-        "_src/diagnostics/memory/lifetimes.py",
-        "_src/diagnostics/memory/loss_tensors.py",
-        "_src/diagnostics/memory/malloc.py",
-        "_src/diagnostics/memory/name_tree.py",
-        "_src/diagnostics/memory/peak_demand.py",
-        "_src/diagnostics/memory/persistent_buffers.py",
         "_src/diagnostics/memory/probes.py",
         "_src/diagnostics/memory/report.py",
         "_src/diagnostics/memory/schedules.py",
         "_src/diagnostics/memory/search.py",
         "_src/diagnostics/memory/simulation.py",
         "_src/diagnostics/memory/size_plan.py",
+        "_src/diagnostics/memory/timeline.py",
         "_src/diagnostics/memory/traces.py",
         "_src/diagnostics/memory/update_estimate.py",
-        "_src/diagnostics/progress.py",
+        "_src/diagnostics/monitoring/final_checkpoint.py",
+        "_src/diagnostics/monitoring/memory_tracer.py",
+        "_src/diagnostics/monitoring/progress.py",
+        "_src/diagnostics/monitoring/status_log.py",
+        "_src/diagnostics/monitoring/window_reader.py",
         "_src/diagnostics/samples.py",
         "_src/diagnostics/sessions.py",
     ],
@@ -1290,8 +1409,10 @@ py_library(
         ":src_distribute",
         ":src_gradients",
         ":src_graph",
+        ":src_optimizers",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
+        "@absl_py//absl/logging",
     ],
 )
 
@@ -1299,22 +1420,19 @@ cuda_py_test(
     name = "src_diagnostics_exactness_verdict_test",
     srcs = ["_src/diagnostics/exactness/verdict_test.py"],
     deps = [
-        ":accumulation_check",
+        ":src_testing_exactness_testlib",
         ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
-        "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
     ],
 )
 
 cuda_py_test(
-    name = "src_diagnostics_memory_bfc_model_test",
-    srcs = ["_src/diagnostics/memory/bfc_model_test.py"],
+    name = "src_diagnostics_memory_estimates_test",
+    srcs = ["_src/diagnostics/memory/estimates_test.py"],
     deps = [
-        ":accumulating_optimizer",
-        ":micro_batch_size",
         ":src_diagnostics",
-        ":src_testing_recompute_testlib",
+        ":src_graph",
         ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -1325,15 +1443,6 @@ cuda_py_test(
 cuda_py_test(
     name = "src_diagnostics_memory_schedules_test",
     srcs = ["_src/diagnostics/memory/schedules_test.py"],
-    deps = [
-        ":src_diagnostics",
-        "//tensorflow:tensorflow_py",
-    ],
-)
-
-cuda_py_test(
-    name = "src_diagnostics_memory_traces_test",
-    srcs = ["_src/diagnostics/memory/traces_test.py"],
     deps = [
         ":src_diagnostics",
         "//tensorflow:tensorflow_py",
@@ -1377,7 +1486,7 @@ py_library(
         "_src/gradients/finiteness.py",
         "_src/gradients/gradient_ops.py",
         "_src/gradients/gradient_pairs.py",
-        "_src/gradients/norms.py",
+        "_src/gradients/moments.py",
         "_src/gradients/postprocessing.py",
         "_src/gradients/weighting.py",
     ],
@@ -1391,8 +1500,8 @@ py_library(
 )
 
 cuda_py_test(
-    name = "src_gradients_finiteness_test",
-    srcs = ["_src/gradients/finiteness_test.py"],
+    name = "src_gradients_gradients_test",
+    srcs = ["_src/gradients/gradients_test.py"],
     deps = [
         ":src_gradients",
         ":src_testing_training_testlib",
@@ -1403,14 +1512,13 @@ cuda_py_test(
 )
 
 cuda_py_test(
-    name = "src_gradients_weighting_test",
-    srcs = ["_src/gradients/weighting_test.py"],
+    name = "src_gradients_moments_test",
+    srcs = ["_src/gradients/moments_test.py"],
     deps = [
         ":src_gradients",
         ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
-        "@absl_py//absl/testing:parameterized",
     ],
 )
 
@@ -1488,13 +1596,11 @@ py_library(
         ":src_microbatching",
         ":src_recompute",
         "//tensorflow:tensorflow_py",
-        "//third_party/py/numpy",
     ],
 )
 
 cuda_py_test(
     name = "src_keras_accumulator_test",
-    size = "large",
     srcs = ["_src/keras/accumulator_test.py"],
     data = glob(["_src/keras/testdata/*"]),
     tags = ["between"],
@@ -1502,25 +1608,34 @@ cuda_py_test(
         ":clipping",
         ":keras_api",
         ":loss_scale",
+        ":src_testing_keras_accumulation_testlib",
         ":src_testing_keras_testlib",
-        ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
     ],
 )
 
 cuda_py_test(
+    name = "src_keras_compat_test",
+    srcs = ["_src/keras/compat_test.py"],
+    tags = ["between"],
+    deps = [
+        ":keras_api",
+        ":src_compat",
+        ":src_keras",
+        ":src_testing_keras_testlib",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+cuda_py_test(
     name = "src_keras_split_step_test",
-    size = "large",
     srcs = ["_src/keras/split_step_test.py"],
     tags = ["between"],
     deps = [
-        ":chunked_loss",
         ":keras_api",
         ":src_testing_keras_testlib",
-        ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
-        "//third_party/py/numpy",
     ],
 )
 
@@ -1544,9 +1659,7 @@ cuda_py_test(
         ":keras_api",
         ":src_keras",
         ":src_testing_keras_testlib",
-        ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
-        "//third_party/py/numpy",
     ],
 )
 
@@ -1558,26 +1671,34 @@ py_library(
         ":src_compat",
         ":src_gradients",
         ":src_graph",
+        ":src_microbatching",
         "//tensorflow:tensorflow_py",
+    ],
+)
+
+cuda_py_test(
+    name = "src_losses_chunked_cross_entropy_test",
+    srcs = ["_src/losses/chunked_cross_entropy_test.py"],
+    deps = [
+        ":src_losses",
+        ":src_testing_training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
     ],
 )
 
 py_library(
     name = "src_microbatching",
     srcs = [
+        "_src/microbatching/accumulators.py",
+        "_src/microbatching/backward.py",
         "_src/microbatching/batches.py",
-        "_src/microbatching/calls.py",
-        "_src/microbatching/copies.py",
-        "_src/microbatching/encoders.py",
-        "_src/microbatching/isolation.py",
-        "_src/microbatching/joined_sums.py",
+        "_src/microbatching/function_copies.py",
         "_src/microbatching/one_pass.py",
-        "_src/microbatching/per_example.py",
-        "_src/microbatching/randomness.py",
-        "_src/microbatching/running_sums.py",
+        "_src/microbatching/replay.py",
         "_src/microbatching/scan.py",
         "_src/microbatching/two_passes.py",
-        "_src/microbatching/variable_snapshot.py",
     ],
     deps = [
         ":src_analysis",
@@ -1596,6 +1717,7 @@ cuda_py_test(
     name = "src_microbatching_microbatching_test",
     srcs = ["_src/microbatching/microbatching_test.py"],
     deps = [
+        ":src_graph",
         ":src_microbatching",
         ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
@@ -1630,6 +1752,7 @@ cuda_py_test(
         ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
     ],
 )
 
@@ -1676,10 +1799,35 @@ cuda_py_test(
     deps = [
         ":src_diagnostics",
         ":src_recompute",
+        ":src_testing_recompute_testlib",
         ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+py_library(
+    name = "src_testing_budget_testlib",
+    srcs = ["_src/testing/budget_testlib.py"],
+    deps = [
+        ":accumulating_optimizer",
+        ":peak_memory",
+        ":src_diagnostics",
+        ":src_graph",
+        ":src_testing_recompute_testlib",
+        ":src_testing_training_testlib",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+py_library(
+    name = "src_testing_chunked_loss_testlib",
+    srcs = ["_src/testing/chunked_loss_testlib.py"],
+    deps = [
+        ":src_testing_training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
     ],
 )
 
@@ -1705,6 +1853,17 @@ py_library(
 )
 
 py_library(
+    name = "src_testing_exactness_testlib",
+    srcs = ["_src/testing/exactness_testlib.py"],
+    deps = [
+        ":accumulation_check",
+        ":src_testing_training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
     name = "src_testing_gpu_testlib",
     srcs = ["_src/testing/gpu_testlib.py"],
     deps = [
@@ -1720,10 +1879,27 @@ py_library(
 )
 
 py_library(
+    name = "src_testing_keras_accumulation_testlib",
+    srcs = ["_src/testing/keras_accumulation_testlib.py"],
+    deps = ["//third_party/py/numpy"],
+)
+
+py_library(
     name = "src_testing_keras_testlib",
     srcs = ["_src/testing/keras_testlib.py"],
     deps = [
         ":src_testing_training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+py_library(
+    name = "src_testing_packing_testlib",
+    srcs = ["_src/testing/packing_testlib.py"],
+    deps = [
+        ":packing",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
@@ -1794,11 +1970,9 @@ py_library(
         ":src_accumulation",
         ":src_compat",
         ":src_diagnostics",
-        ":src_graph",
         ":src_optimizers",
         ":src_utils",
         "//tensorflow:tensorflow_py",
-        "@absl_py//absl/logging",
     ],
 )
 

@@ -62,7 +62,8 @@ class Accumulator(by_object.WindowTrackable):
       compat.build_optimizer(self._inner, variables)
       self._variables = list(variables)
       self._index_by_id = {
-        id(compat.raw(variable)): i for i, variable in enumerate(variables)
+        id(compat.unwrap_variable(variable)): i
+        for i, variable in enumerate(variables)
       }
       self._pending_inner.restore(self._inner_variables())
 
@@ -163,7 +164,9 @@ class Accumulator(by_object.WindowTrackable):
       self._restore_window()
 
   def _inner_variables(self) -> List[Variable]:
-    return [compat.raw(v) for v in compat.optimizer_variables(self._inner)]
+    return [
+      compat.unwrap_variable(v) for v in compat.optimizer_variables(self._inner)
+    ]
 
   def _loss_scale_variables(self) -> Mapping[str, Variable]:
     if self._loss_scale is None:
@@ -243,7 +246,10 @@ class Accumulator(by_object.WindowTrackable):
     )
 
   def _summed_variables(self) -> Dict[int, Variable]:
-    return {i: compat.raw(self._variables[i]) for i in self._sparse_by_index}
+    return {
+      i: compat.unwrap_variable(self._variables[i])
+      for i in self._sparse_by_index
+    }
 
   def _pending_counters(self) -> Dict[str, int]:
     """Returns the counters of a restored window that is not yet built."""

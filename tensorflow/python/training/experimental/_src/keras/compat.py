@@ -33,7 +33,7 @@ _OLDEST_KERAS_3 = (3, 2)
 SET_BY_SCALING = ("loss_scale_factor", "_is_wrapped_by_loss_scale_optimizer")
 
 # An original function of Keras or TensorFlow that the library wraps or patches.
-Stock = Callable[..., Any]
+OriginalFn = Callable[..., Any]
 
 
 class Model(Protocol):
@@ -274,7 +274,7 @@ def _is_defined(keras: ModuleType, entry: PrivateName) -> bool:
 # Variables.
 
 
-def raw(variable: Any) -> Variable:
+def unwrap_variable(variable: Any) -> Variable:
   """Returns the `tf.Variable` behind a variable of any Keras."""
   return variable.value if is_keras_3_variable(variable) else variable
 
@@ -325,7 +325,7 @@ def metric_variables(model: Model) -> List[Variable]:
   """Returns the `tf.Variable`s of all the model's metrics."""
   variables = (v for metric in list_metrics(model) for v in metric.variables)
   # Under a mixed policy, Keras 2 wraps each in an `AutoCastVariable`.
-  return [getattr(v, "_variable", v) for v in map(raw, variables)]
+  return [getattr(v, "_variable", v) for v in map(unwrap_variable, variables)]
 
 
 # Optimizers.

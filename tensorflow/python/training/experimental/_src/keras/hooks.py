@@ -22,10 +22,10 @@ from tensorflow.python.util import nest
 from ..compat import tf_graphs, tf_tracing
 from ..compat.type_aliases import Protocol, Scalar, Tensor
 from . import compat, patches
-from .compat import Layer, Metric, Model, Stock
+from .compat import Layer, Metric, Model, OriginalFn
 
 # The owner of a method, the method's name, and its handler.
-Hook = Tuple[object, str, Stock]
+Hook = Tuple[object, str, OriginalFn]
 
 
 class BatchNormCall(NamedTuple):
@@ -51,7 +51,7 @@ class Differentiator(Protocol):
 
   def on_gradient(
     self,
-    original: Stock,
+    original: OriginalFn,
     tape: backprop.GradientTape,
     target: Tensor,
     sources: object,
@@ -182,9 +182,9 @@ def _find_optimizers(model: Model) -> List[compat.Optimizer]:
 
 
 def _call_if_listening(
-  handler: Stock,
+  handler: OriginalFn,
   target: object,
-  original: Stock,
+  original: OriginalFn,
   *args: object,
   **kwargs: object,
 ) -> object:
@@ -203,7 +203,7 @@ def _on_gradient(target: Differentiator, *args: Any, **kwargs: Any) -> object:
 
 
 def _on_update(
-  listener: Listener, original: Stock, *args: object, **kwargs: object
+  listener: Listener, original: OriginalFn, *args: object, **kwargs: object
 ) -> object:
   if not listener.skips_update:
     with patches.direct_calls_to(None):
@@ -220,7 +220,7 @@ def _on_update(
 
 def _on_loss(
   listener: Listener,
-  original: Stock,
+  original: OriginalFn,
   loss_object: object,
   *args: object,
   **kwargs: object,
@@ -236,7 +236,7 @@ def _on_loss(
 
 
 def _on_total_loss(
-  listener: Listener, original: Stock, *args: object, **kwargs: object
+  listener: Listener, original: OriginalFn, *args: object, **kwargs: object
 ) -> Tensor:
   loss = tf_tracing.inline_function(original)(*args, **kwargs)
   if not listener.in_step_graph():
@@ -246,7 +246,7 @@ def _on_total_loss(
 
 def _on_keras_3_reduce(
   listener: Listener,
-  original: Stock,
+  original: OriginalFn,
   values: Tensor,
   sample_weight: Optional[Tensor] = None,
   mask: Optional[Tensor] = None,
@@ -260,7 +260,7 @@ def _on_keras_3_reduce(
 
 def _on_keras_3_mask(
   listener: Listener,
-  original: Stock,
+  original: OriginalFn,
   sample_weight: Optional[Tensor],
   mask: Optional[Tensor],
   dtype: str,
@@ -276,7 +276,7 @@ def _on_keras_3_mask(
 
 def _on_keras_2_mask(
   listener: Listener,
-  original: Stock,
+  original: OriginalFn,
   losses: Tensor,
   sw: Optional[Tensor],  # The sample weight, under Keras's name for it.
   mask: Optional[Tensor],
@@ -310,7 +310,7 @@ def _mask_has_no_effect(
 def _on_mean(
   model: Model,
   listener: Listener,
-  original: Stock,
+  original: OriginalFn,
   metric: Metric,
   values: Tensor,
   sample_weight: Optional[Scalar] = None,
@@ -334,7 +334,7 @@ def _on_mean(
 
 def _on_bound_mean(
   listener: Listener,
-  original: Stock,
+  original: OriginalFn,
   values: Tensor,
   sample_weight: Optional[Scalar] = None,
   is_static_size: bool = False,
@@ -352,7 +352,11 @@ def _on_bound_mean(
 
 
 def _on_sum(
-  listener: Listener, original: Stock, metric: Metric, *args: Any, **kwargs: Any
+  listener: Listener,
+  original: OriginalFn,
+  metric: Metric,
+  *args: Any,
+  **kwargs: Any,
 ) -> object:
   update = functools.partial(original, metric)
   return _on_bound_sum(metric, listener, update, *args, **kwargs)
@@ -361,7 +365,7 @@ def _on_sum(
 def _on_bound_sum(
   metric: Metric,
   listener: Listener,
-  original: Stock,
+  original: OriginalFn,
   values: Tensor,
   sample_weight: Optional[Scalar] = None,
 ) -> object:
@@ -376,12 +380,12 @@ def _is_scalar_or_none(weight: Optional[Scalar]) -> bool:
   return weight is None or ops.convert_to_tensor(weight).shape.ndims == 0
 
 
-def _stay_in_replica(listener: Listener, original: Stock) -> bool:
+def _stay_in_replica(listener: Listener, original: OriginalFn) -> bool:
   """Keeps Keras 2's `Metric.result` from leaving the replica in a loop."""
   return listener.skips_update or original()
 
 
-def _read_locally(listener: Listener, original: Stock) -> object:
+def _read_locally(listener: Listener, original: OriginalFn) -> object:
   """Keeps Keras 2's `Metric.result` from summing over replicas in a loop."""
   return contextlib.nullcontext() if listener.skips_update else original()
 
@@ -391,7 +395,7 @@ def _read_locally(listener: Listener, original: Stock) -> object:
 
 def _on_batch_norm(
   listener: Listener,
-  original: Stock,
+  original: OriginalFn,
   layer: Layer,
   inputs: Tensor,
   training: Optional[bool] = None,
@@ -407,7 +411,9 @@ def _on_batch_norm(
     is_fused = bool(getattr(layer, "fused", False))
     if mask is None or is_fused:
       size = array_ops.size(inputs, out_type=dtypes.int64)
-      num_values = size // compat.raw(layer.moving_mean).shape.num_elements()
+      num_values = (
+        size // compat.unwrap_variable(layer.moving_mean).shape.num_elements()
+      )
     else:
       num_values = math_ops.count_nonzero(mask)
     call = BatchNormCall(layer, num_values, moments[0], moments[1], is_fused)

@@ -65,7 +65,7 @@ def update_statistics(call: hooks.BatchNormCall, sums: Tensor) -> None:
     (layer.moving_mean, mean),
     (layer.moving_variance, variance),
   ]:
-    value = ops.convert_to_tensor(compat.raw(variable))
+    value = ops.convert_to_tensor(compat.unwrap_variable(variable))
     upcast = math_ops.cast(value, dtypes.float64)
     delta = array_ops.reshape(rate, value.shape) * (
       array_ops.reshape(target, value.shape) - upcast

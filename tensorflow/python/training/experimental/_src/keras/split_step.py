@@ -51,7 +51,7 @@ def run(
   step: Callable[[Nest], object],
   data: Nest,
   options: Options,
-  differentiate: compat.Stock,
+  differentiate: compat.OriginalFn,
 ) -> object:
   """Returns what `step(data)` would return, and has the same effects.
 
@@ -90,7 +90,7 @@ class _SplitStep:
     step: step_analysis.Step,
     batch: batches.Batch,
     options: Options,
-    differentiate: compat.Stock,
+    differentiate: compat.OriginalFn,
   ) -> None:
     self.differentiate = differentiate
     self.static_batch_size = batch.size if isinstance(batch.size, int) else None
@@ -261,7 +261,7 @@ class _MicroBatch:
 
   def on_gradient(
     self,
-    original: compat.Stock,
+    original: compat.OriginalFn,
     tape: backprop.GradientTape,
     target: Tensor,
     sources: object,

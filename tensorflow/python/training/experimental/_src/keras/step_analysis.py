@@ -189,7 +189,7 @@ class StepAnalysis:
 
   def on_gradient(
     self,
-    original: compat.Stock,
+    original: compat.OriginalFn,
     tape: backprop.GradientTape,
     target: Tensor,
     sources: object,
@@ -402,7 +402,7 @@ def _is_initializer(op: Operation) -> bool:
 
 def _make_fake_gradient(source: object) -> Gradient:
   """Returns a stand-in for a gradient, which would take long to trace."""
-  variable = compat.raw(source)
+  variable = compat.unwrap_variable(source)
   unknown = array_ops.placeholder_with_default(0.0, [])
   # Under a mixed policy, a Keras 2 variable's `dtype` is not its gradient's.
   dtype = getattr(variable, "true_dtype", variable.dtype)

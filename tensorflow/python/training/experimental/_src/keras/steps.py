@@ -91,7 +91,7 @@ class _BackwardPasses:
 
   def on_gradient(
     self,
-    original: compat.Stock,
+    original: compat.OriginalFn,
     tape: backprop.GradientTape,
     target: Tensor,
     sources: object,
@@ -109,7 +109,7 @@ class _BackwardPasses:
       backward = recomputation.begin(target, memory_budget=budget)
       gradients = backward.finish(
         differentiate(flat_sources, *args, **kwargs),
-        list(map(compat.raw, flat_sources)),
+        list(map(compat.unwrap_variable, flat_sources)),
       )
     return nest.pack_sequence_as(sources, gradients)
 
