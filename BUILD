@@ -2,6 +2,7 @@ filegroup(
     name = "manual",
     srcs = [
         "CHANGELOG.md",
+        "CONTRIBUTING.md",
         "README.md",
     ] + glob(["docs/*.md"]),
     visibility = ["//tensorflow:internal"],

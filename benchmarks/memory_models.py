@@ -1,4 +1,4 @@
-"""The models of the memory benchmarks, written with no regard for memory."""
+"""The models of the memory benchmarks, which save no memory by themselves."""
 
 from typing import Callable, NamedTuple, Optional, Tuple
 
@@ -6,7 +6,8 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 Layer = Callable[[tf.Tensor], tf.Tensor]
-# `block(layer, x)` returns `layer(x)`, and may mark it for recomputation.
+# A wrapper around a layer: `block(layer, x)` returns `layer(x)`, and may mark
+# the layer for recomputation.
 Block = Callable[[Layer, tf.Tensor], tf.Tensor]
 
 
@@ -17,7 +18,8 @@ class Model(NamedTuple):
     title: The model's name in tables.
     make_batch: Returns an input batch.
     loss: Takes a batch and a `Block`, and returns the mean loss. It calls each
-      of the model's repeated layers through the `Block`.
+      of the model's repeated layers through the `Block`, except in the
+      retrieval and BERT models, which ignore it.
     encode: For a contrastive loss, the encoder that maps each example to its
       embedding. None for other models.
   """
@@ -227,6 +229,7 @@ def build_noisy(depth: int = 16, batch: int = 64, width: int = 512) -> Model:
 
   def layer(x: tf.Tensor) -> tf.Tensor:
     step = tf.train.get_or_create_global_step()
+    # The number of variables gives each layer a different seed.
     seed = tf.stack([step, len(tf.trainable_variables())])
     noise = 0.01 * tf.random.stateless_normal([width, width], seed)
     return tf.tanh(tf.matmul(x, _get_kernel("kernel", width, width) + noise))

@@ -48,7 +48,7 @@ class DocsTest(parameterized.TestCase):
     self.assertEqual(result.returncode, 0, result.stderr[-4000:])
 
   def test_links_between_pages(self):
-    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
+    for page in [*PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"]:
       for link in re.findall(r"\]\(([\w/.]+\.md)", page.read_text("utf-8")):
         self.assertTrue((page.parent / link).exists(), f"{page.name}: {link}")
 

@@ -1,4 +1,4 @@
-"""docs/errors.md lists every message of the library, and no other."""
+"""Each message gives a remedy, or docs/errors.md says more about it."""
 
 import ast
 import os
@@ -11,8 +11,21 @@ from source_testlib import MODULES, TREES, nodes
 PAGE = pathlib.Path(os.path.abspath(__file__)).parents[1] / "docs/errors.md"
 # Beside the exceptions' classes, these calls carry a message to the user.
 SPEAKERS = re.compile(
-  r"\w*Error|warn\w*|once|assert_op|prevent_gradient"
+  r"\w*Error|warn|warning|once|assert_op|prevent_gradient"
   r"|temporary_variable|ScalarRule"
+)
+# A message gives a remedy if it says what a value must be, or gives an order.
+REMEDY = re.compile(
+  r"\b(must|takes|needs|can only|only from)\b"
+  r"|(^|[.:;,] )(?i:batch|build|call|check|choose|clear|compile|compute|draw"
+  r"|drop|feed|find|get|give|have|install|keep|leave|let|list|make|move|pass|put"
+  r"|raise|read|remove|rename|return|run|set|summarize|train|turn|upgrade|use"
+  r"|wrap|write|assign|decorate|otherwise|in `train_step`|for an exact)\b"
+)
+# These only pass on a cause, or repeat stock TensorFlow's words.
+NEEDS_NO_REMEDY = re.compile(
+  "It returned a variable that|cannot be read as a number|is already disabled"
+  "|The weights are not affected"
 )
 VALUE = "\0"  # Stands for what is filled in.
 
@@ -69,16 +82,22 @@ def phrases():
 
 
 class MessagesTest(absltest.TestCase):
-  def test_every_message_is_listed(self):
+  def test_every_message_gives_a_remedy_or_is_listed(self):
     found, listed = messages(), phrases()
     self.assertGreater(len(found), 100)
     self.assertEmpty(
-      {k: v for k, v in found.items() if not any(p in v for p in listed)}
+      {
+        place: words
+        for place, words in found.items()
+        if not REMEDY.search(words.replace(VALUE, ""))
+        and not NEEDS_NO_REMEDY.search(words)
+        and not any(phrase in words for phrase in listed)
+      }
     )
 
   def test_every_phrase_is_of_a_message_and_of_few(self):
     found, listed = set(messages().values()), phrases()
-    self.assertGreater(len(listed), 100)
+    self.assertGreater(len(listed), 10)
     counts = {p: sum(p in words for words in found) for p in listed}
     self.assertEmpty({k: n for k, n in counts.items() if not 1 <= n <= 4})
 

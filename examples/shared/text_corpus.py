@@ -2,9 +2,10 @@
 
 To print the lines of a file as the examples read them, run:
 
-    python -m examples.shared.text_corpus FILE
+    python -m examples.shared.text_corpus FILE [--encoding=NAME]
 """
 
+import argparse
 from pydoc_data import topics
 import re
 import sys
@@ -50,7 +51,7 @@ def load_default_lines() -> List[str]:
 
 
 def read_text(path: str, encoding: Optional[str] = None) -> str:
-  """Returns a file's text, with composed accents and plain spaces.
+  """Returns a file's text in Unicode's form NFC, without no-break spaces.
 
   A byte order mark decides the encoding. Without one, the encoding is
   `encoding`, or UTF-8 if that is None.
@@ -72,13 +73,13 @@ def read_text(path: str, encoding: Optional[str] = None) -> str:
     before = data[: error.start].decode(encoding, "replace")
     raise TextError(
       f"{path} is not {encoding} text: byte {data[error.start]:#04x} on line "
-      f"{_count_lines(before)} cannot be decoded. Save it as UTF-8, or name "
+      f"{_last_line(before)} cannot be decoded. Save it as UTF-8, or name "
       "its encoding, as in --encoding=cp1252."
     ) from None
   before, nul, _ = text.partition("\0")
   if nul:
     raise TextError(
-      f"{path} has a NUL character on line {_count_lines(before)}, so it "
+      f"{path} has a NUL character on line {_last_line(before)}, so it "
       "is binary, or UTF-16 without a byte order mark. Save it as UTF-8 text, "
       "or pass --encoding=utf-16-le."
     )
@@ -97,7 +98,7 @@ def read_lines(path: str, encoding: Optional[str] = None) -> List[str]:
   return lines
 
 
-def _count_lines(text: str) -> int:
+def _last_line(text: str) -> int:
   """Returns the number of the line on which `text` ends, counting from 1."""
   return len((text + ".").splitlines())
 
@@ -116,9 +117,12 @@ def hold_out(lines: List[str]) -> Tuple[List[str], List[str]]:
 
 
 if __name__ == "__main__":
-  if len(sys.argv) != 2:
-    sys.exit(__doc__)
+  parser = argparse.ArgumentParser(description="Prints a file as it is read.")
+  parser.add_argument("file")
+  parser.add_argument("--encoding", help="the file's encoding, if not UTF-8")
+  options = parser.parse_args()
   try:
-    sys.stdout.buffer.write("\n".join([*read_lines(sys.argv[1]), ""]).encode())
+    printed = read_lines(options.file, options.encoding)
+    sys.stdout.buffer.write("\n".join([*printed, ""]).encode())
   except TextError as error:
     sys.exit(str(error))

@@ -77,6 +77,12 @@ class ReadLinesTest(parameterized.TestCase):
     )
     self.assertEqual(output, CLEAN.encode())
 
+  def test_the_command_takes_the_encoding_that_its_errors_advise(self):
+    path = self.create_tempfile(content="café\n".encode("cp1252"), mode="wb")
+    command = [sys.executable, "-m", text_corpus.__name__, path.full_path]
+    output = subprocess.check_output([*command, "--encoding=cp1252"])
+    self.assertEqual(output, "café\n".encode())
+
 
 class HoldOutTest(absltest.TestCase):
   def test_no_held_out_line_is_trained_on(self):

@@ -15,7 +15,7 @@ _THIRD_PARTY = {
   "numpy": "//third_party/py/numpy",
   "six": "@six_archive//:six",
 }
-# Each of these `visibility` entries makes a target visible to the library.
+# Each of these `visibility` entries makes a target visible to tf-headroom.
 _VISIBLE_TO_LIBRARY = {
   "//visibility:public",
   "//tensorflow:internal",
@@ -76,7 +76,7 @@ class Index:
   def list_deps(self, label: str) -> List[str]:
     """Returns a target's direct dependencies, each as //package:name.
 
-    Only targets under tensorflow/python can depend on the library, so any other
+    Only targets under tensorflow/python can depend on tf-headroom, so any other
     target counts as having no dependencies.
     """
     if label not in self._deps:
@@ -90,7 +90,7 @@ class Index:
     return self._deps[label]
 
   def find_label(self, module: str) -> Optional[str]:
-    """Returns a target that provides `module` to the library, if any does."""
+    """Returns a target that provides `module` to tf-headroom, if any does."""
     if not is_tensorflow_internal(module):
       return find_installed_label(module)
     if module.startswith("tensorflow.core.") and module.endswith("_pb2"):
@@ -103,7 +103,9 @@ class Index:
     stem = module.rpartition(".")[2]
     if (self._tree.root / path).is_file():
       providers = [t for t in libraries if t.has_source(source)]
-    else:  # The target x_ops_gen generates the op wrapper gen_x_ops.
+    else:
+      # With no source file, this may be a generated op wrapper: the target
+      # x_ops_gen produces gen_x_ops.py.
       stem = stem[len("gen_") :] if stem.startswith("gen_") else ""
       providers = [t for t in targets.values() if t.name == stem + "_gen"]
     for target in sorted(providers, key=lambda t: t.name != stem):
@@ -121,24 +123,24 @@ class Index:
     The library named `stem` is preferred, and then the one with fewest `deps`.
     """
     label = f"//{package}:{private.name}"
-    friends = [
+    visible_packages = [
       entry[2:].partition(":")[0]
       for entry in private.get_strings("visibility")
       if entry.startswith("//tensorflow/python")
     ]
-    users = [
+    ranked_dependents = [
       (target.name != stem, len(self.list_deps(user)), user)
-      for friend in {package, *friends}
-      for target in self.read_package(friend).targets.values()
-      for user in [f"//{friend}:{target.name}"]
+      for user_package in {package, *visible_packages}
+      for target in self.read_package(user_package).targets.values()
+      for user in [f"//{user_package}:{target.name}"]
       if "library" in target.macro
       and label in self.list_deps(user)
-      and self._is_usable(target, friend)
+      and self._is_usable(target, user_package)
     ]
-    return min(users)[-1] if users else None
+    return min(ranked_dependents)[-1] if ranked_dependents else None
 
   def _is_usable(self, target: starlark.Target, package: str) -> bool:
-    """Returns whether the library's targets may depend on this target."""
+    """Returns whether tf-headroom's targets may depend on this target."""
     visibility = target.get_strings("visibility")
     if not visibility and "private" not in target.macro:
       visibility = self.read_package(package).default_visibility

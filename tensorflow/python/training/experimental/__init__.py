@@ -1,4 +1,4 @@
-"""Large-batch training in little memory, for TensorFlow graph mode."""
+"""Large-batch training in little memory, for TensorFlow and Keras."""
 
 import importlib.util
 import sys

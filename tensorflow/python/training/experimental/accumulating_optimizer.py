@@ -169,7 +169,7 @@ class AccumulatingOptimizer(by_object.WindowTrackable, wrapper.Wrapper):
     """
     replicas.check_replica_context()
     state = self._states.current()
-    scaled, state.scaled = state.scaled, None
+    scaled, state.last_gradients = state.last_gradients, None
     self._check_can_accumulate(state)
     from_minimize = subclassing.find_metadata(
       grads_and_vars, wrapper.MinimizeMetadata
@@ -180,7 +180,7 @@ class AccumulatingOptimizer(by_object.WindowTrackable, wrapper.Wrapper):
       inspect.signature(self.inner_optimizer.apply_gradients).bind(
         pairs, **keywords
       )
-    state.keywords = keywords
+    state.apply_kwargs = keywords
     if self._settings.accumulates:
       _warn_of_work_per_micro_batch(pairs, global_step)
     scale = None
@@ -204,9 +204,11 @@ class AccumulatingOptimizer(by_object.WindowTrackable, wrapper.Wrapper):
       name=name,
     )
     registry.freeze(statistics)
-    may_drop = context.executing_eagerly() and nesting.under_scale_optimizer()
+    may_be_dropped = (
+      context.executing_eagerly() and nesting.under_scale_optimizer()
+    )
     state.window = run.window
-    state.train_op = graph_state.TrainOp(run, may_drop)
+    state.train_op = graph_state.TrainOp(run, may_be_dropped)
     return run.op
 
   @tf_compat.no_autograph
@@ -253,7 +255,7 @@ class AccumulatingOptimizer(by_object.WindowTrackable, wrapper.Wrapper):
       override = wrapper.find_gradient_override(self.inner_optimizer)
       scaled = scaling.compute_scaled_gradients(inner, loss, policy, override)
       pairs = list(scaled.unscaled)
-      state.scaled = None if context.executing_eagerly() else scaled
+      state.last_gradients = None if context.executing_eagerly() else scaled
     state.loss_divisor = tf_graphs.estimator_loss_divisor()
     return pairs
 
@@ -328,7 +330,9 @@ def _apply_update(
   pairs: List[GradAndVar],
   global_step: Optional[Variable],
 ) -> MaybeOp:
-  return opt.apply_gradients(pairs, global_step=global_step, **state.keywords)
+  return opt.apply_gradients(
+    pairs, global_step=global_step, **state.apply_kwargs
+  )
 
 
 def _include_loss_divisor(

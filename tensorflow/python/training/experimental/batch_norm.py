@@ -36,11 +36,11 @@ def batch_normalization(
   name: Optional[str] = None,
   reuse: object = None,
 ) -> Tensor:
-  """Like `tf.layers.batch_normalization`, with one moving update per window.
+  """Like `tf.layers.batch_normalization`, updating statistics once per window.
 
-  A window is the micro-batches that add up to one update. The train op moves
-  the statistics with each applied update, by the mean and variance of the whole
-  window. Each micro-batch is still normalized by its own statistics, so the
+  A window is the micro-batches that add up to one update. Each applied update
+  blends the whole window's mean and variance into the moving statistics. Each
+  micro-batch is still normalized by its own statistics, so the
   gradients are not those of the large batch.
 
   >>> sgd = tf.train.GradientDescentOptimizer(0.1)
@@ -65,7 +65,8 @@ def batch_normalization(
     epsilon: A small number that is added to the variance.
     center: Whether to add `beta`.
     scale: Whether to multiply by `gamma`.
-    trainable: If False, none of the layer's variables moves.
+    trainable: If False, `gamma` and `beta` are frozen, and the moving
+      statistics are not updated.
     name: The variable scope.
     reuse: Whether to share the variables of an earlier layer of this name.
 
@@ -119,7 +120,7 @@ def batch_normalization(
         statistic = layer_statistics.Statistic(
           moving_statistics[0], sums, update_fn, weights
         )
-        registry.offer(statistic, batch_mean.op)
+        registry.register(statistic, batch_mean.op)
 
     factor = math_ops.rsqrt(variance + epsilon)
     if gamma is not None:
@@ -131,9 +132,9 @@ def batch_normalization(
 
 
 def _compute_moments(x: Tensor, axis: int) -> Tuple[Tensor, Tensor, Tensor]:
-  """Returns the mean, the variance, and their rows from `moments.to_sums`."""
+  """Returns the mean, the variance, and the sums from `moments.to_sums`."""
   axes = [i for i in range(x.shape.ndims) if i != axis % x.shape.ndims]
-  # In float64, since TensorFlow 1.15 cannot multiply these on a GPU in int64.
+  # The count is float64: TensorFlow 1.15 has no int64 `reduce_prod` on a GPU.
   sizes = math_ops.cast(array_ops.shape(x, out_type=dtypes.int64), "float64")
   count = math_ops.reduce_prod(array_ops.gather(sizes, axes))
   divisor = math_ops.cast(math_ops.maximum(count, 1), x.dtype.base_dtype)
@@ -215,7 +216,7 @@ def _check_training(training: Union[bool, Tensor]) -> Union[bool, Tensor]:
 
 
 def _find_registry(optimizer: object) -> layer_statistics.Registry:
-  """Returns where a layer offers its statistics to the optimizer's window."""
+  """Returns the registry in which layers record statistics for `optimizer`."""
   graph_states = graph_state.find_graph_states(optimizer)
   if graph_states is None:
     raise ValueError(

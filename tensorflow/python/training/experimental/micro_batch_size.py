@@ -25,10 +25,10 @@ def find_micro_batch_size(
 ) -> size_plan.Plan:
   """Finds the largest micro-batch with which a training step fits.
 
-  The search runs the gradients at small sizes first. It goes on only to sizes
-  that those runs show to fit, in any order of the ops and with the loss fetched
-  too. The optimizer's update is not run: its memory is estimated from the
-  graph. No variable changes, and no iterator advances.
+  The search measures small sizes first. It tries a larger size only if that is
+  predicted to fit in the worst order of the ops, with the loss fetched too. The
+  optimizer's update is not run: its memory is estimated from the graph. No
+  variable changes, and no iterator advances.
 
   >>> x = tf.placeholder(tf.float32, [None, 1024])
   >>> loss = tf.reduce_mean(tf.tanh(x * tf.Variable(1.0)))
@@ -49,22 +49,23 @@ def find_micro_batch_size(
       After `minimize`, pass the result of the same optimizer's
       `compute_gradients`.
     sample: Maps each per-example tensor (a placeholder or an iterator's output)
-      to an array of the longest examples, which are repeated to make each size.
-      With `micro_batch_size`, the sample must be a whole batch.
+      to an array of your longest examples. They are repeated to fill each batch
+      that is tried. With `micro_batch_size`, the sample must be a whole batch.
     memory_budget: The bytes that one device's tensors may take, variables
       included.
     feed_dict: Any other feeds.
-    micro_batch_size: The tensor that `microbatch_gradients` or
-      `two_pass_gradients` was given. If None, the fed batch's size is varied.
+    micro_batch_size: The tensor that you passed as `micro_batch_size` to
+      `microbatch_gradients` or `two_pass_gradients`; the search feeds it. If
+      None, the search varies the size of the fed batch.
     max_size: No larger size is tried. Pass the size of the whole batch.
 
   Returns:
     A plan that prints as a table. It has these fields:
 
     - `size`: the largest size that fits, or 0 if not even one example does.
-    - `peak_bytes`: the peak of a training step at that size (or else with one
-      example), in the worst order of its ops.
-    - `usual_peak_bytes`: that peak in the order that the search saw.
+    - `peak_bytes`: the worst-case peak of a training step at that size, or at
+      size 1 if nothing fits.
+    - `usual_peak_bytes`: the peak in the order of ops that was observed.
   """
   sessions.check_session(session)
   budget = arguments.check_positive_int(
@@ -81,7 +82,10 @@ def find_micro_batch_size(
     x for g, _ in pairs for x in gradient_ops.component_tensors(g)
   ]
   if not tensors:
-    tensors = [None]  # The check below refuses gradients that are all None.
+    raise ValueError(
+      "`grads_and_vars` has no gradient other than None. Check that the loss "
+      "depends on the variables."
+    )
   if micro_batch_size is not None:
     tensors.append(micro_batch_size)
   for tensor in tensors:
@@ -99,7 +103,7 @@ def find_micro_batch_size(
       )
     accumulation_steps = {
       id(variable): window.max_steps
-      for window in restoring.open_windows(session.graph)
+      for window in restoring.windows_in_graph(session.graph)
       for variable in window.model_variables
     }
     prober = probes.Prober(

@@ -149,7 +149,7 @@ class FindTest(budget_testlib.TestCase):
       ("fixed batch size", (pairs, {fixed: rows}, MIB), {}),
       ("need the input", (pairs, {other: rows}, MIB), {}),
       ("`memory_budget` must be", (pairs, {x: rows}, "1G"), {}),
-      ("must be tensors", ([], {x: rows}, MIB), {}),
+      ("no gradient other than None", ([], {x: rows}, MIB), {}),
       ("must be tensors", (pairs, {x: rows}, MIB), {"micro_batch_size": 4}),
       (
         "do not depend on",

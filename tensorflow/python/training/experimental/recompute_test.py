@@ -237,7 +237,7 @@ class OptimizerTest(recompute_testlib.TestCase):
       )
       with self.assertRaisesRegex(ValueError, "may not be fed"):
         self.start().run(gradient, {hidden: normal(6, 4)})
-      with self.assertRaisesRegex(ValueError, "List it in `checkpoints`"):
+      with self.assertRaisesRegex(ValueError, "tensor in `checkpoints`"):
         tf.gradients(gradient, hidden)
 
 

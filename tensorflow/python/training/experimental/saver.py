@@ -45,7 +45,7 @@ class Saver(saver_lib.Saver, by_name.WindowAwareSaver):
   def save(self, sess: Session, *args: object, **kwargs: object) -> Any:
     path = super().save(sess, *args, **kwargs)
     if path and self._reader is not None:
-      for window in restoring.open_windows(sess.graph):
+      for window in restoring.windows_in_graph(sess.graph):
         window.record_weights_file(sess, path)
     return path
 

@@ -158,7 +158,7 @@ class StatusHook(session_run_hook.SessionRunHook):
 
   def _should_trace(self, trains: bool) -> bool:
     """Whether the next run may make an update whose memory is reported."""
-    # A flush is a usual part of training only if it ends every window.
+    # A flush is traced only with `steps=None`, where every update is a flush.
     if not self._log_peak_memory or not (trains or self._steps is None):
       return False
     num_updates = self._previous.updates - self._updates_at_start

@@ -158,7 +158,7 @@ class TrainOpTest(lib.TestCase):
       with lib.start() as session:
         before = lib.values(session)
         for fetch in [*others, window.status]:
-          with self.assertRaisesRegex(ValueError, "mean:0 would never move"):
+          with self.assertRaisesRegex(ValueError, "mean:0 would never be"):
             session.run(fetch, feed)
         session.run([loss, tf.gradients(loss, x)], feed)  # They train nothing.
         self.assertSameValues(lib.values(session), before, 0)

@@ -195,7 +195,7 @@ class SessionTest(recompute_testlib.TestCase):
         recompute.recompute_gradients(loss, xs, checkpoints=[listed, loss]),
       )
     )
-    with self.assertRaisesRegex(ValueError, "List it in `checkpoints`"):
+    with self.assertRaisesRegex(ValueError, "tensor in `checkpoints`"):
       tf.gradients(ours, h)
     found = [tf.gradients(y, listed) for y in (plain, ours)]
     first_order = tf.gradients(loss, h)

@@ -1,7 +1,8 @@
 """Calls the user's code in an update: `transform`, the optimizer, `on_update`.
 
 That code can do anything, so its results are checked here. An optimizer may
-raise the global step or ignore it, and the step must rise by exactly 1 anyway.
+increment the global step or ignore it, and the step must rise by exactly 1 in
+either case.
 """
 
 from typing import Any, Callable, List, Optional, Sequence
@@ -80,16 +81,16 @@ def update_and_count(
   global_step: Optional[Variable],
   on_servers: bool,
 ) -> Operation:
-  """Returns an op that runs an update, and raises `global_step` by 1.
+  """Returns an op that runs an update, and increments `global_step` once.
 
-  Other optimizers, threads and workers may raise the step meanwhile. So where
-  possible, the update's ops decide whether to add 1, and not the step's value.
+  Other optimizers, threads and workers may increment the step meanwhile. So
+  where possible, the update's ops decide whether to add 1, and not its value.
 
   Args:
-    build_update: Builds the update, which may or may not raise the step itself.
-    global_step: The variable to raise, or None.
-    on_servers: Whether the step is on a parameter server. Other workers raise
-      it there all the time, so it must never be overwritten.
+    build_update: Builds the update, which may or may not increment the step.
+    global_step: The variable to increment, or None.
+    on_servers: Whether the step is on a parameter server. Other workers
+      increment it there all the time, so it must never be overwritten.
   """
   if global_step is None:
     return build_update()
@@ -146,7 +147,7 @@ def build_on_update(on_update: Callable[[], MaybeOps]) -> MaybeOp:
 
 
 def _uses_older_ops(results: Sequence[MaybeOp], start: Operation) -> bool:
-  """Whether a result is an op from before `start`, or a group that has one."""
+  """Whether any result is, or groups, an op that was made before `start`."""
   candidates = [getattr(result, "op", result) for result in results]
   result_ops = [op for op in candidates if isinstance(op, Operation)]
   grouped_ops = [

@@ -2,8 +2,8 @@
 
 A window is the group of micro-batches that add up to one update. Its update is
 skipped if its gradients are not finite, or if a run failed while it was adding.
-To detect such a failure, a run raises the counter `begun` before it adds, and
-the counter `micro_step` afterwards.
+To detect such a failure, a run increments the counter `begun` before it adds,
+and the counter `micro_step` afterwards.
 """
 
 import contextlib
@@ -188,7 +188,7 @@ class Counters:
       return control_deps.group([v.assign(0, read_value=False) for v in counts])
 
   def record_drop(self, steps: settings_lib.Steps) -> MaybeOp:
-    """Counts a withheld micro-batch, and fails the run at the limit."""
+    """Counts a dropped micro-batch, and fails the run at the limit."""
     if self._max_skips is None:
       return None
     message = _TOO_MANY_DROPS.format(self._max_skips)

@@ -25,14 +25,18 @@ class TrainOp:
   """
 
   def __init__(self, run: window.Run, may_be_dropped: bool) -> None:
-    """`may_be_dropped` marks an eager call that a wrapper may leave out."""
+    """Records `run`. See `status.ScopedStatus` for `may_be_dropped`."""
     self.run = run
     self.status = status.ScopedStatus(run.status, may_be_dropped)
     self._graph = tf_graphs.outermost_graph()
     self._flush_op = run.flush
 
   def flush(self) -> MaybeOp:
-    """Returns a flush op. A Session's graph reuses an unconditional one."""
+    """Returns a flush op.
+
+    In a Session's graph the op is cached, unless it is built under a `cond` or
+    a control dependency.
+    """
     graph = self._graph
     if graph is None or ops.get_default_graph().building_function:
       return self.run.window.flush()
@@ -56,17 +60,19 @@ class GraphState:
     loss_scale: The graph's loss scale, once a loss has been scaled.
     loss_divisor: The number by which `compute_gradients` divided the loss,
       which under Estimator is the number of replicas.
-    scaled: The last result of `compute_gradients`, scaled and unscaled.
-    keywords: The last keywords for the inner optimizer's `apply_gradients`.
+    last_gradients: The last gradients from `compute_gradients`, both with and
+      without the loss scale.
+    apply_kwargs: The last keyword arguments for the inner optimizer's
+      `apply_gradients`.
     window: The window, once there have been gradients.
-    train_op: The last result of `apply_gradients`.
+    train_op: The `TrainOp` that the last `apply_gradients` recorded.
   """
 
   def __init__(self) -> None:
     self.loss_scale: Optional[LossScalePolicy] = None
     self.loss_divisor: Optional[int] = None
-    self.scaled: Optional[scaling.ScaledGradients] = None
-    self.keywords: Dict[str, object] = {}
+    self.last_gradients: Optional[scaling.ScaledGradients] = None
+    self.apply_kwargs: Dict[str, object] = {}
     self.window: Optional[window.Window] = None
     self.train_op: Optional[TrainOp] = None
 
@@ -75,7 +81,7 @@ class GraphStates(per_graph.PerGraph[GraphState]):
   """An optimizer's `GraphState` for each graph.
 
   Attributes:
-    statistics: For each graph, the statistics that layers offer to its window.
+    statistics: For each graph, the statistics that layers have registered.
   """
 
   def __init__(self) -> None:
@@ -83,7 +89,7 @@ class GraphStates(per_graph.PerGraph[GraphState]):
     self.statistics = per_graph.PerGraph(layer_statistics.Registry)
 
   def loss_divisor(self) -> int:
-    """Returns the number by which Estimator has the loss divided."""
+    """Returns the loss's divisor: under Estimator, the number of replicas."""
     return self.current().loss_divisor or tf_graphs.estimator_loss_divisor()
 
   def require_train_op(self, feature: str) -> TrainOp:

@@ -47,30 +47,30 @@ class Statistic(NamedTuple):
 
 
 class Registry:
-  """The statistics that layers offer one optimizer in one graph."""
+  """The statistics that layers register with one optimizer in one graph."""
 
   def __init__(self) -> None:
     # Each statistic has a witness: an op that runs whenever its layer does.
-    self._offered: List[Tuple[Statistic, Operation]] = []
+    self._registered: List[Tuple[Statistic, Operation]] = []
     self._losses: List[Tensor] = []
     # The ids of the owners that the train op updates, once it is built.
     self._taken: Optional[Set[int]] = None
     self._checked_fetches: Set[Operation] = set()
 
-  def offer(self, statistic: Statistic, witness: Operation) -> None:
-    """Offers `statistic`, which counts if training needs the op `witness`."""
+  def register(self, statistic: Statistic, witness: Operation) -> None:
+    """Records `statistic`, which is used if training needs the op `witness`."""
     if self._taken is not None and id(statistic.owner) not in self._taken:
       raise ValueError(
-        f"{statistic.owner.name} would never move, since the optimizer's "
+        f"{statistic.owner.name} would never be updated, since the optimizer's "
         "train op is built already. Build the layer before `minimize`."
       )
-    if not self._offered:
+    if not self._registered:
       tf_sessions.guard_fetches(witness.graph, self._check_fetch)
-    self._offered.append((statistic, witness))
+    self._registered.append((statistic, witness))
 
   def note_loss(self, loss: Loss) -> None:
     """Records a loss whose layers count, even if no gradient needs them."""
-    if self._offered and isinstance(loss, Tensor):
+    if self._registered and isinstance(loss, Tensor):
       self._losses.append(loss)
 
   def collect(self, pairs: GradsAndVars) -> List[Statistic]:
@@ -78,19 +78,19 @@ class Registry:
 
     That leaves out evaluation towers, and other replicas' layers.
     """
-    if not self._offered:
+    if not self._registered:
       return []
     gradients = [gradient_ops.values(g) for g, _ in pairs if g is not None]
     needed = _find_needed_ops(tensor.op for tensor in gradients + self._losses)
     self._losses = []
     by_owner: Dict[int, Statistic] = {}
-    for statistic, witness in self._offered:
+    for statistic, witness in self._registered:
       if witness in needed:
         if id(statistic.owner) in by_owner:
           value = by_owner[id(statistic.owner)].value + statistic.value
           statistic = statistic._replace(value=value)
         by_owner[id(statistic.owner)] = statistic
-    for statistic, _ in self._offered:
+    for statistic, _ in self._registered:
       if id(statistic.owner) not in by_owner:
         _check_not_fed(statistic, pairs)
     return list(by_owner.values())
@@ -110,7 +110,7 @@ class Registry:
     taken = self._taken or set()
     untaken = [
       (statistic, witness)
-      for statistic, witness in self._offered
+      for statistic, witness in self._registered
       if id(statistic.owner) not in taken
     ]
     needed = _find_needed_ops([fetched]) if untaken else set()
@@ -120,7 +120,7 @@ class Registry:
         variable_access.handles_written_by(needed)
       ):
         raise ValueError(
-          f"{stuck[0].owner.name} would never move, since {fetched.name} "
+          f"{stuck[0].owner.name} would never be updated, since {fetched.name} "
           "trains through that layer, but the optimizer that the layer was "
           "given never does. Give `batch_normalization` the optimizer that "
           "trains it, or `trainable=False`."
@@ -141,9 +141,9 @@ def _check_not_fed(statistic: Statistic, pairs: GradsAndVars) -> None:
         and variable_access.find_source_variable(values, [variable]) is None
       ):
         raise ValueError(
-          f"{statistic.owner.name} would never move, since the gradient of "
-          f"{variable.name} is fed, and the train op does not run the layer. "
-          "Compute and apply the gradients in one run."
+          f"{statistic.owner.name} would never be updated, since the gradient "
+          f"of {variable.name} is fed, and the train op does not run the "
+          "layer. Compute and apply the gradients in one run."
         )
 
 

@@ -14,9 +14,9 @@ from ..compat import tf_graphs
 from ..compat.type_aliases import MaybeOp, Tensor
 from ..graph import control_deps, placement
 
-# If a run that waits for one of TensorFlow's mutexes is cancelled, as by a
-# timeout, it unlocks the mutex under its holder. So a run holds several of
-# them, and it takes as many timeouts during that one run to break the lock.
+# Cancelling a run that waits for a TensorFlow mutex, as a timeout does, wrongly
+# releases that mutex. Each run therefore holds five mutexes, so that the lock
+# survives four such cancellations.
 _NUM_MUTEXES = 5
 
 

@@ -93,17 +93,24 @@ def make_status(outcome_vector: Tensor, counters: Counters) -> Status:
 class ScopedStatus(Generic[T]):
   """Holds a status, and hands it out only where its tensors can be used."""
 
-  def __init__(self, value: T, conditional: bool = False) -> None:
-    """`conditional` marks an eager call that another wrapper may leave out."""
+  def __init__(self, value: T, may_be_dropped: bool = False) -> None:
+    """Holds `value`, and records the scope that it was built in.
+
+    Args:
+      value: The status.
+      may_be_dropped: Whether this is an eager call under a loss-scale
+        optimizer, which leaves such calls out on an overflow. The status could
+        then be an earlier call's, so reading it raises an error.
+    """
     self._value = value
-    self._conditional = conditional
+    self._may_be_dropped = may_be_dropped
     self._control_flow = tf_graphs.current_control_flow()
     self._function = _current_function()
 
   def get(self) -> T:
     """Returns the status, or raises if it was built in an inner scope."""
     usable_scopes = None, tf_graphs.current_control_flow()
-    if self._conditional or self._control_flow not in usable_scopes:
+    if self._may_be_dropped or self._control_flow not in usable_scopes:
       raise ValueError(
         "`status` was built inside another wrapper's `cond` or a loop, and "
         "cannot be read outside it. Read `counters`, or the outer wrapper's "

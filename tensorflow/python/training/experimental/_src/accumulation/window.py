@@ -326,7 +326,7 @@ class Window:
     return replicas.merge_call(add_all, local_batch)
 
   def record_drop(self, pairs: Iterable[MaybeGradAndVar]) -> MaybeOp:
-    """Counts a micro-batch that was withheld, being finite at no loss scale."""
+    """Counts a micro-batch that overflowed even at the lowest loss scale."""
     if not self.built:
       batch = micro_batch.MicroBatch(pairs)
       self.build(batch.variables(), batch.sparse_variables())
@@ -445,8 +445,9 @@ class Window:
         totals = self._remove_weight_offset(totals, require_unweighted)
       return self._update.build(totals, self._global_step)
 
-    # Inside the branch, the check of skips costs an idle run nothing. But its
-    # message is a string, which a functional `If` must not hold.
+    # Inside the branch, the check of the skip limit costs nothing in a run
+    # that makes no update. But the check's message is a string, which a
+    # functional `If` must not hold.
     use_functional_if = control_flow.can_use_functional_if()
     with self._shared_variables.building():
       if not use_functional_if:

@@ -103,7 +103,7 @@ class SaverReader:
     feeds = {self._read_tensors[key]: value for key, value in values.items()}
     stock_restore(_FeedingSession(session, feeds), path)
 
-    for window in restoring.open_windows(session.graph):
+    for window in restoring.windows_in_graph(session.graph):
       window.keep_or_drop(session, path, restored_names)
     fresh_keys = {key for key, _ in fresh}
     if fresh_keys:

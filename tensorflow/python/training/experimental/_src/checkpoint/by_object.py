@@ -50,7 +50,7 @@ def track_window(
 
 
 def pending_counters(owner: object) -> Optional[Dict[str, int]]:
-  """Returns the counters of a restore that waits for a window, if any does."""
+  """Returns the counters in a deferred restore of the window, or None."""
   stored = tf_checkpoints.pending_restore(owner, format_1.WINDOW_CHILD)
   if stored is None:
     return None

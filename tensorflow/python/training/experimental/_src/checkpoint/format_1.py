@@ -35,7 +35,7 @@ CONSECUTIVE_SKIPS = "consecutive_skips"
 BEGUN = "begun"
 MICRO_STEP = "micro_step"
 TOTAL_WEIGHT = "weight"
-# Every run of the train op changes at least one of these counters.
+# These counters show whether training has advanced.
 PROGRESS_COUNTERS = (MICRO_STEP, UPDATES, SKIPPED_UPDATES)
 
 DENSE_SUM = "sum"
@@ -44,7 +44,7 @@ DENSE_SUM = "sum"
 SPARSE_USED = "used"
 SPARSE_IDS = "ids"
 SPARSE_ROWS = "rows"
-# The sum of a layer's statistics, which the code calls a tally nowhere else.
+# The sum of a layer's statistics, such as batch norm's moments.
 STATISTIC_SUM = "tally"
 
 # A Keras file has flat keys. The inner optimizer's variables are "0", "1" and
@@ -98,8 +98,8 @@ def match_partitioning(
 def sparse_sum_scope(table: Variable) -> str:
   """Returns the VARIABLE part of the keys of a table's sparse sum.
 
-  Row ids count from the start of a partition, so they suit only one
-  partitioning. With the bounds in its keys, no other will find the sum.
+  Row ids are relative to a partition. The keys include the partition's bounds,
+  so that a model with other partitions cannot restore the wrong rows.
   """
   partition = tf_variables.slice_info(table)
   if not partition:
@@ -142,22 +142,23 @@ def remove_unweighted_offset(
 
 
 def matches_weighting(
-  total_weight: float, micro_steps: int, is_weighted: Set[bool]
+  total_weight: float, micro_steps: int, weighting_modes: Set[bool]
 ) -> bool:
   """Whether a stored window can be continued with this program's weighting.
 
-  This makes the two tests above in Python.
+  This is the Python equivalent of the comparisons in `has_unweighted_offset`
+  and `remove_unweighted_offset`.
 
   Args:
     total_weight: The stored window's total weight.
     micro_steps: The stored window's number of micro-batches.
-    is_weighted: Holds True if this program has passed a `weight`, and False if
-      it has left one out. With both or neither, any window matches.
+    weighting_modes: Holds True if this program has passed a `weight`, and
+      False if it has left one out. With both or neither, any window matches.
   """
-  if is_weighted == {True}:
+  if weighting_modes == {True}:
     distance = abs(total_weight - micro_steps * UNWEIGHTED_UNIT)
     return distance >= micro_steps * _OFFSET_TOLERANCE
-  if is_weighted == {False}:
+  if weighting_modes == {False}:
     return abs(total_weight - micro_steps) <= micro_steps * _COUNT_TOLERANCE
   return True
 
@@ -199,7 +200,7 @@ def is_adam_power(key: str) -> bool:
 def find_renamed_adam_powers(
   wanted_keys: Iterable[str], stored_keys: Iterable[str]
 ) -> Dict[str, str]:
-  """Maps the keys of Adam's powers to the different keys that a file has.
+  """Maps wanted keys of Adam's `beta*_power` to stored keys that differ.
 
   Powers are paired in the order of their creation, and only if that is
   unambiguous: both sides have equally many, neither side has some in a `cond`

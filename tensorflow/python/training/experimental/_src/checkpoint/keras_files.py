@@ -1,10 +1,10 @@
-"""Writes an optimizer's part of Keras's files, and restores it by the policy.
+"""Saves an optimizer in Keras's files, and restores it as `restoring` rules.
 
 A `.keras` file, a `.weights.h5` file and a pickle each hold a flat dict of
 arrays for the optimizer. Keras may hand that dict over before the optimizer has
-variables, so each `Pending` class keeps its arrays until it has. A stored
-window (the micro-batches since the last update) suits any number of replicas,
-and dense sums as well as sparse ones.
+variables, so `PendingWindow` and `PendingOptimizerState` keep the arrays until
+the variables exist. A stored window (the micro-batches since the last update)
+can be restored with any number of replicas, into dense or sparse sums.
 """
 
 from typing import Callable, Dict, Iterable, List, Mapping, Sequence, Tuple

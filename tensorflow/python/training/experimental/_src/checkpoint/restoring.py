@@ -48,13 +48,13 @@ class OpenWindow:
     max_steps: The most micro-batches in a window, or infinity if not known.
   """
 
-  def __init__(self, is_saved: bool, is_weighted: Set[bool]) -> None:
+  def __init__(self, is_saved: bool, weighting_modes: Set[bool]) -> None:
     """Registers the window with the default graph.
 
     Args:
       is_saved: See the class.
-      is_weighted: A set to which the caller adds, for each micro-batch, whether
-        it has a `weight`.
+      weighting_modes: A set to which the caller adds, for each micro-batch,
+        whether it has a `weight`.
     """
     self.is_saved = is_saved
     self.variables: List[Variable] = []
@@ -62,7 +62,7 @@ class OpenWindow:
     self.model_variables: List[Variable] = []
     self.scalars: Dict[str, Variable] = {}
     self.max_steps = math.inf
-    self._is_weighted = is_weighted
+    self._weighting_modes = weighting_modes
     self._empty_value_fns: List[Callable[[], Tensor]] = []
     self._counters_initialized: List[Tensor] = []
     # For each Session, the last file known to hold the weights at which the
@@ -108,7 +108,7 @@ class OpenWindow:
       has_all_parts
       and self.is_saved
       and format_1.matches_weighting(
-        total_weight, micro_steps, self._is_weighted
+        total_weight, micro_steps, self._weighting_modes
       )
     )
 
@@ -186,10 +186,10 @@ def optional_groups(graph: Graph) -> List[List[Variable]]:
   If a file lacks any variable of a group, the whole group starts fresh.
   """
   singles = [[v] for v in graph.get_collection(_OPTIONAL_VARIABLES)]
-  return singles + [w.variables for w in open_windows(graph) if w.is_saved]
+  return singles + [w.variables for w in windows_in_graph(graph) if w.is_saved]
 
 
-def open_windows(graph: Graph) -> List[OpenWindow]:
+def windows_in_graph(graph: Graph) -> List[OpenWindow]:
   """Returns the window of each accumulating optimizer in `graph`."""
   return graph.get_collection(_WINDOWS)
 

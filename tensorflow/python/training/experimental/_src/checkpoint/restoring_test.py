@@ -14,10 +14,10 @@ from . import by_object, format_1, keras_files, restoring, window_variables
 UNIT = format_1.UNWEIGHTED_UNIT
 
 
-def make_window(weights, is_saved=True, is_weighted=()):
+def make_window(weights, is_saved=True, weighting_modes=()):
   """Returns the variables of a window that has a sum for each of `weights`."""
   variables = window_variables.WindowVariables(
-    "Window", replicas.Replicas([""]), is_saved, set(is_weighted)
+    "Window", replicas.Replicas([""]), is_saved, set(weighting_modes)
   )
   for weight in weights:
     variables.create_per_replica(
@@ -56,9 +56,9 @@ class PolicyTest(TestCase):
     ([False], 3, True),
     ([False], 7, False),
   )
-  def test_the_weighting_must_match(self, is_weighted, total_weight, want):
+  def test_the_weighting_must_match(self, weighting_modes, total_weight, want):
     self.enter(lib.graph())
-    window = restoring.OpenWindow(True, set(is_weighted))
+    window = restoring.OpenWindow(True, set(weighting_modes))
     self.assertEqual(window.can_restore(True, 3, total_weight), want)
 
   def test_an_incomplete_or_unsaved_window_is_never_restored(self):
@@ -136,7 +136,7 @@ class ByObjectTest(TestCase):
     (*case, restore_first)
     # The checkpoint has sums for "a" and "b", and all its values are 2.
     for case in [
-      ("ab", {"is_weighted": [True]}, 2),
+      ("ab", {"weighting_modes": [True]}, 2),
       ("a", {}, 2),
       ("ac", {}, 0),
       ("ab", {"is_saved": False}, 0),
@@ -203,10 +203,10 @@ class KerasFilesTest(TestCase):
     )
 
   def test_a_window_is_saved_as_it_was_loaded(self):
-    self.assertEqual(self.restore(is_weighted=[True]), self.ARRAYS)
+    self.assertEqual(self.restore(weighting_modes=[True]), self.ARRAYS)
     self.warning.assert_not_called()
 
-  @parameterized.parameters({"is_weighted": [False]}, {"is_saved": False})
+  @parameterized.parameters({"weighting_modes": [False]}, {"is_saved": False})
   def test_a_dropped_window_leaves_the_lasting_counters(self, **options):
     self.assertEqual(self.restore(**options), dict([*self.ARRAYS.items()][:3]))
     self.sums.fill.assert_not_called()

@@ -222,7 +222,7 @@ class RestoreAwareTrackable(tf_compat.Trackable):
     """Runs before any child of this object is restored."""
 
   def _extra_children_to_save(self) -> Dict[str, object]:
-    """Returns children that a save sees, and nothing else does."""
+    """Returns extra children that are visible only while saving."""
     return {}
 
   def _maybe_initialize_trackable(self) -> None:

@@ -1,4 +1,4 @@
-"""Reads a user's session without calling its hooks or changing its state."""
+"""Bypasses the hooks of a user's session, and reads and restores variables."""
 
 import contextlib
 from typing import Container, Iterator, Sequence
@@ -27,8 +27,9 @@ def unwrap_session(session: Session) -> Session:
 
 
 def find_variable_read(variable_op: Operation) -> Tensor:
-  """Returns a variable's value, with no new op: the graph may be finalized."""
-  if variable_op.type == "VarHandleOp":  # Each is created with a read.
+  """Returns an existing read of a variable, as the graph may be finalized."""
+  if variable_op.type == "VarHandleOp":
+    # TensorFlow creates a ReadVariableOp with every handle.
     return _find_oldest_consumer(variable_op, ["ReadVariableOp"]).outputs[0]
   return variable_op.outputs[0]
 

@@ -1,8 +1,8 @@
 """Walks over a TensorFlow graph, or over any other directed graph.
 
-`walk` and `postorder` are the two searches, and the other functions are their
-common uses. None of them recurses, since a model's graph is often deeper than
-Python's stack.
+`walk` (breadth first) and `postorder` (depth first) search any graph. The other
+functions are helpers, mostly for TensorFlow's ops. None of them recurses, since
+a model's graph is often deeper than Python's stack.
 """
 
 import collections
@@ -82,9 +82,9 @@ def postorder(
 def reverse_edges(
   nodes: Iterable[T], neighbors: Callable[[T], Iterable[T]]
 ) -> Dict[T, List[T]]:
-  """Maps any node to the `nodes` that have it as a neighbor, if there are any.
+  """Returns the reversed adjacency list.
 
-  A node that is nobody's neighbor maps to an empty list.
+  It maps any node to the members of `nodes` that point to that node.
   """
   sources: Dict[T, List[T]] = collections.defaultdict(list)
   for node in nodes:
@@ -127,7 +127,7 @@ def ancestors(roots: Iterable[Operation]) -> Set[Operation]:
 def descendants(
   roots: Iterable[Operation], among: Iterable[Operation]
 ) -> Set[Operation]:
-  """Returns `roots` and the ops that wait for them, by way of `among` alone."""
+  """Returns `roots` and their descendants, visiting only ops in `among`."""
   return set(walk(roots, reverse_edges(among, parents).__getitem__))
 
 
@@ -157,7 +157,10 @@ def ancestors_across_captures(roots: Iterable[Operation]) -> Set[Operation]:
 
 
 def float_tensors(tensors: Iterable[Tensor]) -> List[Tensor]:
-  """Keeps the tensors that may hold floats: real, complex, or a loop's list."""
+  """Keeps the float, complex and variant tensors.
+
+  A variant may be a loop's TensorList of floats.
+  """
   return [
     x
     for x in tensors
@@ -225,7 +228,7 @@ def skip_identities(tensor: Tensor) -> Tensor:
 
 
 def called_function_names(node: NodeDef) -> List[str]:
-  """Returns the functions in a node's attributes, such as a `cond`'s two."""
+  """Returns the functions that a node names, such as a `cond`'s branches."""
   references = (
     function
     for attribute in node.attr.values()

@@ -369,7 +369,7 @@ def _on_bound_sum(
   values: Tensor,
   sample_weight: Optional[Scalar] = None,
 ) -> object:
-  """Adds a value that stands for the whole batch in shares, as for a `Mean`."""
+  """Weights a whole-batch value by this micro-batch's share, and adds it."""
   if "float" not in str(metric.dtype) or not listener.in_step_graph():
     return original(values, sample_weight=sample_weight)
   values = math_ops.cast(values, metric.dtype)

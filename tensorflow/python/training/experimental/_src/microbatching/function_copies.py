@@ -130,7 +130,7 @@ class FunctionCopies:
     return copy
 
   def check_no_leak(self, copy: Copy) -> None:
-    """Refuses a copy that uses a tensor of the first copy beside its own."""
+    """Raises if `copy` also uses a tensor that belongs to the first copy."""
     # In a function, TensorFlow itself refuses a tensor of the dry run's graph.
     if not self.in_function:
       _check_no_leak(self.first, copy)

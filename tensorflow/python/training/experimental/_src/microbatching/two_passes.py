@@ -183,7 +183,10 @@ class TwoPasses:
   def _differentiate_loss(
     self, loss: Tensor, outputs: Sequence[Tensor], variables: Sequence[Variable]
   ) -> Tuple[OutputGrads, List[Any]]:
-    """Returns the gradients of the outputs, and the variables' direct ones.
+    """Differentiates the whole batch's loss, without entering the encoder.
+
+    The result has the gradients with respect to the outputs, and with respect
+    to the variables that `loss_fn` uses directly.
 
     A variable has a direct gradient if `loss_fn` itself uses it.
     """

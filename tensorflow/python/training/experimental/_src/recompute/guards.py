@@ -75,7 +75,7 @@ def _from_proto(
 def _guard_imported_feeds() -> Dict[str, Operation]:
   """Refuses a feed in the default graph only if the run needs the copy.
 
-  An imported graph may serve the forward pass alone, where any feed is right.
+  An imported graph may be used for inference only, where any feed is safe.
 
   Returns:
     A dict for the caller to fill, from the name of a tensor to its copy.

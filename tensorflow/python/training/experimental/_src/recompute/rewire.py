@@ -307,7 +307,7 @@ class _SegmentCopier:
     return self.gated_inputs.get(tensor.name, tensor)
 
   def _gate_largest_input(self, op: Operation) -> None:
-    """Multiplies an input of `op` by the gate, if any input suits that."""
+    """Multiplies the largest eligible input of `op`, if any, by the gate."""
     if op_types.is_random_float(op.type):
       seed = op.inputs[1]
       # An unsigned key cannot be multiplied.

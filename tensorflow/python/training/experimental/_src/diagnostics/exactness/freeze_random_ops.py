@@ -1,7 +1,7 @@
 """Rewrites a `GraphDef` so that its random ops give constants.
 
-The check compares the gradients of several runs, so these must not differ by
-chance.
+`check_accumulation` compares the gradients of several runs, so every run must
+see the same random values.
 """
 
 from typing import Any, Iterable, List, Mapping
@@ -14,14 +14,18 @@ from ...graph import op_types, traversal
 
 Functions = Mapping[str, function_pb2.FunctionDef]
 
-# At 0.7, dropout of a lower rate keeps every unit. Stochastic depth keeps a
-# layer whose probability of being kept is higher.
+# With every uniform draw at 0.7, dropout with a lower rate keeps every unit,
+# and stochastic depth keeps each layer with a higher survival probability.
 _UNIFORM_VALUE = 0.7
+# Normal draws are not 0, so that a term that noise scales has a gradient.
 _NORMAL_VALUE = 0.5
 
 
 def freeze(graph_def: graph_pb2.GraphDef) -> None:
-  """Replaces uniform and normal draws by `Fill` ops, in functions too."""
+  """Replaces uniform and normal draws by `Fill` ops, in functions too.
+
+  A draw of integers becomes its `minval`.
+  """
   _freeze_nodes(graph_def.node, in_function=False)
   for function in graph_def.library.function:
     _freeze_nodes(function.node_def, in_function=True)

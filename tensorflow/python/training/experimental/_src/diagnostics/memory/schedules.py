@@ -320,7 +320,8 @@ def _add_later_iterations(users: Users) -> None:
       for name, runs in runs_by_name.items()
     }
   )
-  # These go by name, since a trace does not tell a reader's iteration.
+  # Producers are matched by name, since a trace does not record which iteration
+  # read a buffer.
   producers_that_run_ahead = {
     buffer.producer.name
     for buffer, op_runs in users.items()

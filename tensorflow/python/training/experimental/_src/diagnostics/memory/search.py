@@ -23,9 +23,10 @@ _MAX_EXTRAPOLATION = 32
 # A smaller gain is not worth another probe.
 _MIN_GROWTH = 1.02
 _MAX_SIZE = 2**31 - 1
-# A pool may serve one size by luck, so it must serve these multiples of it.
+# Fragmentation may let one size fit by luck, so these multiples must fit.
 _POOL_MARGINS = (1.02, 1)
-# The size shrinks by these factors if the model of a pool fails, or a run does.
+# The size shrinks by these factors after a simulated allocation failure, and
+# after a real out-of-memory error.
 _BACKOFF_AFTER_MODEL, _BACKOFF_AFTER_ERROR = 0.98, 0.8
 
 

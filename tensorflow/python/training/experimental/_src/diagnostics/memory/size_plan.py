@@ -36,13 +36,16 @@ _GROWS_WITH_EXAMPLES = (
 
 
 class Plan:
-  """Prints as the size, where the memory goes and, if none fits, the remedies.
+  """The result of `find_micro_batch_size`.
+
+  Printing it shows the size, a breakdown of the memory and, if nothing fits,
+  what would help.
 
   Attributes:
     size: The largest micro-batch that fits; 0 if not even one example does.
-    peak_bytes: A training step's peak at that size, or else with one example,
-      in the worst order of its ops.
-    usual_peak_bytes: That step's peak in the order that the search saw.
+    peak_bytes: The worst-case peak of a training step at that size, or at size
+      1 if nothing fits.
+    usual_peak_bytes: The peak in the order of ops that was observed.
   """
 
   def __init__(

@@ -105,7 +105,8 @@ class UpdateEstimator:
       probe_end,
       parents=[op_runs.get(x.op.name) for x in self.gradient_tensors],
     )
-    if not self._are_gradients_applied:  # They stand in for the train op's.
+    if not self._are_gradients_applied:
+      # The probe's gradients substitute for those of the train op.
       for buffer in filter(None, gradients.values()):
         buffer.readers.append(all_gradients_done)
 
