@@ -14,13 +14,16 @@ SPEAKERS = re.compile(
   r"\w*Error|warn|warning|once|assert_op|prevent_gradient"
   r"|temporary_variable|ScalarRule"
 )
+IMPERATIVES = """
+  add assign batch build call check choose clear compile compute decorate do
+  draw drop feed find get give have install keep leave let list make move pad
+  pass put raise read remove rename return run set summarize take train turn
+  upgrade use wrap write
+""".split()
 # A message gives a remedy if it says what a value must be, or gives an order.
 REMEDY = re.compile(
   r"\b(must|takes|needs|can only|only from)\b"
-  r"|(^|[.:;,] )(?i:batch|build|call|check|choose|clear|compile|compute|draw"
-  r"|drop|feed|find|get|give|have|install|keep|leave|let|list|make|move|pass|put"
-  r"|raise|read|remove|rename|return|run|set|summarize|train|turn|upgrade|use"
-  r"|wrap|write|assign|decorate|otherwise|in `train_step`|for an exact)\b"
+  rf"|(^|[.:;,] (so |Otherwise )?)(?i:{'|'.join(IMPERATIVES)})\b"
 )
 # These only pass on a cause, or repeat stock TensorFlow's words.
 NEEDS_NO_REMEDY = re.compile(
