@@ -466,6 +466,7 @@ cuda_py_test(
     deps = [
         ":accumulating_optimizer",
         ":loss_scale",
+        ":loss_scale_optimizer",
         ":src_graph",
         ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",

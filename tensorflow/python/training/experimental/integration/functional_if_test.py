@@ -7,6 +7,7 @@ from .. import loss_scale
 from .._src.graph import control_flow
 from .._src.testing import training_testlib as lib
 from ..accumulating_optimizer import AccumulatingOptimizer
+from ..loss_scale_optimizer import MixedPrecisionLossScaleOptimizer
 
 lib.use_two_cpus()
 
@@ -43,6 +44,22 @@ def two_weights(**options):
 
 @lib.cpu_only("A machine with a GPU builds no `If`.")
 class FormTest(lib.TestCase):
+  @parameterized.parameters(
+    (lambda opt: AccumulatingOptimizer(opt, 2), [0.8, 1.6]),
+    (lambda opt: MixedPrecisionLossScaleOptimizer(opt, "dynamic"), [0.6, 1.2]),
+  )
+  def test_a_train_op_that_is_built_under_a_persistent_tape(self, wrap, want):
+    self.enter(lib.graph())
+    w = tf.Variable([1.0, 2.0])
+    opt = wrap(lib.SGD(0.1))
+    with tf.GradientTape(persistent=True) as tape:
+      gradient = tape.gradient(tf.reduce_sum(w * [2.0, 4.0]), w)
+      train_op = opt.apply_gradients([(gradient, w)])
+    session = self.enter(lib.start())
+    for _ in range(2):
+      session.run(train_op)
+    self.assertAllClose(session.run(w), want)
+
   def test_no_run_switches(self):
     self.enter(lib.graph())
     weights = [tf.Variable(float(i)) for i in range(30)]

@@ -125,14 +125,14 @@ class SessionsTest(parameterized.TestCase):
     gc.collect()
     self.assertFalse(tf_sessions.may_have_session(graph))
 
-  def test_a_session_from_before_the_import_is_not_ruled_out(self):
+  def test_a_session_from_before_the_import_is_on_an_old_graph(self):
     program = f"""
 import tensorflow.compat.v1 as tf
 session = tf.Session(graph=tf.Graph())
 from {tf_sessions.__name__} import may_have_session
-print(may_have_session(session.graph))"""
+print(may_have_session(session.graph), may_have_session(tf.Graph()))"""
     printed = subprocess.check_output([sys.executable, "-c", program])
-    self.assertEqual(printed.split(), [b"True"])
+    self.assertEqual(printed.split(), [b"True", b"False"])
 
 
 class GraphsTest(parameterized.TestCase):

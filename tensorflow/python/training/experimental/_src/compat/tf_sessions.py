@@ -1,10 +1,12 @@
 """Hooks into `Session` and `MonitoredSession`, through their private parts."""
 
 import functools
+import threading
 from typing import Any, Callable, FrozenSet, List, Optional, Tuple
 import weakref
 
 from tensorflow.python.client import session as session_lib
+from tensorflow.python.framework import ops
 from tensorflow.python.training import monitored_session, session_run_hook
 from tensorflow.python.util import nest
 
@@ -93,32 +95,37 @@ def running_session_takes_new_ops() -> bool:
 
 
 def may_have_session(graph: Graph) -> bool:
-  """Whether a Session may be open on `graph`.
-
-  A graph keeps no record of its Sessions, so this module records them. It
-  cannot rule out a Session that was made before the library was imported.
-  """
-  if graph.building_function:
-    return False
-  return _HAS_UNRECORDED_SESSIONS or any(
-    session.graph is graph and not session._closed for session in _sessions
-  )
+  """Whether a Session may be open on `graph`."""
+  return not graph.building_function and _sessions.may_be_open_on(graph)
 
 
-def _record_new_sessions() -> "weakref.WeakSet[Any]":
-  sessions: "weakref.WeakSet[Any]" = weakref.WeakSet()
-  stock_init = session_lib.BaseSession.__init__
+class _SessionRegistry:
+  """Records every new Session, since a graph does not know its Sessions."""
 
-  @functools.wraps(stock_init)
-  def init(self: Any, *args: object, **kwargs: object) -> None:
-    stock_init(self, *args, **kwargs)
-    sessions.add(self)
+  def __init__(self) -> None:
+    self._lock = threading.Lock()
+    self._sessions: Any = weakref.WeakSet()
+    counter = session_lib._python_session_create_counter
+    self._has_missed_sessions = counter.get_cell().value() > 0
+    self._first_uid = ops.uid()
+    stock_init = session_lib.BaseSession.__init__
 
-  session_lib.BaseSession.__init__ = init
-  return sessions
+    @functools.wraps(stock_init)
+    def init(session: Any, *args: object, **kwargs: object) -> None:
+      stock_init(session, *args, **kwargs)
+      with self._lock:
+        self._sessions.add(session)
+
+    session_lib.BaseSession.__init__ = init
+
+  def may_be_open_on(self, graph: Any) -> bool:
+    # A Session from before the library's import is unknown. It can only be on a
+    # graph that is as old, which the number in the graph's key tells.
+    graph_uid = int("".join(filter(str.isdigit, graph._graph_key)) or 0)
+    if self._has_missed_sessions and graph_uid < self._first_uid:
+      return True
+    with self._lock:
+      return any(x.graph is graph and not x._closed for x in self._sessions)
 
 
-_sessions = _record_new_sessions()
-_HAS_UNRECORDED_SESSIONS = (
-  session_lib._python_session_create_counter.get_cell().value() > 0
-)
+_sessions = _SessionRegistry()

@@ -142,12 +142,15 @@ def functional_cond(
     _functional_branches.add(branches[-1])
     return fn()
 
-  result = tf_compat.cond(
-    predicate,
-    lambda: build_branch(true_fn),
-    lambda: build_branch(false_fn),
-    name=name,
-  )
+  # Under a persistent tape, TensorFlow would wrap the `If` in a function call,
+  # from which a Session drops the writes to variables.
+  with tf_compat.recording.stop_recording():
+    result = tf_compat.cond(
+      predicate,
+      lambda: build_branch(true_fn),
+      lambda: build_branch(false_fn),
+      name=name,
+    )
   if_op = result.op.inputs[0].op
   tf_graphs.prevent_lowering(if_op)
   tf_graphs.remember_branch_graphs(if_op, branches)

@@ -33,6 +33,16 @@ class GraphTest(lib.TestCase):
     trail = [session.run(taken, {flag: x}) for x in (True, False, True)]
     self.assertEqual((trail, session.run(count)), ([True, False, True], 10))
 
+  def test_a_branch_writes_under_a_persistent_tape(self, *mode):
+    self.enter(lib.graph(*mode))
+    weight, flag = tf.Variable(1.0), tf.placeholder(tf.bool, [])
+    with tf.GradientTape(persistent=True):
+      step = 2 * weight
+      taken = control_flow.run_if(flag, lambda: weight.assign_sub(step))
+    session = self.enter(lib.start())
+    session.run(taken.op, {flag: True})
+    self.assertEqual(session.run(weight), -1)
+
   def test_each_iteration_follows_the_last(self, *mode):
     self.enter(lib.graph(*mode))
     digits = tf.Variable(0)
