@@ -77,7 +77,7 @@ def make_settings(
 def _check_transform(transform: Transform) -> Transform:
   arguments.check_callable("transform", transform)
   name = getattr(transform, "__name__", "")
-  # A common slip is to pass TensorFlow's clipping function, or ours uncalled.
+  # Users often pass `tf.clip_by_norm`, or `hr.clip_by_norm` without calling it.
   module = getattr(transform, "__module__", "")
   if name.startswith("clip_by_") and module.endswith(
     (".clip_ops", ".clipping")

@@ -79,7 +79,7 @@ class PendingWindow:
     }
 
   def counters(self) -> Dict[str, int]:
-    """Returns those of the progress counters that the file has."""
+    """Returns each progress counter that the file has."""
     return {
       name: int(self.arrays[_SCALAR + name])
       for name in format_1.PROGRESS_COUNTERS
@@ -198,7 +198,7 @@ def save_loss_scale(variables: Mapping[str, Variable]) -> Arrays:
 def restore_loss_scale(
   variables: Mapping[str, Variable], file_arrays: Arrays
 ) -> None:
-  """Restores those of a loss scale's variables that the file has."""
+  """Restores each variable of a loss scale that the file has."""
   for name, variable in variables.items():
     key = format_1.KERAS_LOSS_SCALE_PREFIX + name
     if key in file_arrays:

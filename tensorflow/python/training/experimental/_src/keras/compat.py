@@ -222,7 +222,7 @@ def import_private(keras: ModuleType, path: str) -> ModuleType:
 
 
 def find_missing_names(keras: ModuleType) -> List[PrivateName]:
-  """Returns those `PRIVATE_NAMES` of this Keras that it does not have."""
+  """Returns the entries of `PRIVATE_NAMES` that this Keras lacks."""
   return [
     entry
     for entry in PRIVATE_NAMES

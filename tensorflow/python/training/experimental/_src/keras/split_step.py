@@ -141,7 +141,7 @@ class _SplitStep:
     )
 
   def _compute_counts(self) -> List[Tensor]:
-    """Returns what the losses must know of the batch, such as its tokens."""
+    """Returns the whole batch's divisors, such as its number of tokens."""
     count_fn = self.analysis.make_count_fn()
     if count_fn is None:
       return []
@@ -299,7 +299,7 @@ class _MicroBatch:
 
 
 def _next_planned(plans: Iterator[T]) -> T:
-  """Returns what the dry run has planned for the step's next such call."""
+  """Returns the dry run's plan for the next loss, mask or metric."""
   try:
     return next(plans)
   except StopIteration:

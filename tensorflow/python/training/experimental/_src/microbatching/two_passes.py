@@ -213,7 +213,7 @@ class TwoPasses:
     output_grads: OutputGrads,
     variables: Sequence[Variable],
   ) -> GradsAndVars:
-    """Returns the variables' gradients, given those of `outputs`."""
+    """Backpropagates the gradients of `outputs` to the variables."""
     products = [
       math_ops.reduce_sum(math_ops.cast(x, grad.dtype) * grad)
       for x, grad in zip(outputs, output_grads)

@@ -1,1 +1,1 @@
-"""What the `tf.train.Optimizer` wrappers share."""
+"""The base class of the `tf.train.Optimizer` wrappers, and loss scaling."""

@@ -1,1 +1,1 @@
-"""What the tests share. It is not in the wheel."""
+"""Helpers that the tests share. They are not in the wheel."""

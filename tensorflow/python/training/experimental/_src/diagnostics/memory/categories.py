@@ -94,7 +94,7 @@ class Categorizer:
     return UPDATE if self._is_update(producer) else OTHER
 
   def _is_update(self, op_run: OpRun) -> bool:
-    """Whether the op computes with gradients, slots or what comes of them."""
+    """Whether the op computes with gradients, slots or their results."""
     if op_run.type == timeline.ESTIMATED_UPDATE:
       return True
     if op_run.type in op_types.HANDS_OVER:

@@ -155,7 +155,7 @@ class WindowReader:
     return self._effects[roots]
 
   def find_outcomes(self, flushes: Sequence[Operation]) -> List[Tensor]:
-    """Returns the `Outcome` vectors of flushes, except of those in a `cond`."""
+    """Returns the `Outcome` vector of each flush that is not in a `cond`."""
     return [
       self._flush_outcomes[op]
       for op in flushes
