@@ -4,8 +4,9 @@ It supports Keras 3 on TensorFlow, `tf_keras` and Keras 2.15. Importing this
 module imports no Keras.
 """
 
-from typing import Optional, TypeVar
+from typing import Optional, Sequence, TypeVar
 
+from ._src.analysis import assumed
 from ._src.keras import compat, split_step, steps
 from ._src.recompute import recomputation
 from ._src.utils import arguments
@@ -22,11 +23,17 @@ _Model = TypeVar("_Model", bound=compat.Model)
 
 
 def enable_microbatching(
-  model: _Model, micro_batch_size: int, *, batch_norm: str = "refuse"
+  model: _Model,
+  micro_batch_size: int,
+  *,
+  batch_norm: str = "refuse",
+  assume_per_example: Sequence[str] = (),
 ) -> _Model:
   """Makes `fit` work through each batch in micro-batches, to the same weights.
 
-  `evaluate`, validation, `train_on_batch` and `test_on_batch` are split too.
+  That holds for any loss, metric and `train_step`. A loss that couples examples,
+  such as a contrastive one, takes two passes. `evaluate`, validation,
+  `train_on_batch` and `test_on_batch` are split too.
 
   >>> dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
   >>> model = hr.keras.enable_microbatching(keras.Sequential([dense]), 2)
@@ -39,9 +46,12 @@ def enable_microbatching(
   Args:
     model: A Keras model, compiled or not. It is changed in place.
     micro_batch_size: How many examples a replica works on at a time.
-    batch_norm: "refuse" raises an error for batch norm in training mode.
-      "per_micro_batch" lets it normalize each micro-batch by itself, and moves
-      its statistics once per batch, by the moments of the whole batch.
+    batch_norm: "refuse" raises an error if batch norm in training mode keeps
+      most of the model whole. "per_micro_batch" lets it normalize each
+      micro-batch by itself, and moves its statistics once per batch, by the
+      moments of the whole batch.
+    assume_per_example: Op types for which the library has no rule, such as a
+      custom op's, and that treat each row of their first axis by itself.
 
   Returns:
     `model`.
@@ -52,6 +62,8 @@ def enable_microbatching(
     arguments.check_choice(
       "batch_norm", batch_norm, "refuse", "per_micro_batch"
     ),
+    assumed.check_op_types(assume_per_example),
+    logged=set(),
   )
   steps.enable(model, splitting=options)
   return model

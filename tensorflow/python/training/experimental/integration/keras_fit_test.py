@@ -11,7 +11,6 @@ import numpy as np
 import tensorflow as tf
 
 from .. import chunked_loss, keras_api
-from .._src.keras import hooks
 from .._src.testing import keras_testlib as lib
 from .._src.testing import training_testlib
 
@@ -364,9 +363,8 @@ class RecomputationTest(lib.TestCase):
 
     data = lib.normal(14, 3), lib.normal(14, 2)
     self.assertFitsAlike(keras, make, both, *data, batch_size=14)
-    self.assertGreater(
-      min(lib.recomputed(lib.step_graph(both(lib.deep(keras))))), 0
-    )
+    _, in_loop = lib.recomputed(lib.step_graph(both(lib.deep(keras))))
+    self.assertGreater(in_loop, 0)
 
 
 class BatchNormTest(lib.TestCase):
@@ -442,32 +440,6 @@ class SavingTest(lib.TestCase):
     self.assertNotIn("train_step", vars(loaded))
     self.assertAllClose(loaded.train_on_batch(X, Y), model.train_on_batch(X, Y))
     self.assertSameWeights(loaded, model)
-
-
-class HooksTest(lib.TestCase):
-  @lib.each_keras
-  def test_keras_still_calls_each_hook(self, keras):
-    """Names the hook that a new Keras has moved, or no longer calls."""
-    with lib.strategy().scope():
-      ids = keras.Input([2], dtype="int32")
-      rows = keras.layers.Embedding(3, 2, mask_zero=True)(ids)
-      model = keras.Model(ids, keras.layers.BatchNormalization()(rows))
-      lib.compiled(model, keras, metrics=["mae"])
-    keras_api.enable_microbatching(model, 1, batch_norm="per_micro_batch")
-    called, listed = set(), hooks.list_hooks(model)
-
-    def spying(name, handler):
-      return lambda *a, **k: (called.add(name), handler(*a, **k))[1]
-
-    spies = [(owner, n, spying(n, handler)) for owner, n, handler in listed]
-    self.enter(
-      tf.compat.v1.test.mock.patch.object(hooks, "list_hooks", lambda _: spies)
-    )
-    model.fit(np.arange(8).reshape(4, 2) % 3, lib.normal(4, 2, 2), verbose=0)
-    # Only a custom step calls `apply` before `apply_gradients`.
-    self.assertEqual(
-      {name for _, name, _ in listed} - called - {"apply"}, set()
-    )
 
 
 class CompiledMemoryTest(lib.TestCase):

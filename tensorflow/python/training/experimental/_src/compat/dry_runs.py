@@ -7,10 +7,9 @@ of its outputs and the ops that compute them. It is like `jax.eval_shape`.
 import contextlib
 from typing import Callable, ContextManager, List, Sequence
 
-from tensorflow.python.eager import wrap_function
-from tensorflow.python.framework import func_graph, ops
+from tensorflow.python.framework import func_graph, ops, tensor_spec
 
-from .type_aliases import Tensor
+from .type_aliases import Tensor, TensorShape
 
 _GRAPH_NAME = "dry_run"
 
@@ -44,17 +43,31 @@ class DryRun:
     return contextlib.nullcontext()
 
   def call_on_placeholders(
-    self, fn: Callable[..., object], specs: Sequence[object]
-  ) -> None:
-    """Builds `fn` in the separate graph, with one input per `TensorSpec`.
+    self,
+    fn: Callable[..., object],
+    examples: Sequence[Tensor],
+    shapes: Sequence[TensorShape],
+  ) -> List[Tensor]:
+    """Builds `fn` in the separate graph, and returns the inputs that it got.
 
     Afterwards, `graph.variables` lists the variables that `fn` has used.
+
+    Args:
+      fn: Takes one tensor for each of `examples`.
+      examples: Tensors with the inputs' dtypes.
+      shapes: The inputs' shapes.
     """
 
     def call(*inputs: Tensor) -> List[Tensor]:
+      # Branches and loops inherit this. Without it they would lose each write
+      # that none of their results needs.
+      self.graph._add_control_dependencies = True
       fn(*inputs)
       return []
 
+    specs = [
+      tensor_spec.TensorSpec(x, y.dtype) for x, y in zip(shapes, examples)
+    ]
     func_graph.func_graph_from_py_func(
       _GRAPH_NAME,
       call,
@@ -64,14 +77,4 @@ class DryRun:
       func_graph=self.graph,
       add_control_dependencies=False,
     )
-
-  def extract_function(
-    self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-  ) -> Callable[..., List[Tensor]]:
-    """Returns a function that does run, of just the ops that `outputs` need.
-
-    It must follow `call_on_placeholders`.
-    """
-    holder = wrap_function.VariableHolder()
-    function = wrap_function.WrappedFunction(self.graph, holder)
-    return function.prune(list(inputs), list(outputs))
+    return self.graph.inputs[: len(specs)]

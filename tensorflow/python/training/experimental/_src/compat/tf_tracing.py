@@ -5,27 +5,26 @@ are being traced.
 """
 
 import contextlib
+import threading
 from typing import (
   Any,
   Callable,
   ContextManager,
-  Dict,
-  Iterator,
   List,
-  Optional,
   Sequence,
+  Tuple,
   TypeVar,
 )
 
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
-from tensorflow.python.eager import backprop, context, def_function
-from tensorflow.python.framework import op_callbacks, op_def_library, ops
-from tensorflow.python.ops import control_flow_util_v2, resource_variable_ops
+from tensorflow.python.eager import context, def_function
+from tensorflow.python.framework import ops
+from tensorflow.python.ops import control_flow_util_v2
 from tensorflow.python.util import nest
 
-from . import call_stack
-from .type_aliases import DType, Operation, Tensor, Variable
+from . import call_stack, tf_compat, tf_graphs
+from .type_aliases import Operation, Tensor, Variable
 
 # Makes a context manager that surrounds one call of a `tf.function`.
 Watcher = Callable[[], ContextManager[None]]
@@ -56,20 +55,15 @@ def inline_function(fn: Callable[..., Any]) -> Callable[..., Any]:
   return autograph.tf_convert(fn, status, convert_by_default=False)
 
 
-def convert_like_caller(fn: Callable[..., Any], inline: bool = False) -> Any:
+def convert_like_caller(fn: Callable[..., Any]) -> Any:
   """Applies AutoGraph to `fn`, if it was on where the user called the library.
 
-  Args:
-    fn: A user's function that was passed to a `no_autograph` entry point.
-    inline: Whether a `tf.function` builds its ops in the graph that calls it.
+  `fn` is a user's function that was passed to a `no_autograph` entry point.
   """
   # The last context is the one that `no_autograph` has entered.
   status = ag_ctx._control_ctx()[-2].status
-  if isinstance(fn, def_function.Function):
-    if not inline:
-      return fn
-    status = ag_ctx.Status.ENABLED
-  elif status is not ag_ctx.Status.ENABLED:
+  is_function = isinstance(fn, def_function.Function)
+  if is_function or status is not ag_ctx.Status.ENABLED:
     return fn
 
   def call(*arguments: object) -> object:
@@ -108,114 +102,6 @@ def add_outputs_to_if(
   return list(op.outputs[-len(shapes) :])
 
 
-def rebuild_op(op: Operation, inputs: Sequence[Tensor]) -> Tensor:
-  """Builds an op like `op` on other inputs, and returns its first output.
-
-  An active gradient tape records the new op.
-  """
-  attrs = {attr.name: op.get_attr(attr.name) for attr in op.op_def.attr}
-  keywords: Dict[str, object] = dict(attrs)
-  remaining = list(inputs)
-  for argument in op.op_def.input_arg:
-    # These two attributes are inferred from the inputs.
-    keywords.pop(argument.type_attr, None)
-    keywords.pop(argument.number_attr, None)
-    if argument.number_attr:
-      count = attrs[argument.number_attr]
-      keywords[argument.name], remaining = remaining[:count], remaining[count:]
-    else:
-      keywords[argument.name] = remaining.pop(0)
-  output = nest.flatten(op_def_library.apply_op(op.type, **keywords))[0]
-  flat_attrs = tuple(item for pair in attrs.items() for item in pair)
-  backprop.record_gradient(op.type, list(inputs), flat_attrs, [output])
-  return output
-
-
-def is_recording(tape: Any) -> bool:
-  """Whether the `with` block of a gradient tape is open."""
-  return tape._recording
-
-
-@contextlib.contextmanager
-def replace_op_outputs(
-  replace: Callable[[Operation], Optional[List[Tensor]]],
-) -> Iterator[None]:
-  """In the block, code that builds an op gets `replace(op)` as its outputs.
-
-  If `replace` returns None, the op's own outputs are used. Other threads are
-  not affected.
-  """
-
-  def callback(
-    op_type: str,
-    inputs: object,
-    attrs: object,
-    outputs: Sequence[Tensor],
-    op_name: object = None,
-    graph: object = None,
-  ) -> Optional[List[Tensor]]:
-    return replace(outputs[0].op) if graph is not None and outputs else None
-
-  with contextlib.ExitStack() as undo:
-    if hasattr(op_callbacks, "add_op_callback"):
-      op_callbacks.add_op_callback(callback)
-      undo.callback(op_callbacks.remove_op_callback, callback)
-    else:  # TensorFlow 1.15.
-      undo.enter_context(op_callbacks.op_callback(callback))
-    yield
-
-
-class LoopCounters:
-  """Finds the iteration counters of the loops that are built after it."""
-
-  def __init__(self) -> None:
-    self._graph = ops.get_default_graph()
-    self._context = self._graph._get_control_flow_context()
-    self._v1_counters: Dict[object, Tensor] = {}
-
-  def in_initial_scope(self) -> bool:
-    """Whether a new op would be in no later `cond`, loop or function."""
-    graph = ops.get_default_graph()
-    return graph is self._graph and (
-      graph._get_control_flow_context() is self._context
-    )
-
-  def current_iterations(self) -> Optional[List[Tensor]]:
-    """Returns the counter of each loop around a new op, innermost first.
-
-    The result is None if the op would be in an inner function, in a variable's
-    initializer, or in the condition of a v1 loop.
-    """
-    graph, counters = ops.get_default_graph(), []
-    while graph is not self._graph:
-      class_name = type(graph).__name__
-      if class_name.startswith(("WhileBody", "WhileCond")):
-        # A functional loop's first argument is its counter.
-        counters.append(graph.get_operations()[0].outputs[0])
-      elif not class_name.startswith("CondBranch"):
-        return None
-      graph = graph.outer_graph
-    flow_context = graph._get_control_flow_context()
-    while flow_context is not self._context:
-      if flow_context is None:
-        return None
-      if flow_context.IsWhileContext():
-        if flow_context.pivot is None:  # The loop's condition is being built.
-          return None
-        counters.append(self._get_v1_counter(flow_context))
-      flow_context = flow_context.outer_context
-    return counters
-
-  def _get_v1_counter(self, loop: Any) -> Tensor:
-    if loop not in self._v1_counters:
-      # Leaving this block also restores the control flow context.
-      with ops.control_dependencies(None):
-        self._graph._set_control_flow_context(loop.outer_context)
-        _, next_iteration = loop.AddForwardLoopCounter(None)
-      self._v1_counters[loop] = next_iteration.op.inputs[0]
-    return self._v1_counters[loop]
-
-
 # Functions that are being traced.
 
 
@@ -227,10 +113,28 @@ def watched_variables(graph: Any) -> List[Variable]:
   return list(getattr(graph, "_watched_variables", ()))
 
 
-def handle_dtype(handle: Tensor) -> DType:
-  """Returns the dtype of the variable that has this handle."""
-  data = resource_variable_ops.get_eager_safe_handle_data(handle)
-  return DType(data.shape_and_type[0].dtype)
+def can_meet_other_replicas() -> bool:
+  """Whether this is a replica's own thread, at a place where it may wait."""
+  graph = getattr(threading.current_thread(), "graph", None)
+  return (
+    graph is ops.get_default_graph()
+    and tf_graphs.current_control_flow() is None
+    and tf_compat.distribute.get_replica_context() is not None
+  )
+
+
+def list_captures(graph: Any) -> List[Tuple[Tensor, Tensor]]:
+  """Pairs each tensor that `graph` has captured with its placeholder there.
+
+  A value that is fetched at each call, such as a collective's key, is captured
+  by the default graph for that.
+  """
+  pairs = list(graph.captures)
+  deferred = graph.deferred_external_captures, graph.deferred_internal_captures
+  for fetch, inner in zip(*deferred):
+    flat = (nest.flatten(x, expand_composites=True) for x in (fetch(), inner))
+    pairs += zip(*flat)
+  return pairs
 
 
 def wrap_later_calls(watcher: Watcher) -> None:

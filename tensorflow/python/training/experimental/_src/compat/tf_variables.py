@@ -103,18 +103,19 @@ def has_caching_device(variable: Variable) -> bool:
   return any(getattr(variable, name, None) is not None for name in fields)
 
 
-def has_snapshot(variable: Variable) -> bool:
-  """Whether every use of the variable as a tensor shares one earlier read.
+def find_snapshot(variable: Variable) -> Optional[Tensor]:
+  """Returns the earlier read that all uses of the variable as a tensor share.
 
-  That holds for a reference variable, and for one with a `caching_device`.
+  There is one for a reference variable, and for one with a `caching_device`.
   """
-  cached = getattr(variable, "_cached_value", None)
-  return hasattr(variable, "_snapshot") or cached is not None
+  if hasattr(variable, "_snapshot"):
+    return variable._snapshot
+  return getattr(variable, "_cached_value", None)
 
 
 @contextlib.contextmanager
 def bypass_snapshots(variables: Iterable[Variable]) -> Iterator[None]:
-  """In the block, the variables are read anew; see `has_snapshot`."""
+  """In the block, the variables are read anew; see `find_snapshot`."""
   with contextlib.ExitStack() as undo:
     for variable in variables:
       field, fresh = "_cached_value", None

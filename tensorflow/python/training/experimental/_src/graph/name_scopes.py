@@ -9,6 +9,8 @@ from tensorflow.python.framework import ops
 RUNNING_SUM = "running_sum"
 # The scope of the copies of forward ops that recomputation adds.
 RECOMPUTE = "recompute"
+# The name of a tensor that is multiplied in and divided out again.
+NEUTRAL = "changes_only_rounding"
 
 # These patterns find a scope in an op's name. A repeated scope gets a number.
 BACKWARD_PATTERN = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/")

@@ -10,12 +10,17 @@ from typing import FrozenSet
 
 from tensorflow.python.ops import (
   gen_array_ops,
+  gen_bitwise_ops,
   gen_image_ops,
   gen_linalg_ops,
+  gen_list_ops,
   gen_manip_ops,
   gen_math_ops,
   gen_nn_ops,
+  gen_set_ops,
+  gen_sparse_ops,
   gen_spectral_ops,
+  gen_string_ops,
 )
 
 
@@ -40,7 +45,10 @@ ENTER_OR_SWITCH = ENTER | SWITCH
 IF = _types("If StatelessIf")
 WHILE = _types("While StatelessWhile")
 CALL = _types("PartitionedCall StatefulPartitionedCall")
-RUNS_FUNCTION = IF | WHILE | CALL | _types("Case StatelessCase")
+CASE = _types("Case StatelessCase")
+RUNS_FUNCTION = IF | WHILE | CALL | CASE
+# These ops only order other ops, or decide whether they run.
+CONTROL_ONLY = _types("ControlTrigger LoopCond NoOp")
 # The outputs of these ops are the results of a loop, of either version.
 LOOP_RESULT = EXIT | WHILE
 # The outputs of these ops may come from one of several branches.
@@ -108,6 +116,11 @@ READS_VARIABLE = _types(
   "IsVariableInitialized ReadVariableOp ResourceGather ResourceGatherNd "
   "VarIsInitializedOp VariableShape"
 )
+READS_TABLE = _types("LookupTableFindV2 LookupTableSizeV2")
+# A run may be given a value for the output of these ops.
+FEEDABLE = _types("Placeholder PlaceholderWithDefault")
+# These ops are stateful only so that a function does not prune them.
+CHECKS = _types("Assert CheckNumerics CheckNumericsV2")
 ASSIGN = _types("Assign AssignVariableOp")
 ASSIGN_ADD = _types("AssignAdd AssignAddVariableOp")
 # The outputs of these ops exist before a run begins, and after it ends.
@@ -137,6 +150,11 @@ def waits_for_other_replicas(op_type: str) -> bool:
 
 def is_mutable_table(op_type: str) -> bool:
   return bool(re.search(r"Mutable\w*HashTable|TFRA", op_type))
+
+
+def uses_v1_container(op_type: str) -> bool:
+  """Whether the op is one of a v1 loop's TensorArrays or stacks."""
+  return op_type.startswith(("Stack", "TensorArray"))
 
 
 def stores_in_tensor_list(op_type: str) -> bool:
@@ -172,15 +190,11 @@ def is_random_float(op_type: str) -> bool:
   )
 
 
-def is_random_without_stateless_form(op_type: str) -> bool:
-  """Whether the op is random, and TensorFlow 1.15 has no stateless form."""
-  return bool(
-    re.fullmatch(
-      "RandomGamma|RandomPoisson(V2)?|ParameterizedTruncatedNormal"
-      r"|\w+CandidateSampler|SampleDistortedBoundingBox(V2)?",
-      op_type,
-    )
-  )
+# Every version of TensorFlow can draw these ops' numbers from a given seed.
+HAS_STATELESS_FORM = _types(
+  "Multinomial RandomShuffle RandomStandardNormal RandomUniform "
+  "RandomUniformInt TruncatedNormal"
+)
 
 
 # Arithmetic.
@@ -191,6 +205,15 @@ PRODUCT = _types("MatMul Mul")
 JOINS_TENSORS = _types("AddN ConcatV2 Pack")
 # Elementwise ops that cost about as much as reading their inputs.
 CHEAP_ELEMENTWISE = _types("Add AddV2 Cast Mul RealDiv Select SelectV2 Sub")
+# These ops are linear in all their float inputs together.
+ADDITIVE = ADD_OR_SUBTRACT | _types("ConcatV2 Pack")
+# These ops are linear in any one float input, if the others are held fixed.
+MULTILINEAR = (VIEW | PRODUCT) | _types(
+  "BatchMatMul BatchMatMulV2 BiasAddGrad BroadcastTo Cast Einsum Neg Pad Slice "
+  "StridedSlice StridedSliceGrad Sum Tile Transpose UnsortedSegmentSum"
+)
+# These ops add rows into a tensor of zeros.
+SCATTERS_ROWS = _types("ScatterNd UnsortedSegmentSum")
 # Ops that are typical of clipping and normalizing, and are not linear.
 NONLINEAR = _types(
   "Abs ClipByValue EuclideanNorm Greater GreaterEqual L2Loss Less LessEqual "
@@ -238,6 +261,30 @@ def is_pure_arithmetic(op_type: str) -> bool:
   """
   return op_type in _STOCK_ARITHMETIC and not op_type.startswith(
     _IMPURE_PREFIXES
+  )
+
+
+_OTHER_STOCK_FUNCTIONS = frozenset(
+  name
+  for module in (
+    gen_bitwise_ops,
+    gen_list_ops,
+    gen_set_ops,
+    gen_sparse_ops,
+    gen_string_ops,
+  )
+  for name in vars(module)
+)
+
+
+def is_pure_function(op_type: str) -> bool:
+  """Like `is_pure_arithmetic`, but also for strings, lists and seeded draws."""
+  return (
+    is_pure_arithmetic(op_type)
+    or op_type in _OTHER_STOCK_FUNCTIONS
+    or op_type in V1_CONTROL_FLOW
+    or op_type in CONTROL_ONLY
+    or op_type.startswith(("Optional", "Stateless", "FakeParam"))
   )
 
 

@@ -243,13 +243,13 @@ def _list_variables_by_handle() -> Dict[int, Variable]:
   variables = tf_variables.all_variables()
   variables += tf_tracing.watched_variables(ops.get_default_graph())
   copies = (copy for variable in variables for copy in _local_copies(variable))
-  return {id(_handle_of(copy)): copy for copy in copies}
+  return {id(handle_of(copy)): copy for copy in copies}
 
 
 def _index_by_handle(variables: Iterable[Variable]) -> Dict[int, Variable]:
   """Maps the id of each replica's handle to the whole variable."""
   return {
-    id(_handle_of(copy)): variable
+    id(handle_of(copy)): variable
     for variable in variables
     for copy in _local_copies(variable)
   }
@@ -259,7 +259,7 @@ def _local_copies(variable: Variable) -> List[Variable]:
   return tf_variables.components(tf_variables.unwrap_variable(variable))
 
 
-def _handle_of(variable: Variable) -> Tensor:
+def handle_of(variable: Variable) -> Tensor:
   if hasattr(variable, "handle"):
     return variable.handle
   return variable.op.outputs[0]

@@ -1,6 +1,6 @@
 """Treats the models, variables and optimizers of Keras 2 and Keras 3 alike.
 
-Only this module and `hooks` test Keras's version or use its private names.
+Only this module and `batch_norm` test Keras's version or use its private names.
 `keras`, `tf_keras` and `tf.keras` may be three different packages, so each
 function takes Keras from the object that it is given.
 """
@@ -43,7 +43,6 @@ class Model(Protocol):
 
 
 Layer = Model
-Metric = Model
 Optimizer = Model
 
 
@@ -64,10 +63,9 @@ class PrivateName(NamedTuple):
   purpose: str
 
 
-_FIND_METRICS = "tell a model's metrics from its other variables"
+_NAME_LAYER = "name the layer that keeps a batch whole"
 _RETRACE = "change the step of a model that has already been run"
 _REFUSE_SCALE = "refuse a `LossScaleOptimizer` around an AccumulatingOptimizer"
-_WEIGH_MASKS = "weigh a masked loss by the whole batch's mask"
 _POOL_STATISTICS = "pool batch norm's statistics over micro-batches"
 _BUILD_OPTIMIZER = "make an inner optimizer's variables exactly once"
 _MODEL_3 = "models.model:Model"
@@ -85,32 +83,14 @@ _BATCH_NORM_2 = (
 PRIVATE_NAMES = [
   PrivateName(*row)
   for row in [
-    (3, _MODEL_3, "_compile_loss", "log each output's loss as `fit` does"),
     (3, _MODEL_3, "train_function", _RETRACE),
     (3, _MODEL_3, "test_function", _RETRACE),
-    (3, "layers.layer:Layer", "_flatten_layers", _FIND_METRICS),
-    (3, "layers.layer:Layer", "_metrics", _FIND_METRICS),
-    (3, "losses.loss", "apply_mask", _WEIGH_MASKS),
-    (3, "losses.loss", "reduce_weighted_values", _WEIGH_MASKS),
+    (3, "layers.layer:Layer", "_flatten_layers", _NAME_LAYER),
     (3, _SCALING_3, SET_BY_SCALING[0], _REFUSE_SCALE),
     (2, _MODEL_2, "train_function", _RETRACE),
     (2, _MODEL_2, "train_tf_function", _RETRACE),
     (2, _MODEL_2, "test_function", _RETRACE),
-    (2, "engine.base_layer:Layer", "_flatten_layers", _FIND_METRICS),
-    (2, "engine.base_layer:Layer", "_metrics", _FIND_METRICS),
-    (
-      2,
-      "engine.compile_utils:LossesContainer",
-      "_total_loss_mean",
-      _FIND_METRICS,
-    ),
-    (
-      2,
-      "mixed_precision.autocast_variable:AutoCastVariable",
-      "_variable",
-      _FIND_METRICS,
-    ),
-    (2, "utils.losses_utils", "apply_valid_mask", _WEIGH_MASKS),
+    (2, "engine.base_layer:Layer", "_flatten_layers", _NAME_LAYER),
     (2, _BATCH_NORM_2, "_assign_moving_average", _POOL_STATISTICS),
     (2, _BATCH_NORM_2, "_assign_new_value", _POOL_STATISTICS),
     (2, _BATCH_NORM_2, "fused", _POOL_STATISTICS),
@@ -290,11 +270,6 @@ def is_keras_3_variable(value: object) -> bool:
   )
 
 
-def is_random_state(variable_name: str) -> bool:
-  """Whether a variable of this name is the state of a random generator."""
-  return "seed_generator" in variable_name or "StateVar" in variable_name
-
-
 # Models.
 
 
@@ -305,27 +280,15 @@ def clear_traces(model: Model) -> None:
       vars(model)[name] = None
 
 
-def list_metrics(model: Model) -> List[Metric]:
-  """Returns every metric of a model, also those that `model.metrics` omits."""
-  metrics = list(model.metrics)
-  if not is_keras_3(package_of(model)) and model.compiled_loss:
-    # Keras 2 lists this metric only once it has been used.
-    metrics.append(model.compiled_loss._total_loss_mean)
-  for layer in model._flatten_layers():
-    metrics += layer._metrics
-  return list({id(metric): metric for metric in metrics}.values())
+def list_layers(model: Model) -> List[Layer]:
+  """Returns a model's layers, also those inside other layers."""
+  return list(getattr(model, "_flatten_layers", lambda: model.layers)())
 
 
-def list_output_loss_metrics(model: Model) -> Sequence[Metric]:
-  """Returns the metrics in which Keras 3 tracks the loss of each output."""
-  return getattr(getattr(model, "_compile_loss", None), "metrics", ())
-
-
-def metric_variables(model: Model) -> List[Variable]:
-  """Returns the `tf.Variable`s of all the model's metrics."""
-  variables = (v for metric in list_metrics(model) for v in metric.variables)
-  # Under a mixed policy, Keras 2 wraps each in an `AutoCastVariable`.
-  return [getattr(v, "_variable", v) for v in map(unwrap_variable, variables)]
+def batch_norm_class(keras: ModuleType) -> type:
+  """Returns the class that defines `call` for the batch norm layers."""
+  layer_class = keras.layers.BatchNormalization
+  return layer_class if is_keras_3(keras) else layer_class.__base__
 
 
 # Optimizers.

@@ -1,54 +1,47 @@
 """Replaces methods for the length of a `with` block, and for one thread alone.
 
 Each replica of a strategy is traced by a thread of its own, and their blocks
-overlap. So a patch counts its users, and is removed when the last one leaves.
-Each thread sets its own target, the object that handles its patched calls. In a
-thread with no target, a patched method acts as the original.
+overlap. So a patch counts its users, and is removed when the last one leaves. In
+a thread that has no handler for it, a patched method acts as the original.
 """
 
 import collections
 import contextlib
 import functools
 import threading
-from typing import Callable, Counter, Dict, Iterator, Optional, Tuple
+from typing import Callable, Counter, Dict, Iterator, Tuple
 
 from ..compat import tf_tracing
 
+# The id of a patch's owner, and the patched name.
+_Key = Tuple[int, str]
+
 _ABSENT = object()
 _lock = threading.Lock()
-# The keys of these two are the id of a patch's owner, and the patched name.
-_num_users: Counter[Tuple[int, str]] = collections.Counter()
-_originals: Dict[Tuple[int, str], object] = {}
+_num_users: Counter[_Key] = collections.Counter()
+_originals: Dict[_Key, object] = {}
+# Its attribute `handlers` maps a key to this thread's handler.
 _thread_state = threading.local()
 
 
 @contextlib.contextmanager
-def direct_calls_to(target: Optional[object]) -> Iterator[None]:
-  """Sets this thread's target. With None, the original methods run."""
-  outer_target = getattr(_thread_state, "target", None)
-  _thread_state.target = target
-  try:
-    yield
-  finally:
-    _thread_state.target = outer_target
-
-
-@contextlib.contextmanager
-def patch_method(
-  owner: object, name: str, handler: Callable[..., object]
+def intercept(
+  owner: type, name: str, handler: Callable[..., object]
 ) -> Iterator[None]:
-  """Makes `owner.name(...)` call `handler(target, original, ...)`.
+  """Makes this thread's calls of a method call `handler(original, ...)`.
 
-  `owner` is a class, a module or an instance.
+  The calls that the handler itself makes are not intercepted.
   """
   key = id(owner), name
   with _lock:
     if key not in _originals:
-      hook = _make_hook(getattr(owner, name), handler)
-      _originals[key] = _swap_attribute(owner, name, hook)
+      _originals[key] = _swap_attribute(
+        owner, name, _make_hook(key, getattr(owner, name))
+      )
     _num_users[key] += 1
   try:
-    yield
+    with _set_handler(key, handler):
+      yield
   finally:
     with _lock:
       _num_users[key] -= 1
@@ -71,15 +64,26 @@ def override_attributes(instance: object, **values: object) -> Iterator[None]:
       _swap_attribute(instance, name, original)
 
 
+@contextlib.contextmanager
+def _set_handler(key: _Key, handler: object) -> Iterator[None]:
+  handlers = vars(_thread_state).setdefault("handlers", {})
+  outer_handler, handlers[key] = handlers.get(key), handler
+  try:
+    yield
+  finally:
+    handlers[key] = outer_handler
+
+
 def _make_hook(
-  original: Callable[..., object], handler: Callable[..., object]
+  key: _Key, original: Callable[..., object]
 ) -> Callable[..., object]:
   @functools.wraps(original, updated=())
   def hook(*args: object, **kwargs: object) -> object:
-    target = getattr(_thread_state, "target", None)
-    if target is None:
+    handler = getattr(_thread_state, "handlers", {}).get(key)
+    if handler is None:
       return original(*args, **kwargs)
-    return handler(target, original, *args, **kwargs)
+    with _set_handler(key, None):
+      return handler(original, *args, **kwargs)
 
   return tf_tracing.skip_autograph(hook)
 

@@ -14,7 +14,7 @@ from tensorflow.python.util import nest
 from ..compat import tf_graphs, tf_tracing
 from ..compat.type_aliases import Nest, Tensor
 from ..recompute import recomputation
-from . import compat, hooks, patches, split_step
+from . import compat, patches, split_step
 
 _STEP_NAMES = ("train_step", "test_step")
 
@@ -60,20 +60,14 @@ def _wrap_step(
         " runs eagerly. Compile with run_eagerly=False, or call "
         "`hr.keras.disable(model)` to debug."
       )
-    inlined_step = tf_tracing.inline_function(original_step)
-    backward = _BackwardPasses(options, data)
-    if options.splitting is not None:
-      return split_step.run(
-        model, inlined_step, data, options.splitting, backward.on_gradient
+    traced_step = tf_tracing.inline_function(original_step)
+    if options.recomputes and name == "train_step":
+      traced_step = functools.partial(
+        _run_recomputed, model, traced_step, options
       )
-    with hooks.intercept_gradients(backward):
-      logs = inlined_step(data)
-    if not backward.has_recomputed and model.trainable_weights:
-      tf_logging.warning(
-        "Nothing is recomputed. In `train_step` itself, take the gradients of "
-        "the variables from a `tf.GradientTape`."
-      )
-    return logs
+    if options.splitting is None:
+      return traced_step(data)
+    return split_step.run(model, traced_step, data, options.splitting)
 
   # If the instance had a step of its own, `disable` must put that back.
   replaced = {name: vars(model)[name]} if name in vars(model) else {}
@@ -81,16 +75,13 @@ def _wrap_step(
   return tf_tracing.skip_autograph(step)
 
 
-class _BackwardPasses:
-  """Builds the backward passes of one trace, with recomputation if it is on."""
+def _run_recomputed(
+  model: compat.Model, step: split_step.Step, options: Options, data: Nest
+) -> object:
+  """Runs a step whose tapes recompute activations for the variables' gradients."""
+  passes = []
 
-  def __init__(self, options: Options, data: Nest) -> None:
-    self._options = options
-    self._inputs = [x for x in nest.flatten(data) if x is not None]
-    self.has_recomputed = False
-
-  def on_gradient(
-    self,
+  def differentiate(
     original: compat.OriginalFn,
     tape: backprop.GradientTape,
     target: Tensor,
@@ -99,41 +90,42 @@ class _BackwardPasses:
     **kwargs: object,
   ) -> object:
     flat_sources = nest.flatten(sources)
-    has_variables = any(map(compat.is_variable, flat_sources))
-    differentiate = functools.partial(original, tape, target)
-    with patches.direct_calls_to(None):
-      if not (self._options.recomputes and has_variables):
-        return differentiate(sources, *args, **kwargs)
-      budget = self._choose_budget(is_first_pass=not self.has_recomputed)
-      self.has_recomputed = True
-      backward = recomputation.begin(target, memory_budget=budget)
-      gradients = backward.finish(
-        differentiate(flat_sources, *args, **kwargs),
-        list(map(compat.unwrap_variable, flat_sources)),
-      )
+    if not any(map(compat.is_variable, flat_sources)):
+      return original(tape, target, sources, *args, **kwargs)
+    budget = _choose_budget(options, data)
+    passes.append(recomputation.begin(target, memory_budget=budget))
+    gradients = passes[-1].finish(
+      original(tape, target, flat_sources, *args, **kwargs),
+      list(map(compat.unwrap_variable, flat_sources)),
+    )
     return nest.pack_sequence_as(sources, gradients)
 
-  def _choose_budget(self, is_first_pass: bool) -> Optional[int]:
-    """Returns the user's budget, or None if the inputs' sizes are unknown.
+  with patches.intercept(backprop.GradientTape, "gradient", differentiate):
+    logs = step(data)
+  if not passes and model.trainable_weights:
+    tf_logging.warning(
+      "Nothing is recomputed. In `train_step` itself, take the gradients of "
+      "the variables from a `tf.GradientTape`."
+    )
+  return logs
 
-    With None, as much as possible is recomputed.
-    """
-    options = self._options
-    if options.memory_budget is None:
-      return None
-    # The last micro-batch is traced first. The others, which are in the loop,
-    # have a known size even if the batch has none.
-    is_in_loop = options.splitting is not None and not is_first_pass
-    first_axis = 1 if is_in_loop else 0
-    if all(
-      tf_graphs.is_symbolic(x) and x.shape[first_axis:].is_fully_defined()
-      for x in self._inputs
-    ):
-      return options.memory_budget
-    if is_in_loop or options.splitting is None:
-      tf_logging.warning(
-        "`memory_budget` cannot be checked for batches of unknown shape, so as "
-        "much as possible is recomputed. Batch a `tf.data.Dataset` with "
-        "drop_remainder=True, and pad to one length."
-      )
-    return None
+
+def _choose_budget(options: Options, data: Nest) -> Optional[int]:
+  """Returns the user's budget, or None if the inputs' sizes are unknown.
+
+  With None, as much as possible is recomputed.
+  """
+  # Micro-batches have a known size even if the batch has none.
+  first_axis = 0 if options.splitting is None else 1
+  if options.memory_budget is None or all(
+    tf_graphs.is_symbolic(x) and x.shape[first_axis:].is_fully_defined()
+    for x in nest.flatten(data)
+    if x is not None
+  ):
+    return options.memory_budget
+  tf_logging.warning(
+    "`memory_budget` cannot be checked for batches of unknown shape, so as "
+    "much as possible is recomputed. Batch a `tf.data.Dataset` with "
+    "drop_remainder=True, and pad to one length."
+  )
+  return None

@@ -16,11 +16,11 @@ from tensorflow.python.ops import (
   nn_ops,
 )
 
-from ..analysis import mixing
+from ..analysis import declarations
 from ..compat import tf_compat
 from ..compat.type_aliases import Tensor
 from ..gradients import barriers, gradient_ops
-from ..graph import control_deps
+from ..graph import control_deps, name_scopes
 from ..microbatching import accumulators, scan
 
 # No loss scale reaches the loop, and a probability of 1 / 32,000 is subnormal
@@ -68,9 +68,9 @@ def sum_losses(inputs: Inputs, labels: Tensor, options: Options) -> Tensor:
     *tensors: Tensor,
   ) -> Tuple[Tensor, Callable[..., List[Tensor]]]:
     detached = Inputs(*map(barriers.detach, tensors))
-    losses, forward_grads = _ChunkLoop(
-      detached, labels, options, with_grads=options.training
-    ).run()
+    losses, forward_grads = _run_loop(
+      detached, labels, options, options.training
+    )
 
     def backpropagate(output_grads: Tensor) -> List[Tensor]:
       # Only the sum below uses the losses, so all their gradients are equal.
@@ -78,9 +78,7 @@ def sum_losses(inputs: Inputs, labels: Tensor, options: Options) -> Tensor:
       grads = forward_grads
       if not options.training:
         late_labels = control_deps.identity_after([factor], labels)
-        _, grads = _ChunkLoop(
-          detached, late_labels, options, with_grads=True
-        ).run()
+        _, grads = _run_loop(detached, late_labels, options, True)
       factor += math_ops.cast(tripwire, factor.dtype)
       return [_trim_like(x, grad * factor) for grad, x in zip(grads, tensors)]
 
@@ -88,6 +86,19 @@ def sum_losses(inputs: Inputs, labels: Tensor, options: Options) -> Tensor:
 
   losses = custom_gradient.custom_gradient(weigh_losses)(*inputs.tensors())
   return math_ops.reduce_sum(losses)
+
+
+def _run_loop(
+  inputs: Inputs, labels: Tensor, options: Options, with_grads: bool
+) -> Tuple[Tensor, List[Tensor]]:
+  """Calls `_ChunkLoop.run`, in a form that can be split into micro-batches."""
+  block = declarations.Block()
+  with block.building([inputs.hidden, inputs.weights, labels]) as rows:
+    own_inputs = inputs._replace(hidden=rows[0], weights=rows[1])
+    losses, grads = _ChunkLoop(own_inputs, rows[2], options, with_grads).run()
+  row_grads = list(map(block.declare_rows, grads[:2]))
+  summed_grads = list(map(block.declare_sum, grads[2:]))
+  return block.declare_rows(losses), row_grads + summed_grads
 
 
 class _ChunkLoop:
@@ -114,12 +125,12 @@ class _ChunkLoop:
     ]
     largest = _max_magnitude(inputs.hidden) * _max_magnitude(inputs.weights)
     largest_sum = largest * math_ops.cast(self._chunk_size, self._sum_dtype)
-    # The name tells the analysis of a Keras step that this maximum over the
+    # The name tells `check_accumulation` that this maximum over the
     # batch cancels out, and so does not mix examples.
     self._hidden_divisor = math_ops.maximum(
       largest_sum / _HIDDEN_SUM_LIMIT,
       gradient_ops.smallest_normal(self._sum_dtype),
-      name=mixing.NEUTRAL,
+      name=name_scopes.NEUTRAL,
     )
 
   def run(self) -> Tuple[Tensor, List[Tensor]]:

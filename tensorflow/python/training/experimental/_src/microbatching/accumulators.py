@@ -3,19 +3,11 @@
 An accumulator has three methods. `init` makes the carry, which is the state
 that the loop passes from one iteration to the next. `update` takes one term
 into the carry, and `finalize` turns the last carry into the result.
-
-There are two families of gradient sums:
-
-- `make_gradient_sum` starts from zero, returns float32 or wider, and merges the
-  duplicate rows of a sparse gradient, which keeps its memory low.
-- `continue_gradient_sum` starts from one gradient, and returns what a single
-  backward pass over the whole batch would. Keras needs that form.
 """
 
 import abc
-from typing import Any, NamedTuple, Optional, Sequence, Tuple, Union
+from typing import Any, Callable, NamedTuple, Optional, Sequence, Tuple, Union
 
-import numpy as np
 from tensorflow.python.framework import constant_op, dtypes, ops
 from tensorflow.python.ops import array_ops, gen_array_ops, list_ops, math_ops
 
@@ -64,15 +56,6 @@ def make_gradient_sum(example: Gradient, shape: TensorShape) -> Accumulator:
   return DenseSum(shape, example.dtype)
 
 
-def continue_gradient_sum(
-  first: Gradient, count: Union[int, Tensor]
-) -> Accumulator:
-  """Returns a sum that holds `first`, and takes `count` more such gradients."""
-  if gradient_ops.is_sparse(first):
-    return JoinedSparseSum(first, count)
-  return DowncastSum(first)
-
-
 class Sum(Accumulator):
   """Adds the terms to `initial`, in the dtype of `initial`."""
 
@@ -88,22 +71,22 @@ class Sum(Accumulator):
     return total
 
 
-class DowncastSum(Sum):
-  """Adds dense gradients to `first` in float32 or wider, and casts back."""
+class Reduce(Accumulator):
+  """Combines the terms with `initial` by a function such as `tf.maximum`."""
 
-  def __init__(self, first: Tensor) -> None:
-    sum_dtype = gradient_ops.accumulation_dtype(first.dtype)
-    super().__init__(gradient_ops.cast(first, sum_dtype))
-    self._first = first
+  def __init__(
+    self, initial: Tensor, combine: Callable[[Tensor, Tensor], Tensor]
+  ) -> None:
+    self._initial = initial
+    self._combine = combine
 
-  def finalize(self, carry: Tensor) -> Tensor:
-    total = math_ops.cast(carry, self._first.dtype)
-    if not gradient_ops.was_float16(self._first):
-      return total
-    # Where the sum is too large for float16, a single backward pass would have
-    # overflowed. The loss scale must see the same overflow.
-    fits = math_ops.is_finite(math_ops.cast(total, dtypes.float16))
-    return array_ops.where_v2(fits, total, math_ops.cast(np.inf, total.dtype))
+  def init(self) -> Tensor:
+    return self._initial
+
+  def update(self, carry: Tensor, term: Tensor, index: Tensor) -> Tensor:
+    result = self._combine(carry, math_ops.cast(term, carry.dtype))
+    result.set_shape(carry.shape)
+    return result
 
 
 class DenseSum(Accumulator):
@@ -193,7 +176,9 @@ class MergedSparseSum(Accumulator):
     return buffer
 
   def finalize(self, carry: _RowBuffer) -> IndexedSlices:
-    return carry.merge_rows(self._shape)
+    return carry.merge_rows(
+      self._shape if self._shape.is_fully_defined() else None
+    )
 
   def _make_room(self, buffer: _RowBuffer, num_new: Tensor) -> _RowBuffer:
     merged = buffer.merge_rows()
@@ -204,50 +189,6 @@ class MergedSparseSum(Accumulator):
       gradient_ops.pad_rows(merged.indices, num_free),
       num_distinct,
     )
-
-
-class JoinedSparseSum(Accumulator):
-  """Concatenates the rows of `count` `IndexedSlices`, and then those of `last`.
-
-  Duplicate rows are not merged, because Keras clips each of them separately,
-  and Keras 3's Adam squares each of them separately. XLA can compile this sum,
-  because no size depends on a value.
-  """
-
-  def __init__(self, last: IndexedSlices, count: Union[int, Tensor]) -> None:
-    self._last = last
-    self._count = count
-
-  def init(self) -> Tuple[Tensor, ...]:
-    # XLA compiles `update` even if it never runs, and so needs one list item.
-    length = math_ops.maximum(self._count, int(tf_graphs.in_xla_function()))
-    return tuple(
-      list_ops.tensor_list_reserve(_with_any_rows(x.shape), length, x.dtype)
-      for x in gradient_ops.component_tensors(self._last)
-    )
-
-  def update(
-    self, carry: Tuple[Tensor, ...], term: IndexedSlices, index: Tensor
-  ) -> Tuple[Tensor, ...]:
-    return tuple(
-      list_ops.tensor_list_set_item(tensor_list, index, x)
-      for tensor_list, x in zip(carry, (term.values, term.indices))
-    )
-
-  def finalize(self, carry: Tuple[Tensor, ...]) -> IndexedSlices:
-    return IndexedSlices(
-      self._join(carry[0], self._last.values),
-      self._join(carry[1], self._last.indices),
-      self._last.dense_shape,
-    )
-
-  def _join(self, tensor_list: Tensor, last: Tensor) -> Tensor:
-    rows = list_ops.tensor_list_concat(
-      tensor_list, last.dtype, _with_any_rows(last.shape)
-    )
-    # After no iterations, this drops the item that was reserved for XLA.
-    num_used = array_ops.shape(rows)[0] * math_ops.minimum(self._count, 1)
-    return array_ops.concat([rows[:num_used], last], 0)
 
 
 class MatmulSum(Accumulator):

@@ -4,7 +4,7 @@ It also checks that what a user's function computes from a micro-batch has one
 row for each example, so that the rows can be concatenated again.
 """
 
-from typing import Any, List, Sequence, Tuple, Union
+from typing import Any, Sequence, Tuple, Union
 
 from tensorflow.python.framework import dtypes, ops, tensor_util
 from tensorflow.python.ops import array_ops, math_ops
@@ -44,6 +44,8 @@ class Batch:
   """A nest of tensors that is cut along the first axis.
 
   Attributes:
+    tensors: The tensors, as a flat list.
+    micro_size: The largest number of examples in a micro-batch.
     size: The number of examples. It is an int if it is known statically.
     num_micro_batches: The number of micro-batches. The last may be short.
     static_micro_size: The size of every micro-batch, if they all have the same
@@ -52,20 +54,20 @@ class Batch:
 
   def __init__(self, batch: Nest, micro_size: Union[int, Tensor]) -> None:
     self._structure = batch
-    self._tensors = [_convert_input(value) for value in nest.flatten(batch)]
-    if not self._tensors:
+    self.tensors = [_convert_input(value) for value in nest.flatten(batch)]
+    if not self.tensors:
       raise ValueError("`batch` must hold at least one tensor.")
     static_sizes = [
-      x.shape.as_list()[0] if x.shape else None for x in self._tensors
+      x.shape.as_list()[0] if x.shape else None for x in self.tensors
     ]
     if len(set(static_sizes) - {None}) > 1:
       raise ValueError(f"{_UNEQUAL_SIZES} {static_sizes}.")
-    self._micro_size = micro_size
+    self.micro_size = micro_size
     self._is_compiled = tf_graphs.in_xla_function()
     self.static_micro_size = None
     size: Any = static_sizes[0]
     if None in static_sizes:
-      size = _count_examples(self._tensors)
+      size = _count_examples(self.tensors)
     elif isinstance(micro_size, int) and (
       size <= micro_size or size % micro_size == 0
     ):
@@ -73,34 +75,31 @@ class Batch:
     self.size = size
     self.num_micro_batches = (size + micro_size - 1) // micro_size
 
+  def pack(self, tensors: Sequence[Tensor]) -> Nest:
+    """Arranges a tensor for each of `self.tensors` as the batch is arranged."""
+    return nest.pack_sequence_as(self._structure, tensors)
+
   def bounds(self, index: Union[int, Tensor]) -> Tuple[Tensor, Tensor]:
     """Returns where a micro-batch starts and ends."""
-    start = ops.convert_to_tensor(index) * self._micro_size
-    return start, math_ops.minimum(start + self._micro_size, self.size)
+    start = ops.convert_to_tensor(index) * self.micro_size
+    return start, math_ops.minimum(start + self.micro_size, self.size)
 
   def get_micro_batch(self, index: Union[int, Tensor]) -> Tuple[Nest, Tensor]:
     """Returns a micro-batch, and the number of examples in it."""
     start, end = self.bounds(index)
     if not self._is_compiled:
-      slices = [self._slice_between(x, start, end) for x in self._tensors]
+      slices = [self._slice_between(x, start, end) for x in self.tensors]
     elif self.static_micro_size is not None:
-      slices = self.slice_tensors(start, self.static_micro_size)
+      slices = [
+        _slice_rows(x, start, self.static_micro_size) for x in self.tensors
+      ]
     else:
       raise ValueError(
-        "XLA compiles micro-batches of one size only. Give the batch a static "
-        "size that `micro_batch_size`, an int, divides; or compile only the "
-        "model, with `jit_compile` on a function that `loss_fn` calls."
+        "With exact=False, XLA compiles micro-batches of one size only. Give the "
+        "batch a static size that `micro_batch_size`, an int, divides; or "
+        "compile only the model, by a function that `loss_fn` calls."
       )
-    return nest.pack_sequence_as(self._structure, slices), end - start
-
-  def slice_tensors(
-    self, start: Union[int, Tensor], size: Union[int, Tensor]
-  ) -> List[Tensor]:
-    """Returns `size` examples of each tensor, as a flat list.
-
-    XLA can compile this if `size` follows from shapes alone.
-    """
-    return [self._slice_by_size(x, start, size) for x in self._tensors]
+    return self.pack(slices), end - start
 
   def check_static_rows(self, outputs: Sequence[Tensor]) -> None:
     """Refuses an output whose static shape has no row for each example."""
@@ -118,28 +117,23 @@ class Batch:
       rows.set_shape([self.static_micro_size, *x.shape.as_list()[1:]])
     return rows
 
-  def _slice_by_size(
-    self, x: Tensor, start: Union[int, Tensor], size: Union[int, Tensor]
-  ) -> Tensor:
-    # Each axis gets its length. For a length of -1, or a slice by `[a:b]`, XLA
-    # pads the whole batch to twice its size on every axis.
-    shape, static_shape = array_ops.shape(x), x.shape
-    zeros = array_ops.zeros_like(shape[1:])
-    if self._is_compiled:
-      # XLA checks the bounds of a slice even in a loop that never runs.
-      num_missing = math_ops.maximum(size - shape[0], 0)
-      pad_after = array_ops.concat([[num_missing], zeros], 0)
-      pad_before = array_ops.zeros_like(shape)
-      x = array_ops.pad(x, tf_compat.stack([pad_before, pad_after], 1))
-    rows = array_ops.slice(
-      x,
-      array_ops.concat([[start], zeros], 0),
-      array_ops.concat([[size], shape[1:]], 0),
-    )
-    if static_shape.ndims is not None:
-      static_size = size if isinstance(size, int) else None
-      rows.set_shape([static_size, *static_shape.as_list()[1:]])
-    return rows
+
+def _slice_rows(x: Tensor, start: Tensor, size: int) -> Tensor:
+  # Each axis gets its length. For a length of -1, or a slice by `[a:b]`, XLA
+  # pads the whole batch to twice its size on every axis.
+  row_shape = array_ops.shape(x)[1:]
+  rows = array_ops.slice(
+    x,
+    array_ops.concat([[start], array_ops.zeros_like(row_shape)], 0),
+    array_ops.concat([[size], row_shape], 0),
+  )
+  rows.set_shape([size, *x.shape.as_list()[1:]])
+  return rows
+
+
+def count_rows(x: Tensor) -> Union[int, Tensor]:
+  size = x.shape.as_list()[0] if x.shape else None
+  return array_ops.shape(x)[0] if size is None else size
 
 
 def convert_outputs(outputs: Nest, description: str) -> Nest:
@@ -175,6 +169,12 @@ def assert_rows(outputs: Sequence[Tensor], size: Tensor) -> MaybeOp:
 def _count_examples(tensors: Sequence[Tensor]) -> Tensor:
   """Returns the tensors' first dimension, and fails the run if they differ."""
   sizes = tf_compat.stack([array_ops.shape(x)[0] for x in tensors])
+  if tf_graphs.in_xla_function():
+    # XLA drops assertions, but cannot compile a stack of unequal shapes.
+    columns = [array_ops.zeros(sizes[i : i + 1]) for i in range(len(tensors))]
+    return array_ops.shape(tf_compat.stack(columns), name="equal_batch_sizes")[
+      1
+    ]
   with placement.on_host():
     all_equal = math_ops.reduce_all(math_ops.equal(sizes, sizes[0]))
     check = tf_compat.assert_op(

@@ -1,8 +1,8 @@
 """Builds a user's function several times, and checks that the copies agree.
 
-A loop must know its carry before its body is built. So `loss_fn` or `encode_fn`
-is first called in a dry run, whose ops never run. That call makes the variables
-and shows the outputs. The function is then called again in the body of each
+A loop must know its carry before its body is built. So with `exact=False`,
+`loss_fn` is first called in a dry run, whose ops never run. That call makes the variables
+and shows the outputs. The function is then called again in the body of the
 loop. A "copy" is the ops of one such call.
 
 User code does not expect to be called twice. This module makes the copies share
@@ -27,9 +27,8 @@ from typing import (
   Union,
 )
 
-from absl import logging
 from tensorflow.python.framework import ops
-from tensorflow.python.ops import array_ops, control_flow_ops
+from tensorflow.python.ops import control_flow_ops
 from tensorflow.python.util import nest
 
 from ..compat import dry_runs, tf_graphs, tf_variables
@@ -43,8 +42,7 @@ from ..compat.type_aliases import (
 )
 from ..gradients import gradient_ops
 from ..graph import op_types, shared_variables, traversal, variable_access
-from ..utils import warn
-from . import batches, scan
+from . import batches, scan, side_effects
 
 # Maps a micro-batch and its size to a copy's `result` and `grads_and_vars`.
 BuildFn = Callable[[Nest, Tensor], Tuple[Nest, GradsAndVars]]
@@ -98,12 +96,7 @@ class FunctionCopies:
     with self.dry_run.building():
       self.first = self._build_copy(0, build)
       self._stale_variables = _find_stale_snapshots(self.first.start)
-    if self.first.collected.get(ops.GraphKeys.SUMMARIES):
-      logging.warning(
-        f"Summaries made in `{name}` cannot be fetched, and are dropped. "
-        "Summarize what is returned for the whole batch, or assign the value "
-        "to a variable and summarize that."
-      )
+    side_effects.warn_of_summaries(name, self.first.collected)
 
   def scan(
     self,
@@ -119,8 +112,7 @@ class FunctionCopies:
         raise
       raise ValueError(
         "A micro-batch's gradient cannot pass through a `while_loop`, such as "
-        "an RNN's, that was built outside `loss_fn` or `encode_fn`. Build it "
-        "inside."
+        "an RNN's, that was built outside `loss_fn`. Build it inside."
       ) from error
 
   def build_in_loop(self, index: Tensor, build: BuildFn) -> Copy:
@@ -152,55 +144,20 @@ class FunctionCopies:
   def _build_copy(self, index: Union[int, Tensor], build: BuildFn) -> Copy:
     micro_batch, size = self._batch.get_micro_batch(index)
     start = control_flow_ops.no_op()
-    with divert_collections(micro_batch) as collected:
+    with side_effects.divert_collections(micro_batch) as collected:
       with self._shared_variables.building():
         with _read_after(size, self._stale_variables):
           result, grads_and_vars = build(micro_batch, size)
-    copy = Copy(
+    outputs = nest.flatten(result)
+    updates = side_effects.list_updates(self._name, start, outputs, collected)
+    if updates:
+      collected[_UPDATE_OPS] = updates
+    return Copy(
       self._name, start, micro_batch, result, grads_and_vars, collected
     )
-    return copy if self.in_function else _collect_moving_statistics(copy)
 
 
 # Keeping the copies from disturbing one another.
-
-
-@contextlib.contextmanager
-def divert_collections(micro_batch: Nest) -> Iterator[Dict[str, List[Tensor]]]:
-  """Takes the block's losses, updates and summaries out of the collections.
-
-  Otherwise `tf.losses.get_total_loss` would count them twice. A variable's
-  regularizer stays, since it is made only once.
-
-  Yields:
-    A dict, which after the block holds the items taken from each collection.
-  """
-  graph = ops.get_default_graph()
-  old_sizes = {key: len(graph.get_collection(key)) for key in graph.collections}
-  input_ops = {x.op for x in nest.flatten(micro_batch)}
-  diverted: Dict[str, List[Tensor]] = {}
-  yield diverted
-
-  def is_per_call(key: object, item: Any) -> bool:
-    if key in (_UPDATE_OPS, ops.GraphKeys.SUMMARIES):
-      return True
-    is_tensor = isinstance(item, Tensor)
-    if not is_tensor and not isinstance(item, Operation):
-      return False
-    if is_tensor and item.dtype.is_floating and "/Regularizer" not in item.name:
-      return True
-    op = item.op if is_tensor else item
-    return not input_ops.isdisjoint(traversal.ancestors([op]))
-
-  for key in graph.collections:
-    collection = graph.get_collection_ref(key)
-    new_items = collection[old_sizes.get(key, 0) :]
-    del collection[old_sizes.get(key, 0) :]
-    for item in new_items:
-      if is_per_call(key, item):
-        diverted.setdefault(key, []).append(item)
-      else:
-        collection.append(item)
 
 
 def _find_stale_snapshots(start: Operation) -> List[Variable]:
@@ -212,7 +169,7 @@ def _find_stale_snapshots(start: Operation) -> List[Variable]:
     component
     for variable in tf_variables.all_variables()
     for component in tf_variables.components(variable)
-    if tf_variables.has_snapshot(component)
+    if tf_variables.find_snapshot(component) is not None
     and variable_access.writers_since(start, component)
   ]
 
@@ -228,59 +185,6 @@ def _read_after(tensor: Tensor, variables: List[Variable]) -> Iterator[None]:
     with ops.control_dependencies([tensor]):
       scopes.enter_context(tf_variables.bypass_snapshots(variables))
     yield
-
-
-def _collect_moving_statistics(copy: Copy) -> Copy:
-  """Adds the updates of Keras layers' moving statistics to the copy's own.
-
-  Keras layers do not put them into `UPDATE_OPS`. Any other write that nothing
-  runs gets a warning.
-  """
-  # What the call put into another collection is the user's to run, or not.
-  collected = [item for items in copy.collected.values() for item in items]
-  roots: List[Any] = [getattr(x, "op", x) for x in copy.outputs() + collected]
-  running_ops = traversal.ancestors(roots)
-  updates = []
-  for variable in ops.get_collection(ops.GraphKeys.GLOBAL_VARIABLES):
-    component = tf_variables.components(variable)[0]
-    if component.trainable:
-      continue
-    idle_writers = [
-      op
-      for op in variable_access.writers_since(copy.start, component)
-      if op not in running_ops
-    ]
-    if "moving_" in variable.name:
-      # A lowered `If` runs only what its outputs need.
-      exits = [_find_cond_exit(op, copy.start) for op in idle_writers]
-      updates += [
-        array_ops.identity(op.outputs[0]) if op.outputs else op for op in exits
-      ]
-    elif idle_writers:
-      warn.once(
-        f"`{copy.name}` builds an op that writes {variable.name}, and nothing "
-        "runs it. To run it once per micro-batch, add it to `UPDATE_OPS` in "
-        "that function."
-      )
-  if not updates:
-    return copy
-  return copy._replace(
-    collected={**copy.collected, _UPDATE_OPS: copy.update_ops() + updates}
-  )
-
-
-def _find_cond_exit(op: Operation, outside: Operation) -> Operation:
-  """Returns `op`, or the op that ends the v1 `cond` around it.
-
-  Args:
-    op: An op that may be in a branch.
-    outside: An op outside the `cond`. It is returned if nothing waits for `op`.
-  """
-  context = tf_graphs.control_flow_context(outside)
-  for descendant in traversal.walk([op], traversal.children):
-    if tf_graphs.control_flow_context(descendant) is context:
-      return descendant
-  return outside
 
 
 # Checking that a later copy does the same as the first.

@@ -17,7 +17,6 @@ def scan(
   count: Union[int, Tensor],
   body: Callable[[Tensor], object],
   accumulators: object,
-  skip_if_empty: bool = False,
 ) -> Any:
   """Runs `body(index)` for each index below `count`, and combines the results.
 
@@ -28,8 +27,6 @@ def scan(
     body: Maps the index to a nest like `accumulators`, which holds the term for
       each accumulator in that accumulator's place.
     accumulators: A nest of `accumulators.Accumulator`.
-    skip_if_empty: Whether to build no loop, and never call `body`, if `count`
-      is the Python integer 0.
 
   Returns:
     A nest like `accumulators`, with the final result of each accumulator.
@@ -44,8 +41,7 @@ def scan(
     ]
 
   carries = [accumulator.init() for accumulator in flat_accumulators]
-  if not (skip_if_empty and isinstance(count, int) and count == 0):
-    carries = control_flow.fori_loop(count, update, carries)
+  carries = control_flow.fori_loop(count, update, carries)
   results = [
     accumulator.finalize(carry)
     for accumulator, carry in zip(flat_accumulators, carries)

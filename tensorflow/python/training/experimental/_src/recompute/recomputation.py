@@ -52,6 +52,7 @@ from ..graph import (
   cycle_guard,
   fusions,
   name_scopes,
+  split_traces,
   traversal,
   variable_access,
 )
@@ -70,7 +71,7 @@ def begin(
   ys: Tensors,
   checkpoints: Checkpoints = "auto",
   memory_budget: Optional[int] = None,
-) -> "BackwardPass":
+) -> Union["BackwardPass", "_DeferredPass"]:
   """Marks the end of the forward pass. Call it just before differentiating.
 
   The arguments are those of `recompute_gradients`.
@@ -83,7 +84,55 @@ def begin(
     require_graph()
   elif not graph.building_function:
     graph = symbolic_losses[0].graph
-  return BackwardPass(graph, losses, checkpoints, memory_budget)
+  if split_traces.find_rewrites(graph) is not None:
+    return _DeferredPass(graph, checkpoints, memory_budget)
+  return BackwardPass(
+    graph, losses, checkpoints, memory_budget, scopes.find_scopes(graph)
+  )
+
+
+class _DeferredPass:
+  """A backward pass that will be copied into a loop over micro-batches.
+
+  It is a `split_traces.Rewrite`. Each copy is rewired, by its own shapes.
+  """
+
+  def __init__(
+    self, graph: Graph, checkpoints: Checkpoints, memory_budget: Optional[int]
+  ) -> None:
+    self.graph = graph
+    self.needs_static_shapes = memory_budget is not None
+    self.variables: Sequence[Tensor] = []
+    self._checkpoints = checkpoints
+    self._memory_budget = memory_budget
+    with graph.as_default():
+      self.start = self.end = control_flow_ops.no_op(name="backward_pass")
+
+  def finish(
+    self, gradients: Sequence[Optional[Gradient]], xs: Sequence[Tensor]
+  ) -> List[Optional[Gradient]]:
+    with self.graph.as_default():
+      self.end = control_flow_ops.no_op(name="end_of_backward_pass")
+    self.variables = [x for x in xs if hasattr(x, "assign")]
+    rewrites = split_traces.find_rewrites(self.graph)
+    assert rewrites is not None
+    rewrites.append(self)
+    return list(gradients)
+
+  def begin(
+    self, results: Sequence[Tensor], copies: split_traces.Copies
+  ) -> "BackwardPass":
+    checkpoints = self._checkpoints
+    if not isinstance(checkpoints, str):
+      found = map(copies.find_copy, checkpoints)
+      checkpoints = [x for x in found if x is not None] or checkpoints
+    return BackwardPass(
+      ops.get_default_graph(),
+      list(results),
+      checkpoints,
+      None if copies.is_ragged else self._memory_budget,
+      scopes.find_scopes(self.graph, copies.find_position),
+    )
 
 
 class BackwardPass:
@@ -99,8 +148,10 @@ class BackwardPass:
     losses: List[Tensor],
     checkpoints: Checkpoints,
     memory_budget: Optional[int],
+    find_scope: Optional[scopes.FindScope],
   ) -> None:
     self.graph = graph
+    self._find_scope = find_scope
     self._losses = losses
     self._checkpoints = checkpoints
     self._memory_budget = memory_budget
@@ -128,7 +179,7 @@ class BackwardPass:
       that read the variable.
     """
     graph, budget = self.graph, self._memory_budget
-    is_manual = not isinstance(self._checkpoints, str) or scopes.any_in(graph)
+    is_manual = not isinstance(self._checkpoints, str) or bool(self._find_scope)
     packed_masks = masks.PackedMasks()
     mask_ops: List[Operation] = []
     scope = name_scopes.RECOMPUTE
@@ -142,7 +193,9 @@ class BackwardPass:
           mask_ops = cheap_ops.unpack_masks_before_use(
             passes, by_name, packed_masks
           )
-      plan = _make_plan(graph, by_name, self._checkpoints, budget)
+      plan = _make_plan(
+        graph, by_name, self._checkpoints, budget, self._find_scope
+      )
       if budget is None:
         savings.warn_if_small(passes, by_name, plan, plain_peak, is_manual)
       if not (plan or mask_ops):
@@ -256,6 +309,7 @@ def _make_plan(
   by_name: ActivationMap,
   checkpoints: Checkpoints,
   budget: Optional[int],
+  find_scope: Optional[scopes.FindScope],
 ) -> plan_lib.Plan:
   """Returns the plan that the user's options ask for."""
   activations = activations_lib.in_order(by_name)
@@ -271,8 +325,10 @@ def _make_plan(
       activation.must_keep = True
     cuts = sorted({x.position for x in listed + activations[-1:]})
     plan = plan_lib.plan_from_cuts(activations, cuts)
-  elif scopes.any_in(graph):
-    plan = plan_lib.plan_from_groups(scopes.assign_scopes(graph, activations))
+  elif find_scope is not None:
+    plan = plan_lib.plan_from_groups(
+      scopes.assign_scopes(find_scope, activations)
+    )
   else:
     # With a guessed size the budget is refused below, and that error reports
     # the peak of the smallest plan.

@@ -7,15 +7,27 @@ scope, that leaves the names of ops and variables as they are.
 import bisect
 import contextlib
 import math
-from typing import Dict, Iterator, List, MutableMapping, NamedTuple, Sequence
+from typing import (
+  Callable,
+  Dict,
+  Iterator,
+  List,
+  MutableMapping,
+  NamedTuple,
+  Optional,
+  Sequence,
+)
 import weakref
 
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import control_flow_ops
 
 from ..compat import tf_graphs
-from ..compat.type_aliases import Graph
+from ..compat.type_aliases import Graph, Operation
 from .activations import Activation
+
+# Maps an op to the index of its scope, or to None.
+FindScope = Callable[[Operation], Optional[int]]
 
 
 class _IdRange(NamedTuple):
@@ -44,24 +56,35 @@ def record_scope() -> Iterator[None]:
     ranges[-1] = ranges[-1]._replace(end=_next_op_id(graph))
 
 
-def any_in(graph: Graph) -> bool:
-  """Whether the graph has a `recompute_scope`."""
-  return graph in _scopes
+def find_scopes(
+  graph: Graph,
+  find_position: Callable[[Operation], Optional[int]] = tf_graphs.op_id,
+) -> Optional[FindScope]:
+  """Returns a function that tells an op's scope, if the graph has any scopes.
+
+  Args:
+    graph: The graph in which the scopes were entered.
+    find_position: Maps an op to its id, or to that of its original in `graph`.
+  """
+  if graph not in _scopes:
+    return None
+  ranges = _scopes[graph]
+  starts = [id_range.start for id_range in ranges]
+
+  def find_scope(op: Operation) -> Optional[int]:
+    position = find_position(op) or 0
+    index = bisect.bisect_left(starts, position) - 1
+    return index if index >= 0 and position <= ranges[index].end else None
+
+  return find_scope
 
 
 def assign_scopes(
-  graph: Graph, activations: Sequence[Activation]
+  find_scope: FindScope, activations: Sequence[Activation]
 ) -> Dict[Activation, int]:
   """Maps each activation that was made in a scope to the scope's index."""
-  ranges = _scopes[graph]
-  starts = [id_range.start for id_range in ranges]
-  scope_indices = {}
-  for activation in activations:
-    op_id = tf_graphs.op_id(activation.tensor.op)
-    index = bisect.bisect_left(starts, op_id) - 1
-    if index >= 0 and op_id <= ranges[index].end:
-      scope_indices[activation] = index
-  return scope_indices
+  indices = {x: find_scope(x.tensor.op) for x in activations}
+  return {x: index for x, index in indices.items() if index is not None}
 
 
 def _next_op_id(graph: Graph) -> int:

@@ -51,6 +51,12 @@ def check_choice(name: str, value: object, *options: str) -> str:
   return by_lowercase[value.lower()]
 
 
+def check_bool(name: str, value: object) -> bool:
+  if not isinstance(value, bool):
+    raise ValueError(f"`{name}` must be True or False, got {value!r}.")
+  return value
+
+
 def check_callable(name: str, value: T) -> T:
   """Returns `value`, if it is None or can be called."""
   if value is not None and not callable(value):

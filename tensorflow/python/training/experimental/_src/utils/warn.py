@@ -1,4 +1,4 @@
-"""Logs a warning once, however often the code that it is about is built."""
+"""Logs a message once, however often the code that it is about is built."""
 
 from typing import Set
 
@@ -14,3 +14,10 @@ def once(message: str) -> None:
   if message not in _logged_messages.current():
     _logged_messages.current().add(message)
     tf_logging.warning("%s", message)
+
+
+def info_once(message: str) -> None:
+  """Like `once`, at the level of information."""
+  if message not in _logged_messages.current():
+    _logged_messages.current().add(message)
+    tf_logging.info("%s", message)

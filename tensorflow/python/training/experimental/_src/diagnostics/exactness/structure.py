@@ -5,13 +5,12 @@ from typing import List, NamedTuple, Optional, Sequence, Set
 import numpy as np
 from tensorflow.python.framework import dtypes, tensor_util
 
-from ...analysis import mixing
-from ...analysis.dependence import Dependence, On
 from ...compat import tf_graphs
 from ...compat.type_aliases import DType, Operation, Tensor
 from ...graph import traversal
 from .. import samples
-from . import freeze_random_ops, graph_clone
+from . import freeze_random_ops, graph_clone, mixing
+from .dependence import Dependence, On
 
 _QUOTIENTS = ("Div", "DivNoNan", "RealDiv")
 _LINEAR = ("Add", "AddN", "AddV2", "Cast", "Identity", "Neg", "Reshape", "Sub")

@@ -1,11 +1,12 @@
 """Finds the ops by which one example of a batch is seen to affect another."""
 
-from typing import Dict, List, Optional, Set
+from typing import Optional, Set
 
 import numpy as np
 from tensorflow.python.framework import tensor_util
 
-from ..compat.type_aliases import Operation, Tensor
+from ...compat.type_aliases import Operation, Tensor
+from ...graph import name_scopes
 from .dependence import (
   REDUCING,
   Dependence,
@@ -13,9 +14,6 @@ from .dependence import (
   axes_of_shape,
   names_first_axis,
 )
-
-# The name of a tensor that is multiplied in and divided out again.
-NEUTRAL = "changes_only_rounding"
 
 _POOLING = (*REDUCING, "L2Loss", "UnsortedSegmentSum")
 _PRODUCTS = ("BatchMatMulV2", "BatchMatMulV3", "Einsum", "MatMul")
@@ -41,18 +39,11 @@ class Finder:
 
   Attributes:
     on: What the tensors depend on.
-    padding: The ops it has passed that pad to the batch's longest row.
   """
 
   def __init__(self, on: Dependence) -> None:
     self.on = on
-    self.padding: List[Operation] = []
-    self._shortcuts: Dict[str, List[Tensor]] = {}
     self._apart: Set[str] = set()
-
-  def excuse(self, output: Tensor, source: Tensor) -> None:
-    """Lets examples meet on the way from `source` to `output`."""
-    self._shortcuts[output.name] = [source]
 
   def meeting(self, tensor: Tensor) -> Optional[Operation]:
     """An op behind `tensor` where examples meet, or are counted."""
@@ -64,10 +55,7 @@ class Finder:
       if x.name in seen or x.name in self._apart or not self.on.of(x) & matters:
         continue
       seen.add(x.name)
-      if NEUTRAL in x.op.name:
-        continue
-      if x.name in self._shortcuts:
-        pending += self._shortcuts[x.name]
+      if name_scopes.NEUTRAL in x.op.name:
         continue
       is_shape = axes_of_shape(x) is not None
       if x.dtype.is_floating and (is_shape or x.op.type == "Cast"):
@@ -76,8 +64,6 @@ class Finder:
           return counting
       if self.on.of(x) & On.VALUES and self.mixes(x):
         return x.op
-      if x.op.type == "RaggedTensorToTensor" and None in self.on.dims(x)[1:]:
-        self.padding.append(x.op)
       pending += [] if is_shape else x.op.inputs
     self._apart |= seen
     return None

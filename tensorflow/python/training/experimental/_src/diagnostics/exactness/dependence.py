@@ -11,9 +11,9 @@ from typing import Dict, Iterable, List, Optional, Set
 import numpy as np
 from tensorflow.python.framework import dtypes, tensor_util
 
-from ..compat import tf_graphs
-from ..compat.type_aliases import Graph, Operation, Tensor
-from ..graph import op_types
+from ...compat import tf_graphs
+from ...compat.type_aliases import Graph, Operation, Tensor
+from ...graph import op_types
 
 _SELECTING = ("Where", "Unique", "UniqueV2", "DynamicPartition")
 # Their second input lists the axes.

@@ -1,7 +1,8 @@
-"""Computes a mean loss's gradients as the weighted mean over micro-batches.
+"""Computes the weighted mean of the micro-batches' own losses and gradients.
 
-This is the work behind `microbatch_gradients`. A micro-batch's weight is the
-number of items, such as examples or tokens, that its loss is the mean of.
+This is the work behind `microbatch_gradients` with `exact=False`. Each
+micro-batch's loss is taken as it is. Its weight is the number of items, such as
+examples or tokens, that the loss is the mean of.
 """
 
 from typing import Any, Callable, List, NamedTuple, Optional, Tuple
@@ -21,15 +22,8 @@ from ..compat.type_aliases import (
 )
 from ..gradients import dead_branches, gradient_ops, gradient_pairs, weighting
 from ..graph import control_deps
-from . import accumulators, backward, batches, function_copies
-
-
-class Result(NamedTuple):
-  """The outputs of `loss_fn`, for a micro-batch or for the whole batch."""
-
-  loss: Tensor
-  weight: Tensor
-  aux: Nest
+from . import accumulators, backward, batches, function_copies, results
+from .results import Result
 
 
 class _Terms(NamedTuple):
@@ -64,7 +58,8 @@ def compute_gradients(
 
   def build(micro_batch: Nest, size: Tensor) -> Tuple[Result, GradsAndVars]:
     nonlocal variables
-    result = _parse_result(loss_fn(micro_batch), size, has_aux)
+    result = results.parse_result(loss_fn(micro_batch), size, has_aux)
+    _check_can_average(result.aux)
     if variables is None:  # This is the dry run, which may have made them.
       variables = backward.select_variables(var_list, [result.loss])
     grads_and_vars = []
@@ -157,35 +152,10 @@ def _divide_by_weight(
   return Result(loss, weight, aux), grads_and_vars
 
 
-def _parse_result(returned: Any, size: Tensor, has_aux: bool) -> Result:
-  """Checks and unpacks the return value of `loss_fn`."""
-  aux: Nest = ()
-  if has_aux:
-    if not _is_pair(returned):
-      raise ValueError(
-        "With `has_aux`, `loss_fn` must return (loss, aux) or "
-        f"((loss, weight), aux), got {returned!r}."
-      )
-    returned, aux = returned[0], batches.convert_outputs(returned[1], "`aux`")
+def _check_can_average(aux: Nest) -> None:
   for x in nest.flatten(aux):
     if x.dtype == dtypes.string and not x.shape.ndims:
       raise ValueError(
         f"A scalar in `aux` is averaged, and {x} is a string. Return a number, "
         "or one string for each example."
       )
-  loss, weight = returned if _is_pair(returned) else (returned, size)
-  if not isinstance(loss, Tensor) or not (
-    loss.dtype.is_floating and loss.shape.is_compatible_with([])
-  ):
-    raise ValueError(
-      "`loss_fn` must return a scalar mean loss, or (loss, weight), got "
-      f"{returned!r}. To return more, pass `has_aux=True`."
-    )
-  if loss.shape.ndims is None:
-    loss = array_ops.reshape(loss, [])
-  weight = weighting.validate_weight(size if weight is None else weight)
-  return Result(loss, weight, aux)
-
-
-def _is_pair(value: object) -> bool:
-  return isinstance(value, (tuple, list)) and len(value) == 2

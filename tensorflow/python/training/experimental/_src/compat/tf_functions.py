@@ -1,0 +1,160 @@
+"""The private means to read the functions of a graph, and to copy its ops."""
+
+import contextlib
+from typing import (
+  Any,
+  ContextManager,
+  Dict,
+  Iterator,
+  List,
+  Optional,
+  Sequence,
+  Set,
+)
+
+from tensorflow.core.framework import attr_value_pb2
+from tensorflow.python.eager import def_function
+from tensorflow.python.framework import function_def_to_graph, ops
+from tensorflow.python.ops import control_flow_util, resource_variable_ops
+
+from . import tf_compat
+from .type_aliases import DType, Graph, Operation, Tensor
+
+Attributes = Dict[str, attr_value_pb2.AttrValue]
+
+# These build control flow v2, whatever the setting.
+cond_v2 = tf_compat.import_first("ops.cond_v2:cond_v2")
+case_v2 = tf_compat.import_first("ops.cond_v2:indexed_case")
+while_v2 = tf_compat.import_first("ops.while_v2:while_loop")
+
+_copy_handle_data = tf_compat.import_first(
+  "ops.handle_data_util:copy_handle_data",
+  "ops.custom_gradient:copy_handle_data",
+)
+
+
+def find_function(graph: Any, name: str) -> Any:
+  """Returns a function of `graph` or of a graph around it, or else None."""
+  while graph is not None:
+    function = graph._get_function(name)
+    if function is not None:
+      return function
+    graph = getattr(graph, "outer_graph", None)
+  return None
+
+
+def function_graph(
+  op: Operation, name: str, arguments: Sequence[Tensor]
+) -> Any:
+  """Returns the graph of a function that `op` runs on these arguments.
+
+  Differentiating a function appends to the outputs of its graph. So the graph
+  may have more outputs than `op` takes from it.
+  """
+  function = find_function(op.graph, name)
+  graph = getattr(function, "graph", None)
+  dtypes = [x.dtype.base_dtype for x in arguments]
+  if graph is not None and [x.dtype for x in graph.inputs] == dtypes:
+    return graph
+  definition = getattr(function, "cached_definition", None)
+  with op.graph.as_default():
+    return function_def_to_graph.function_def_to_graph(
+      definition or function.definition,
+      input_shapes=[x.shape for x in arguments],
+    )
+
+
+def add_function(source: Graph, name: str) -> None:
+  """Lets the ops of the default graph call a function that `source` has."""
+  graph = ops.get_default_graph()
+  if not graph._is_function(name):
+    function = find_function(source, name)
+    if hasattr(function, "add_to_graph"):  # Before TensorFlow 2.13.
+      function.add_to_graph(graph)
+    else:
+      graph._add_function_recursive(function)
+
+
+def create_op(
+  op_type: str,
+  inputs: Sequence[Tensor],
+  dtypes: Sequence[DType],
+  name: str,
+  attrs: Attributes,
+  device: str,
+) -> Operation:
+  """Adds an op to the default graph. No gradient tape records it."""
+  graph = ops.get_default_graph()
+  # A function's graph captures outer tensors in either of these methods.
+  create = graph._create_op_internal
+  if tf_compat.tensorflow_version() < (2, 0):
+    create = graph.create_op
+  if not device:
+    return create(op_type, list(inputs), list(dtypes), name=name, attrs=attrs)
+  with graph.device(device):
+    return create(op_type, list(inputs), list(dtypes), name=name, attrs=attrs)
+
+
+def copy_handle_data(source: Tensor, target: Tensor) -> None:
+  """Tells a copied handle or list the shapes of the tensors that it holds."""
+  _copy_handle_data(source, target)
+
+
+def variable_shape(handle: Tensor) -> Optional[List[Optional[int]]]:
+  """Returns the static shape of a handle's variable, if that is known."""
+  data = resource_variable_ops.get_eager_safe_handle_data(handle)
+  if not (data and data.is_set and data.shape_and_type):
+    return None
+  shape = data.shape_and_type[0].shape
+  if shape.unknown_rank:
+    return None
+  return [None if dim.size < 0 else dim.size for dim in shape.dim]
+
+
+def with_attribute(name: str, text: str) -> ContextManager[None]:
+  """In the block, each new op of the default graph gets a string attribute."""
+  value = attr_value_pb2.AttrValue(s=text.encode())
+  return ops.get_default_graph()._attr_scope({name: value})
+
+
+def compile_with_xla(fn: Any) -> Any:
+  """Returns `fn` as a `tf.function` that XLA compiles."""
+  is_renamed = tf_compat.tensorflow_version() >= (2, 5)
+  option = "jit_compile" if is_renamed else "experimental_compile"
+  return def_function.function(fn, autograph=False, **{option: True})
+
+
+def find_entrances() -> Set[Operation]:
+  """Returns the ops that bring tensors into the current v1 branch or loop."""
+  entrances = set()
+  context = ops.get_default_graph()._get_control_flow_context()
+  while context is not None:
+    entrances.update(x.op for x in context._external_values.values())
+    context = context.outer_context
+  return entrances
+
+
+def find_v1_loop(op: Operation) -> Any:
+  """Returns the innermost v1 `while_loop` context around `op`, or None."""
+  context = op._get_control_flow_context()
+  return control_flow_util.GetContainingWhileContext(context)
+
+
+@contextlib.contextmanager
+def without_loop_pivot() -> Iterator[None]:
+  """Keeps the v1 loop being built from tying new ops to its own iterations.
+
+  It does that to an op whose inputs are all loop constants, and cannot tell its
+  own constants from those of an inner loop that is made of raw ops.
+  """
+  loops = []
+  context = ops.get_default_graph()._get_control_flow_context()
+  if hasattr(context, "_MaybeAddControlDependency"):
+    loops = [context] * ("_MaybeAddControlDependency" not in vars(context))
+  for loop in loops:
+    loop._MaybeAddControlDependency = lambda op: None
+  try:
+    yield
+  finally:
+    for loop in loops:
+      del loop._MaybeAddControlDependency

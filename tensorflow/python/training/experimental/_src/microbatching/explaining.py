@@ -1,0 +1,213 @@
+"""Tells the user how many passes a plan takes, or why it is refused.
+
+Every plan is exact. One is refused only if it would save little memory.
+"""
+
+from typing import Callable, List, Optional, Set
+
+from ..analysis import declarations, facts
+from ..analysis.facts import Origin
+from ..analysis.program import Node, Value
+from ..analysis.steps import Step
+from ..graph import name_scopes, traversal
+from . import planning
+from .modes import Mode
+
+# Names the layer that holds an op of a given name, or returns None.
+FindLayer = Callable[[str], Optional[str]]
+
+_MAX_WHOLE_SHARE = 0.5
+_NUMBERS = "no one two three four".split()
+
+
+def describe_passes(plan: planning.Plan, find_layer: FindLayer) -> str:
+  """Returns a sentence for the log."""
+  count = count_passes(plan)
+  if count < 2:
+    return (
+      "Micro-batches take one pass, since the gradient for each example needs "
+      "no other example's outputs."
+    )
+  number = _NUMBERS[count] if count < len(_NUMBERS) else count
+  later = [x for stage in plan.stages for x in stage.loops if x.runs_model()][
+    -1
+  ]
+  cause = _find_barrier(plan, later.steps)
+  if cause is None:
+    return (
+      f"Micro-batches take {number} passes, as the step's updates come in turn."
+    )
+  return (
+    f"Micro-batches take {number} passes, since {_describe(cause, find_layer)}."
+  )
+
+
+def count_passes(plan: planning.Plan) -> int:
+  return sum(any(x.runs_model() for x in stage.loops) for stage in plan.stages)
+
+
+def check_saves_memory(
+  plan: planning.Plan, find_layer: FindLayer, remedy: str
+) -> None:
+  """Raises a ValueError if most of the model would run on the whole batch.
+
+  The measure is a share of the forward pass, without the loss. So it is the same
+  for a toy model as at a real size.
+  """
+  flow = plan.flow
+  forward = _list_forward_steps(plan)
+  layers = [x for x in forward if _is_layer(plan, x)]
+  in_model = set(traversal.walk(layers, flow.list_parents)).intersection(
+    forward
+  )
+  activations = [
+    x for step in in_model for x in step.outputs if _is_activation(plan, x)
+  ]
+  in_loops = {
+    x for stage in plan.stages for loop in stage.loops for x in loop.steps
+  }
+  whole_steps = {x for stage in plan.stages for x in stage.steps}
+  held = [
+    x
+    for x in activations
+    if flow.producers[x] not in in_loops
+    or any(y in whole_steps and y in in_model for y in flow.readers[x])
+  ]
+  share = flow.count_bytes(held) / max(flow.count_bytes(activations), 1)
+  if share <= _MAX_WHOLE_SHARE:
+    return
+  cause = _find_barrier(
+    plan, [flow.producers[x] for x in held], also_inputs=True
+  )
+  if cause is None:
+    return
+  if isinstance(cause.failure, facts.NoRule) and cause.failure.node:
+    remedy = (
+      "If it treats each row of its first axis by itself, pass "
+      f'assume_per_example=["{cause.failure.node.type}"]. Otherwise: {remedy}'
+    )
+  raise ValueError(
+    f"Micro-batches would save little memory, since {_describe(cause, find_layer)}."
+    f" For the whole batch's weights, {share:.0%} of the model's activations "
+    f"would have to stay whole. {remedy}"
+  )
+
+
+def check_cuts(plan: planning.Plan) -> None:
+  """Raises a ValueError if examples affect each other before a declared cut."""
+  flow = plan.flow
+  cuts = [x for x in flow.steps if x.node.marker == declarations.CUT]
+  for cut in cuts:
+    fact = flow.facts[cut.inputs[0]]
+    if fact.partial or fact.shape == ():
+      raise ValueError(
+        "What `encode_fn` returns must have one row for each example. Return a "
+        "vector for each example, and reduce in `loss_fn`."
+      )
+  parents = [x for cut in cuts for x in flow.list_parents(cut)]
+  encoder = set(traversal.walk(parents, flow.list_parents))
+  for step in flow.steps:
+    if step in encoder and _mixes(plan, step):
+      raise ValueError(
+        f"`encode_fn` mixes examples: {_describe(step, lambda _: None)}. "
+        "Move that into `loss_fn`, or use `microbatch_gradients`, which finds "
+        "the cut by itself."
+      )
+
+
+def _mixes(plan: planning.Plan, step: Step) -> bool:
+  """Whether a step is known to combine the activations of several examples."""
+  if isinstance(step.failure, facts.Mixes):
+    return bool(step.joins)
+  return step.is_activation and any(
+    plan.flow.facts[x].partial for x in step.outputs
+  )
+
+
+def _list_forward_steps(plan: planning.Plan) -> List[Step]:
+  """Returns the steps before the backward pass, and before a user's own cut."""
+  flow = plan.flow
+  backward: Set[Step] = set()
+  for step in flow.steps:
+    is_backward = step.node.marker == declarations.CUT or (
+      name_scopes.BACKWARD_PATTERN.search(step.node.name)
+    )
+    if is_backward or not backward.isdisjoint(flow.list_producers(step.inputs)):
+      if not step.symbols:  # Both passes share the steps that read sizes.
+        backward.add(step)
+  return [x for x in flow.steps if x not in backward]
+
+
+def _is_activation(plan: planning.Plan, value: Value) -> bool:
+  """Whether a value is computed from weights, and grows with the batch."""
+  fact = plan.flow.facts[value]
+  has_rows = fact.layout or any(x and x.symbols for x in (fact.shape or ())[:1])
+  return bool(has_rows) and Origin.BATCH | Origin.WEIGHTS in fact.origin
+
+
+def _is_layer(plan: planning.Plan, step: Step) -> bool:
+  flow = plan.flow
+  has_weights = any(
+    flow.facts[x].origin & ~Origin.CHANCE == Origin.WEIGHTS
+    and flow.facts[x].shape != ()
+    for x in step.inputs
+  )
+  has_activations = any(_is_activation(plan, x) for x in step.outputs)
+  return has_weights and has_activations and not step.node.writes
+
+
+def _find_barrier(
+  plan: planning.Plan, steps: List[Step], also_inputs: bool = False
+) -> Optional[Step]:
+  """Returns the first step, up to `steps`, that needs the whole batch.
+
+  That is one that needs the model's outputs for it, if there is one.
+  """
+  flow = plan.flow
+
+  groups = {
+    id(flow.groups[x]): flow.groups[x] for x in steps if x in flow.groups
+  }
+  roots = steps + [
+    x for members in groups.values() for x in members if also_inputs
+  ]
+  ancestors = set(traversal.walk(roots, flow.list_parents))
+  ordered = [x for x in flow.steps if x in ancestors]
+  in_loop = set(steps) if not also_inputs else set()
+
+  def needs_outputs(step: Step) -> bool:
+    is_sum = step.is_activation and any(
+      flow.facts[x].partial for x in step.outputs
+    )
+    is_read_whole = any(
+      plan.modes[y] is not Mode.LOOP or y not in plan.summed
+      for x in step.outputs
+      for y in flow.readers[x]
+      if y in ancestors
+    )
+    is_stuck = step.failure and (
+      step.joins or step in flow.groups or step.node.bodies
+    )
+    return bool(
+      is_stuck
+      or (
+        is_sum
+        and is_read_whole
+        and step not in in_loop
+        and not step.node.is_inside
+      )
+    )
+
+  candidates = [x for x in ordered if needs_outputs(x)]
+  if also_inputs:
+    candidates += [x for x in ordered if x.failure]
+  return next(iter(candidates), None)
+
+
+def _describe(step: Step, find_layer: FindLayer) -> str:
+  node: Node = (step.failure and step.failure.node) or step.node
+  reason = str(step.failure or "combines all the examples of the batch")
+  layer = find_layer(step.node.name) or find_layer(node.name)
+  place = "" if node is step.node else f" inside {step.node}"
+  place += "" if layer is None else f" in the layer `{layer}`"
+  return f"the op {node}{place} {reason}"
