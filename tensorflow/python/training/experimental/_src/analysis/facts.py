@@ -159,6 +159,7 @@ class Fact(NamedTuple):
     origin: What its values are computed from.
     items: The items of a small integer tensor, flattened.
     is_zero: Whether all its items are 0.
+    is_uniform: Whether it is per-example, and the same for every example.
     contents: The facts of what a list, an Optional or a variable holds. The
       tuple is empty if nothing has been stored yet.
     container: The key of the v1 TensorArray or stack that it is a handle of.
@@ -177,6 +178,7 @@ class Fact(NamedTuple):
   origin: Origin = Origin.NOTHING
   items: Optional[Tuple[MaybeDim, ...]] = None
   is_zero: bool = False
+  is_uniform: bool = False
   contents: Optional[Tuple[Any, ...]] = None
   container: Any = None
   broadcast_axes: Optional[Tuple[FrozenSet[int], FrozenSet[int]]] = None

@@ -20,6 +20,7 @@ from typing import (
   NamedTuple,
   Optional,
   Sequence,
+  Set,
   Tuple,
 )
 
@@ -123,6 +124,8 @@ class _Prover:
     self._node: Optional[Node] = None
     self._given_up: Dict[Node, Unproved] = {}
     self._symbol_steps: Dict[Symbol, Step] = {}
+    # A model may state the size of a batch axis that the inputs leave unknown.
+    self._stated_sizes: Set[Optional[int]] = set()
 
   def prove_program(
     self, program: Program, batches: Mapping[Value, Batch]
@@ -207,11 +210,29 @@ class _Prover:
     step = call.step
     is_reader = step.form is Form.SIZES or step.form is Form.FILL
     self._note_activations(step, inputs)
-    origin = _find_origin(node, inputs)
+    origin, is_uniform = _find_origin(node, inputs), _is_uniform(step, inputs)
+    if (
+      node.type == "Where"
+      and inputs[0].is_uniform
+      and inputs[0].layout.axis == 0
+      and inputs[0].layout.outer == dims.ONE
+      and not self.is_inner
+    ):
+      layout = inputs[0].layout
+      column = None if len(inputs[0].shape) == 1 else 0
+      call.outputs = [
+        Fact(
+          call.outputs[0].shape,
+          layout._replace(inner=None),
+          pointer=facts.Pointer(layout.batch, layout.inner, True, column),
+        )
+      ]
     for value, fact in zip(node.outputs, call.outputs):
-      fact = self._symbols.bind(
-        value, _add_traits(value, fact, step, origin), bool(self._depth)
-      )
+      fact = _add_traits(value, fact, step, origin)
+      fact = fact._replace(is_uniform=is_uniform and fact.layout is not None)
+      fact = self._symbols.bind(value, fact, bool(self._depth))
+      if fact.layout and value.tensor.shape.ndims == len(fact.shape or ()):
+        self._stated_sizes.add(value.tensor.shape.as_list()[fact.layout.axis])
       if step.batch is None and not (self.is_inner or value.is_inside):
         fact = self._find_examples(value, fact, inputs, failure)
       self.facts[value] = fact
@@ -378,7 +399,12 @@ class _Prover:
     size, node = fact.shape[0], value.node
     is_own_size = size and size.symbols and size.symbols[0].value is value
     is_unknown = isinstance(failure, facts.NoRule) or (
-      node and (node.bodies or op_types.joins_tensor_list(node.type))
+      node
+      and (
+        node.bodies
+        or node.type == "Reshape"
+        or op_types.joins_tensor_list(node.type)
+      )
     )
     if is_own_size and is_unknown and Origin.BATCH in fact.origin:
       if self._options.allows_derived_batches:
@@ -468,7 +494,9 @@ class _Prover:
     self._symbols.note_meeting(fact, axis, layout)
 
   def counts_examples(self, size: MaybeDim) -> bool:
-    return self._symbols.counts_examples(size)
+    number = dims.as_int(size)
+    is_stated = number is not None and number in self._stated_sizes
+    return is_stated or self._symbols.counts_examples(size)
 
   def has_fact(self, value: Value) -> bool:
     return value in self.facts
@@ -491,6 +519,19 @@ def _find_origin(node: Node, inputs: Sequence[Fact]) -> Origin:
   )
   is_random = node.draws or op_types.is_random(node.type)
   return origin | Origin.CHANCE if is_random else origin
+
+
+def _is_uniform(step: Step, inputs: Sequence[Fact]) -> bool:
+  """Whether a step gives every example the same values."""
+  if step.form is Form.FILL:
+    return True
+  node = step.node
+  if step.batch is None or step.parts or node.bodies or node.is_inside:
+    return False
+  return not op_types.is_random(node.type) and all(
+    layout is None or (fact.is_uniform and layout.matches(fact.layout))
+    for fact, layout in zip(inputs, step.layouts)
+  )
 
 
 def _add_traits(value: Value, fact: Fact, step: Step, origin: Origin) -> Fact:

@@ -44,6 +44,16 @@ def each_keras_and(cases):
   )
 
 
+def alternating_keras_and(cases):
+  """Like `each_keras_and`, but runs each case with only one of the packages."""
+  if not PACKAGES:
+    return unittest.skip("hr.keras needs Keras 2.15 or later.")
+  return parameterized.named_parameters(
+    (case.__name__, PACKAGES[i % len(PACKAGES)], case)
+    for i, case in enumerate(cases)
+  )
+
+
 def is_3(keras):
   return keras.__version__.startswith("3")
 
@@ -80,7 +90,7 @@ def warnings():
 
 
 @contextlib.contextmanager
-def _without_grappler():
+def without_grappler():
   set_options = tf.config.optimizer.set_experimental_options
   set_options({"disable_meta_optimizer": True})
   try:
@@ -174,7 +184,7 @@ class TestCase(training_testlib.TestCase):
 
   def assertFitsAlike(self, keras, make, enable, *data, tolerance=1e-5, **more):
     """Asserts that the weights and the history are those of plain `fit`."""
-    with _without_grappler():  # The oracle needs no speed, and starts sooner.
+    with without_grappler():  # The oracle needs no speed, and starts sooner.
       want, plain_history = self.fit(keras, make, lambda m: m, *data, **more)
     got, history = self.fit(keras, make, enable, *data, **more)
     self.assertSameValues(history, plain_history, tolerance)

@@ -37,11 +37,14 @@ def list_looped_types(plan):
 
 
 def list_stuck_ops(plan):
-  """Describes each op that needs some activation for the whole batch."""
+  """Describes each op that needs some activation for the whole batch.
+
+  An update by the rows of a sparse gradient is left out.
+  """
   return [
     f"{x.failure.node}: {x.failure}"
     for x in plan.flow.steps
-    if x.failure and (x.joins or x in plan.flow.groups)
+    if x.failure and (x.joins or x in plan.flow.groups) and not x.node.writes
   ]
 
 
