@@ -68,7 +68,8 @@ def _load(call: Call, item: Fact, is_stacked: bool, index: int = 0) -> None:
 def _find_items(call: Call) -> Optional[Fact]:
   """Takes the list that is the first input, and returns its items' fact."""
   contents = call.inputs[0].contents
-  require(contents is not None, "takes a list whose items are not known")
+  is_known = contents is not None and not call.inputs[0].is_by_branch
+  require(is_known, "takes a list whose items are not known")
   call.take_as_it_is(0)
   return contents[0] if contents else None
 

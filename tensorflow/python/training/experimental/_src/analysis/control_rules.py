@@ -6,7 +6,7 @@ micro-batch takes the same path through it.
 
 from typing import Any, List, Optional, Sequence
 
-from ..graph import op_types
+from ..graph import op_types, traversal
 from . import declarations, facts, program, steps
 from .facts import Fact, Layout, Origin, require
 from .rules import Call, rule
@@ -32,6 +32,34 @@ def _check(call: Call) -> None:
         or (i and call.context.is_inner)
       ):
         call.take_as_it_is(i)
+
+
+def check_in_micro_batch(call: Call) -> bool:
+  """Does the same for the v1 `cond` that `tf.Assert` builds around its op.
+
+  Returns:
+    Whether the op is one that routes that `cond`'s inputs.
+  """
+  node = call.node
+  if "AssertGuard/" not in node.name:
+    return False
+  if node.type in op_types.MERGE:
+    require(node.outputs[0].dtype.is_bool, _DEPENDS_ON_EXAMPLES)
+  is_routing = node.type in op_types.SWITCH or node.type == "Identity"
+  if not (
+    is_routing
+    and call.inputs[-1].partial == facts.ALL
+    and call.inputs[-1].is_activation
+  ):
+    return False
+  for i, fact in enumerate(call.inputs):
+    if fact.partial in (None, facts.ALL):
+      call.take_as_it_is(i)
+  fact = call.inputs[0]
+  call.outputs = [
+    fact if fact.partial in (None, facts.ALL) else fact.as_whole()
+  ] * len(call.outputs)
+  return True
 
 
 def _pass_in(call: Call, index: int) -> Fact:
@@ -95,13 +123,46 @@ def _branch(call: Call) -> None:
       arguments.append(fact)
     else:
       arguments.append(_pass_in(call, i) if i >= first else fact)
-  proofs = [call.context.prove_body(x, arguments[first:]) for x in node.bodies]
-  results = list(map(_unify, zip(*[outputs for _, outputs in proofs])))
+  proofs = [
+    call.context.prove_body(
+      body, [_pick_branch(node, x, i) for x in arguments[first:]]
+    )
+    for i, body in enumerate(node.bodies)
+  ]
+  results = [
+    _join_branches([body.outputs[i] for body in node.bodies], each)
+    for i, each in enumerate(zip(*[outputs for _, outputs in proofs]))
+  ]
   for body, (body_steps, _) in zip(node.bodies, proofs):
     _add_body(call, body, body_steps, results)
   if is_assertion:
     results = [Fact(is_opaque=True, owner=call.step.batch)] * len(results)
   call.outputs = results
+
+
+def _join_branches(
+  outputs: Sequence[program.Value], results: Sequence[Fact]
+) -> Fact:
+  """Returns the fact of one output of a `cond`, given those of its branches."""
+  sources = [program.skip_copies(x).node for x in outputs]
+  if len(outputs) > 1 and all(
+    x and x.type in op_types.MAKES_OPTIONAL for x in sources
+  ):
+    return Fact((), contents=tuple(results), is_by_branch=True)
+  return _unify(results)
+
+
+def _pick_branch(node: program.Node, argument: Fact, index: int) -> Fact:
+  """Gives the gradient of a branch the Optional that this branch has filled."""
+  names = traversal.called_function_names(node.op.node_def)
+  is_gradient = len(names) > 1 and all("_grad" in name for name in names)
+  if (
+    argument.is_by_branch
+    and is_gradient
+    and len(argument.contents or ()) == len(names)
+  ):
+    return (argument.contents or ())[index]
+  return argument
 
 
 @rule("StatelessWhile While")

@@ -152,6 +152,8 @@ class ControlFlowTest(lib.TestCase):
     for name, *mode in lib.MAIN_MODES
   )
   def test_equals_the_whole_batch(self, layer, mode):
+    if lib.IS_TF1 and mode[1] and layer is a_cond_in_a_loop_in_a_loop:
+      self.skipTest("TensorFlow 1.15 cannot differentiate this itself.")
     for is_static in True, False:
       with lib.graph(*mode):
         plan = compare(self, layer, is_static)

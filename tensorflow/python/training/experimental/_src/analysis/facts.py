@@ -162,6 +162,8 @@ class Fact(NamedTuple):
     is_uniform: Whether it is per-example, and the same for every example.
     contents: The facts of what a list, an Optional or a variable holds. The
       tuple is empty if nothing has been stored yet.
+    is_by_branch: Whether it is an Optional that each branch of a `cond` fills
+      with something else. `contents` then has a fact for each branch.
     container: The key of the v1 TensorArray or stack that it is a handle of.
     broadcast_axes: For an output of `BroadcastGradientArgs`, the axes that it
       surely lists, and those that it may list.
@@ -180,6 +182,7 @@ class Fact(NamedTuple):
   is_zero: bool = False
   is_uniform: bool = False
   contents: Optional[Tuple[Any, ...]] = None
+  is_by_branch: bool = False
   container: Any = None
   broadcast_axes: Optional[Tuple[FrozenSet[int], FrozenSet[int]]] = None
   pointer: Optional[Pointer] = None
@@ -262,6 +265,8 @@ def join(a: Fact, b: Fact) -> Fact:
   require(not (a.owner and b.owner) or a.owner.root is b.owner.root, reason)
   require(None in (a.container, b.container) or a.container == b.container)
   require((a.contents is None) == (b.contents is None), reason)
+  require(a.is_by_branch == b.is_by_branch, reason)
+  require(len({len(x.contents) for x in (a, b) if x.contents}) < 2, reason)
   contents = a.contents or b.contents
   if a.contents and b.contents:
     contents = tuple(map(join, a.contents, b.contents))
@@ -276,6 +281,7 @@ def join(a: Fact, b: Fact) -> Fact:
     items=common_sizes(a.items, b.items),
     is_zero=a.is_zero and b.is_zero,
     contents=contents,
+    is_by_branch=a.is_by_branch,
     container=a.container or b.container,
     broadcast_axes=common(a.broadcast_axes, b.broadcast_axes),
   )

@@ -205,6 +205,7 @@ class _Reader:
       _find_place(node)
       node.follows_outer_branch = node.is_inside and any(
         x.outer is not None
+        and x.outer.op not in operations
         and tf_graphs.control_flow_context(x.outer.op) is not self._own_context
         and tf_graphs.control_flow_context(x.outer.op) is not None
         for x in node.inputs

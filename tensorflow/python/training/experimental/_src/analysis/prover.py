@@ -26,6 +26,7 @@ from typing import (
 
 from tensorflow.python.framework import dtypes
 
+from ..compat import tf_functions
 from ..graph import op_types
 from . import (
   assumed,
@@ -248,7 +249,7 @@ class _Prover:
     if value not in self.facts:
       if value.node is not None:
         return Fact()  # It is the back edge of a v1 loop.
-      fact = Fact(origin=_find_origin_of_given(value))
+      fact = _describe_given(value)
       self.facts[value] = self._symbols.bind(value, fact, False)
     return self.facts[value]
 
@@ -257,6 +258,11 @@ class _Prover:
     if node in self._given_up:
       raise self._given_up[node]
     if control_rules.apply_declaration(call):
+      return
+    if control_rules.check_in_micro_batch(call):
+      return
+    if node.type == "ReadVariableOp" and call.inputs[0].contents:
+      call.outputs = list(call.inputs[0].contents[:1])
       return
     summed = []
     if self.is_inner:
@@ -361,6 +367,10 @@ class _Prover:
     has_data = any(
       Origin.BATCH in x.origin and (x.layout or x.is_opaque or x.contents)
       for x in inputs
+    )
+    has_data = has_data and any(
+      x.dtype.is_floating or x.dtype.is_complex or x.dtype == dtypes.variant
+      for x in step.outputs
     )
     step.applies_weights = has_data and any(
       x.origin & ~Origin.CHANCE == Origin.WEIGHTS for x in inputs
@@ -505,10 +515,18 @@ class _Prover:
     self.sliced_entries.setdefault(enter, layout)
 
 
-def _find_origin_of_given(value: Value) -> Origin:
+def _describe_given(value: Value) -> Fact:
   """Takes any variable or float tensor from outside the trace for a weight."""
-  is_weight = value.dtype == dtypes.resource or value.dtype.is_floating
-  return Origin.WEIGHTS if is_weight else Origin.NOTHING
+  if value.dtype != dtypes.resource:
+    return Fact(
+      origin=Origin.WEIGHTS if value.dtype.is_floating else Origin.NOTHING
+    )
+  # In the functions of TensorFlow 1.15, a variable loses its static shape.
+  sizes = tf_functions.variable_shape(value.tensor)
+  shape = (
+    None if sizes is None else tuple(x if x is None else Dim(x) for x in sizes)
+  )
+  return Fact(origin=Origin.WEIGHTS, contents=(Fact(shape),))
 
 
 def _find_origin(node: Node, inputs: Sequence[Fact]) -> Origin:

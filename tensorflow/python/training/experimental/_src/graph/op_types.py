@@ -47,6 +47,8 @@ WHILE = _types("While StatelessWhile")
 CALL = _types("PartitionedCall StatefulPartitionedCall")
 CASE = _types("Case StatelessCase")
 RUNS_FUNCTION = IF | WHILE | CALL | CASE
+# A branch hands its activations to its gradient in Optionals.
+MAKES_OPTIONAL = _types("OptionalFromValue OptionalNone")
 # These ops only order other ops, or decide whether they run.
 CONTROL_ONLY = _types("ControlTrigger LoopCond NoOp")
 # The outputs of these ops are the results of a loop, of either version.
@@ -282,6 +284,7 @@ def is_pure_function(op_type: str) -> bool:
   return (
     is_pure_arithmetic(op_type)
     or op_type in _OTHER_STOCK_FUNCTIONS
+    or op_type.endswith(("DynamicPartition", "DynamicStitch"))
     or op_type in V1_CONTROL_FLOW
     or op_type in CONTROL_ONLY
     or op_type.startswith(("Optional", "Stateless", "FakeParam"))

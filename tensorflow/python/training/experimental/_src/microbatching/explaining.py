@@ -37,9 +37,7 @@ def describe_passes(plan: planning.Plan, find_layer: FindLayer) -> str:
     return (
       f"Micro-batches take {number} passes, as the step's updates come in turn."
     )
-  return (
-    f"Micro-batches take {number} passes, since {_describe(cause, find_layer)}."
-  )
+  return f"Micro-batches take {number} passes, since {_describe(plan, cause, find_layer)}."
 
 
 def count_passes(plan: planning.Plan) -> int:
@@ -79,15 +77,16 @@ def check_saves_memory(
   cause = _find_barrier(
     plan, [flow.producers[x] for x in held], also_inputs=True
   )
-  if cause is None:
-    return
+  cause = cause or min(
+    (flow.producers[x] for x in held), key=lambda x: x.node.position
+  )
   if isinstance(cause.failure, facts.NoRule) and cause.failure.node:
     remedy = (
       "If it treats each row of its first axis by itself, pass "
       f'assume_per_example=["{cause.failure.node.type}"]. Otherwise: {remedy}'
     )
   raise ValueError(
-    f"Micro-batches would save little memory, since {_describe(cause, find_layer)}."
+    f"Micro-batches would save little memory, since {_describe(plan, cause, find_layer)}."
     f" For the whole batch's weights, {share:.0%} of the model's activations "
     f"would have to stay whole. {remedy}"
   )
@@ -109,7 +108,7 @@ def check_cuts(plan: planning.Plan) -> None:
   for step in flow.steps:
     if step in encoder and _mixes(plan, step):
       raise ValueError(
-        f"`encode_fn` mixes examples: {_describe(step, lambda _: None)}. "
+        f"`encode_fn` mixes examples: {_describe(plan, step, lambda _: None)}. "
         "Move that into `loss_fn`, or use `microbatch_gradients`, which finds "
         "the cut by itself."
       )
@@ -204,9 +203,17 @@ def _find_barrier(
   return next(iter(candidates), None)
 
 
-def _describe(step: Step, find_layer: FindLayer) -> str:
+def _describe(plan: planning.Plan, step: Step, find_layer: FindLayer) -> str:
   node: Node = (step.failure and step.failure.node) or step.node
-  reason = str(step.failure or "combines all the examples of the batch")
+  is_sum = step.batch is not None and step not in plan.flow.groups
+  reason = str(
+    step.failure
+    or (
+      "combines all the examples of the batch"
+      if is_sum
+      else "cannot be repeated for each micro-batch"
+    )
+  )
   layer = find_layer(step.node.name) or find_layer(node.name)
   place = "" if node is step.node else f" inside {step.node}"
   place += "" if layer is None else f" in the layer `{layer}`"

@@ -13,7 +13,7 @@ from typing import Container, Dict, Iterable, List, Optional, Set
 from tensorflow.python.framework import dtypes
 
 from ..analysis import dims, facts, math_rules, prover
-from ..analysis.facts import Batch, Fact, Layout, Origin
+from ..analysis.facts import Batch, Fact, Layout
 from ..analysis.program import Value
 from ..analysis.steps import Form, Step
 from ..graph import op_types, traversal
@@ -216,10 +216,6 @@ class _Chooser:
     fact = self._flow.facts[value]
     if fact.layout or not self._flow.can_leave_loop(value):
       return False
-    if Origin.BATCH in fact.origin:
-      return (
-        fact.shape is not None and self._flow.count_items(value) <= _FEW_ITEMS
-      )
     return not any(s.batch for x in fact.shape or () if x for s in x.symbols)
 
   def _is_cheap_whole(self, step: Step) -> bool:
