@@ -20,21 +20,17 @@ MAY_KNOW_VERSIONS = {
   "__init__",  # It refuses those that `tf_compat` could not be imported on.
   *(name for name in MODULES if name.startswith("_src.compat.")),
   "_src.keras.compat",
-  "_src.keras.hooks",
+  "_src.keras.batch_norm",
   # It is loaded so early in a fork that it cannot import those.
   "mixed_precision_global_state",
 }
-# The analysis of losses keeps searches and op tables of its own.
-ANALYSIS = {
-  "_src.analysis.dependence",
-  "_src.analysis.mixing",
-  "_src.analysis.reweighing",
-  "_src.diagnostics.exactness.structure",
+# `check_accumulation` reads a loss with searches and op tables of its own.
+CHECK = {
+  f"_src.diagnostics.exactness.{name}"
+  for name in ("dependence", "mixing", "structure")
 }
 # `compat` lies below the graph toolkit, and so cannot use it.
-TOOLKIT_USERS = {
-  m for m in MODULES if not m.startswith("_src.compat.")
-} - ANALYSIS
+TOOLKIT_USERS = {m for m in MODULES if not m.startswith("_src.compat.")} - CHECK
 TOP = ""
 
 
@@ -188,7 +184,9 @@ class StructureTest(absltest.TestCase):
       for module in TOOLKIT_USERS
       if any(count_op_types(node) > 1 for node in nodes(module, kinds))
     }
-    self.assertCountEqual(listing, ["_src.graph.op_types"])
+    # Each rule of the analysis is registered for its op types.
+    others = {x for x in listing if not x.endswith("_rules")}
+    self.assertCountEqual(others, ["_src.graph.op_types"])
 
   def test_one_module_reads_stack_frames(self):
     names = {"_getframe", "currentframe", "f_back", "f_locals", "walk_stack"}

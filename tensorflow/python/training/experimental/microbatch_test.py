@@ -1,10 +1,14 @@
 """`microbatch_gradients` against the whole batch."""
 
+from unittest import mock
+
 from absl.testing import parameterized
 import numpy as np
 import tensorflow.compat.v1 as tf
 from tensorflow.python.eager import context
 
+from ._src.analysis import rules
+from ._src.testing import splitting_testlib
 from ._src.testing import training_testlib as lib
 from .accumulating_optimizer import AccumulatingOptimizer
 from .loss_scale_optimizer import MixedPrecisionLossScaleOptimizer
@@ -44,18 +48,6 @@ class MicrobatchTest(lib.TestCase):
         empty = session.run(result[::2], {batch: lib.examples(0)})
         self.assertEqual(empty, (0, 0))
 
-  @parameterized.parameters((12, 4), (9, None), (3, 3))
-  def test_micro_batches_of_a_known_batch_have_a_static_size(self, size, want):
-    def loss_fn(part):
-      self.assertEqual(part["x"].shape.as_list(), [want, 3])
-      return lib.mean_loss((part["x"], *part["rest"]), model)
-
-    with lib.graph():
-      model = lib.weights(partitioner=tf.fixed_size_partitioner(2))
-      x, *rest = batch = lib.examples(size)
-      result = microbatch_gradients(loss_fn, {"x": x, "rest": rest}, 4)
-      self.check(result, lib.mean_loss(batch, model))
-
   def test_weights_with_a_micro_batch_that_has_none(self):
     def loss_fn(part):
       x, mask = part
@@ -86,21 +78,6 @@ class MicrobatchTest(lib.TestCase):
         self.assertEqual(scope.name, "layer_1")
       whole = tf.reduce_mean(tf.sin(x * kernel * outside + bias))
       self.check(result, whole + tf.nn.l2_loss(kernel))
-
-  @in_all_modes
-  def test_update_ops_run_once_per_micro_batch(self, *mode):
-    def loss_fn(x):
-      y = lib.stock_layers().batch_normalization(x, momentum=0.5, training=True)
-      return tf.reduce_mean(tf.sin(y))
-
-    with lib.graph(*mode):
-      x = tf.constant([[0.0], [2], [3], [5], [8]])
-      loss, _, _ = microbatch_gradients(loss_fn, x, 2)
-      self.assertEmpty(tf.get_collection(tf.GraphKeys.UPDATE_OPS))
-      (mean,) = tf.global_variables(".*moving_mean")
-      with lib.start() as session:
-        session.run(loss)
-        self.assertEqual(session.run(mean), [1 / 8 + 4 / 4 + 8 / 2])
 
   @parameterized.named_parameters(lib.MAIN_MODES)
   def test_inside_a_window_with_scaling_and_recomputation(self, *mode):
@@ -147,68 +124,6 @@ class MicrobatchTest(lib.TestCase):
       w = tf.Variable(1.0)
       self.check(microbatch_gradients(loss_fn, tf.ones([4]), 2), w * w + w)
 
-  @parameterized.named_parameters(lib.MAIN_MODES)
-  def test_calls_that_differ_are_refused(self, *mode):
-    def penalty_once(x):
-      if not tf.get_variable_scope().reuse:
-        tf.losses.add_loss(w * w)
-      tf.losses.add_loss(tf.reduce_mean(w * x))
-      return tf.losses.get_total_loss()
-
-    def remembering(x):
-      kept.append(tf.reduce_mean(w * x))
-      return tf.add_n(kept)
-
-    def another_frozen_variable(x):
-      return tf.reduce_mean(w * x * frozen.pop())
-
-    for loss_fn in penalty_once, remembering, another_frozen_variable:
-      with lib.graph(*mode), self.assertRaisesRegex(ValueError, "built twice"):
-        w, kept = tf.Variable(1.0), []
-        frozen = [tf.Variable(2.0, trainable=False) for _ in range(2)]
-        microbatch_gradients(loss_fn, tf.ones([4]), 2)
-
-  @parameterized.parameters(
-    (mode[1:], place) for mode in lib.MODES for place in ("cached", "remote")
-  )
-  def test_each_micro_batch_sees_the_last_ones_updates(self, mode, place):
-    def loss_fn(x):
-      options = {"caching_device": lib.CPUS[0]} if place == "cached" else {}
-      with tf.device(lib.CPUS[1]):
-        mean = tf.Variable(0.0, False, name="mean", **options)
-        w = tf.Variable(1.0, name="w", **options)
-      with tf.device(lib.CPUS[0]):
-        moved = (mean + tf.reduce_mean(x)) / 2
-      tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, mean.assign(moved))
-      return tf.reduce_mean(w * x)
-
-    with lib.graph(*mode):
-      x = tf.constant([0.0, 2, 3, 5, 8])
-      _, [(gradient, _)], _ = microbatch_gradients(loss_fn, x, 2)
-      (mean,) = tf.global_variables("mean")
-      after = mean + 0
-      with lib.start() as session:
-        self.assertAllClose(session.run(gradient), 3.6)
-        self.assertEqual(session.run(after), 1 / 8 + 4 / 4 + 8 / 2)
-
-  def test_keras_updates_run_if_they_are_collected(self):
-    def loss_fn(x):
-      earlier = len(layer.updates)
-      y = layer(x, training=True)
-      for update in layer.updates[earlier:]:
-        tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, update)
-      return tf.reduce_mean(tf.sin(y))
-
-    if not hasattr(tf.keras.layers.Layer, "updates"):
-      self.skipTest("Keras 3 layers have no `updates`.")
-    with lib.graph():
-      layer = tf.keras.layers.BatchNormalization(momentum=0.5)
-      x = tf.constant([[0.0], [2], [3], [5], [8]])
-      loss, _, _ = microbatch_gradients(loss_fn, x, 2)
-      with lib.start() as session:
-        session.run(loss)
-        self.assertEqual(session.run(layer.moving_mean), 1 / 8 + 4 / 4 + 8 / 2)
-
   def test_summaries_are_dropped_with_a_warning(self):
     def loss_fn(x):
       tf.summary.scalar("largest", tf.reduce_max(x))
@@ -246,34 +161,141 @@ class MicrobatchTest(lib.TestCase):
         )
         with self.assertRaisesRegex(tf.errors.OpError, "of at least 1"):
           session.run(aux, {size: 0})
-    self.assertAllClose([weight, twice, sizes], [3, 22 / 3, 5 / 3])
+    self.assertAllClose([weight, twice, sizes], [3, 22 / 3, 5])
     self.assertAllEqual(rows["ids"], np.int32(x))
     self.assertEqual(rows["text"].tolist()[1:3], [b"true", b"false"])
     self.assertAllEqual(pairs, np.outer(x, [1, 2]))
 
-  def test_bad_aux(self):
-    with lib.graph():
-      w, x = tf.Variable(1.0), tf.ones([4])
-      for message, more in [
-        ("must return .loss, aux.", ()),
-        ("nest of dense tensors", (None,)),
-        ("one row for each example", (tf.ones([3]),)),
-        ("is a string", ("text",)),
-      ]:
-        with self.assertRaisesRegex(ValueError, message):
-          microbatch_gradients(
-            lambda x, more=more: (tf.reduce_mean(w * x), *more),
-            x,
-            2,
-            has_aux=True,
+  @parameterized.named_parameters(lib.MAIN_MODES)
+  def test_sums_masked_means_and_coupled_losses(self, *mode):
+    def masked_mean(y, mask):
+      return tf.reduce_sum(y * mask) / tf.reduce_sum(mask)
+
+    def contrastive(y, mask):
+      scores = tf.nn.log_softmax(y[:, None] * y)
+      return -tf.reduce_mean(tf.linalg.diag_part(scores))
+
+    batch = tuple(np.float32([[4, 0, 1, 2], [1, 0, 1, 1]]))
+    for loss_fn, want in [
+      (lambda y, _: tf.reduce_sum(y), 7),
+      (masked_mean, 7 / 3),
+      (lambda y, mask: masked_mean(y, mask) + tf.reduce_mean(y), 7 / 3 + 7 / 4),
+      (lambda y, _: tf.math.reduce_variance(y), 2 * batch[0].var()),
+      (contrastive, None),
+    ]:
+      with lib.graph(*mode):
+        w = tf.Variable(1.0)
+
+        def compute(part, w=w, loss_fn=loss_fn):
+          return loss_fn(w * part[0], part[1])
+
+        result = microbatch_gradients(compute, batch, 2)
+        self.check(result, compute(batch))
+        if want is not None:
+          self.assertAllClose(
+            self.enter(lib.start()).run(result[1][0][0]), want
           )
 
-  def test_complex_gradients_are_refused(self):
-    with lib.graph(), self.assertRaisesRegex(ValueError, "Complex.*two var"):
-      z = tf.Variable(1 + 2j)
-      microbatch_gradients(
-        lambda x: tf.reduce_mean(tf.abs(z) * x), np.ones(4), 2
+  def test_a_batch_of_weight_0_adds_nothing(self):
+    def loss_fn(mask):
+      count = tf.reduce_sum(mask)
+      return tf.reduce_sum(w * mask) / count, count
+
+    with lib.graph():
+      w = tf.Variable(1.0)
+      loss, [(gradient, _)], weight = microbatch_gradients(
+        loss_fn, tf.zeros([4]), 2
       )
+      self.assertEqual(
+        self.enter(lib.start()).run([loss, gradient, weight]), [0, 0, 0]
+      )
+
+  @parameterized.product(
+    mode=[m[1:] for m in lib.MODES], is_cached=[False, True]
+  )
+  def test_updates_run_once_and_after_the_reads_before_them(
+    self, mode, is_cached
+  ):
+    def loss_fn(x):
+      options = {"caching_device": lib.CPUS[0]} if is_cached else {}
+      mean = tf.Variable(1.0, False, name="mean", **options)
+      y = tf.Variable(1.0, name="w") * x * mean
+      loss = tf.sqrt(tf.reduce_sum(y))
+      tf.add_to_collection(
+        tf.GraphKeys.UPDATE_OPS, mean.assign(tf.reduce_max(x))
+      )
+      return loss
+
+    with lib.graph(*mode):
+      _, [(gradient, _)], _ = microbatch_gradients(
+        loss_fn, np.float32([1, 4, 4]), 2
+      )
+      self.assertEmpty(tf.get_collection(tf.GraphKeys.UPDATE_OPS))
+      with lib.start() as session:
+        self.assertAllClose([session.run(gradient) for _ in "ab"], [1.5, 3])
+
+  def test_a_placeholder_that_the_function_makes_can_be_fed(self):
+    def loss_fn(x):
+      rate = tf.placeholder_with_default(1.0, [], "rate")
+      return tf.reduce_mean(w * x * rate)
+
+    with lib.graph():
+      w = tf.Variable(1.0)
+      loss, _, _ = microbatch_gradients(loss_fn, tf.ones([4]), 2)
+      self.assertEqual(self.enter(lib.start()).run(loss, {"rate:0": 3}), 3)
+
+  @parameterized.named_parameters(lib.MAIN_MODES)
+  def test_batch_norm_is_refused_with_a_remedy_that_works(self, *mode):
+    def loss_fn(x):
+      for _ in range(3):
+        x = lib.stock_layers().dense(x, 4)
+        x = lib.stock_layers().batch_normalization(x, training=True)
+      return tf.reduce_mean(tf.sin(x))
+
+    message = "batch_normalization/moments/mean` .Mean. combines.*exact=False"
+    with lib.graph(*mode), self.assertRaisesRegex(ValueError, message):
+      microbatch_gradients(loss_fn, lib.examples(8)[0], 4)
+    with lib.graph(*mode):
+      loss, _, _ = microbatch_gradients(
+        loss_fn, lib.examples(8)[0], 4, exact=False
+      )
+      self.assertBetween(self.enter(lib.start()).run(loss), -1, 1)
+
+  def test_an_op_with_no_rule_is_not_trusted_unless_it_is_listed(self):
+    def loss_fn(x):
+      for kernel in kernels:
+        x = tf.tanh(tf.matmul(x, kernel))
+      return tf.reduce_mean(x)
+
+    self.enter(mock.patch.dict(rules.RULES))
+    del rules.RULES["Tanh"], rules.RULES["TanhGrad"]
+    with lib.graph():
+      kernels = [tf.Variable(lib.examples(3, seed)[0]) for seed in range(5)]
+      x = lib.examples(7)[0]
+      with self.assertRaisesRegex(ValueError, r'assume_per_example=\["Tanh"\]'):
+        microbatch_gradients(loss_fn, x, 2)
+      with splitting_testlib.plans() as plans:
+        result = microbatch_gradients(
+          loss_fn, x, 2, assume_per_example=["Tanh"]
+        )
+      self.assertEqual(splitting_testlib.count_passes(plans[0]), 1)
+      self.check(result, loss_fn(x))
+      for bad in "Tanh", [tf.tanh], ["EagerPyFunc"]:
+        with self.assertRaisesRegex(ValueError, "`assume_per_example`"):
+          microbatch_gradients(loss_fn, x, 2, assume_per_example=bad)
+
+  def test_the_log_says_once_how_many_passes_there_are_and_why(self):
+    def loss_fn(x):
+      return tf.sqrt(tf.reduce_sum(tf.exp(w * x), name="total"))
+
+    with lib.graph(), self.assertLogs("tensorflow", "INFO") as logs:
+      w, x = tf.Variable(np.ones(64, "f")), tf.ones([4, 64])
+      microbatch_gradients(loss_fn, x, 2)
+      for _ in range(2):
+        microbatch_gradients(lambda x: tf.reduce_mean(w * x), x, 2)
+    self.assertLen(logs.output, 2)
+    self.assertRegex(logs.output[0], "two passes, since the op `total` .Sum.")
+    self.assertIn("one pass", logs.output[1])
 
   def test_a_trained_v1_loop_outside_is_refused(self):
     with lib.graph(False, False):
@@ -305,7 +327,7 @@ class MicrobatchTest(lib.TestCase):
         ("`micro_batch_size`", (loss_fn, x, 0)),
         ("`micro_batch_size`", (loss_fn, x, tf.constant(2.0))),
         ("`loss_fn` must be a function", (x, x, 2)),
-        ("must return a scalar mean loss", (lambda part: w * part, x, 2)),
+        ("must return a scalar loss", (lambda part: w * part, x, 2)),
         ("No gradients provided", (tf.reduce_mean, x, 2)),
       ]:
         with self.assertRaisesRegex(ValueError, message):

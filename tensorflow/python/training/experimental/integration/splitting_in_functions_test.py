@@ -1,5 +1,6 @@
 """`microbatch_gradients` and `two_pass_gradients` in a `tf.function`."""
 
+import functools
 import gc
 
 from absl.testing import parameterized
@@ -70,7 +71,7 @@ class PlainVariablesTest(lib.TestCase):
 
     listed = []
     got = step(X)
-    self.assertEqual(int(count.numpy()), 3)
+    self.assertEqual(int(count.numpy()), 1)
     self.assertEqual(list(map(id, listed)), [id(first), id(second)])
     for pair in zip(got, whole(encode, loss, X, listed)):
       self.assertAllClose(*pair, 1e-5, 1e-5)
@@ -161,32 +162,28 @@ class KerasLayersTest(lib.TestCase):
         self.assertAllClose(*pair, 1e-5, 1e-5)
 
   @lib.each_keras
-  def test_dropout_and_batch_norm(self, keras):
-    w, dropout = tf.Variable(np.ones(64, "f")), keras.layers.Dropout(0.5)
-    norm = keras.layers.BatchNormalization(momentum=0.5, name=keras.__name__)
-
-    @tf.function
-    def step():
-      def encode(x):
-        norm(x, training=True)
-        return dropout(w * x, training=True)
-
-      def loss_fn(y):
-        seen.append(y)
-        return tf.square(tf.reduce_sum(y))
-
-      seen = []
-      _, [(gradient, _)] = two_pass_gradients(
-        encode, loss_fn, tf.ones([2, 64]), 1, [w]
+  def test_both_passes_have_the_same_dropout(self, keras):
+    for jit_compile in False, True:
+      w, seen = (
+        tf.Variable(np.ones(64, "f")),
+        tf.Variable(np.zeros([3, 64], "f")),
       )
-      return seen[0], gradient
+      dropout = keras.layers.Dropout(0.5)
 
-    with training_testlib.warnings() as given:
-      (y, gradient), (later, _) = ([t.numpy() for t in step()] for _ in "ab")
-    self.assertAllClose(gradient, 2 * y.sum() * y.sum(0))
-    self.assertLen({row.tobytes() for row in [*y, *later]}, 4)
-    self.assertAllEqual(norm.moving_mean.numpy(), [1 - 0.5**4] * 64)
-    self.assertRegex(" ".join(given), "has batch norm.* at .*moving_mean")
+      def step(w=w, seen=seen, dropout=dropout):
+        def loss_fn(rows):
+          seen.assign(rows)
+          return tf.square(tf.reduce_sum(rows))
+
+        encode = lambda x: dropout(w * x, training=True)  # noqa: E731
+        return two_pass_gradients(encode, loss_fn, tf.ones([3, 64]), 1, [w])[1][
+          0
+        ][0]
+
+      run = tf.function(step, jit_compile=jit_compile)
+      (gradient, y), (_, later) = ([run().numpy(), seen.numpy()] for _ in "ab")
+      self.assertAllClose(gradient, 2 * y.sum() * y.sum(0))
+      self.assertLen({row.tobytes() for row in [*y, *later]}, 6)
 
   @lib.each_keras
   def test_float16_with_a_scaled_loss(self, keras):
@@ -236,23 +233,24 @@ class KerasLayersTest(lib.TestCase):
   @lib.each_keras
   def test_under_xla(self, keras):
     model = lib.dense(keras)
+    inner = tf.function(model, jit_compile=True)
 
     def step(way, x):
       return dense(way(model, x, model.trainable_weights))
 
     compiled = tf.function(step, jit_compile=True)
-    want = whole(model, mean_square, X[:6], model.trainable_weights)
-    for pair in zip(compiled(by_one_pass, X[:6]), want):
-      self.assertAllClose(*pair, 1e-5, 1e-5)
+    for way, loss in WAYS:
+      for x, got in [
+        (X[:6], compiled(way, X[:6])),
+        (X, compiled(way, X)),
+        (X, tf.function(lambda way=way: dense(way(inner, X)))()),
+      ]:
+        for pair in zip(got, whole(model, loss, x, model.trainable_weights)):
+          self.assertAllClose(*pair, 1e-5, 1e-5)
+    unchecked = functools.partial(by_one_pass, exact=False)
+    compiled(unchecked, X[:6])
     with self.assertRaisesRegex(ValueError, "of one size only"):
-      compiled(by_one_pass, X)
-    inner = tf.function(model, jit_compile=True)
-    got = tf.function(lambda: dense(by_one_pass(inner, X)))()
-    want = whole(model, mean_square, X, model.trainable_weights)
-    for pair in zip(got, want):
-      self.assertAllClose(*pair, 1e-5, 1e-5)
-    with self.assertRaisesRegex(ValueError, "Under XLA nothing can check"):
-      compiled(by_two_passes, X)
+      compiled(unchecked, X)
 
 
 def dense(pairs):

@@ -139,6 +139,29 @@ class ExactnessTest(lib.TestCase):
       self.check(encode, loss_fn, lib.examples(10), optimizer=opt)
       self.assertIn("recompute/", str(tf.get_default_graph().as_graph_def()))
 
+  def test_an_optimizer_that_clips_and_a_loss_that_writes_a_weight(self):
+    class Clipping(lib.SGD):
+      def compute_gradients(self, *args, **kwargs):
+        pairs = super().compute_gradients(*args, **kwargs)
+        return [(tf.minimum(g, 30.0), v) for g, v in pairs]
+
+    with lib.graph():
+      w = tf.Variable(1.0)
+
+      def loss_fn(y):
+        with tf.control_dependencies([y]):
+          return squared_sum(y) + 0 * tf.stop_gradient(w.assign(0.5))
+
+      _, [(gradient, _)] = two_pass_gradients(
+        lambda x: w * w * x / 2,
+        loss_fn,
+        tf.ones([6]),
+        2,
+        optimizer=Clipping(1.0),
+      )
+      with lib.start() as session:
+        self.assertEqual([session.run(gradient) for _ in "ab"], [30, 4.5])
+
   def test_known_values(self):
     def softmax(rows):
       scores = tf.matmul(rows, rows, transpose_b=True)
@@ -233,7 +256,8 @@ class ExactnessTest(lib.TestCase):
 
 
 def in_a_cond(x):
-  return tf.cond(x[0, 0] > -9, lambda: tf.nn.dropout(x, rate=0.5), lambda: x)
+  is_training = tf.placeholder_with_default(True, [])
+  return tf.cond(is_training, lambda: tf.nn.dropout(x, rate=0.5), lambda: x)
 
 
 def in_a_loop(x):
@@ -241,6 +265,10 @@ def in_a_loop(x):
     return i + 1, total + in_a_cond(x) * tf.cast(4**i, x.dtype)
 
   return tf.while_loop(lambda i, _: i < 2, body, (0, tf.zeros_like(x)))[1]
+
+
+def in_a_loop_of_v2(x):
+  return tf.foldl(lambda h, _: h + tf.nn.dropout(x, rate=0.5), tf.zeros([2]), x)
 
 
 def by_numpy(x):
@@ -257,10 +285,16 @@ NOISES = {
     x * tf.cast(tf.random.uniform(tf.shape(x), 0, 9, tf.int32), F64)
   ),
   "categorical": lambda x: x * tf.cast(tf.random.categorical(x, 64), F64),
-  "shuffle": lambda x: x * tf.cast(tf.random.shuffle(tf.range(64)), F64),
   "poisson": lambda x: x * tf.random.poisson(3.0, tf.shape(x), F64),
   "in_a_cond": in_a_cond,
   "in_a_loop": in_a_loop,
+  "in_a_function": lambda x: tf.function(in_a_loop_of_v2)(x),
+  "stateless": lambda x: (
+    x
+    * tf.random.stateless_normal(
+      tf.shape(x), tf.random.uniform([2], 0, 999, tf.int32), dtype=F64
+    )
+  ),
   "by_numpy": by_numpy,
 }
 
@@ -331,6 +365,28 @@ class RandomnessTest(lib.TestCase):
     self.assertEqual(set(outputs["in_a_loop"].ravel()), {0, 2, 8, 10})
     self.assertNotAllClose(outputs["dropout"], outputs["in_a_cond"])
 
+  def test_a_draw_without_examples_is_shared_by_all_micro_batches(self):
+    def encode(x):
+      noise = lambda: tf.cast(tf.random.shuffle(tf.range(64)), F64)  # noqa: E731
+      looped = tf.while_loop(
+        lambda i, _: i < 2, lambda i, h: (i + 1, h + x * noise()), (0, w * x)
+      )[1]
+      return w * x * noise(), looped
+
+    for _, *mode in lib.MAIN_MODES:
+      with lib.graph(*mode):
+        w, seen = tf.Variable(1.0, dtype=F64), []
+        two_pass_gradients(
+          encode,
+          lambda y, seen=seen: seen.extend(y) or squared_sum(y),
+          np.ones([3, 64]),
+          1,
+        )
+        with lib.start() as session:
+          for y in session.run(seen):
+            self.assertAllEqual(y, [y[0]] * 3)
+            self.assertGreater(y[0].std(), 1)
+
   def test_a_gamma_keeps_its_gradient(self):
     seen = []
     with lib.graph():
@@ -361,84 +417,63 @@ class RandomnessTest(lib.TestCase):
       self.assertEmpty(tf.get_collection(tf.GraphKeys.UPDATE_OPS))
       with lib.start() as session:
         got = [session.run(x) for x in (gradient, count, gradient, count)]
-    self.assertEqual(got, [6, 3, 15, 6] if is_read else [3, 3, 3, 6])
+    self.assertEqual(got, [3, 1, 6, 2] if is_read else [3, 1, 3, 2])
 
   @in_main_modes
-  def test_passes_that_differ_raise_before_any_update(self, *mode):
+  def test_an_iterator_is_read_once(self, *mode):
     with lib.graph(*mode):
       w = tf.Variable(1.0)
-      numbers = tf.data.make_one_shot_iterator(tf.data.Dataset.range(99))
-      _, pairs = two_pass_gradients(
+      numbers = tf.data.make_one_shot_iterator(tf.data.Dataset.range(1, 99))
+      _, [(gradient, _)] = two_pass_gradients(
         lambda x: w * x * tf.cast(numbers.get_next(), tf.float32),
         squared_sum,
         tf.ones([4]),
         2,
       )
-      train_op = lib.SGD(1.0).apply_gradients(pairs)
       with lib.start() as session:
-        with self.assertRaisesRegex(tf.errors.OpError, "in the second pass"):
-          session.run(train_op)
-        self.assertEqual(session.run(w), 1)
+        self.assertEqual([session.run(gradient) for _ in "ab"], [32, 128])
 
 
 class MisuseTest(lib.TestCase):
   @parameterized.product(mode=[m[1:] for m in lib.MAIN_MODES], size=[4, 5])
-  def test_batch_norm_gets_a_warning(self, mode, size):
-    def warned(layer):
-      with lib.graph(*mode), lib.warnings() as given:
+  def test_an_encoder_that_mixes_is_refused(self, mode, size):
+    def build(layer):
+      with lib.graph(*mode):
         w = tf.Variable(1.0)
         two_pass_gradients(
           lambda x: layer(w * x), squared_sum, tf.ones([size, 3]), 2
         )
-      return [text for text in given if "has batch norm" in text]
 
     stock = lib.stock_layers().batch_normalization
-    fed = lambda x: stock(x, training=tf.constant(1.0) > 0)  # noqa: E731
-    self.assertLen(warned(fed), 1)
-    self.assertLen(warned(lambda x: x - tf.reduce_mean(x, 0)), 1)
-    self.assertEmpty(warned(lambda x: stock(x) - tf.reduce_mean(x, 1, True)))
+    for layer in [
+      lambda x: stock(x, training=tf.placeholder_with_default(True, [])),
+      lambda x: x - tf.reduce_mean(x, 0),
+      lambda x: x[::-1],
+    ]:
+      with self.assertRaisesRegex(ValueError, "mixes examples: the op `"):
+        build(layer)
+    build(lambda x: stock(x) - tf.reduce_mean(x, 1, True))
 
   def test_refusals(self):
-    class Clipping(lib.SGD):
-      def compute_gradients(self, *args, **kwargs):
-        return super().compute_gradients(*args, **kwargs)
-
     def collecting(x):
       tf.losses.add_loss(tf.reduce_mean(w * x))
       return w * x
 
-    def writing(y):
-      return tf.reduce_sum(y) * w.assign(2.0)
-
-    def gamma_in_a_cond(x):
-      return w * tf.cond(x[0] > 0, lambda: tf.random.gamma([], x), lambda: x)
-
     with lib.graph():
       w, x = tf.Variable(1.0, name="w"), tf.ones([4])
-      noisy = tf.function(lambda x: tf.nn.dropout(x, rate=0.5))
       good = lambda x: w * x  # noqa: E731
       for message, encode, loss_fn, opt in [
         ("one row for each", lambda x: tf.reduce_sum(w * x), squared_sum, None),
-        ("one row for each", lambda x: tf.tile(w * x, [2]), squared_sum, None),
         ("nest of dense tensors", lambda x: None, squared_sum, None),
         ("at least one tensor", lambda x: (), squared_sum, None),
         ("adds to the collection 'losses'", collecting, squared_sum, None),
-        ("RandomGamma op inside a `cond`", gamma_in_a_cond, squared_sum, None),
-        ("inside a tf.function", lambda x: noisy(w * x), squared_sum, None),
-        ("`loss_fn` writes w:0", good, writing, None),
         ("whole batch's loss, a scalar", good, tf.square, None),
         ("No gradients provided", tf.square, squared_sum, None),
         ("`encode_fn` must be a function", x, squared_sum, None),
-        ("Clipping.compute_gradients", good, squared_sum, Clipping(1.0)),
         ("With one of Keras", good, squared_sum, "adam"),
       ]:
         with self.subTest(message), self.assertRaisesRegex(ValueError, message):
           two_pass_gradients(encode, loss_fn, x, 2, optimizer=opt)
-      loss, _ = two_pass_gradients(
-        lambda x: tf.tile(w * x, [2]), squared_sum, tf.ones([5]), 2
-      )
-      with self.assertRaisesRegex(tf.errors.OpError, "one row for each"):
-        self.enter(lib.start()).run(loss)
 
 
 if __name__ == "__main__":

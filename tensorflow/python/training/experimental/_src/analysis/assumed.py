@@ -9,6 +9,8 @@ from .facts import Origin, require
 from .program import Node
 from .rules import Call
 
+UNASSUMABLE = "EagerPyFunc"
+
 
 def check_op_types(op_types: Any) -> FrozenSet[str]:
   """Returns the user's argument as a set."""
@@ -18,6 +20,12 @@ def check_op_types(op_types: Any) -> FrozenSet[str]:
     raise ValueError(
       "`assume_per_example` must be a list of op types, such as "
       f'["MyCustomOp"], got {op_types!r}.'
+    )
+  if UNASSUMABLE in op_types:
+    raise ValueError(
+      "A `tf.py_function` keeps its activations in Python, and cannot be split. "
+      f'Remove "{UNASSUMABLE}" from `assume_per_example`, and use '
+      "`tf.numpy_function` with a `tf.custom_gradient`."
     )
   return frozenset(op_types)
 
@@ -30,23 +38,18 @@ def is_assumed(node: Node, op_types: FrozenSet[str]) -> bool:
 
 def apply_assumption(call: Call) -> None:
   """Takes each output for per-example, unless it is a weight's gradient."""
-  rows = [
-    x
-    for x in call.inputs
-    if x.layout
-    and (
-      x.origin & (Origin.BATCH | Origin.CHANCE) or not x.layout.batch.is_static
-    )
-  ]
-  require(rows)
-  layout = rows[0].layout
+  rows = [x for x in call.inputs if x.layout]
+  layout = next((x.layout for x in rows if Origin.BATCH in x.origin), None)
+  require(layout and layout.axis == 0, "has no examples on its first axis")
   assert layout
   for i, fact in enumerate(call.inputs):
-    if any(fact is x for x in rows):
-      require(
-        fact.layout and fact.layout.axis == 0, "has examples on a later axis"
-      )
-      call.take(i, layout.at(0))
+    has_that_size = (fact.shape or ())[:1] == (layout.size(),)
+    if fact.layout and (has_that_size or Origin.BATCH in fact.origin):
+      require(fact.layout.axis == 0, "has no examples on its first axis")
+      call.take(i, layout)
+    else:
+      is_weight = fact.origin == Origin.WEIGHTS
+      require(is_weight or not has_that_size, "has an input of unclear kind")
   weight_shapes: List[Any] = []
   if name_scopes.BACKWARD_PATTERN.search(call.node.name):
     weight_shapes = [x.shape for x in call.inputs if x.origin == Origin.WEIGHTS]

@@ -19,6 +19,7 @@ from ..graph import op_types, traversal, variable_access
 BLOCK_ATTRIBUTE, MARKER_ATTRIBUTE = "_headroom_block", "_headroom_marker"
 # Stateful ops that take no variable, such as prints, all "write" this resource.
 _OUTSIDE_WORLD = "the outside world"
+_MAX_SHARED_BYTES = 64
 
 
 class Value:
@@ -187,6 +188,7 @@ class _Reader:
     self._values: Dict[int, Value] = dict(zip(map(id, tensors), values))
     # For each op, the nodes that another op waits for by waiting for that op.
     self._nodes: Dict[Operation, List[Node]] = {}
+    self._constants: Dict[Tuple[bytes, str], List[Value]] = {}
     self._own_context = tf_graphs.current_control_flow()
 
   def find_value(self, tensor: Tensor) -> Value:
@@ -212,6 +214,8 @@ class _Reader:
       )
       if _is_inlined(node):
         outputs = self._inline(node)
+      elif node.type == "Const" and not (node.is_inside or op.control_inputs):
+        outputs = self._add_constant(node)
       else:
         outputs = self._add(node)
       self._values.update(zip(map(id, op.outputs), outputs))
@@ -232,6 +236,16 @@ class _Reader:
         inner.control_inputs += node.control_inputs
         self._nodes[node.op].append(inner)
     return list(map(reader.find_value, outputs))
+
+  def _add_constant(self, node: Node) -> List[Value]:
+    """Shares equal small constants, which are a third of a step's ops."""
+    proto = node.attrs["value"]
+    if proto.ByteSize() > _MAX_SHARED_BYTES:
+      return self._add(node)
+    key = proto.SerializeToString(), node.device
+    if key not in self._constants:
+      node.block, self._constants[key] = "", self._add(node)
+    return self._constants[key]
 
   def _add(self, node: Node) -> List[Value]:
     """Adds a node, and returns the values for which its outputs stand."""

@@ -199,21 +199,21 @@ class OpTypesTest(lib.TestCase):
   def test_random_ops_as_tensorflow_builds_them(self):
     graph = self.enter(lib.graph())
     logits, labels = tf.ones([2, 3]), tf.ones([2, 1], tf.int64)
-    # The builder, and whether it draws floats, and lacks a stateless form.
-    for build, is_float, lacks_stateless in [
-      (lambda: tf.random.uniform([2]), True, False),
-      (lambda: tf.random.normal([2]), True, False),
-      (lambda: tf.random.truncated_normal([2]), True, False),
+    # The builder, and whether it draws floats, and can be made stateless.
+    for build, is_float, has_stateless_form in [
+      (lambda: tf.random.uniform([2]), True, True),
+      (lambda: tf.random.normal([2]), True, True),
+      (lambda: tf.random.truncated_normal([2]), True, True),
       (lambda: tf.random.stateless_normal([2], [1, 2]), True, False),
-      (lambda: tf.random.uniform([2], 0, 9, tf.int32), False, False),
-      (lambda: tf.random.shuffle(logits), False, False),
-      (lambda: tf.random.categorical(logits, 1), False, False),
-      (lambda: tf.random.gamma([2], 1.0), False, True),
-      (lambda: tf.random.poisson(1.0, [2]), False, True),
+      (lambda: tf.random.uniform([2], 0, 9, tf.int32), False, True),
+      (lambda: tf.random.shuffle(logits), False, True),
+      (lambda: tf.random.categorical(logits, 1), False, True),
+      (lambda: tf.random.gamma([2], 1.0), False, False),
+      (lambda: tf.random.poisson(1.0, [2]), False, False),
       (
         lambda: tf.random.uniform_candidate_sampler(labels, 1, 2, True, 9),
         False,
-        True,
+        False,
       ),
     ]:
       count = len(graph.get_operations())
@@ -222,7 +222,7 @@ class OpTypesTest(lib.TestCase):
       (kind,) = filter(op_types.is_random, types)
       self.assertEqual(op_types.is_random_float(kind), is_float, kind)
       self.assertEqual(
-        op_types.is_random_without_stateless_form(kind), lacks_stateless, kind
+        kind in op_types.HAS_STATELESS_FORM, has_stateless_form, kind
       )
 
   @parameterized.parameters(

@@ -68,22 +68,12 @@ class PrivateNamesTest(lib.TestCase):
   def test_a_name_that_the_weights_need_raises_on_any_version(self, keras):
     norm = keras.layers.BatchNormalization()
     if lib.is_3(keras):
-      losses = compat.import_private(keras, "losses.loss")
-      needed = [(losses, "apply_mask"), (losses, "reduce_weighted_values")]
-    else:
-      needed = [
-        (
-          compat.import_private(keras, "utils.losses_utils"),
-          "apply_valid_mask",
-        ),
-        (type(norm).__base__, "_assign_moving_average"),
-        (type(norm).__base__, "_assign_new_value"),
-      ]
+      self.skipTest("The weights need no private name of Keras 3.")
     model = lib.dense(keras, norm)
     model.compile("sgd", "mse")
     keras_api.enable_microbatching(model, 2, batch_norm="per_micro_batch")
-    for owner, name in needed:
-      with removed(owner, name):
+    for name in "_assign_moving_average", "_assign_new_value":
+      with removed(type(norm).__base__, name):
         with self.assertRaisesRegex(RuntimeError, f"no `{name}`.*wrong weig"):
           tf.function(model.train_step)((X, Y))
 

@@ -1,12 +1,13 @@
 """Enabling and disabling, the memory budget, batch norm, and the patches."""
 
 import threading
+from unittest import mock
 
 import tensorflow as tf
 
 from ... import keras_api
+from ..microbatching import splitting
 from ..testing import keras_testlib as lib
-from . import hooks
 
 X, Y = lib.normal(7, 3), lib.normal(7, 2, seed=1)
 
@@ -59,19 +60,13 @@ class BatchNormTest(lib.TestCase):
 class StepsTest(lib.TestCase):
   @lib.each_keras
   def test_at_any_time_and_in_any_order(self, keras):
-    sizes = set()
-
-    class Spy(keras.layers.Layer):
-      def call(self, x):
-        sizes.add(x.shape[0])
-        return x
-
     def largest(call):
-      sizes.clear()
-      call(X, Y)
-      return max(sizes - {None})
+      """Returns the size of the micro-batches of a newly traced step."""
+      with mock.patch.object(splitting, "run", wraps=splitting.run) as spy:
+        call(X, Y)
+      return spy.call_args[0][2].micro_size if spy.called else len(X)
 
-    model = lib.dense(keras, Spy())
+    model = lib.dense(keras)
     self.assertIs(split(model), model)
     lib.compiled(model, keras)
     self.assertEqual(largest(model.train_on_batch), 3)
@@ -110,7 +105,7 @@ class StepsTest(lib.TestCase):
     self.assertNotIn("train_step", vars(model))
 
 
-class HooksTest(lib.TestCase):
+class PatchesTest(lib.TestCase):
   @lib.each_keras
   def test_no_patch_outlives_a_trace_or_reaches_another_thread(self, keras):
     mse, seen = keras.losses.MeanSquaredError(), []
@@ -128,10 +123,10 @@ class HooksTest(lib.TestCase):
       raise ValueError("in the trace")
 
     def state():
-      found = [vars(owner).get(n) for owner, n, _ in hooks.list_hooks(model)]
-      return [*found, tf.GradientTape.gradient]
+      return [keras.layers.BatchNormalization.call, tf.GradientTape.gradient]
 
-    model = split(lib.dense(keras))
+    model = keras_api.enable_recomputation(lib.dense(keras))
+    keras_api.enable_microbatching(model, 3, batch_norm="per_micro_batch")
     model.compile("sgd", loss)
     before = state()
     with self.assertRaisesRegex(ValueError, "in the trace"):

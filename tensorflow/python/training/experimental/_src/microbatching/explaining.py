@@ -5,7 +5,7 @@ Every plan is exact. One is refused only if it would save little memory.
 
 from typing import Callable, List, Optional, Set
 
-from ..analysis import declarations, facts
+from ..analysis import assumed, declarations, facts
 from ..analysis.facts import Origin
 from ..analysis.program import Node, Value
 from ..analysis.steps import Step
@@ -80,10 +80,12 @@ def check_saves_memory(
   cause = cause or min(
     (flow.producers[x] for x in held), key=lambda x: x.node.position
   )
-  if isinstance(cause.failure, facts.NoRule) and cause.failure.node:
+  node = cause.failure and cause.failure.node
+  is_unknown = isinstance(cause.failure, facts.NoRule) and not node.bodies
+  if is_unknown and node.type != assumed.UNASSUMABLE:
     remedy = (
       "If it treats each row of its first axis by itself, pass "
-      f'assume_per_example=["{cause.failure.node.type}"]. Otherwise: {remedy}'
+      f'assume_per_example=["{node.type}"]. Otherwise: {remedy}'
     )
   raise ValueError(
     f"Micro-batches would save little memory, since {_describe(plan, cause, find_layer)}."
@@ -205,7 +207,7 @@ def _find_barrier(
 
 def _describe(plan: planning.Plan, step: Step, find_layer: FindLayer) -> str:
   node: Node = (step.failure and step.failure.node) or step.node
-  is_sum = step.batch is not None and step not in plan.flow.groups
+  is_sum = any(plan.flow.facts[x].partial for x in step.outputs)
   reason = str(
     step.failure
     or (

@@ -1,4 +1,4 @@
-"""Cutting a batch, the scan and its accumulators, and replay, against NumPy."""
+"""Cutting a batch, and the scan with its accumulators, against NumPy."""
 
 from absl.testing import parameterized
 import numpy as np
@@ -10,10 +10,9 @@ from . import (
   accumulators,
   batches,
   function_copies,
-  one_pass,
-  replay,
   scan,
-  two_passes,
+  side_effects,
+  unchecked,
 )
 
 
@@ -35,7 +34,7 @@ class SplittingTest(lib.TestCase):
     self.enter(lib.graph(*mode))
     ids, x = np.int32([2, 0, 2, 2, 0]), np.float32([1, 2, 4, 8, 16])
     w, table, unused = (tf.Variable(v) for v in (3.0, [1.0, 1.0, 5.0], 0.0))
-    (loss, weight, _), pairs = one_pass.compute_gradients(
+    (loss, weight, _), pairs = unchecked.compute_gradients(
       lambda part: tf.reduce_mean(w * tf.gather(table, part[0]) * part[1]),
       batches.Batch((ids, x), 2),
       [w, unused, table],
@@ -52,7 +51,7 @@ class SplittingTest(lib.TestCase):
     self.enter(lib.graph())
     x, earlier = tf.placeholder(tf.float32, [2]), tf.constant(1.0)
     tf.losses.add_loss(earlier)
-    with function_copies.divert_collections(x) as taken:
+    with side_effects.divert_collections(x) as taken:
       loss = tf.reduce_sum(x * tf.Variable(1.0))
       tf.losses.add_loss(loss)
     self.assertEqual(taken, {tf.GraphKeys.LOSSES: [loss]})
@@ -94,21 +93,11 @@ class SplittingTest(lib.TestCase):
     moving_mean = tf.Variable(0.0, False, name="moving_mean")
     batch = batches.Batch(np.float32([1, 1]), 1)
     with lib.warnings() as messages:
-      result, _ = one_pass.compute_gradients(loss_fn, batch, [w], None)
+      result, _ = unchecked.compute_gradients(loss_fn, batch, [w], None)
     self.assertRegex(" ".join(messages), "writes other:0, and nothing runs it")
     session = self.enter(lib.start())
     session.run(result.loss)
     self.assertEqual(session.run([moving_mean, other]), [2, 0])
-
-  def test_two_passes_over_a_loss_that_couples_examples(self):
-    self.enter(lib.graph())
-    w, x = tf.Variable(2.0), np.float32([1, 2, 4, 8, 16])
-    passes = two_passes.TwoPasses(lambda x: w * x, batches.Batch(x, 2), None)
-    loss, [(gradient, _)] = passes.compute_gradients(
-      lambda y: w * tf.math.reduce_variance(y), None
-    )
-    got = self.enter(lib.start()).run([loss, gradient])
-    self.assertAllClose(got, [8 * x.var(), 12 * x.var()])
 
 
 def normal(*shape):
@@ -141,11 +130,6 @@ class ScanTest(lib.TestCase):
       self.assertEqual(session.run(result, {count: 4})["sums"], [6.5, 14])
       self.assertEqual(session.run(calls), 4)
 
-  def test_an_empty_loop_may_be_skipped(self):
-    initial = tf.constant(3.0)
-    total = scan.scan(0, None, accumulators.Sum(initial), skip_if_empty=True)
-    self.assertIs(total, initial)
-
   def test_a_missing_term_is_refused(self):
     sums = [accumulators.Sum(tf.constant(0))] * 2
     with self.assertRaisesRegex(ValueError, "length"):
@@ -162,28 +146,6 @@ class ScanTest(lib.TestCase):
     updated = dense_sum.update(total, total, 0)
     for x in dense_sum.init(), updated:
       self.assertIn(name_scopes.RUNNING_SUM, x.name)
-
-  def test_downcast_sum_rounds_once_and_overflows_as_float16_would(self):
-    def sum_three(first):
-      downcast_sum = accumulators.continue_gradient_sum(first, 2)
-      return scan.scan(2, lambda i: first, downcast_sum)
-
-    half = tf.constant(np.float16([30000, 3]))
-    totals = [
-      sum_three(half),
-      sum_three(tf.cast(half, tf.float32)),
-      sum_three(tf.constant([30000.0, 3])),
-      # In float16, 2048 + 1 is 2048.
-      scan.scan(
-        2,
-        lambda i: tf.ones([], tf.float16),
-        accumulators.DowncastSum(tf.constant(2048, tf.float16)),
-      ),
-    ]
-    *triples, rounded = self.evaluate_graph(totals)
-    self.assertEqual([x.dtype for x in triples], ["f2", "f4", "f4"])
-    self.assertAllEqual(triples, [[np.inf, 9], [np.inf, 9], [90000, 9]])
-    self.assertEqual(rounded, 2050)
 
   @parameterized.named_parameters(lib.MAIN_MODES)
   def test_merged_sparse_sum_through_many_full_buffers(self, *mode):
@@ -203,22 +165,6 @@ class ScanTest(lib.TestCase):
       self.assertCountEqual(got.indices, np.unique(ids[:n]))
       self.assertAllClose(got.values, want[got.indices], atol=1e-5)
       self.assertAllEqual(got.dense_shape, [12, 2])
-
-  def test_joined_sparse_sum_keeps_duplicates_and_their_order(self):
-    ids, rows = np.int32([[1, 1], [0, 1], [2, 1]]), normal(3, 2, 4)
-    count = tf.placeholder(tf.int32, [])
-
-    def get_term(i):
-      return tf.IndexedSlices(
-        tf.gather(rows, i), tf.gather(ids, i), tf.constant([3, 4])
-      )
-
-    sparse_sum = accumulators.continue_gradient_sum(get_term(2), count)
-    total = scan.scan(count, get_term, sparse_sum)
-    for n, order in (0, [2]), (2, [0, 1, 2]):
-      got = self.evaluate_graph(total, {count: n})
-      self.assertAllEqual(got.indices, ids[order].ravel())
-      self.assertAllEqual(got.values, rows[order].reshape(-1, 4))
 
   @parameterized.parameters((5, True), (128, True), (150, False))
   def test_matmul_sum_adds_in_place(self, num_rows, is_static):
@@ -252,35 +198,6 @@ class ScanTest(lib.TestCase):
     concat = accumulators.FixedSizeConcat([tf.constant(2), 4], tf.float32, 3)
     rows = scan.scan(3, lambda i: tf.gather(terms, i), concat)
     self.assertAllEqual(self.evaluate_graph(rows), np.concatenate(terms))
-
-
-class ReplayTest(lib.TestCase):
-  def test_a_stream_repeats_for_one_key_and_index(self):
-    def draw(index, recording=None):
-      stream = replay.RandomStream(key, tf.constant(index), recording)
-      with stream.building():
-        numbers = [tf.random.normal([8]), tf.random.poisson(99.0, [8])]
-      return numbers, stream.serialize()[0]
-
-    self.enter(lib.graph())
-    key = replay.make_random_key()
-    first, recording = draw(0)
-    fetches = [first, draw(0, recording)[0], draw(1)[0]]
-    first, second, other = np.array(self.enter(lib.start()).run(fetches))
-    self.assertAllEqual(first, second)
-    self.assertTrue((first != other).any(axis=1).all())
-
-  def test_a_random_op_is_refused_only_below_a_function_call(self):
-    def in_branch():
-      return tf.cond(flag, lambda: tf.random.normal([]), lambda: 0.0)
-
-    graph = self.enter(lib.graph())
-    flag = tf.placeholder(tf.bool, [])
-    in_branch()
-    replay.check_no_hidden_random_ops(graph.get_operations())
-    tf.function(in_branch, autograph=False)()
-    with self.assertRaisesRegex(ValueError, "Normal op inside a tf.function"):
-      replay.check_no_hidden_random_ops(graph.get_operations())
 
 
 if __name__ == "__main__":

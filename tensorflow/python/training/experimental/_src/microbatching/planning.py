@@ -27,7 +27,7 @@ from .modes import Dataflow, Mode
 _SMALL_SHARE = 1 / 32
 # With more passes than this, such as one for each batch norm layer, all but the
 # first and the last run whole.
-_MAX_PASSES = 4
+_MAX_PASSES = 3
 
 
 class Loop(NamedTuple):

@@ -204,7 +204,8 @@ def _find_session_ops(
     if tf_graphs.op_id(op) <= start_id:
       return op not in ordered_reads
     if op.type in op_types.FEEDABLE:
-      return all(x.op.type == "Const" for x in op.inputs)
+      is_fed = start.graph.is_fetchable(op) or not op.inputs
+      return is_fed and all(x.op.type == "Const" for x in op.inputs)
     return not op.inputs and bool(op.outputs) and tf_graphs.is_stateful(op)
 
   operations = program_lib.find_needed_ops(roots, is_given)

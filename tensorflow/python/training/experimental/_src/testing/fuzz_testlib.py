@@ -381,6 +381,7 @@ def compare(seed):
   return collections.Counter(
     {
       f"{splitting_testlib.count_passes(plan)} passes": 1,
+      "graphs": 1,
       "tensors from loops": sum(len(x.results) for x in loops),
     }
   )
@@ -394,3 +395,13 @@ def _is_comparable(tensor):
     op.type == "Sum" and op.inputs[1].op.type == "BroadcastGradientArgs"
   )
   return tensor.dtype == F64 and not is_reshaped
+
+
+def main(argv):
+  """Compares the seeds from `argv[1]` up to `argv[2]`, and prints the counts."""
+  seeds = range(*map(int, argv[1:]))
+  print(dict(sum(map(compare, seeds), collections.Counter())))
+
+
+if __name__ == "__main__":
+  tf.app.run(main)

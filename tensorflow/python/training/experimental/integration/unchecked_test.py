@@ -1,5 +1,6 @@
-"""What the first call of `loss_fn` leaves behind, with real layer libraries."""
+"""`microbatch_gradients` with `exact=False`, which calls `loss_fn` twice."""
 
+import functools
 import importlib.util
 import unittest
 
@@ -18,6 +19,9 @@ if lib.IS_TF1:
   import tf_slim as slim
   from tf_slim.nets import resnet_v1
 
+lib.use_two_cpus()
+unchecked_gradients = functools.partial(microbatch_gradients, exact=False)
+in_all_modes = parameterized.named_parameters(lib.MODES)
 with_slim = unittest.skipUnless(
   lib.IS_TF1, "tf-slim cannot load its layers from 2.15 on."
 )
@@ -38,7 +42,7 @@ def set_weights(session):
     variable.load(random.randn(*variable.shape.as_list()) / 2, session)
 
 
-class TwoCallsTest(lib.TestCase):
+class UncheckedTest(lib.TestCase):
   @in_main_modes
   def test_a_list_that_grows_is_refused_by_name(self, *mode):
     def loss_fn(x):
@@ -47,7 +51,7 @@ class TwoCallsTest(lib.TestCase):
 
     with lib.graph(*mode), self.assertRaisesRegex(ValueError, "call's penalty"):
       w, penalties = tf.Variable(3.0), []
-      microbatch_gradients(loss_fn, tf.ones([4]), 2)
+      unchecked_gradients(loss_fn, tf.ones([4]), 2)
 
   @in_main_modes
   def test_a_tensor_may_be_cached(self, *mode):
@@ -58,7 +62,7 @@ class TwoCallsTest(lib.TestCase):
 
     with lib.graph(*mode):
       w, cache = tf.Variable(3.0), []
-      _, [(gradient, _)], _ = microbatch_gradients(loss_fn, tf.ones([4]), 2)
+      _, [(gradient, _)], _ = unchecked_gradients(loss_fn, tf.ones([4]), 2)
       with lib.start() as session:
         self.assertEqual(session.run(gradient), 7)
 
@@ -69,7 +73,7 @@ class TwoCallsTest(lib.TestCase):
     with lib.graph(*mode), lib.warnings() as logged:
       layer = keras.layers.BatchNormalization(momentum=0.5)
       training = tf.placeholder_with_default(True, []) if fed else True
-      loss, _, _ = microbatch_gradients(
+      loss, _, _ = unchecked_gradients(
         lambda x: tf.reduce_mean(layer(x, training=training) * x),
         tf.constant([[4.0], [6.0], [4.0], [6.0]]),
         2,
@@ -86,7 +90,7 @@ class TwoCallsTest(lib.TestCase):
 
     with lib.graph(), lib.warnings() as logged:
       w, count = tf.Variable(1.0, name="w"), tf.Variable(0, False, name="count")
-      microbatch_gradients(loss_fn, tf.ones([4]), 2)
+      unchecked_gradients(loss_fn, tf.ones([4]), 2)
     self.assertRegex(" ".join(logged), "writes count:0.*depends on w:0")
 
   @in_main_modes
@@ -99,7 +103,7 @@ class TwoCallsTest(lib.TestCase):
         # Equal halves have the whole batch's statistics.
         images = tf.constant(np.concatenate([IMAGES, IMAGES[::-1]]))
         if split:
-          pairs = microbatch_gradients(resnet_loss, images, 4)[1]
+          pairs = unchecked_gradients(resnet_loss, images, 4)[1]
         else:
           pairs = sgd.compute_gradients(resnet_loss(images))
         train_op = sgd.apply_gradients(pairs)
@@ -161,7 +165,7 @@ class TwoCallsTest(lib.TestCase):
 
     with lib.graph(*mode), self.assertRaisesRegex(ValueError, "had 2 inputs"):
       w, listed = tf.Variable(3.0), []
-      microbatch_gradients(loss_fn, tf.ones([4]), 2)
+      unchecked_gradients(loss_fn, tf.ones([4]), 2)
 
   @parameterized.parameters((False, False, 7), (True, True, 1))
   def test_a_float16_layer(self, resource, v2, want):
@@ -178,9 +182,154 @@ class TwoCallsTest(lib.TestCase):
       return tf.reduce_mean(tf.cast(y, tf.float32)) + penalty
 
     with lib.graph(resource, v2):
-      _, pairs, _ = microbatch_gradients(loss_fn, tf.ones([4, 1], "half"), 2)
+      _, pairs, _ = unchecked_gradients(loss_fn, tf.ones([4, 1], "half"), 2)
       with lib.start() as session:
         self.assertEqual(session.run(pairs[0][0]), want)
+
+  @in_all_modes
+  def test_update_ops_run_once_per_micro_batch(self, *mode):
+    def loss_fn(x):
+      y = lib.stock_layers().batch_normalization(x, momentum=0.5, training=True)
+      return tf.reduce_mean(tf.sin(y))
+
+    with lib.graph(*mode):
+      x = tf.constant([[0.0], [2], [3], [5], [8]])
+      loss, _, _ = unchecked_gradients(loss_fn, x, 2)
+      self.assertEmpty(tf.get_collection(tf.GraphKeys.UPDATE_OPS))
+      (mean,) = tf.global_variables(".*moving_mean")
+      with lib.start() as session:
+        session.run(loss)
+        self.assertEqual(session.run(mean), [1 / 8 + 4 / 4 + 8 / 2])
+
+  @parameterized.named_parameters(lib.MAIN_MODES)
+  def test_calls_that_differ_are_refused(self, *mode):
+    def penalty_once(x):
+      if not tf.get_variable_scope().reuse:
+        tf.losses.add_loss(w * w)
+      tf.losses.add_loss(tf.reduce_mean(w * x))
+      return tf.losses.get_total_loss()
+
+    def remembering(x):
+      kept.append(tf.reduce_mean(w * x))
+      return tf.add_n(kept)
+
+    def another_frozen_variable(x):
+      return tf.reduce_mean(w * x * frozen.pop())
+
+    for loss_fn in penalty_once, remembering, another_frozen_variable:
+      with lib.graph(*mode), self.assertRaisesRegex(ValueError, "built twice"):
+        w, kept = tf.Variable(1.0), []
+        frozen = [tf.Variable(2.0, trainable=False) for _ in range(2)]
+        unchecked_gradients(loss_fn, tf.ones([4]), 2)
+
+  @parameterized.parameters(
+    (mode[1:], place) for mode in lib.MODES for place in ("cached", "remote")
+  )
+  def test_each_micro_batch_sees_the_last_ones_updates(self, mode, place):
+    def loss_fn(x):
+      options = {"caching_device": lib.CPUS[0]} if place == "cached" else {}
+      with tf.device(lib.CPUS[1]):
+        mean = tf.Variable(0.0, False, name="mean", **options)
+        w = tf.Variable(1.0, name="w", **options)
+      with tf.device(lib.CPUS[0]):
+        moved = (mean + tf.reduce_mean(x)) / 2
+      tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, mean.assign(moved))
+      return tf.reduce_mean(w * x)
+
+    with lib.graph(*mode):
+      x = tf.constant([0.0, 2, 3, 5, 8])
+      _, [(gradient, _)], _ = unchecked_gradients(loss_fn, x, 2)
+      (mean,) = tf.global_variables("mean")
+      after = mean + 0
+      with lib.start() as session:
+        self.assertAllClose(session.run(gradient), 3.6)
+        self.assertEqual(session.run(after), 1 / 8 + 4 / 4 + 8 / 2)
+
+  def test_keras_updates_run_if_they_are_collected(self):
+    def loss_fn(x):
+      earlier = len(layer.updates)
+      y = layer(x, training=True)
+      for update in layer.updates[earlier:]:
+        tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, update)
+      return tf.reduce_mean(tf.sin(y))
+
+    if not hasattr(tf.keras.layers.Layer, "updates"):
+      self.skipTest("Keras 3 layers have no `updates`.")
+    with lib.graph():
+      layer = tf.keras.layers.BatchNormalization(momentum=0.5)
+      x = tf.constant([[0.0], [2], [3], [5], [8]])
+      loss, _, _ = unchecked_gradients(loss_fn, x, 2)
+      with lib.start() as session:
+        session.run(loss)
+        self.assertEqual(session.run(layer.moving_mean), 1 / 8 + 4 / 4 + 8 / 2)
+
+  @parameterized.parameters((12, 4), (9, None), (3, 3))
+  def test_micro_batches_of_a_known_batch_have_a_static_size(self, size, want):
+    def loss_fn(part):
+      self.assertEqual(part["x"].shape.as_list(), [want, 3])
+      return lib.mean_loss((part["x"], *part["rest"]), model)
+
+    with lib.graph():
+      model = lib.weights(partitioner=tf.fixed_size_partitioner(2))
+      x, *rest = batch = lib.examples(size)
+      result = unchecked_gradients(loss_fn, {"x": x, "rest": rest}, 4)
+      got, want = result[0], lib.mean_loss(batch, model)
+      self.assertAllClose(*self.enter(lib.start()).run([got, want]))
+
+  def test_bad_aux(self):
+    with lib.graph():
+      w, x = tf.Variable(1.0), tf.ones([4])
+      for message, more in [
+        ("must return .loss, aux.", ()),
+        ("nest of dense tensors", (None,)),
+        ("one row for each example", (tf.ones([3]),)),
+        ("is a string", ("text",)),
+      ]:
+        with self.assertRaisesRegex(ValueError, message):
+          unchecked_gradients(
+            lambda x, more=more: (tf.reduce_mean(w * x), *more),
+            x,
+            2,
+            has_aux=True,
+          )
+
+  def test_complex_gradients_are_refused(self):
+    with lib.graph(), self.assertRaisesRegex(ValueError, "Complex.*two var"):
+      z = tf.Variable(1 + 2j)
+      unchecked_gradients(
+        lambda x: tf.reduce_mean(tf.abs(z) * x), np.ones(4), 2
+      )
+
+  @parameterized.named_parameters(lib.MAIN_MODES)
+  def test_aux_and_a_fed_size(self, *mode):
+    def loss_fn(part):
+      x, mask = part
+      count = tf.reduce_sum(mask)
+      mean = tf.reduce_sum(w * x * mask) / count
+      rows = {"ids": tf.cast(x, tf.int32), "text": tf.as_string(mask > 0)}
+      return (mean, count), (
+        mean * 2,
+        tf.size(x),
+        rows,
+        x[:, None] * [1.0, 2.0],
+      )
+
+    with lib.graph(*mode):
+      w, size = tf.Variable(1.0), tf.placeholder(tf.int32, [])
+      x, mask = np.float32([[1, 2, 3, 4, 8], [1, 1, 0, 0, 1]])
+      *_, weight, aux = unchecked_gradients(
+        loss_fn, (x, mask), size, has_aux=True
+      )
+      with lib.start() as session:
+        weight, (twice, sizes, rows, pairs) = session.run(
+          [weight, aux], {size: 2}
+        )
+        with self.assertRaisesRegex(tf.errors.OpError, "of at least 1"):
+          session.run(aux, {size: 0})
+    self.assertAllClose([weight, twice, sizes], [3, 22 / 3, 5 / 3])
+    self.assertAllEqual(rows["ids"], np.int32(x))
+    self.assertEqual(rows["text"].tolist()[1:3], [b"true", b"false"])
+    self.assertAllEqual(pairs, np.outer(x, [1, 2]))
 
 
 if __name__ == "__main__":

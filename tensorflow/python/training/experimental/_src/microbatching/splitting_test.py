@@ -1,0 +1,126 @@
+"""Random graphs, and the plans for the cases that decide memory and time."""
+
+from absl.testing import parameterized
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from ..testing import fuzz_testlib, splitting_testlib
+from ..testing import training_testlib as lib
+
+
+class RandomGraphsTest(lib.TestCase):
+  @parameterized.parameters(range(24))
+  def test_split_and_whole_results_are_equal(self, seed):
+    """`python -m tf_headroom._src.testing.fuzz_testlib` runs more seeds."""
+    counts = fuzz_testlib.compare(seed)
+    self.assertEqual(counts["graphs"], 1)
+
+
+def make_weight(*shape):
+  return tf.Variable(np.random.RandomState(0).randn(*shape).astype("f") / 9)
+
+
+class PlanTest(lib.TestCase):
+  def make_plan(self, fn, *shapes, dtype=tf.float32):
+    inputs = [tf.placeholder(dtype, [None, *shape]) for shape in shapes]
+    with splitting_testlib.plans() as plans:
+      splitting_testlib.split(fn, inputs, 4)
+    return plans[0]
+
+  def list_results(self, plan):
+    """Returns the static shapes of the tensors that leave each loop."""
+    return [
+      sorted(
+        x.tensor.shape.as_list() for x in loop.results if x.tensor is not None
+      )
+      for stage in plan.stages
+      for loop in stage.loops
+    ]
+
+  def setUp(self):
+    super().setUp()
+    self.enter(lib.graph())
+
+  def test_dice_holds_only_sums_for_the_whole_batch(self):
+    w = make_weight(3, 3, 1, 1)
+
+    def step(x, y):
+      p = tf.sigmoid(tf.nn.conv2d(x, w, 1, "SAME"))
+      loss = 1 - tf.reduce_sum(p * y) / tf.reduce_sum(p + y)
+      return tf.gradients(loss, w)
+
+    plan = self.make_plan(step, [99, 99, 1], [99, 99, 1])
+    self.assertEqual(self.list_results(plan), [[[], []], [[3, 3, 1, 1]]])
+
+  def test_a_shared_weight_with_a_penalty_has_one_running_sum(self):
+    w = make_weight(8, 8)
+
+    def step(x):
+      for _ in range(5):
+        x = tf.tanh(tf.matmul(x, w))
+      return tf.gradients(tf.reduce_mean(x) + tf.nn.l2_loss(w), w)
+
+    self.assertEqual(self.list_results(self.make_plan(step, [8])), [[[8, 8]]])
+
+  def test_lora_sums_its_factors_and_not_the_kernel(self):
+    kernel, a, b = make_weight(64, 64), make_weight(64, 2), make_weight(2, 64)
+
+    def step(x):
+      y = tf.matmul(x, kernel + tf.matmul(a, b))
+      return tf.gradients(tf.reduce_mean(tf.sin(y)), [a, b])
+
+    self.assertEqual(
+      self.list_results(self.make_plan(step, [64])), [[[2, 64], [64, 2]]]
+    )
+
+  def test_a_clip_of_sparse_rows_takes_no_second_pass(self):
+    table, w = make_weight(9999, 8), make_weight(8)
+
+    def step(ids):
+      loss = tf.reduce_mean(tf.sin(tf.gather(table, ids) * w))
+      return tf.clip_by_global_norm(tf.gradients(loss, [table, w]), 1.0)
+
+    plan = self.make_plan(step, [5], dtype=tf.int32)
+    self.assertEqual(splitting_testlib.count_passes(plan), 1)
+
+  def test_a_count_of_large_inputs_has_a_loop_that_skips_the_model(self):
+    w = make_weight(99)
+
+    def step(x):
+      count = tf.reduce_sum(tf.cast(x > 0, tf.float32))
+      loss = tf.reduce_sum(tf.sin(x * w)) / count
+      return loss, tf.gradients(loss, w)
+
+    plan = self.make_plan(step, [99, 99])
+    self.assertEqual(self.list_results(plan), [[[]], [[], [1, 1, 99]]])
+    self.assertEqual(splitting_testlib.count_passes(plan), 1)
+
+  def test_a_lookup_is_not_repeated_after_its_table_is_written(self):
+    table = tf.Variable(np.arange(4.0, dtype="f"))
+
+    def step(ids):
+      rows = tf.exp(tf.gather(table, ids)[:, None] * tf.ones([999]) / 9)
+      with tf.control_dependencies([rows]):
+        written = table.assign(table * 2 + tf.reduce_mean(rows))
+      return tf.reduce_sum(rows * tf.reduce_sum(written))
+
+    ids = np.int32([3, 1, 2, 2, 0])
+    with splitting_testlib.never_refusing():
+      got = splitting_testlib.split(step, [ids], 2)
+    rows = np.exp(ids / 9)
+    want = 999 * rows.sum() * (12 + 4 * rows.mean())
+    self.assertAllClose(self.enter(lib.start()).run(got), want, rtol=1e-5)
+
+  def test_a_long_chain_needs_no_recursion(self):
+    w = make_weight(2)
+
+    def step(x):
+      for _ in range(1200):
+        x = x * w
+      return tf.reduce_sum(x)
+
+    self.assertLen(self.make_plan(step, [2]).stages[0].loops[0].results, 1)
+
+
+if __name__ == "__main__":
+  tf.test.main()
