@@ -186,6 +186,30 @@ class KerasLayersTest(lib.TestCase):
       self.assertLen({row.tobytes() for row in [*y, *later]}, 6)
 
   @lib.each_keras
+  def test_dropout_in_a_loop_is_new_in_each_iteration(self, keras):
+    w, seen = tf.Variable(np.ones(64, "f")), tf.Variable(np.zeros([3, 64], "f"))
+    dropout = keras.layers.Dropout(0.5)
+
+    def encode(x):
+      add_noise = lambda h, factor: h + factor * dropout(w * x, training=True)  # noqa: E731
+      return tf.foldl(add_noise, tf.constant([1.0, 4.0]), tf.zeros_like(x))
+
+    def loss_fn(rows):
+      seen.assign(rows)
+      return tf.square(tf.reduce_sum(rows))
+
+    @tf.function
+    def step():
+      return two_pass_gradients(encode, loss_fn, tf.ones([3, 64]), 1, [w])[1][
+        0
+      ][0]
+
+    (gradient, y), (_, later) = ([step().numpy(), seen.numpy()] for _ in "ab")
+    self.assertAllClose(gradient, 2 * y.sum() * y.sum(0))
+    self.assertLen({row.tobytes() for row in [*y, *later]}, 6)
+    self.assertEqual(set(y.ravel()), {0, 2, 8, 10})
+
+  @lib.each_keras
   def test_float16_with_a_scaled_loss(self, keras):
     with lib.policy(keras, "mixed_float16"):
       model = lib.dense(keras)

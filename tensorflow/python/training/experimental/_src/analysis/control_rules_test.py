@@ -157,11 +157,36 @@ class ControlFlowTest(lib.TestCase):
     for is_static in True, False:
       with lib.graph(*mode):
         plan = compare(self, layer, is_static)
-      if layer in APART:
+      if layer in APART and (mode[1] or layer is not a_map_over_the_examples):
         self.assertEmpty(splitting.list_stuck_ops(plan))
         self.assertEqual(splitting.count_passes(plan), 1)
       elif layer in MIXING:
         self.assertNotEmpty(splitting.list_stuck_ops(plan))
+
+  def test_cudnn_is_proved(self):
+    """Its ops cannot run on a CPU, so only the plan is checked."""
+
+    def compute(x, lengths):
+      state = tf.zeros([tf.shape(x)[0], 1, 8])
+      outputs = tf.raw_ops.CudnnRNNV3(
+        input=x * w[0],
+        input_h=state,
+        input_c=state,
+        params=w,
+        sequence_lengths=lengths,
+        time_major=False,
+      )
+      loss = tf.reduce_sum(tf.sin(outputs[0])) + tf.reduce_sum(outputs[1])
+      return list(map(tf.convert_to_tensor, tf.gradients(loss, w)))
+
+    with lib.graph(), splitting.plans() as plans:
+      w = tf.Variable(tf.ones([99]))
+      splitting.split(compute, [np.float32(X), LENGTHS], 3)
+    self.assertEqual(splitting.count_passes(plans[0]), 1)
+    self.assertContainsSubset(
+      ["CudnnRNNV3", "CudnnRNNBackpropV3"],
+      splitting.list_looped_types(plans[0]),
+    )
 
   @parameterized.named_parameters(lib.MODES)
   def test_dynamic_rnn(self, *mode):

@@ -164,6 +164,8 @@ class Fact(NamedTuple):
       tuple is empty if nothing has been stored yet.
     is_by_branch: Whether it is an Optional that each branch of a `cond` fills
       with something else. `contents` then has a fact for each branch.
+    role: For an opaque list of a loop over the examples, what it holds; see
+      `map_rules`.
     container: The key of the v1 TensorArray or stack that it is a handle of.
     broadcast_axes: For an output of `BroadcastGradientArgs`, the axes that it
       surely lists, and those that it may list.
@@ -183,6 +185,7 @@ class Fact(NamedTuple):
   is_uniform: bool = False
   contents: Optional[Tuple[Any, ...]] = None
   is_by_branch: bool = False
+  role: Optional[str] = None
   container: Any = None
   broadcast_axes: Optional[Tuple[FrozenSet[int], FrozenSet[int]]] = None
   pointer: Optional[Pointer] = None

@@ -14,6 +14,7 @@ from tensorflow.python.framework import dtypes
 from ..compat import tf_functions, tf_graphs
 from ..compat.type_aliases import DType, Operation, Tensor
 from ..graph import op_types, traversal, variable_access
+from . import seed_state
 
 # The attributes by which `declarations` marks ops.
 BLOCK_ATTRIBUTE, MARKER_ATTRIBUTE = "_headroom_block", "_headroom_marker"
@@ -75,6 +76,8 @@ class Node:
     is_repeatable: Whether a second run can be made to give the same outputs,
       and has no effect.
     after: The earlier nodes that it must follow, since they share a resource.
+    is_seed_access: Whether it reads or writes a variable that only seeds random
+      ops; see `seed_state`.
     follows_outer_branch: Whether it reads a tensor in a v1 `cond` that was built
       before the program, as that `cond`'s gradient does.
   """
@@ -103,6 +106,7 @@ class Node:
     self.is_repeatable = True
     self.after: List[Node] = []
     self.follows_outer_branch = False
+    self.is_seed_access = False
 
   @property
   def is_inside(self) -> bool:
@@ -312,6 +316,7 @@ def _read_bodies(node: Node) -> List[Program]:
     outputs = graph.outputs[: 1 if is_condition else len(node.outputs)]
     operations = _find_function_ops(graph, outputs)
     bodies.append(read_program(graph.inputs, outputs, operations))
+    seed_state.mark_seed_accesses(bodies[-1])
   if node.type in op_types.WHILE:
     pairs = enumerate(zip(bodies[1].inputs, bodies[1].outputs))
     bodies[1].invariants = {i for i, (x, y) in pairs if skip_copies(y) is x}

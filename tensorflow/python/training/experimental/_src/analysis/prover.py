@@ -35,6 +35,7 @@ from . import (
   dims,
   facts,
   index_rules,
+  map_rules,
   math_rules,
   nn_rules,
   rules,
@@ -261,6 +262,8 @@ class _Prover:
       return
     if control_rules.check_in_micro_batch(call):
       return
+    if node.is_seed_access or map_rules.apply_to_mapped_lists(call):
+      return
     if node.type == "ReadVariableOp" and call.inputs[0].contents:
       call.outputs = list(call.inputs[0].contents[:1])
       return
@@ -399,9 +402,12 @@ class _Prover:
     failure: Optional[Unproved],
   ) -> Fact:
     """Gives the output of an op that runs whole a layout, if it has examples."""
-    if fact.layout or not fact.shape or fact.items or fact.container:
-      return fact
     has_rows = any(x.layout and Origin.BATCH in x.origin for x in inputs)
+    is_sizes = fact.items and (
+      not has_rows or value.node.type in op_types.SHAPE_OPS
+    )
+    if fact.layout or not fact.shape or is_sizes or fact.container:
+      return fact
     layout = self._symbols.guess_layout(value, fact.shape, has_rows)
     if layout is not None:
       return fact._replace(layout=layout, guess=value)

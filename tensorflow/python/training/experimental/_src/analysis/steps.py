@@ -22,6 +22,8 @@ class Form(enum.Enum):
   FILL = enum.auto()
   # It reads the one symbol in `Step.symbols` from its input.
   SYMBOL = enum.auto()
+  # It is a loop with one iteration for each example; see `map_rules`.
+  MAP = enum.auto()
   # It adds up its inputs.
   ADD = enum.auto()
 
@@ -69,6 +71,7 @@ class Step:
       shifted to positions in the micro-batch, by index.
     attrs: The attributes in which a copy differs from the op.
     bodies: The proofs of the functions that the op runs.
+    counters: The indices of a `MAP`'s variables that count its iterations.
     symbols: The symbols that `inputs` hold, unless the form is a copy.
     applies_weights: Whether it combines per-example data with weights.
     is_activation: Whether it computes or reads an activation.
@@ -89,9 +92,14 @@ class Step:
     self.index_arguments: Dict[int, Pointer] = {}
     self.attrs: tf_functions.Attributes = {}
     self.bodies: List[Body] = []
+    self.counters: List[int] = []
     self.symbols: List[Symbol] = []
     self.applies_weights = False
     self.is_activation = False
+
+  @property
+  def runs_its_op(self) -> bool:
+    return self.form in (Form.COPY, Form.VERBATIM, Form.MAP)
 
   def replace_inputs(self, form: Form, inputs: List[Value]) -> None:
     self.form, self.inputs = form, inputs

@@ -49,6 +49,8 @@ CASE = _types("Case StatelessCase")
 RUNS_FUNCTION = IF | WHILE | CALL | CASE
 # A branch hands its activations to its gradient in Optionals.
 MAKES_OPTIONAL = _types("OptionalFromValue OptionalNone")
+MAKES_LIST_FOR_MAP = _types("TensorListFromTensor TensorListReserve")
+INDEXES_LIST = _types("TensorListGetItem TensorListSetItem")
 # These ops only order other ops, or decide whether they run.
 CONTROL_ONLY = _types("ControlTrigger LoopCond NoOp")
 # The outputs of these ops are the results of a loop, of either version.
@@ -118,6 +120,8 @@ READS_VARIABLE = _types(
   "IsVariableInitialized ReadVariableOp ResourceGather ResourceGatherNd "
   "VarIsInitializedOp VariableShape"
 )
+# These ops give the state of a random generator. The second also advances it.
+READS_SEED = _types("ReadVariableOp RngReadAndSkip")
 READS_TABLE = _types("LookupTableFindV2 LookupTableSizeV2")
 # A run may be given a value for the output of these ops.
 FEEDABLE = _types("Placeholder PlaceholderWithDefault")

@@ -77,7 +77,7 @@ class Scope:
     self, step: Step, after: Sequence[Operation]
   ) -> ContextManager[Any]:
     triggers = list(after)
-    if step.form in (Form.COPY, Form.VERBATIM):
+    if step.runs_its_op:
       triggers += filter(
         None, map(self._find_trigger, step.node.control_inputs)
       )

@@ -74,9 +74,11 @@ class MicroBatch(copying.Scope):
     self, value: Value, layout: Optional[Layout], is_part: bool = False
   ) -> Tensor:
     """Returns a value's slice by `layout`, or with None its whole."""
-    fact = self.proof.facts[value]
     is_here = value in self.tensors
-    if is_here and (is_part or layout and layout.matches(fact.layout)):
+    if is_here and is_part:
+      return self.tensors[value]
+    fact = self.proof.facts[value]
+    if is_here and layout and layout.matches(fact.layout):
       return self.tensors[value]
     if is_here and not (fact.layout or fact.partial or value in self._inputs):
       whole = self.tensors[value]
@@ -252,7 +254,9 @@ class MicroBatch(copying.Scope):
 
   def _copy_or_draw(self, step: Step, inputs: List[Tensor]) -> List[Tensor]:
     node = step.node
-    if not op_types.is_random(node.type):
+    if node.is_seed_access and not node.outputs:
+      return []
+    if not (node.draws or op_types.is_random(node.type)):
       return super()._copy(step, inputs)
     index = self._bring_here(self._index)
     if not node.draws:
@@ -445,7 +449,9 @@ class MicroBatch(copying.Scope):
     carried = [
       i for i in range(len(arguments)) if i not in body.program.invariants
     ]
-    shapes = [self._find_invariant(body.program.inputs[i]) for i in carried]
+    shapes = [
+      self._find_invariant(step, body.program.inputs[i]) for i in carried
+    ]
 
     def merge(carry: Sequence[Tensor]) -> List[Tensor]:
       by_index = dict(zip(carried, carry))
@@ -459,16 +465,28 @@ class MicroBatch(copying.Scope):
 
     for i, shape in zip(carried, shapes):
       arguments[i].set_shape(shape)
+    span = self._spans[self._batch]
+
+    def goes_on(iteration: Tensor, *carry: Tensor) -> Tensor:
+      if step.form is Form.MAP:
+        return iteration < span.size
+      return self._build_body(condition, merge(carry), iteration)[0]
+
     count, *results = tf_functions.while_v2(
-      lambda i, *carry: self._build_body(condition, merge(carry), i)[0],
+      goes_on,
       iterate,
       [ops.convert_to_tensor(0), *(arguments[i] for i in carried)],
       shape_invariants=[TensorShape([]), *shapes],
       parallel_iterations=step.node.attrs["parallel_iterations"].i,
     )
-    return [*merge(results), count]
+    outputs = merge(results)
+    for i in step.counters:
+      outputs[i] = math_ops.cast(span.total, outputs[i].dtype)
+    return [*outputs, count]
 
-  def _find_invariant(self, value: Value) -> TensorShape:
+  def _find_invariant(self, loop: Step, value: Value) -> TensorShape:
+    if loop.form is Form.MAP:  # No shape in its body has the batch's size.
+      return value.tensor.shape
     is_opaque = self.proof.facts[value].is_opaque
     return TensorShape(None) if is_opaque else self.find_static_shape(value)
 

@@ -73,7 +73,7 @@ class Dataflow:
 
   def list_triggers(self, step: Step) -> List[Step]:
     """Returns the control inputs that a step needs, and not only waits for."""
-    if step.form is not Form.COPY and step.form is not Form.VERBATIM:
+    if not step.runs_its_op:
       return []
     return [
       self.by_node[x]
@@ -183,7 +183,7 @@ class _Chooser:
       return self._find_group_mode(flow.groups[step])
     if step in self._kept_whole or step.failure:
       return Mode.WHOLE
-    is_pure = node.is_pure or step.form is not Form.COPY
+    is_pure = node.is_pure or not step.runs_its_op
     outputs = [flow.facts[x] for x in step.outputs]
     if step.batch is None:
       is_cheap = all(self._is_cheap(x) for x in step.outputs)

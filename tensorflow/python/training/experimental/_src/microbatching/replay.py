@@ -86,6 +86,12 @@ class RandomStream:
       for iteration in iterations:
         seed = stateless.stateless_random_uniform_int([2], seed, 0, _SEED_LIMIT)
         seed += iteration
+    if node.is_seed_access:
+      shape = node.outputs[0].tensor.shape
+      state = stateless.stateless_random_uniform_int(
+        shape, seed, 0, _SEED_LIMIT
+      )
+      return math_ops.cast(state, node.outputs[0].dtype)
     return _STATELESS_FORMS[node.type](inputs, seed, node.outputs[0].dtype)
 
   def _find_position(self, node: Node) -> int:
@@ -93,7 +99,7 @@ class RandomStream:
 
     Such ops must draw alike, as when an image and its mask are flipped.
     """
-    seeds = node.attrs["seed"].i, node.attrs["seed2"].i
+    seeds = tuple(node.attrs[x].i for x in ("seed", "seed2") if x in node.attrs)
     call_name = node.name[: -len(node.op.name)]
     place = node.op.graph, call_name, node.device
     identity = (place, seeds) if any(seeds) else node

@@ -1,0 +1,48 @@
+"""Finds the variables that a branch or a loop uses only to seed random ops.
+
+Keras 3's dropout reads such a variable and writes its successor. A write cannot
+be repeated for each micro-batch and pass. But the variable's value has no
+meaning, so a micro-batch may draw a number in place of each read, and leave the
+variable alone.
+"""
+
+import collections
+from typing import Any, Dict, List
+
+from ..graph import op_types, traversal
+
+
+def mark_seed_accesses(body: Any) -> None:
+  """Turns such reads in a `program.Program` into draws, and disarms the writes."""
+  accesses: Dict[Any, List[Any]] = collections.defaultdict(list)
+  readers: Dict[Any, List[Any]] = collections.defaultdict(list)
+  for node in body.nodes:
+    for resource in node.reads | node.writes:
+      accesses[resource].append(node)
+    for value in node.inputs:
+      readers[value].append(node)
+
+  def list_readers(node: Any) -> List[Any]:
+    if op_types.is_random(node.type):
+      return []
+    return [x for value in node.outputs for x in readers[value]]
+
+  for nodes in accesses.values():
+    reads = [x for x in nodes if x.type in op_types.READS_SEED]
+    writes = [x for x in nodes if x.type == "AssignVariableOp"]
+    if len(reads + writes) < len(nodes) or not any(x.writes for x in nodes):
+      continue
+    later = set(traversal.walk(reads, list_readers))
+    draws = {x for x in later if op_types.is_random(x.type)}
+    arithmetic = later.difference(draws, writes)
+    computed = {value for x in arithmetic for value in x.outputs}
+    if (
+      draws
+      and later.issuperset(writes)
+      and all(x.outputs[0].dtype.is_integer for x in reads)
+      and all(x.is_pure and not x.bodies for x in arithmetic.difference(reads))
+      and computed.isdisjoint([*body.outputs, *(x.inputs[0] for x in draws)])
+    ):
+      for node in nodes:
+        node.reads, node.writes = set(), set()
+        node.is_seed_access = node.is_repeatable = node.draws = True
