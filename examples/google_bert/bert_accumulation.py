@@ -131,7 +131,7 @@ def pretraining_loss(terms: Sequence[tf.Tensor]) -> tf.Tensor:
   """Reduces `pretraining_terms` to the loss of the whole batch.
 
   The loss adds a mean over tokens to a mean over examples. No single `weight`
-  fits both means, so this loss needs `hr.two_pass_gradients`.
+  fits both means, so this loss needs `hr.microbatch_gradients`.
   """
   token_losses, counts, next_sentence_losses = terms
   masked_lm_loss = tf.reduce_sum(token_losses) / (tf.reduce_sum(counts) + 1e-5)

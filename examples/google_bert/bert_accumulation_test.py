@@ -107,13 +107,15 @@ class BertTest(tf.test.TestCase):
     self.assertEqual([without.exact, weighted.exact], [False, True])
     self.assertRegex(str(without), "Pass `weight=.*num_present")
 
-  def test_two_passes_give_the_gradients_of_both_pretraining_losses(self):
+  def test_the_loop_gives_the_gradients_of_both_pretraining_losses(self):
     ids, is_masked = example.make_examples(20)
     batch = np.int32(ids), is_masked, np.arange(20) % 2
     with tf.Graph().as_default(), tf.Session() as session:
       with tf.variable_scope("model"):
-        _, pairs = hr.two_pass_gradients(
-          example.pretraining_terms, example.pretraining_loss, batch, 8
+        _, pairs, _ = hr.microbatch_gradients(
+          lambda x: example.pretraining_loss(example.pretraining_terms(x)),
+          batch,
+          8,
         )
       with tf.variable_scope("model", reuse=True):
         terms = example.pretraining_terms(list(map(tf.constant, batch)))

@@ -31,8 +31,8 @@ def enable_microbatching(
 ) -> _Model:
   """Makes `fit` work through each batch in micro-batches, to the same weights.
 
-  That holds for any loss, metric and `train_step`. A loss that couples examples,
-  such as a contrastive one, takes two passes. `evaluate`, validation,
+  That holds for any loss, metric and `train_step`. A loss that couples
+  examples, such as a contrastive one, takes two passes. `evaluate`, validation,
   `train_on_batch` and `test_on_batch` are split too.
 
   >>> dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")

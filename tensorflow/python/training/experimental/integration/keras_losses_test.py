@@ -230,7 +230,7 @@ COUPLED = [
 
 
 def deep_model(keras, cls=None):
-  """Returns a model whose loss is small beside its layers, as a real one's is."""
+  """Returns a model whose loss is small beside its layers, as in real use."""
   layers = [keras.layers.Dense(256, activation="tanh") for _ in range(2)]
   return lib.dense(keras, *layers, cls=cls)
 
@@ -257,7 +257,7 @@ class TestCase(lib.TestCase):
   def assertStepsAlike(
     self, keras, make, data=(X, Y), is_static=True, **options
   ):
-    """Compares two steps' logs and the weights; returns the number of passes."""
+    """Compares two steps' logs and weights; returns the number of passes."""
     found = []
     for is_split in False, True:
       keras.backend.clear_session(

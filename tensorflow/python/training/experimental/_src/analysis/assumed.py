@@ -23,7 +23,7 @@ def check_op_types(op_types: Any) -> FrozenSet[str]:
     )
   if UNASSUMABLE in op_types:
     raise ValueError(
-      "A `tf.py_function` keeps its activations in Python, and cannot be split. "
+      "A `tf.py_function` keeps its activations in Python, so it stays whole. "
       f'Remove "{UNASSUMABLE}" from `assume_per_example`, and use '
       "`tf.numpy_function` with a `tf.custom_gradient`."
     )

@@ -6,7 +6,7 @@ micro-batch takes the same path through it.
 
 from typing import Any, List, Optional, Sequence
 
-from ..graph import op_types, traversal
+from ..graph import op_types
 from . import declarations, facts, program, steps
 from .facts import Fact, Layout, Origin, require
 from .rules import Call, rule
@@ -65,7 +65,8 @@ def check_in_micro_batch(call: Call) -> bool:
 def _pass_in(call: Call, index: int) -> Fact:
   """Takes an input into a branch or a loop, and returns its fact in there."""
   fact = call.inputs[index]
-  # With a static batch size, zeros for a weight's gradient may seem per-example.
+  # With a static batch size, zeros for a weight's gradient may seem
+  # per-example.
   is_doubtful = (
     fact.layout
     and fact.layout.batch.is_static
@@ -154,7 +155,7 @@ def _join_branches(
 
 def _pick_branch(node: program.Node, argument: Fact, index: int) -> Fact:
   """Gives the gradient of a branch the Optional that this branch has filled."""
-  names = traversal.called_function_names(node.op.node_def)
+  names = node.function_names
   is_gradient = len(names) > 1 and all("_grad" in name for name in names)
   if (
     argument.is_by_branch
@@ -240,6 +241,7 @@ def _merge(call: Call) -> None:
       call.take_as_it_is(i)
     elif is_loop:
       require(entry and entry.type in op_types.ENTER)
+      assert entry
       call.context.slice_entry(entry, joined.layout)
     else:
       call.take(i, joined.layout)

@@ -1,14 +1,15 @@
 """Proves a loop that has one iteration for each example, as `tf.map_fn` builds.
 
-Its body needs no rules: whatever an iteration does, it has only one example. The
-proof is that the iterations do not communicate. Each may read and write its own
-item of a list, add to a sum, and hand values to its own iteration of the
+Its body needs no rules: whatever an iteration does, it has only one example.
+The proof is that the iterations do not communicate. Each may read and write its
+own item of a list, add to a sum, and hand values to its own iteration of the
 gradient's loop. A micro-batch then runs the same body for its own examples.
 
 Only control flow v2 is covered.
 """
 
 import collections
+import copy
 from typing import Dict, List, Optional
 
 from tensorflow.core.framework import attr_value_pb2
@@ -132,7 +133,7 @@ class _MappedLoop:
     return _COUNTER if is_counter else None
 
   def _find_update(self, index: int) -> Optional[Node]:
-    """Returns the node that makes a variable's next value from its present one."""
+    """Returns the node that maps a variable's value to its next one."""
     node = self._results[index].node
     return node if node in self._readers[self._body.inputs[index]] else None
 
@@ -142,17 +143,20 @@ class _MappedLoop:
       Fact(x.shape, items=x.items) if i in self._body.invariants else Fact()
       for i, x in enumerate(self._call.inputs)
     ]
-    self._call.context.prove_body(self._condition, inputs)
+    # With the limits as its outputs, a proof of the condition gives their
+    # facts.
+    limits = copy.copy(self._condition)
+    tests = [x for x in limits.nodes if x.type == "Less"]
+    limits.outputs = [x.inputs[1] for x in tests]
+    _, limit_facts = self._call.context.prove_body(limits, inputs)
+    sizes = {x.items for x in limit_facts}
+    require(sizes == {(self._batch.size,)}, _COMMUNICATES)
     counters = {
       x for x, role in zip(self._condition.inputs, roles) if role == _COUNTER
     }
     for node in self._condition.nodes:
       if node.type == "Less":
-        limit = self._call.context.facts[node.inputs[1]].items
-        require(
-          node.inputs[0] in counters and limit == (self._batch.size,),
-          _COMMUNICATES,
-        )
+        require(node.inputs[0] in counters, _COMMUNICATES)
       else:
         is_glue = node.type == "LogicalAnd" or node.type in op_types.IDENTITY
         is_limit = node.type == "Const" and node.outputs[0].dtype.is_integer
@@ -163,7 +167,8 @@ class _MappedLoop:
 
   def _find_output_roles(self, node: Node) -> List[str]:
     roles = [self._roles.get(x, _DATA) for x in node.inputs]
-    # The gradient's loop goes backwards, so its counter is no example's position.
+    # The gradient's loop goes backwards, so its counter is no example's
+    # position.
     is_own = roles[1:2] == [_POSITION] or (
       roles[1:2] == [_COUNTER] and not self._pops
     )
@@ -194,7 +199,7 @@ class _MappedLoop:
     return [by_type[(node.type, *roles)]]
 
   def _finish_variable(self, index: int, role: Optional[str]) -> Fact:
-    """Checks how a loop variable changes, and returns the fact of its result."""
+    """Checks how a loop variable changes, and returns its result's fact."""
     fact, start = self._call.inputs[index], self._body.inputs[index]
     if index in self._body.invariants:
       return fact

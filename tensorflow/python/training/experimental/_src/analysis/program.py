@@ -61,6 +61,8 @@ class Node:
     name: Its name, after that of any call that it was inlined from.
     position: The id of the outermost op that it is a part of.
     device: The device that it asks for.
+    attrs: Its attributes.
+    function_names: The functions that those name.
     inputs: Its inputs.
     outputs: Its outputs.
     control_inputs: The nodes that it waits for.
@@ -78,8 +80,8 @@ class Node:
     after: The earlier nodes that it must follow, since they share a resource.
     is_seed_access: Whether it reads or writes a variable that only seeds random
       ops; see `seed_state`.
-    follows_outer_branch: Whether it reads a tensor in a v1 `cond` that was built
-      before the program, as that `cond`'s gradient does.
+    follows_outer_branch: Whether it reads a tensor in a v1 `cond` that was
+      built before the program, as that `cond`'s gradient does.
   """
 
   def __init__(self, op: Operation, call: Optional["Node"]) -> None:
@@ -88,14 +90,16 @@ class Node:
     self.name: str = op.name if call is None else f"{call.name}/{op.name}"
     self.position: int = tf_graphs.op_id(op) if call is None else call.position
     self.device: str = op.device or (call.device if call else "")
-    self.attrs: tf_functions.Attributes = dict(op.node_def.attr)
+    definition = op.node_def
+    self.attrs: tf_functions.Attributes = dict(definition.attr)
+    self.function_names = traversal.called_function_names(definition)
     self.inputs: List[Value] = []
     self.outputs: List[Value] = []
     self.control_inputs: List[Node] = []
     self.bodies: List[Program] = []
     self.frames: Tuple[bytes, ...] = ()
     self.num_conds = 0
-    self.block = self._read_text(BLOCK_ATTRIBUTE) or (
+    self.block: str = self._read_text(BLOCK_ATTRIBUTE) or (
       call.block if call else ""
     )
     self.marker = self._read_text(MARKER_ATTRIBUTE)
@@ -120,8 +124,14 @@ class Node:
   @property
   def must_run(self) -> bool:
     """Whether it has an effect that a copy of the program must wait for."""
-    is_visible = not any(x.is_inside for x in self.outputs or [self])
-    return is_visible and bool(self.writes or self.checks)
+    return self.can_be_waited_for and bool(self.writes or self.checks)
+
+  @property
+  def can_be_waited_for(self) -> bool:
+    """Whether it ends outside all v1 loops and branches."""
+    if not self.outputs:
+      return not self.is_inside
+    return not any(x.is_inside for x in self.outputs)
 
   def _read_text(self, name: str) -> str:
     return self.attrs[name].s.decode() if name in self.attrs else ""
@@ -155,7 +165,7 @@ def read_program(
   outputs: Sequence[Tensor],
   operations: Set[Operation],
 ) -> Program:
-  """Reads `operations`. Any other tensor that they use is given from outside."""
+  """Reads `operations`. Any other tensor that they use is taken as given."""
   program = Program(inputs)
   reader = _Reader(program, inputs, program.inputs)
   reader.read(operations)
@@ -272,7 +282,7 @@ class _Reader:
 
 
 def _is_inlined(node: Node) -> bool:
-  """Whether the node is a call, or an `IdentityN`, that only stands in the way."""
+  """Whether the node is a call or an `IdentityN` that can be left out."""
   if node.is_inside or node.marker:
     return False
   if node.type in op_types.CALL:

@@ -1,10 +1,10 @@
 """Proves, op by op, which parts of a program keep its examples apart.
 
 This is an abstract interpreter. The inputs are per-example along their first
-axis. Each op's rule derives the facts of its outputs, and a `Step` that says how
-to run the op on a micro-batch. An op that has no rule, or whose rule fails, must
-run on the whole batch. Nothing is matched against known losses, and the backward
-pass is read like any other part of the program.
+axis. Each op's rule derives the facts of its outputs, and a `Step` that says
+how to run the op on a micro-batch. An op that has no rule, or whose rule fails,
+must run on the whole batch. Nothing is matched against known losses, and the
+backward pass is read like any other part of the program.
 
 The time is linear in the number of ops. Loops, and programs that yield a hint,
 are read a few times.
@@ -213,22 +213,6 @@ class _Prover:
     is_reader = step.form is Form.SIZES or step.form is Form.FILL
     self._note_activations(step, inputs)
     origin, is_uniform = _find_origin(node, inputs), _is_uniform(step, inputs)
-    if (
-      node.type == "Where"
-      and inputs[0].is_uniform
-      and inputs[0].layout.axis == 0
-      and inputs[0].layout.outer == dims.ONE
-      and not self.is_inner
-    ):
-      layout = inputs[0].layout
-      column = None if len(inputs[0].shape) == 1 else 0
-      call.outputs = [
-        Fact(
-          call.outputs[0].shape,
-          layout._replace(inner=None),
-          pointer=facts.Pointer(layout.batch, layout.inner, True, column),
-        )
-      ]
     for value, fact in zip(node.outputs, call.outputs):
       fact = _add_traits(value, fact, step, origin)
       fact = fact._replace(is_uniform=is_uniform and fact.layout is not None)
@@ -401,26 +385,24 @@ class _Prover:
     inputs: Sequence[Fact],
     failure: Optional[Unproved],
   ) -> Fact:
-    """Gives the output of an op that runs whole a layout, if it has examples."""
+    """Gives an output that is computed whole a layout, if it has examples."""
     has_rows = any(x.layout and Origin.BATCH in x.origin for x in inputs)
-    is_sizes = fact.items and (
-      not has_rows or value.node.type in op_types.SHAPE_OPS
-    )
+    node = value.node
+    assert node
+    is_sizes = fact.items and (not has_rows or node.type in op_types.SHAPE_OPS)
     if fact.layout or not fact.shape or is_sizes or fact.container:
       return fact
     layout = self._symbols.guess_layout(value, fact.shape, has_rows)
     if layout is not None:
       return fact._replace(layout=layout, guess=value)
     # An op such as `RaggedTensorToTensor` may well have a row for each example.
-    size, node = fact.shape[0], value.node
+    size = fact.shape[0]
     is_own_size = size and size.symbols and size.symbols[0].value is value
-    is_unknown = isinstance(failure, facts.NoRule) or (
-      node
-      and (
-        node.bodies
-        or node.type == "Reshape"
-        or op_types.joins_tensor_list(node.type)
-      )
+    is_unknown = (
+      isinstance(failure, facts.NoRule)
+      or node.bodies
+      or node.type == "Reshape"
+      or op_types.joins_tensor_list(node.type)
     )
     if is_own_size and is_unknown and Origin.BATCH in fact.origin:
       if self._options.allows_derived_batches:
@@ -474,8 +456,8 @@ class _Prover:
   def _add_parts_first(self, step: Step) -> List[Step]:
     """Splits off the terms of a sum that micro-batches can add up themselves.
 
-    A weight that is used in each step of an unrolled RNN, and has a penalty too,
-    then needs one running sum and not one for each use.
+    A weight that is used in each step of an unrolled RNN, and has a penalty
+    too, then needs one running sum and not one for each use.
     """
     parts = [x for x in step.inputs if self.facts[x].partial == facts.SUM]
     if step.form is not Form.COPY or not 1 < len(parts) < len(step.inputs):

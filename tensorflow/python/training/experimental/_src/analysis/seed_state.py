@@ -13,7 +13,7 @@ from ..graph import op_types, traversal
 
 
 def mark_seed_accesses(body: Any) -> None:
-  """Turns such reads in a `program.Program` into draws, and disarms the writes."""
+  """Marks such reads and writes in a `program.Program` as random draws."""
   accesses: Dict[Any, List[Any]] = collections.defaultdict(list)
   readers: Dict[Any, List[Any]] = collections.defaultdict(list)
   for node in body.nodes:

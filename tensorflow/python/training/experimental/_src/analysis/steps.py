@@ -42,7 +42,7 @@ class SizeArgument(NamedTuple):
 
 
 class Body(NamedTuple):
-  """A branch or a loop's body, and the layout of each result that it returns."""
+  """A branch or a loop's body, and the layout of each of its results."""
 
   program: Program
   steps: List["Step"]

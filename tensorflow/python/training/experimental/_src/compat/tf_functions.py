@@ -126,7 +126,7 @@ def compile_with_xla(fn: Any) -> Any:
 
 def find_entrances() -> Set[Operation]:
   """Returns the ops that bring tensors into the current v1 branch or loop."""
-  entrances = set()
+  entrances: Set[Operation] = set()
   context = ops.get_default_graph()._get_control_flow_context()
   while context is not None:
     entrances.update(x.op for x in context._external_values.values())

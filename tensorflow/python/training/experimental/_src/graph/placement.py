@@ -1,7 +1,7 @@
 """Places new ops on the device of their data, or on the host's CPU."""
 
 import contextlib
-from typing import ContextManager, Iterator, List, Sequence, Union
+from typing import ContextManager, Iterator, List, Sequence
 
 from tensorflow.python.eager import context
 from tensorflow.python.framework import device as device_lib
@@ -9,7 +9,7 @@ from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import control_flow_ops, gen_array_ops, math_ops
 
 from ..compat import tf_compat, tf_graphs
-from ..compat.type_aliases import Tensor, Variable
+from ..compat.type_aliases import Tensor
 
 
 def current_device() -> str:
@@ -33,7 +33,7 @@ def on_device(device: str) -> Iterator[None]:
       yield
 
 
-def on_device_of(value: Union[Tensor, Variable]) -> ContextManager[None]:
+def on_device_of(value: object) -> ContextManager[None]:
   """Places new ops on the device of `value`, so that it need not be copied."""
   device = getattr(value, "device", "")
   if not device or context.executing_eagerly():

@@ -44,7 +44,7 @@ class Copies(Protocol):
     """Returns the copy of a traced tensor, if there is one."""
 
   def find_position(self, op: Operation) -> Optional[int]:
-    """Returns the id of the traced op that `op` is a copy of, if there is one."""
+    """Returns the id of the traced op that `op` is a copy of, if any."""
 
 
 _rewrites: MutableMapping[Graph, List[Rewrite]] = weakref.WeakKeyDictionary()

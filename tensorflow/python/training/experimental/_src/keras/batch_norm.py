@@ -114,9 +114,9 @@ def _check_poolable(layer: Layer) -> None:
   for option in options:
     if getattr(layer, option, None):
       raise ValueError(
-        f"The statistics of `{layer.name}` cannot be pooled over micro-batches, "
-        f"since it has `{option}`. Do without that, freeze the layer, or use "
-        "`hr.keras.enable_recomputation` alone."
+        f"The statistics of `{layer.name}` cannot be pooled over "
+        f"micro-batches, since it has `{option}`. Do without that, freeze the "
+        "layer, or use `hr.keras.enable_recomputation` alone."
       )
 
 

@@ -1,8 +1,8 @@
 """Replaces methods for the length of a `with` block, and for one thread alone.
 
 Each replica of a strategy is traced by a thread of its own, and their blocks
-overlap. So a patch counts its users, and is removed when the last one leaves. In
-a thread that has no handler for it, a patched method acts as the original.
+overlap. So a patch counts its users, and is removed when the last one leaves.
+In a thread that has no handler for it, a patched method acts as the original.
 """
 
 import collections

@@ -1,8 +1,8 @@
 """Runs a Keras model's own step in micro-batches.
 
 The whole step is handed to `microbatching/splitting.py`: its losses, masks,
-metrics, tapes and updates are just ops there. So nothing here depends on how the
-step is written.
+metrics, tapes and updates are just ops there. So nothing here depends on how
+the step is written.
 """
 
 import contextlib
@@ -22,8 +22,8 @@ Step = Callable[[Nest], object]
 
 _REMEDY = (
   "For the same weights, use `hr.keras.enable_recomputation` alone, or freeze "
-  "the layer if it is a batch norm. To let batch norm normalize each micro-batch "
-  'by itself, pass batch_norm="per_micro_batch".'
+  "the layer if it is a batch norm. To let batch norm normalize each "
+  'micro-batch by itself, pass batch_norm="per_micro_batch".'
 )
 
 

@@ -78,7 +78,7 @@ def _wrap_step(
 def _run_recomputed(
   model: compat.Model, step: split_step.Step, options: Options, data: Nest
 ) -> object:
-  """Runs a step whose tapes recompute activations for the variables' gradients."""
+  """Runs a step whose tapes recompute activations when they differentiate."""
   passes = []
 
   def differentiate(

@@ -1,8 +1,8 @@
 """Traces the calls of all local replicas together, as one function.
 
-Replicas meet in an all-reduce or an `all_gather`, which they can do only if they
-are traced into one graph. So each replica hands its call to the main thread,
-which runs them all again, inside the trace.
+Replicas meet in an all-reduce or an `all_gather`, which they can do only if
+they are traced into one graph. So each replica hands its call to the main
+thread, which runs them all again, inside the trace.
 """
 
 from typing import Any, Callable, List

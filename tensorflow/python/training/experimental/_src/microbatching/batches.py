@@ -95,8 +95,8 @@ class Batch:
       ]
     else:
       raise ValueError(
-        "With exact=False, XLA compiles micro-batches of one size only. Give the "
-        "batch a static size that `micro_batch_size`, an int, divides; or "
+        "With exact=False, XLA compiles micro-batches of one size only. Give "
+        "the batch a static size that `micro_batch_size`, an int, divides; or "
         "compile only the model, by a function that `loss_fn` calls."
       )
     return self.pack(slices), end - start

@@ -28,7 +28,7 @@ from ..analysis.program import Node, Value
 from ..analysis.steps import Form, Step
 from ..compat import tf_compat, tf_functions, tf_graphs
 from ..compat.type_aliases import DType, Operation, Tensor, TensorShape
-from ..graph import op_types, traversal
+from ..graph import op_types, placement
 
 # A size is an int if it is known statically, and otherwise an int32 scalar.
 Size = Union[int, Tensor]
@@ -136,11 +136,7 @@ class Scope:
           type=node.outputs[0].dtype.base_dtype.as_datatype_enum
         )
       }
-    for name in (
-      traversal.called_function_names(node.op.node_def)
-      if node.bodies or "f" in attrs
-      else ()
-    ):
+    for name in node.function_names:
       tf_functions.add_function(node.op.graph, name)
     op = tf_functions.create_op(
       op_type,
@@ -194,7 +190,7 @@ class Scope:
     )
 
   def _describe(self, step: Step, value: Value, tensor: Tensor) -> None:
-    """Gives a copy the static shape of its original, where inference lacks it."""
+    """Gives a copy the static shape of its original, if it lacks one."""
     if value.dtype in (dtypes.resource, dtypes.variant):
       tf_functions.copy_handle_data(value.tensor, tensor)
     if not tensor.shape.is_fully_defined():
@@ -270,11 +266,7 @@ class Scope:
     ]
     shape = self._adapt_fill_shape(step, sizes)
     fill = array_ops.zeros if step.node.type == "ZerosLike" else array_ops.ones
-    with (
-      ops.device(step.node.device or None)
-      if step.node.device
-      else contextlib.nullcontext()
-    ):
+    with placement.on_device_of(step.node):
       return fill(pack_sizes(shape, [len(shape)], dtypes.int32), value.dtype)
 
   def _adapt_fill_shape(self, step: Step, sizes: List[Size]) -> List[Size]:

@@ -11,7 +11,6 @@ from ..analysis.program import Node, Value
 from ..analysis.steps import Step
 from ..graph import name_scopes, traversal
 from . import planning
-from .modes import Mode
 
 # Names the layer that holds an op of a given name, or returns None.
 FindLayer = Callable[[str], Optional[str]]
@@ -28,16 +27,18 @@ def describe_passes(plan: planning.Plan, find_layer: FindLayer) -> str:
       "Micro-batches take one pass, since the gradient for each example needs "
       "no other example's outputs."
     )
+  loops = [x for stage in plan.stages for x in stage.loops if x.runs_model()]
+  # The last pass needs the model's outputs, unless it only follows an update.
+  cause = _find_barrier(
+    plan, [x for x in loops[-1].steps if x not in plan.summed]
+  )
+  reason = "the step's updates come in turn"
+  if cause and (
+    cause.joins or cause.is_activation or cause in plan.flow.groups
+  ):
+    reason = _describe(plan, cause, find_layer)
   number = _NUMBERS[count] if count < len(_NUMBERS) else count
-  later = [x for stage in plan.stages for x in stage.loops if x.runs_model()][
-    -1
-  ]
-  cause = _find_barrier(plan, later.steps)
-  if cause is None:
-    return (
-      f"Micro-batches take {number} passes, as the step's updates come in turn."
-    )
-  return f"Micro-batches take {number} passes, since {_describe(plan, cause, find_layer)}."
+  return f"Micro-batches take {number} passes, since {reason}."
 
 
 def count_passes(plan: planning.Plan) -> int:
@@ -49,8 +50,8 @@ def check_saves_memory(
 ) -> None:
   """Raises a ValueError if most of the model would run on the whole batch.
 
-  The measure is a share of the forward pass, without the loss. So it is the same
-  for a toy model as at a real size.
+  The measure is a share of the forward pass, without the loss. So it is the
+  same for a toy model as at a real size.
   """
   flow = plan.flow
   forward = _list_forward_steps(plan)
@@ -74,13 +75,11 @@ def check_saves_memory(
   share = flow.count_bytes(held) / max(flow.count_bytes(activations), 1)
   if share <= _MAX_WHOLE_SHARE:
     return
-  cause = _find_barrier(
-    plan, [flow.producers[x] for x in held], also_inputs=True
-  )
+  cause = _find_barrier(plan, [flow.producers[x] for x in held])
   cause = cause or min(
     (flow.producers[x] for x in held), key=lambda x: x.node.position
   )
-  node = cause.failure and cause.failure.node
+  node = _find_culprit(cause)
   is_unknown = isinstance(cause.failure, facts.NoRule) and not node.bodies
   if is_unknown and node.type != assumed.UNASSUMABLE:
     remedy = (
@@ -88,9 +87,9 @@ def check_saves_memory(
       f'assume_per_example=["{node.type}"]. Otherwise: {remedy}'
     )
   raise ValueError(
-    f"Micro-batches would save little memory, since {_describe(plan, cause, find_layer)}."
-    f" For the whole batch's weights, {share:.0%} of the model's activations "
-    f"would have to stay whole. {remedy}"
+    "Micro-batches would save little memory, since "
+    f"{_describe(plan, cause, find_layer)}. For the whole batch's weights, "
+    f"{share:.0%} of the model's activations would have to stay whole. {remedy}"
   )
 
 
@@ -157,56 +156,42 @@ def _is_layer(plan: planning.Plan, step: Step) -> bool:
   return has_weights and has_activations and not step.node.writes
 
 
-def _find_barrier(
-  plan: planning.Plan, steps: List[Step], also_inputs: bool = False
-) -> Optional[Step]:
-  """Returns the first step, up to `steps`, that needs the whole batch.
+def _find_barrier(plan: planning.Plan, waiting: List[Step]) -> Optional[Step]:
+  """Returns the first step before `waiting` that needs all the model's outputs.
 
-  That is one that needs the model's outputs for it, if there is one.
+  If there is none, it is the first that needs all the inputs.
   """
   flow = plan.flow
-
   groups = {
-    id(flow.groups[x]): flow.groups[x] for x in steps if x in flow.groups
+    id(flow.groups[x]): flow.groups[x] for x in waiting if x in flow.groups
   }
-  roots = steps + [
-    x for members in groups.values() for x in members if also_inputs
-  ]
+  roots = [*waiting, *(x for members in groups.values() for x in members)]
   ancestors = set(traversal.walk(roots, flow.list_parents))
   ordered = [x for x in flow.steps if x in ancestors]
-  in_loop = set(steps) if not also_inputs else set()
 
-  def needs_outputs(step: Step) -> bool:
-    is_sum = step.is_activation and any(
-      flow.facts[x].partial for x in step.outputs
-    )
-    is_read_whole = any(
-      plan.modes[y] is not Mode.LOOP or y not in plan.summed
-      for x in step.outputs
-      for y in flow.readers[x]
-      if y in ancestors
-    )
-    is_stuck = step.failure and (
-      step.joins or step in flow.groups or step.node.bodies
-    )
-    return bool(
-      is_stuck
-      or (
-        is_sum
-        and is_read_whole
-        and step not in in_loop
-        and not step.node.is_inside
-      )
+  def needs_all_outputs(step: Step) -> bool:
+    if step.failure:
+      return bool(step.joins or step in flow.groups)
+    sums = [
+      x for x in step.outputs if flow.facts[x].partial and not x.is_inside
+    ]
+    return step.is_activation and any(
+      reader in ancestors and reader not in plan.summed
+      for value in sums
+      for reader in flow.readers[value]
     )
 
-  candidates = [x for x in ordered if needs_outputs(x)]
-  if also_inputs:
-    candidates += [x for x in ordered if x.failure]
-  return next(iter(candidates), None)
+  failed = (x for x in ordered if x.failure)
+  return next(filter(needs_all_outputs, ordered), None) or next(failed, None)
+
+
+def _find_culprit(step: Step) -> Node:
+  """Returns the step's node, or the one in its body that is to blame."""
+  return step.failure.node if step.failure else step.node
 
 
 def _describe(plan: planning.Plan, step: Step, find_layer: FindLayer) -> str:
-  node: Node = (step.failure and step.failure.node) or step.node
+  node = _find_culprit(step)
   is_sum = any(plan.flow.facts[x].partial for x in step.outputs)
   reason = str(
     step.failure

@@ -1,9 +1,9 @@
 """Builds a user's function several times, and checks that the copies agree.
 
 A loop must know its carry before its body is built. So with `exact=False`,
-`loss_fn` is first called in a dry run, whose ops never run. That call makes the variables
-and shows the outputs. The function is then called again in the body of the
-loop. A "copy" is the ops of one such call.
+`loss_fn` is first called in a dry run, whose ops never run. That call makes the
+variables and shows the outputs. The function is then called again in the body
+of the loop. A "copy" is the ops of one such call.
 
 User code does not expect to be called twice. This module makes the copies share
 their variables, keeps them from filling the graph's collections, and refuses a

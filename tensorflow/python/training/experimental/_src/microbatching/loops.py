@@ -1,9 +1,9 @@
-"""Builds one loop of a plan: a scan over micro-batches, and its accumulators."""
+"""Builds one loop of a plan: a scan over micro-batches with accumulators."""
 
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 import numpy as np
-from tensorflow.python.framework import constant_op, dtypes
+from tensorflow.python.framework import constant_op, dtypes, tensor_shape
 from tensorflow.python.ops import array_ops, math_ops
 
 from ..analysis import dims, facts
@@ -83,7 +83,8 @@ class _LoopBuilder:
 
   def build(self, after: Sequence[MaybeOp]) -> Tensor:
     total, size = self._total, self._shared.micro_size
-    # An empty batch counts as one micro-batch, which gives results their shapes.
+    # An empty batch counts as one micro-batch, which gives results their
+    # shapes.
     count: Any = copying.at_least_one((total + size - 1) // size)
     is_even = (
       isinstance(total, int) and isinstance(size, int) and not total % size
@@ -147,7 +148,7 @@ class _LoopBuilder:
     scope.finish()
     rewriter.advance_to(None)
     terms = [self._make_term(scope, x) for x in self._results]
-    return terms, list(scope.list_operations(loop.effects))
+    return terms, [scope.operations.get(x.node) for x in loop.effects]
 
   def _make_term(self, scope: micro_batch.MicroBatch, value: Value) -> Any:
     tensor, layout = scope.tensors[value], self._facts[value].layout
@@ -175,7 +176,9 @@ class _LoopBuilder:
 
   def _find_static_shape(self, value: Value) -> TensorShape:
     shape = self._facts[value].shape
-    return TensorShape(None if shape is None else list(map(dims.as_int, shape)))
+    if shape is None:
+      return tensor_shape.unknown_shape()
+    return TensorShape(list(map(dims.as_int, shape)))
 
   def _has_static_results(self) -> bool:
     return not self._is_compiled or all(

@@ -1,39 +1,35 @@
 """Builds the ops of a plan's steps for one micro-batch.
 
-A per-example value is the micro-batch's slice, and a partial value its part. Any
-other value is the same as for the whole batch. So `tf.shape(x)[0]` is still the
-whole batch's size, and is scaled down only where an op takes it as a shape.
+A per-example value is the micro-batch's slice, and a partial value its part.
+Any other value is the same as for the whole batch. So `tf.shape(x)[0]` is still
+the whole batch's size, and is scaled down only where an op takes it as a shape.
 """
 
 import contextlib
-from typing import Any, Dict, Iterator, List, Optional, Sequence, Tuple
+from typing import Any, Dict, Iterator, List, Optional, Sequence, Set, Tuple
 
-import numpy as np
 from tensorflow.core.framework import attr_value_pb2
 from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, math_ops
 
-from ..analysis import dims, program
-from ..analysis.facts import Batch, Layout, Pointer
+from ..analysis import dims
+from ..analysis.facts import Batch, Layout
 from ..analysis.program import Value
-from ..analysis.steps import Body, Form, SizeArgument, Step
+from ..analysis.steps import Form, Step
 from ..compat import tf_compat, tf_functions, tf_graphs
-from ..compat.type_aliases import Operation, Tensor, TensorShape
-from ..gradients import gradient_ops
-from ..graph import control_deps, op_types, placement
-from . import copying, replay, slicing, v1_frames
+from ..compat.type_aliases import Tensor, TensorShape
+from ..graph import op_types, placement
+from . import copying, replay, rescaling, slicing, v1_frames, v2_bodies
 from .copying import Size
 from .slicing import Span
 
-_STRAY_INDEX = (
-  "An index that is computed from `tf.range(batch_size)` points into another "
-  "example, which a micro-batch may not hold. Keep each position between 0 and "
-  "the sequence's length. The op is"
-)
-
 
 class MicroBatch(copying.Scope):
-  """The copies of the steps for one micro-batch, or for a branch in it."""
+  """The copies of the steps for one micro-batch, or for a branch in it.
+
+  Attributes:
+    span: Where the micro-batch lies in the batch of the inputs.
+  """
 
   def __init__(
     self,
@@ -56,6 +52,7 @@ class MicroBatch(copying.Scope):
     """
     super().__init__(outer.proof, outer.totals)
     self._outer, self._batch, self._stream = outer, batch, stream
+    self.span = span
     self._spans = {batch: span}
     self._index = ops.convert_to_tensor(index)
     self._iterations = list(iterations)
@@ -63,7 +60,8 @@ class MicroBatch(copying.Scope):
     self._frames = v1_frames.FrameCopies()
     # The v1 loops around the step that is being built.
     self._current_frames: v1_frames.Frames = ()
-    self._inputs: Dict[Value, Any] = {}
+    self._summed_inputs: Dict[Step, Sequence[int]] = {}
+    self._summed_outputs: Set[Value] = set()
     self._zero: Optional[Tensor] = None
 
   def finish(self) -> None:
@@ -80,7 +78,9 @@ class MicroBatch(copying.Scope):
     fact = self.proof.facts[value]
     if is_here and layout and layout.matches(fact.layout):
       return self.tensors[value]
-    if is_here and not (fact.layout or fact.partial or value in self._inputs):
+    if is_here and not (
+      fact.layout or fact.partial or value in self._summed_outputs
+    ):
       whole = self.tensors[value]
     else:
       whole = self._outer.find(value)
@@ -94,18 +94,18 @@ class MicroBatch(copying.Scope):
       )
     return self._slices[value, layout]
 
-  def note_part(self, value: Value) -> None:
-    """Says that the copy of a value here is only a part of a sum."""
-    self._inputs[value] = None
-
   def run_on_parts(self, step: Step, indices: Sequence[int]) -> None:
     """Builds a linear step on the micro-batch's parts of some inputs."""
-    self._summed = set(indices)
+    self._summed_inputs[step] = indices
     self.run(step)
-    self._summed = set()
-    self.note_part(step.outputs[0])
+    self._summed_outputs.add(step.outputs[0])
 
-  _summed: Any = frozenset()
+  def open_body(self, iteration: Optional[Tensor]) -> "MicroBatch":
+    """Returns a scope for a branch, or for one iteration of a loop."""
+    iterations = self._iterations + ([] if iteration is None else [iteration])
+    return MicroBatch(
+      self._outer, self._batch, self.span, self._index, self._stream, iterations
+    )
 
   # Spans.
 
@@ -151,10 +151,10 @@ class MicroBatch(copying.Scope):
     if fact.layout is None:
       return shape
     sizes = [dims.as_int(x) for x in fact.shape or ()]
-    span = self._spans.get(fact.layout.batch)
     folded = dims.as_int(dims.multiply(fact.layout.outer, fact.layout.inner))
-    is_static = span and isinstance(span.size, int) and folded is not None
-    sizes[fact.layout.axis] = span.size * folded if is_static else None  # type: ignore
+    sizes[fact.layout.axis] = None
+    if fact.layout.batch is self._batch and isinstance(self.span.size, int):
+      sizes[fact.layout.axis] = folded and folded * self.span.size
     if value.node is not None and value.node.type in op_types.ENTER:
       # A loop variable may change its shape, which only the original shows.
       known = shape.as_list() if shape.ndims else [None] * len(sizes)
@@ -166,7 +166,7 @@ class MicroBatch(copying.Scope):
   # Steps.
 
   def _take(self, step: Step, index: int) -> Tensor:
-    is_part = index in step.parts or index in self._summed
+    is_part = index in step.parts or index in self._summed_inputs.get(step, ())
     return self.take(step.inputs[index], step.layouts[index], is_part)
 
   def _compute(self, step: Step) -> List[Tensor]:
@@ -233,23 +233,35 @@ class MicroBatch(copying.Scope):
     if node.marker:
       return inputs
     if step.bodies:
-      return self._rebuild_control_flow(step, inputs)
-    for i, argument in step.size_arguments.items():
-      inputs[i] = self._scale_down(step, step.inputs[i], inputs[i], argument)
-    strays = [
-      self._shift_indices(step, inputs, *x)
-      for x in step.index_arguments.items()
-    ]
+      with placement.on_device_of(node):
+        *outputs, finished = v2_bodies.rebuild(self, step, inputs)
+      self.operations[node] = finished.op
+      for value, tensor in zip(step.outputs, outputs):
+        self._describe(step, value, tensor)
+      return outputs
+
+    for i in step.size_arguments:
+      inputs[i] = self._scale_down(step, i, inputs[i])
+    is_stray = None
+    for i, pointer in step.index_arguments.items():
+      length = self._find_indexed_length(step, inputs)
+      span = self.find_span(pointer.batch)
+      inputs[i], is_stray = rescaling.shift_indices(
+        inputs[i], pointer, length, span, node.name
+      )
     outputs = self._copy_or_draw(step, inputs)
-    for i, argument in step.size_results.items():
-      assert argument.batch
-      span = self.find_span(argument.batch)
-      outputs[i] = _rescale(outputs[i], argument.indices, span.size, span.total)
-    if node.type == "Mean" and self.proof.facts[step.outputs[0]].partial:
-      outputs[0] = self._weigh_mean(step, outputs[0])
-    for is_stray in strays:
-      if is_stray is not None:
-        outputs[0] = _fail_if(is_stray, outputs[0], node.name)
+    for i, (indices, batch) in step.size_results.items():
+      assert batch
+      span = self.find_span(batch)
+      outputs[i] = rescaling.rescale(outputs[i], indices, span.size, span.total)
+    if (
+      step.batch
+      and node.type == "Mean"
+      and self.proof.facts[step.outputs[0]].partial
+    ):
+      outputs[0] = rescaling.weigh_mean(outputs[0], self.find_span(step.batch))
+    if is_stray is not None:
+      outputs[0] = rescaling.replace_by_nan_if(is_stray, outputs[0], node.name)
     return outputs
 
   def _copy_or_draw(self, step: Step, inputs: List[Tensor]) -> List[Tensor]:
@@ -268,7 +280,7 @@ class MicroBatch(copying.Scope):
     if node.frames:
       assert self._zero is not None
       iterations = self._frames.list_iterations(self._zero, node.frames)
-    with ops.device(node.device) if node.device else contextlib.nullcontext():
+    with placement.on_device_of(node):
       output = self._stream.draw(
         node,
         inputs,
@@ -279,15 +291,6 @@ class MicroBatch(copying.Scope):
     self._describe(step, step.outputs[0], output)
     self.operations[node] = output.op
     return [output]
-
-  def _weigh_mean(self, step: Step, mean: Tensor) -> Tensor:
-    assert step.batch
-    span, wide = self.find_span(step.batch), gradient_ops.upcast(mean)
-    share = math_ops.cast(span.size, wide.dtype) / math_ops.cast(
-      span.total, wide.dtype
-    )
-    # A micro-batch may have none of the rows that a mask selects.
-    return math_ops.cast(math_ops.mul_no_nan(wide, share), mean.dtype)
 
   def _choose_type(self, step: Step) -> str:
     # In a block, this op has hidden the whole batch's size.
@@ -330,194 +333,25 @@ class MicroBatch(copying.Scope):
       sizes[layout.axis] = folded * span.size
     return sizes
 
-  def _scale_down(
-    self, step: Step, value: Value, sizes: Tensor, argument: SizeArgument
-  ) -> Tensor:
-    """Returns an argument, such as a shape, with the micro-batch's size in it."""
+  def _scale_down(self, step: Step, index: int, sizes: Tensor) -> Tensor:
+    """Puts the micro-batch's size into an argument, such as a shape."""
+    argument, fact = (
+      step.size_arguments[index],
+      self.proof.facts[step.inputs[index]],
+    )
+    sizes.set_shape([dims.as_int(x) for x in fact.shape or ()])
     if argument.batch is None:
-      mask = _make_mask(sizes, argument.indices)
-      return sizes * (1 - mask) - mask
-    span, items = (
-      self.find_span(argument.batch),
-      self.proof.facts[value].items or (),
-    )
-    numbers: List[Any] = [
-      dims.as_int(
-        dims.divide(x, argument.batch.size) if i in argument.indices else x
-      )
-      for i, x in enumerate(items)
-    ]
-    sizes.set_shape(
-      [dims.as_int(x) for x in self.proof.facts[value].shape or ()]
-    )
-    if None in numbers or step.node.is_inside:
-      return _rescale(sizes, argument.indices, span.total, span.size)
-    for i in argument.indices:
-      numbers[i] = span.size if numbers[i] == 1 else numbers[i] * span.size
-    return copying.pack_sizes(numbers, sizes.shape.as_list(), sizes.dtype)
+      return rescaling.forget_sizes(sizes, argument.indices)
+    span = self.find_span(argument.batch)
+    if step.node.is_inside:  # The op must still wait for its own argument.
+      return rescaling.rescale(sizes, argument.indices, span.total, span.size)
+    return rescaling.scale_down(sizes, fact, argument, span)
 
-  def _shift_indices(
-    self, step: Step, inputs: List[Tensor], index: int, pointer: Pointer
-  ) -> Optional[Tensor]:
-    """Makes positions in the batch positions in the micro-batch.
-
-    Returns:
-      Whether one of them is out of range, or None if that cannot be.
-    """
-    layout, indices = self.proof.facts[step.outputs[0]].layout, inputs[index]
+  def _find_indexed_length(self, step: Step, inputs: Sequence[Tensor]) -> Size:
+    """Returns the size of the axis that a gather or a scatter indexes."""
     if step.node.type in op_types.SCATTERS_ROWS:
+      layout = self.proof.facts[step.outputs[0]].layout
       assert layout
-      length = array_ops.reshape(inputs[2], [-1])[layout.axis]
-    else:
-      assert step.layouts[0]
-      length = copying.read_size(inputs[0], step.layouts[0].axis)
-    span = self.find_span(pointer.batch)
-    start, size, length = (
-      math_ops.cast(x, indices.dtype) for x in (span.start, span.size, length)
-    )
-    offset = length // math_ops.maximum(size, 1) * start
-    if pointer.column is not None:
-      width = copying.read_size(indices, -1)
-      offset *= array_ops.one_hot(pointer.column, width, dtype=indices.dtype)
-    inputs[index] = positions = indices - offset
-    if pointer.is_proved:
-      return None
-    if pointer.column is not None:
-      positions = positions[..., pointer.column]
-    is_stray = math_ops.reduce_any((positions < 0) | (positions >= length))
-    if not tf_graphs.in_xla_function():
-      with placement.on_host():
-        check = tf_compat.assert_op(~is_stray, [_STRAY_INDEX, step.node.name])
-      inputs[index] = control_deps.identity_after([check], inputs[index])
-      return None
-    return is_stray
-
-  # Branches and loops of control flow v2.
-
-  def _rebuild_control_flow(
-    self, step: Step, inputs: List[Tensor]
-  ) -> List[Tensor]:
-    node = step.node
-    arguments = inputs[program.count_selectors(node) :]
-    branches = [
-      lambda body=body: self._build_body(body, arguments)
-      for body in step.bodies
-    ]
-    with ops.device(node.device) if node.device else contextlib.nullcontext():
-      if node.type in op_types.WHILE:
-        outputs = self._rebuild_loop(step, arguments)
-      elif node.type in op_types.CALL:
-        outputs = tf_functions.compile_with_xla(branches[0])()
-      elif node.type in op_types.IF:
-        outputs = tf_functions.cond_v2(inputs[0], *branches)
-      else:
-        outputs = tf_functions.case_v2(inputs[0], branches)
-    *outputs, finished = outputs
-    self.operations[node] = finished.op
-    for value, tensor in zip(step.outputs, outputs):
-      self._describe(step, value, tensor)
-    return outputs
-
-  def _build_body(
-    self,
-    body: Body,
-    arguments: Sequence[Tensor],
-    iteration: Optional[Tensor] = None,
-  ) -> List[Tensor]:
-    """Returns the outputs, and then a scalar that waits for the body's effects."""
-    iterations = self._iterations + ([] if iteration is None else [iteration])
-    scope = MicroBatch(
-      self._outer,
-      self._batch,
-      self._spans[self._batch],
-      self._index,
-      self._stream,
-      iterations,
-    )
-    scope.tensors.update(zip(body.program.inputs, arguments))
-    for step in body.steps:
-      scope.run(step)
-    effects = [scope.operations[x.node] for x in body.steps if x.node.must_run]
-    outputs = [
-      scope.take(value, layout, is_part=layout is None)
-      for value, layout in zip(body.program.outputs, body.output_layouts)
-    ]
-    return [*outputs, control_deps.identity_after(effects, 0)]
-
-  def _rebuild_loop(self, step: Step, arguments: List[Tensor]) -> List[Tensor]:
-    condition, body = step.bodies
-    carried = [
-      i for i in range(len(arguments)) if i not in body.program.invariants
-    ]
-    shapes = [
-      self._find_invariant(step, body.program.inputs[i]) for i in carried
-    ]
-
-    def merge(carry: Sequence[Tensor]) -> List[Tensor]:
-      by_index = dict(zip(carried, carry))
-      return [by_index.get(i, x) for i, x in enumerate(arguments)]
-
-    def iterate(iteration: Tensor, *carry: Tensor) -> List[Tensor]:
-      *outputs, zero = self._build_body(body, merge(carry), iteration)
-      for i, shape in zip(carried, shapes):
-        outputs[i].set_shape(shape)
-      return [iteration + 1 + zero, *(outputs[i] for i in carried)]
-
-    for i, shape in zip(carried, shapes):
-      arguments[i].set_shape(shape)
-    span = self._spans[self._batch]
-
-    def goes_on(iteration: Tensor, *carry: Tensor) -> Tensor:
-      if step.form is Form.MAP:
-        return iteration < span.size
-      return self._build_body(condition, merge(carry), iteration)[0]
-
-    count, *results = tf_functions.while_v2(
-      goes_on,
-      iterate,
-      [ops.convert_to_tensor(0), *(arguments[i] for i in carried)],
-      shape_invariants=[TensorShape([]), *shapes],
-      parallel_iterations=step.node.attrs["parallel_iterations"].i,
-    )
-    outputs = merge(results)
-    for i in step.counters:
-      outputs[i] = math_ops.cast(span.total, outputs[i].dtype)
-    return [*outputs, count]
-
-  def _find_invariant(self, loop: Step, value: Value) -> TensorShape:
-    if loop.form is Form.MAP:  # No shape in its body has the batch's size.
-      return value.tensor.shape
-    is_opaque = self.proof.facts[value].is_opaque
-    return TensorShape(None) if is_opaque else self.find_static_shape(value)
-
-  def list_operations(self, steps: Sequence[Step]) -> List[Optional[Operation]]:
-    return [self.operations.get(x.node) for x in steps]
-
-
-def _make_mask(sizes: Tensor, indices: Sequence[int]) -> np.ndarray:
-  mask = np.zeros(sizes.shape.as_list(), sizes.dtype.name)
-  mask.flat[list(indices)] = 1
-  return mask
-
-
-def _rescale(
-  sizes: Tensor, indices: Sequence[int], old: Size, new: Size
-) -> Tensor:
-  """Changes some items from a multiple of `old` to that multiple of `new`."""
-  mask = _make_mask(sizes, indices)
-  old, new = (
-    math_ops.cast(x, sizes.dtype) for x in (copying.at_least_one(old), new)
-  )
-  return sizes // (old * mask + (1 - mask)) * (new * mask + (1 - mask))
-
-
-def _fail_if(is_wrong: Tensor, output: Tensor, name: str) -> Tensor:
-  """XLA drops assertions, so a wrong output is replaced by NaN."""
-  if not output.dtype.is_floating:
-    raise ValueError(
-      f"Under XLA, nothing can check that `{name}` gathers integers from each "
-      "example's own rows. Use `tf.gather` with `batch_dims`."
-    )
-  return array_ops.where_v2(
-    is_wrong, math_ops.cast(np.nan, output.dtype), output
-  )
+      return array_ops.reshape(inputs[2], [-1])[layout.axis]
+    assert step.layouts[0]
+    return copying.read_size(inputs[0], step.layouts[0].axis)

@@ -22,8 +22,8 @@ from ..graph import op_types, traversal
 _ASSUMED_LENGTH = 128
 _ASSUMED_MICRO_BATCHES = 16
 _ASSUMED_MICRO_BATCH_SIZE = 32
-# A tensor is cheap to hold for the whole batch with this many items per example,
-# and also with up to the second number if an input is that large.
+# A tensor is cheap to hold for the whole batch with this many items per
+# example, and also with up to the second number if an input is that large.
 _FEW_ITEMS, _MAX_CHEAP_ITEMS = 16, 4096
 
 
@@ -153,7 +153,7 @@ class Dataflow:
 def choose_modes(
   flow: Dataflow, kept_whole: Container[Step]
 ) -> Dict[Step, Mode]:
-  """Returns the mode of each step, which is `WHOLE` for those in `kept_whole`."""
+  """Returns each step's mode, which is `WHOLE` for those in `kept_whole`."""
   chooser = _Chooser(flow, kept_whole)
   for step in flow.steps:
     chooser.choose(step)
@@ -219,7 +219,7 @@ class _Chooser:
     return not any(s.batch for x in fact.shape or () if x for s in x.symbols)
 
   def _is_cheap_whole(self, step: Step) -> bool:
-    """Whether running a step whole needs no larger tensor than exists anyway."""
+    """Whether running a step whole needs no larger tensor than exists."""
     flow, peak, limit = self._flow, 0.0, 0.0
     for value, layout in zip(step.inputs, step.layouts):
       if layout is None:

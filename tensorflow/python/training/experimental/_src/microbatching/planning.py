@@ -111,8 +111,9 @@ class _Schedule:
     self._chosen_modes = modes_lib.choose_modes(flow, kept_whole)
     self._shrinking = shrinking - kept_whole
     self._find_stages(0, follows_writes=False)
-    # The model waits for the loops that only read the inputs. Otherwise a metric
-    # would run it in the first of those, and the gradient would run it again.
+    # The model waits for the loops that only read the inputs. Otherwise a
+    # metric would run it in the first of those, and the gradient would run it
+    # again.
     first_stage = self._find_first_model_stage()
     if first_stage:
       self._find_stages(first_stage, follows_writes=False)
@@ -195,7 +196,7 @@ class _Schedule:
     self.whole_from[step], self.local_from[step] = whole, min(local, whole)
 
   def _find_root(self, step: Step) -> Optional[Batch]:
-    """Returns the batch in whose loops a step can run, or None for any batch."""
+    """Returns the batch in whose loops a step can run, or None for any."""
     flow = self.flow
     if step in flow.groups:
       return flow.find_group_batch(step)
@@ -212,7 +213,8 @@ class _Schedule:
 
   def may_compute(self, value: Value, root: Optional[Batch]) -> bool:
     """Whether a value is not bound to the loops of another replica."""
-    own_root = self.roots.get(self.flow.producers.get(value))  # type: ignore[arg-type]
+    producer = self.flow.producers.get(value)
+    own_root = producer and self.roots.get(producer)
     return own_root is None or own_root is root
 
   def _find_time(self, value: Value, is_local: bool) -> int:
@@ -293,8 +295,7 @@ def _count_extra_bytes(schedule: _Schedule, steps: Set[Step]) -> float:
   newly_joined = [
     x
     for x in taken.difference(made)
-    if schedule.modes.get(flow.producers.get(x)) is Mode.LOOP
-    and not is_joined(x)
+    if flow.producers.get(x) in schedule.depths and not is_joined(x)
   ]
   # Tensors that are joined in any case, such as the rows of a sparse gradient,
   # cost nothing more. Neither does elementwise work on tensors of their size.
@@ -349,8 +350,8 @@ class _Builder:
         loops.insert(0, [loop for loop, _ in built])
         needs.insert(0, [step for _, steps in built for step in steps])
         self._add_whole_steps(needs[0])
-    # A step runs as late as it can. If weight decay ran before a loop that reads
-    # the old weights, those would have to be copied.
+    # A step runs as late as it can. If weight decay ran before a loop that
+    # reads the old weights, those would have to be copied.
     stage_of = traversal.first_reached_by(needs, self._list_whole_parents)
     stages = [Stage([], x) for x in [*loops, []]]
     for step in self._sort(set(stage_of)):
@@ -366,7 +367,7 @@ class _Builder:
     return self._schedule.stages[step], root
 
   def _ask_for(self, values: List[Value]) -> List[Step]:
-    """Has loops hand out some values; returns the steps that make the others."""
+    """Has loops hand out some values; returns the steps that make the rest."""
     steps = []
     for value in values:
       producer = self._flow.producers.get(value)

@@ -6,7 +6,7 @@ op's position in the model, the micro-batch's index, and the iteration of any
 loop around the op. A random op with no such form runs once, on the whole batch.
 """
 
-from typing import Callable, Dict, Hashable, List, Sequence
+from typing import Callable, Dict, Hashable, List, Sequence, Union
 
 from tensorflow.python.framework import dtypes
 from tensorflow.python.ops import array_ops, math_ops, random_ops, sort_ops
@@ -68,7 +68,7 @@ class RandomStream:
     node: Node,
     inputs: Sequence[Tensor],
     key: Tensor,
-    index: Tensor,
+    index: Union[int, Tensor],
     iterations: Sequence[Tensor],
   ) -> Tensor:
     """Returns the output of a stateful random op.

@@ -1,7 +1,7 @@
 """Finds the side effects that a user's function asks for in a Session's graph.
 
-Such a function does not run its updates. It adds them to collections, along with
-its losses and summaries, whose ops belong to that one call.
+Such a function does not run its updates. It adds them to collections, along
+with its losses and summaries, whose ops belong to that one call.
 """
 
 import contextlib
@@ -71,7 +71,7 @@ def divert_collections(micro_batch: Nest) -> Iterator[Dict[str, List[Tensor]]]:
 def list_updates(
   name: str, start: Operation, outputs: Sequence[Tensor], collected: Collected
 ) -> List[Any]:
-  """Returns a call's `UPDATE_OPS`, and the updates of Keras's moving statistics.
+  """Returns a call's `UPDATE_OPS`, and Keras's updates of moving statistics.
 
   Keras layers do not put them into `UPDATE_OPS`. Any other write that nothing
   runs gets a warning.

@@ -1,7 +1,8 @@
 """Runs a function of a batch in micro-batches, to the whole batch's results.
 
 The function may be a whole training step, with its backward pass, its metrics
-and its update. It is traced once, on the whole batch, and that trace never runs.
+and its update. It is traced once, on the whole batch, and that trace never
+runs.
 
 1. `tracing.py` makes the trace, and reads it as a program.
 2. `analysis/prover.py` proves which ops keep examples apart.
@@ -10,11 +11,10 @@ and its update. It is traced once, on the whole batch, and that trace never runs
 4. `explaining.py` refuses a plan that would save little.
 5. `loops.py` and `copying.py` copy the traced ops into the default graph.
 
-The copy computes what the trace would, in another order. Nothing is rewritten by
-formula, so the results are exact for any loss.
+The copy computes what the trace would, in another order. Nothing is rewritten
+by formula, so the results are exact for any loss.
 """
 
-import contextlib
 from typing import (
   Any,
   Callable,
@@ -37,8 +37,8 @@ from . import copying, explaining, loops, modes, planning, replay, tracing
 from .copying import Size
 
 _OTHER_SIZE = (
-  "An op has not given the number of rows that the ops after it expect. Give its "
-  "output a static shape with `tf.ensure_shape`. The op, and the two numbers:"
+  "An op has not given the number of rows that the ops after it expect. Give "
+  "its output a static shape with `tf.ensure_shape`. The op and the numbers:"
 )
 
 
@@ -97,13 +97,8 @@ def _build(
 ) -> List[Tensor]:
   """Builds the stages, and returns the program's outputs."""
   proof = plan.flow.proof
-  sizes = {
-    batch: shard.size for batch, shard in zip(trace.shard_batches, shards)
-  }
-  devices = {
-    batch: shard.device for batch, shard in zip(trace.shard_batches, shards)
-  }
-  whole = copying.Scope(proof, sizes)
+  shard_of = dict(zip(trace.shard_batches, shards))
+  whole = copying.Scope(proof, {x: shard.size for x, shard in shard_of.items()})
   whole.tensors.update(zip(proof.program.inputs, trace.arguments))
   draws = any(
     x.node.draws
@@ -126,10 +121,10 @@ def _build(
           barrier = [control_deps.group([barrier, effects[-1]])]
     ends = []
     for loop in stage.loops:
-      device = devices[loop.batch]
-      with ops.device(device) if device else contextlib.nullcontext():
-        with ops.name_scope("micro_batches"):
-          ends.append(loops.build_loop(shared, loop, [*barrier, *effects]))
+      with placement.on_device_of(shard_of[loop.batch]), ops.name_scope(
+        "micro_batches"
+      ):
+        ends.append(loops.build_loop(shared, loop, [*barrier, *effects]))
     if ends:
       barrier = [control_deps.group(ends)]
   outputs = list(map(whole.find, proof.program.outputs))
@@ -157,12 +152,10 @@ def _build_whole_step(
     node.writes or node.reads or node.type in op_types.ENTER_OR_SWITCH
   ):
     earlier = plan.flow.list_earlier_accesses(step)
-    after = barrier + [
-      whole.operations[x.node]
-      for x in earlier
-      if x.node in whole.operations
-      and not any(y.is_inside for y in x.outputs or [x.node])
+    copies = [
+      whole.operations.get(x.node) for x in earlier if x.node.can_be_waited_for
     ]
+    after = barrier + [x for x in copies if x is not None]
   whole.run(step, after)
   for value in step.outputs:
     if value in whole.proof.first_sizes and not value.is_inside:
@@ -170,7 +163,7 @@ def _build_whole_step(
 
 
 def _check_first_size(whole: copying.Scope, step: Step, value: Any) -> Tensor:
-  """Returns a value once a run has seen it to have the assumed number of rows."""
+  """Returns a value, but fails the run unless it has the assumed rows."""
   tensor, size = whole.tensors[value], whole.proof.first_sizes[value]
   expected: Optional[Size] = dims.as_int(size)
   if expected is None:

@@ -1,8 +1,8 @@
 """Traces a function on the whole batch, into ops that never run.
 
-A `tf.function` runs every op that has an effect, so there the trace gets a graph
-of its own. A Session runs only what is fetched. There the trace stays in the
-default graph, where new variables and their regularizers belong.
+A `tf.function` runs every op that has an effect, so there the trace gets a
+graph of its own. A Session runs only what is fetched. There the trace stays in
+the default graph, where new variables and their regularizers belong.
 """
 
 from typing import (
@@ -221,7 +221,7 @@ def _check_no_outer_loop(operations: Set[Operation], start: Operation) -> None:
     if loop not in (None, own_loop) and loop.pivot is not None:
       if tf_graphs.op_id(loop.pivot.op) < tf_graphs.op_id(start):
         raise ValueError(
-          "A micro-batch's gradient cannot pass through a `while_loop`, such as "
-          "an RNN's, that was built outside `loss_fn` or `encode_fn`. Build it "
-          "inside."
+          "A micro-batch's gradient cannot pass through a `while_loop`, such "
+          "as an RNN's, that was built outside `loss_fn` or `encode_fn`. Build "
+          "it inside."
         )

@@ -42,7 +42,7 @@ class FrameCopies:
       yield
 
   def enter(self, tensor: Tensor, frames: Frames) -> Tensor:
-    """Returns a tensor from outside the frames as a constant of the innermost."""
+    """Returns a tensor from outside the frames as a constant in them."""
     if not frames:
       return tensor
     key = id(tensor), frames
@@ -89,6 +89,6 @@ class FrameCopies:
 
 
 def find_anchor(inputs: Sequence[Tensor]) -> Tensor:
-  """Returns an input that is computed anew in each iteration, if there is one."""
+  """Returns an input that is computed anew in each iteration, if any is."""
   varying = (x for x in inputs if "is_constant" not in x.op.node_def.attr)
   return next(varying, inputs[0])

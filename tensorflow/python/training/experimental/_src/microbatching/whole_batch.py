@@ -1,7 +1,7 @@
 """The work behind `microbatch_gradients` and `two_pass_gradients`.
 
-Both differentiate the user's loss on the whole batch, in the usual way, and have
-`splitting.py` run that computation in micro-batches.
+Both differentiate the user's loss on the whole batch, in the usual way, and
+have `splitting.py` run that computation in micro-batches.
 """
 
 from typing import Any, Callable, FrozenSet, List, NamedTuple, Optional, Tuple
@@ -36,9 +36,9 @@ from . import (
 )
 
 _REMEDY = (
-  "For the same weights, keep the batch whole and use `RecomputingOptimizer`, or "
-  "freeze that layer. To let it see one micro-batch at a time, pass exact=False "
-  "to `microbatch_gradients`."
+  "For the same weights, keep the batch whole and use `RecomputingOptimizer`, "
+  "or freeze the layer if it is a batch norm. To let the op see one "
+  "micro-batch at a time, call `microbatch_gradients` with exact=False."
 )
 
 
@@ -154,7 +154,7 @@ def _differentiate(
   request: Request,
   compute_result: Callable[[Nest], Tuple[results.Result, List[Any]]],
 ) -> Tuple[results.Result, GradsAndVars]:
-  """Splits the computation of a result, its updates and its loss's gradients."""
+  """Splits the computation of a result, its updates and its gradients."""
   batch = request.batch
   variables: List[Variable] = []
 

@@ -1,4 +1,4 @@
-"""Makes random models and losses from a seed, and compares them split and whole.
+"""Makes seeded random models and losses, and runs them split and whole.
 
 The ops are chosen with little regard to the examples' axis, and the sizes are
 chosen to collide with the batch's. So many graphs mix examples in odd ways.
@@ -254,7 +254,7 @@ class _Builder:
     return identity(x)
 
   def _make_inner_fn(self, x):
-    """Returns a function that keeps the shape of `x`, for a branch or a loop."""
+    """Returns a function that keeps the shape of `x`, to be a body."""
     weight, other = self._weight(self._shape(x)[-1]), self._peer(x)
     axis, kind = self._axis(x), self._random.randrange(4)
     return [
@@ -328,8 +328,9 @@ class _Builder:
 def compare(seed):
   """Asserts that a random function gives the same results split and whole.
 
-  The results are the loss and its gradients. For one seed in three they are also
-  all other float tensors, so that each one that was proved is checked by itself.
+  The results are the loss and its gradients. For one seed in three they are
+  also all other float tensors, so that each one that was proved is checked by
+  itself.
 
   Returns:
     Counts of the passes and of the tensors that were computed in micro-batches.
@@ -398,7 +399,7 @@ def _is_comparable(tensor):
 
 
 def main(argv):
-  """Compares the seeds from `argv[1]` up to `argv[2]`, and prints the counts."""
+  """Compares the seeds in `range(argv[1], argv[2])`, and prints counts."""
   seeds = range(*map(int, argv[1:]))
   print(dict(sum(map(compare, seeds), collections.Counter())))
 
