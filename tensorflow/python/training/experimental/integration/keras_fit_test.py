@@ -252,7 +252,13 @@ def two_replicas(keras):
       model = lib.tagger(keras, mask_zero=True)
       sgd = keras.optimizers.SGD(0.1, momentum=0.5)
       return lib.compiled(
-        model, keras, lib.entropy(keras), sgd, metrics=["accuracy"]
+        model,
+        keras,
+        lib.entropy(keras),
+        sgd,
+        metrics=["accuracy"],
+        # Keras 3's own loop over steps fails under a strategy.
+        steps_per_execution=1 if lib.is_3(keras) else 2,
       )
 
   x, y = (np.concatenate([t[6:], t, t[::-1]]) for t in lib.tokens())

@@ -23,7 +23,7 @@ from tensorflow.python.framework import ops
 from tensorflow.python.ops import control_flow_util_v2
 from tensorflow.python.util import nest
 
-from . import call_stack, tf_compat, tf_graphs
+from . import call_stack, tf_compat
 from .type_aliases import Operation, Tensor, Variable
 
 # Makes a context manager that surrounds one call of a `tf.function`.
@@ -115,10 +115,10 @@ def watched_variables(graph: Any) -> List[Variable]:
 
 def can_meet_other_replicas() -> bool:
   """Whether this is a replica's own thread, at a place where it may wait."""
-  graph = getattr(threading.current_thread(), "graph", None)
+  graph: Any = getattr(threading.current_thread(), "graph", None)
   return (
     graph is ops.get_default_graph()
-    and tf_graphs.current_control_flow() is None
+    and graph._get_control_flow_context() is None
     and tf_compat.distribute.get_replica_context() is not None
   )
 
