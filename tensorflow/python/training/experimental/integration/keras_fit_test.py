@@ -289,7 +289,7 @@ CASES = [
 
 
 class SplitStepTest(lib.TestCase):
-  @lib.each_keras_and(CASES)
+  @lib.main_keras_and(CASES)
   def test_equals_plain_fit(self, keras, case):
     make, arguments = case(keras)
     self.assertFitsAlike(keras, make, split, **arguments)

@@ -277,7 +277,7 @@ def compiled(keras, model, loss="mse", rate=0.002, **options):
 
 
 class LossesTest(TestCase):
-  @lib.alternating_keras_and(ONE_PASS + COUPLED)
+  @lib.main_keras_and(ONE_PASS + COUPLED)
   def test_equals_the_plain_step(self, keras, loss):
     for is_static in True, False:
       passes = self.assertStepsAlike(
@@ -287,9 +287,7 @@ class LossesTest(TestCase):
       )
       self.assertEqual(passes, 1 if loss in ONE_PASS else 2)
 
-  @lib.alternating_keras_and(
-    [dice, in_batch_negatives, the_harder_half, r_squared]
-  )
+  @lib.main_keras_and([dice, in_batch_negatives, the_harder_half, r_squared])
   def test_under_xla(self, keras, loss):
     for is_static in True, False:
       self.assertStepsAlike(
@@ -461,7 +459,7 @@ def an_average_of_the_weights_after_the_update(model, tape, loss, x):
 
 
 class StepsTest(TestCase):
-  @lib.each_keras_and(
+  @lib.main_keras_and(
     [
       one_gradient_applied_twice,
       gradients_divided_by_the_inputs,

@@ -284,7 +284,7 @@ class MicroBatch(copying.Scope):
       output = self._stream.draw(
         node,
         inputs,
-        self._bring_here(self._stream.key),
+        self._bring_here(self._stream.keys),
         index if step.batch else -1,
         iterations,
       )

@@ -6,16 +6,25 @@ op's position in the model, the micro-batch's index, and the iteration of any
 loop around the op. A random op with no such form runs once, on the whole batch.
 """
 
-from typing import Callable, Dict, Hashable, List, Sequence, Union
+from typing import (
+  Callable,
+  Dict,
+  Hashable,
+  Iterable,
+  List,
+  Sequence,
+  Tuple,
+  Union,
+)
 
 from tensorflow.python.framework import dtypes
-from tensorflow.python.ops import array_ops, math_ops, random_ops, sort_ops
+from tensorflow.python.ops import array_ops, gen_random_ops, math_ops, sort_ops
 from tensorflow.python.ops import gen_stateless_random_ops as stateless
 
 from ..analysis.program import Node
 from ..compat import tf_compat
 from ..compat.type_aliases import DType, Tensor
-from ..graph import placement
+from ..graph import placement, traversal
 
 # Seeds are int32, which a GPU keeps on the host. This limit leaves room to add.
 _SEED_LIMIT = 2**30
@@ -55,19 +64,29 @@ class RandomStream:
   """The random numbers of all the loops of one step.
 
   Attributes:
-    key: Two integers that are new in each run, and follow `tf.set_random_seed`.
+    keys: Two keys, of two integers each, that are new in each run. The second
+      is for the ops that have a seed, and is the same in each process.
   """
 
-  def __init__(self) -> None:
+  def __init__(self, nodes: Iterable[Node]) -> None:
+    """Takes the nodes that draw numbers, themselves or in their bodies."""
+    every_node = traversal.walk(
+      nodes, lambda node: [x for body in node.bodies for x in body.nodes]
+    )
+    seeds = next(filter(any, map(_read_seeds, every_node)), (0, 0))
     with placement.on_host():
-      self.key = random_ops.random_uniform([2], 0, _SEED_LIMIT, dtypes.int32)
+      keys = [
+        gen_random_ops.random_uniform_int([2], 0, _SEED_LIMIT, *x)
+        for x in [(0, 0), seeds]
+      ]
+      self.keys = tf_compat.stack(keys)
     self._positions: Dict[Hashable, int] = {}
 
   def draw(
     self,
     node: Node,
     inputs: Sequence[Tensor],
-    key: Tensor,
+    keys: Tensor,
     index: Union[int, Tensor],
     iterations: Sequence[Tensor],
   ) -> Tensor:
@@ -76,12 +95,13 @@ class RandomStream:
     Args:
       node: The op.
       inputs: Its inputs.
-      key: `self.key`, in a form that the current place can use.
+      keys: `self.keys`, in a form that the current place can use.
       index: A number for the micro-batch. It is the same in all of them if they
         share the op's numbers.
       iterations: The counters of the loops around the op.
     """
     with placement.on_host():
+      key = keys[int(any(_read_seeds(node)))]
       seed = key + tf_compat.stack([index, self._find_position(node)])
       for iteration in iterations:
         seed = stateless.stateless_random_uniform_int([2], seed, 0, _SEED_LIMIT)
@@ -99,11 +119,16 @@ class RandomStream:
 
     Such ops must draw alike, as when an image and its mask are flipped.
     """
-    seeds = tuple(node.attrs[x].i for x in ("seed", "seed2") if x in node.attrs)
+    seeds = _read_seeds(node)
     call_name = node.name[: -len(node.op.name)]
     place = node.op.graph, call_name, node.device
     identity = (place, seeds) if any(seeds) else node
     return self._positions.setdefault(identity, len(self._positions))
+
+
+def _read_seeds(node: Node) -> Tuple[int, ...]:
+  """Returns an op's two seeds, which are 0 if it and its graph have none."""
+  return tuple(node.attrs[x].i for x in ("seed", "seed2") if x in node.attrs)
 
 
 def vary_seed(node: Node, inputs: List[Tensor], index: Tensor) -> None:

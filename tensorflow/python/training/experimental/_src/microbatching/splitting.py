@@ -100,13 +100,11 @@ def _build(
   shard_of = dict(zip(trace.shard_batches, shards))
   whole = copying.Scope(proof, {x: shard.size for x, shard in shard_of.items()})
   whole.tensors.update(zip(proof.program.inputs, trace.arguments))
-  draws = any(
-    x.node.draws
-    for stage in plan.stages
-    for loop in stage.loops
-    for x in loop.steps
+  in_loops = (
+    x for stage in plan.stages for loop in stage.loops for x in loop.steps
   )
-  stream = replay.RandomStream() if draws else None
+  draws = [x.node for x in in_loops if x.node.draws]
+  stream = replay.RandomStream(draws) if draws else None
   shared = loops.Shared(plan, whole, micro_size, stream, trace.rewrites)
   # A write or a loop waits for the earlier loops, so that it does not add to
   # their memory. It waits for the checks, so that a failed one stops it.

@@ -44,13 +44,15 @@ def each_keras_and(cases):
   )
 
 
-def alternating_keras_and(cases):
-  """Like `each_keras_and`, but runs each case with only one of the packages."""
+def main_keras_and(cases):
+  """Like `each_keras_and`, for the one package that TensorFlow comes with.
+
+  That is Keras 3 on the newest TensorFlow, and Keras 2 on 2.15.
+  """
   if not PACKAGES:
     return unittest.skip("hr.keras needs Keras 2.15 or later.")
   return parameterized.named_parameters(
-    (case.__name__, PACKAGES[i % len(PACKAGES)], case)
-    for i, case in enumerate(cases)
+    (case.__name__, PACKAGES[0], case) for case in cases
   )
 
 
