@@ -107,8 +107,15 @@ def add(a: MaybeDim, b: MaybeDim) -> MaybeDim:
     return b if a == ZERO else a
   if a.symbols != b.symbols:
     return None
-  total = a.factor + b.factor
-  return Dim(total, a.symbols) if total else ZERO
+  factor = a.factor + b.factor
+  return Dim(factor, a.symbols) if factor else ZERO
+
+
+def total(dims: Iterable[MaybeDim]) -> MaybeDim:
+  result: MaybeDim = ZERO
+  for dim in dims:
+    result = add(result, dim)
+  return result
 
 
 def subtract(a: MaybeDim, b: MaybeDim) -> MaybeDim:

@@ -4,13 +4,14 @@ Indexing along the axis of the examples keeps them apart only if each example's
 indices point into that example. `facts.Pointer` tracks such indices.
 """
 
-from typing import List, Optional
+from typing import Any, List, Optional
 
 from ..compat import tf_functions
+from ..graph import op_types
 from . import dims, facts
 from .dims import Dim, MaybeDim
 from .facts import Layout, Mixes, Pointer, require
-from .rules import Call, rule
+from .rules import Call, Labels, rule
 
 
 @rule("ReadVariableOp")
@@ -56,9 +57,8 @@ def _gather(call: Call) -> None:
 
 @rule("GatherNd")
 def _gather_nd(call: Call) -> None:
-  depth = dims.as_int(call.shape(1)[-1])
-  require(depth is not None)
-  table = [None if a < depth else ("row", a) for a in call.axes(0)]
+  depth = _count_coordinates(call, 1)
+  table: List[Any] = [None if a < depth else ("row", a) for a in call.axes(0)]
   indices = [*call.axes(1)[:-1], None]
   output = indices[:-1] + table[depth:]
   layout = call.inputs[0].layout
@@ -68,8 +68,15 @@ def _gather_nd(call: Call) -> None:
     _connect_ignoring_table(call, table, indices, output)
 
 
+def _count_coordinates(call: Call, index: int) -> int:
+  count = dims.as_int(call.shape(index)[-1])
+  if count is None:
+    raise facts.Unproved("takes an unknown number of coordinates")
+  return count
+
+
 def _connect_ignoring_table(
-  call: Call, table: List[object], indices: List[object], output: List[object]
+  call: Call, table: Labels, indices: Labels, output: Labels
 ) -> None:
   """Uses the table whole, if its examples are on the axis that is indexed."""
   layout = call.inputs[0].layout
@@ -80,9 +87,9 @@ def _connect_ignoring_table(
 
 def _gather_own_rows(
   call: Call,
-  table: List[object],
-  indices: List[object],
-  output: List[object],
+  table: Labels,
+  indices: Labels,
+  output: Labels,
   column: Optional[int],
 ) -> None:
   fact = call.inputs[0]
@@ -131,15 +138,14 @@ def _reduce_segments(call: Call) -> None:
     known={"segments": count},
     combine=combinations[call.node.type[-3:]],
   )
-  if call.outputs[0].partial:
+  if call.outputs[0].partial and call.node.type in op_types.SCATTERS_ROWS:
     _scatter_into_own_rows(call, _find_pointed_layout(call, 1, None, count), 2)
 
 
 @rule("ScatterNd")
 def _scatter_nd(call: Call) -> None:
   shape, leading = call.sizes(2), call.axes(0)[:-1]
-  depth = dims.as_int(call.shape(0)[-1])
-  require(depth is not None)
+  depth = _count_coordinates(call, 0)
   output = [("output", a) for a in range(len(shape))]
   call.connect(
     [[*leading, None], leading + output[depth:]],
@@ -163,9 +169,57 @@ def _scatter_into_own_rows(
     call.give(layout)
 
 
+@rule("""
+  TensorScatterAdd TensorScatterMax TensorScatterMin TensorScatterSub
+  TensorScatterUpdate
+""")
+def _scatter_into_tensor(call: Call) -> None:
+  shape, depth = call.shape(0), _count_coordinates(call, 1)
+  require(call.rank(1) > 1)
+  leading = [("update", a) for a in call.axes(1)[:-1]]
+  table, indices = call.axes(0), [*leading, None]
+  updates = [*leading, *table[depth:]] if call.rank(2) else None
+  fact = call.inputs[0]
+  if call.inputs[1].pointer is None:
+    call.connect([table, indices, updates], [table], along=table[:depth])
+    return
+  call.inputs[0] = fact.as_whole()
+  try:
+    call.connect([None, indices, updates], [leading])
+  finally:
+    call.inputs[0], call.outputs[0] = fact, facts.Fact(shape)
+  pointer = call.pointer(1)
+  axis = (pointer.column or 0) if pointer else 0
+  layout = _find_pointed_layout(call, 1, axis, shape[axis])
+  if layout is None:
+    raise Mixes("scatters along the axis of the examples")
+  call.take(0, layout.at(axis))
+  call.give(layout.at(axis))
+
+
+@rule("CropAndResize CropAndResizeGradBoxes CropAndResizeGradImage")
+def _crop_boxes(call: Call) -> None:
+  """Each image must have one box, which is numbered by `tf.range`."""
+  images, boxes = ["box", None, None, None], ["box", None]
+  is_for_boxes = call.node.type == "CropAndResizeGradBoxes"
+  is_for_images = call.node.type == "CropAndResizeGradImage"
+  index = 3 if is_for_boxes else 2
+  count = call.sizes(3)[0] if is_for_images else call.shape(index - 2)[0]
+  require(call.shape(index) == (count,), "has not one box for each image")
+  layout = call.connect(
+    [*[images] * (index - 1), boxes, ["box"]],
+    [boxes if is_for_boxes else images],
+  )
+  if layout is not None:
+    if not layout.matches(_find_pointed_layout(call, index, None, count)):
+      raise Mixes("crops boxes from any of the images")
+    if is_for_images:
+      call.scale(3, [0], layout.batch)
+
+
 @rule("Where")
 def _find_true_items(call: Call) -> None:
-  """The op runs whole. Its rows are in order, so each micro-batch has a run."""
+  """The op runs whole. Its rows are in order, so a micro-batch has a run."""
   rank, layout = call.rank(0), call.inputs[0].layout
   call.set_shape([None, Dim(rank)])
   if layout and layout.axis == 0 and layout.outer == dims.ONE:

@@ -1,11 +1,14 @@
 """Rules for elementwise ops, reductions, products and linear algebra."""
 
-from typing import Any, List, Sequence
+from typing import Any, FrozenSet, List, Optional, Sequence
 
+import numpy as np
 from tensorflow.core.framework import attr_value_pb2
+from tensorflow.python.framework import tensor_util
 
 from ..graph import op_types
 from . import dims, facts, rules
+from .dims import Dim
 from .facts import Pointer, require
 from .program import Node
 from .rules import Call, rule
@@ -25,10 +28,10 @@ from .steps import Form
   ReciprocalGrad Relu Relu6 Relu6Grad ReluGrad RightShift Rint Round Rsqrt
   RsqrtGrad SelectV2 Selu SeluGrad Sigmoid SigmoidGrad Sign Sin Sinh Softplus
   SoftplusGrad Softsign SoftsignGrad Sqrt SqrtGrad Square SquaredDifference
-  StaticRegexReplace StringJoin StringLength StringLower StringStrip
-  StringToHashBucket StringToHashBucketFast StringToHashBucketStrong
-  StringToNumber StringUpper Sub Tan Tanh TanhGrad TruncateDiv TruncateMod Xdivy
-  Xlog1py Xlogy Zeta
+  RegexReplace StaticRegexFullMatch StaticRegexReplace StringJoin StringLength
+  StringLower StringStrip StringToHashBucket StringToHashBucketFast
+  StringToHashBucketStrong StringToNumber StringUpper Sub Substr Tan Tanh
+  TanhGrad TruncateDiv TruncateMod Xdivy Xlog1py Xlogy Zeta
 """)
 def elementwise(call: Call) -> None:
   labels = rules.right_aligned(call, range(len(call.inputs)))
@@ -60,6 +63,7 @@ def _add(call: Call) -> None:
     return
   call.update(is_zero=all(x.is_zero for x in call.inputs))
   elementwise(call)
+  _shift_broadcast_axes(call)
   pointers = list(filter(None, map(call.pointer, range(len(call.inputs)))))
   # Whatever is added must stay within the example, which is checked in the run.
   if len(pointers) == 1 and pointers[0].stride != dims.ONE:
@@ -67,14 +71,39 @@ def _add(call: Call) -> None:
       call.update(pointer=pointers[0]._replace(is_proved=False))
 
 
+def _shift_broadcast_axes(call: Call) -> None:
+  """The gradient of `einsum` adds the position of "..." to the axes it sums."""
+  if len(call.inputs) != 2:
+    return
+  for axes, other in call.inputs, call.inputs[::-1]:
+    if axes.broadcast_axes and other.shape == () and other.items:
+      start = dims.as_int(other.items[0])
+      if start is not None and start >= 0:
+        shifted = [frozenset(start + a for a in x) for x in axes.broadcast_axes]
+        call.update(broadcast_axes=tuple(shifted))
+
+
 @rule("Mul")
 def _multiply(call: Call) -> None:
   elementwise(call)
   for i in range(2):
-    pointer, factor = call.pointer(i), call.inputs[1 - i].items
-    if pointer and pointer.column is None and factor and len(factor) == 1:
-      stride = dims.multiply(pointer.stride, factor[0])
-      call.update(pointer=Pointer(pointer.batch, stride, pointer.is_proved))
+    pointer = call.pointer(i)
+    if pointer and pointer.column is None:
+      stride = dims.multiply(pointer.stride, _find_only_item(call, 1 - i))
+      if stride is not None:
+        call.update(pointer=Pointer(pointer.batch, stride, pointer.is_proved))
+
+
+def _find_only_item(call: Call, index: int) -> Optional[Dim]:
+  """Returns the integer that fills an input, such as the ones of `meshgrid`."""
+  items = set(call.inputs[index].items or ())
+  if not items:
+    tensor = call.node.op.inputs[index]
+    tensor = tensor.op.inputs[1] if tensor.op.type == "Fill" else tensor
+    if tensor.op.type in op_types.CONSTANT:
+      numbers = np.unique(tensor_util.constant_value(tensor))
+      items = {Dim(int(x)) for x in numbers[:2]}
+  return items.pop() if len(items) == 1 else None
 
 
 @rule("Select")
@@ -114,11 +143,12 @@ _COMBINATIONS = {
 }
 
 
-@rule("All Any ArgMax ArgMin EuclideanNorm Max Mean Min Prod Sum")
+@rule("All Any ArgMax ArgMin EuclideanNorm Max Mean Min Prod ReduceJoin Sum")
 def _reduce(call: Call) -> None:
   op_type, labels = call.node.type, call.axes(0)
   keeps_axes = not op_type.startswith("Arg") and call.attr("keep_dims")
-  broadcast_axes, unsure = call.inputs[1].broadcast_axes, frozenset()
+  broadcast_axes = call.inputs[1].broadcast_axes
+  unsure: FrozenSet[int] = frozenset()
   if broadcast_axes is None:
     reduced = frozenset(x % max(len(labels), 1) for x in call.ints(1))
   else:
@@ -197,6 +227,13 @@ def _matmul(call: Call) -> None:
   )
 
 
+@rule("SparseTensorDenseMatMul")
+def _multiply_by_sparse_matrix(call: Call) -> None:
+  """Only the dense matrix may hold examples, and only in its columns."""
+  dense = ["columns", None] if call.attr("adjoint_b") else [None, "columns"]
+  call.connect([None, None, None, dense], [[None, "columns"]])
+
+
 @rule("Einsum")
 def _einsum(call: Call) -> None:
   def spell(term: str, num_hidden: int) -> List[Any]:
@@ -216,8 +253,8 @@ def _einsum(call: Call) -> None:
   )
 
 
-# Ops on the last axes. Like NumPy's generalized ufuncs, they are declared by the
-# labels of those axes. "_" is an axis of any size, and "-" an argument.
+# Ops on the last axes. Like NumPy's generalized ufuncs, they are declared by
+# the labels of those axes. "_" is an axis of any size, and "-" an argument.
 
 _SIGNATURES = {
   "Softmax LogSoftmax RGBToHSV HSVToRGB FFT IFFT": "a->a",
@@ -225,6 +262,8 @@ _SIGNATURES = {
   "FFT2D IFFT2D Cholesky MatrixInverse MatrixSquareRoot": "ab->ab",
   "RFFT2D IRFFT2D": "ab,-->__",
   "FFT3D IFFT3D": "abc->abc",
+  "RFFT3D IRFFT3D": "abc,-->___",
+  "Qr": "ab->__,__",
   "AdjustContrastv2": "abc,-->abc",
   "TopKV2": "a,-->k,k",
   "NthElement": "a,-->",
@@ -264,6 +303,18 @@ def _register_signature(names: str, signature: str) -> None:
 
 for _names, _signature in _SIGNATURES.items():
   _register_signature(_names, _signature)
+
+
+@rule("SelfAdjointEigV2 Svd")
+def _decompose(call: Call) -> None:
+  """Vectors that are not asked for are dummies, with no axis of examples."""
+  leading = call.axes(0)[:-2]
+  has_vectors = call.attr("compute_uv" if call.node.type == "Svd" else "compute_v")
+  vectors = [*leading, None, None] if has_vectors else None
+  call.connect(
+    [[*leading, None, None]],
+    [[*leading, None], *[vectors] * (len(call.outputs) - 1)],
+  )
 
 
 @rule("MatrixDiag MatrixDiagV2 MatrixDiagV3")

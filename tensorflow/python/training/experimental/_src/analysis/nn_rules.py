@@ -40,8 +40,6 @@ _SIGNATURES = {
   """: "rsr>+",
   "Dilation2DBackpropInput": "R-r>r",
   "Dilation2DBackpropFilter": "r-r>+",
-  "FakeQuantWithMinMaxVars": "R-->r",
-  "FakeQuantWithMinMaxVarsGradient": "rR-->r++",
   "LSTMBlockCell": "rrr----->rrrrrrr",
   "LSTMBlockCellGrad": "rrr-----rrrrrrrr>rr+++",
   "GRUBlockCell": "rr---->rrrr",
@@ -53,6 +51,7 @@ def _register_signature(names: str, signature: str) -> None:
   inputs, outputs = signature.split(">")
 
   def apply_to_first_axis(call: Call) -> None:
+    _check_window(call)
     labels: List[Any] = [None] * len(inputs)
     sizes: Dict[int, Any] = {}
     first_output: Optional[List[Any]] = None
@@ -62,6 +61,8 @@ def _register_signature(names: str, signature: str) -> None:
         first_output = labels[i] if letter == "R" else first_output
       elif letter == "s":
         first_output = sizes[i] = [(i, a) for a in range(len(call.items(i)))]
+        # A convolution's gradient may be given only the height and the width.
+        require(len(first_output) == call.rank(len(inputs) - 1))
         if outputs[0] == "r":
           first_output[0] = "batch"
     results = [first_output or _guess_labels(call, 0, outputs[0])]
@@ -72,16 +73,47 @@ def _register_signature(names: str, signature: str) -> None:
   rule(names)(apply_to_first_axis)
 
 
+def _check_window(call: Call) -> None:
+  """XLA lets a pool's window span several examples."""
+  if call.node.type in ("MaxPoolV2", "MaxPoolGradV2"):
+    sizes = [call.ints(-2)[0], call.ints(-1)[0]]
+  else:
+    names = {"ksize", "strides"}.intersection(call.node.attrs)
+    sizes = [call.attr(x)[0] for x in names]
+  if any(x != 1 for x in sizes):
+    raise facts.Mixes("has a window of several examples")
+
+
 def _guess_labels(call: Call, index: int, letter: str) -> List[Any]:
   """Labels an output whose sizes, but for the first, only TensorFlow knows."""
   rank = call.node.op.outputs[index].shape.ndims
   require(rank is not None)
-  labels: List[Any] = [None] * rank
+  labels: List[Any] = [None] * (rank or 0)
   return ["batch", *labels[1:]] if letter == "r" else labels
 
 
 for _names, _signature in _SIGNATURES.items():
   _register_signature(_names, _signature)
+
+
+@rule("FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel")
+def _quantize(call: Call) -> None:
+  labels = call.axes(0)
+  bounds = labels[-1:] * call.rank(1)
+  call.connect([labels, bounds, bounds], [labels])
+
+
+@rule(
+  "FakeQuantWithMinMaxVarsGradient FakeQuantWithMinMaxVarsPerChannelGradient"
+)
+def _quantize_gradient(call: Call) -> None:
+  labels = call.axes(0)
+  bounds = labels[-1:] * call.rank(2)
+  call.connect(
+    [labels, labels, bounds, bounds],
+    [labels, bounds, bounds],
+    combine=facts.SUM,
+  )
 
 
 @rule("ImageProjectiveTransformV2 ImageProjectiveTransformV3")

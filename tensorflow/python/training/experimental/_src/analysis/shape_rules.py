@@ -11,12 +11,13 @@ from . import dims, facts
 from .dims import MINUS_ONE, ONE, ZERO, Dim, MaybeDim
 from .facts import Layout, Mixes, Pointer, require
 from .rules import Call, rule
+from .steps import Form
 
 # Ops that hand a tensor on.
 
 
 @rule("""
-  CheckNumerics CheckNumericsV2 DeepCopy EnsureShape Identity IdentityN
+  CheckNumerics CheckNumericsV2 EnsureShape Identity IdentityN
   PlaceholderWithDefault PreventGradient RefIdentity Snapshot StopGradient
 """)
 def hand_on(call: Call) -> None:
@@ -30,8 +31,13 @@ def hand_on(call: Call) -> None:
 
 @rule("Bitcast")
 def _bitcast(call: Call) -> None:
-  require(call.node.inputs[0].dtype.size == call.node.outputs[0].dtype.size)
-  call.connect([call.axes(0)], [call.axes(0)])
+  """The narrower of the two types has one more axis, at the end."""
+  old, new = call.node.inputs[0].dtype.size, call.node.outputs[0].dtype.size
+  labels = call.axes(0)
+  if old == new:
+    call.connect([labels], [labels])
+  else:
+    call.connect([labels], [labels[:-1] if old < new else [*labels, None]])
 
 
 # Ops that fill a shape.
@@ -149,6 +155,9 @@ def _squeeze(call: Call) -> None:
     squeezed = [a for a, size in sizes.items() if size == 1]
     axes = attr_value_pb2.AttrValue.ListValue(i=squeezed)
     call.step.attrs["squeeze_dims"] = attr_value_pb2.AttrValue(list=axes)
+    if layout and not squeezed:
+      # An empty list would mean every axis. The sum of one tensor is itself.
+      call.step.form = Form.ADD
   labels = [x for x in call.axes(0) if x not in squeezed]
   call.connect([call.axes(0)], [labels])
   _keep_pointer(call, len(shape) - 1 not in squeezed)
@@ -216,8 +225,14 @@ def _stack(call: Call) -> None:
   axis = call.attr("axis") % (len(labels) + 1)
   output = [*labels[:axis], "new", *labels[axis:]]
   call.connect([labels] * count, [output], known={"new": Dim(count)})
-  if axis == len(labels):
-    _join_pointers(call, [ONE] * count)
+  pointers = list(map(call.pointer, range(count)))
+  if axis < len(labels):
+    if len(set(pointers)) == 1:
+      _keep_pointer(call)
+  else:
+    # A column of the old last axis is no column of the new one.
+    plain = [x if x and x.column is None else None for x in pointers]
+    _join_pointers(call, plain, [ONE] * count)
 
 
 @rule("ConcatV2")
@@ -225,9 +240,7 @@ def _concatenate(call: Call) -> None:
   parts, labels = range(len(call.inputs) - 1), call.axes(0)
   axis = call.axis_argument(-1, len(labels))
   sizes = [call.shape(i)[axis] for i in parts]
-  total: MaybeDim = ZERO
-  for size in sizes:
-    total = dims.add(total, size)
+  total = dims.total(sizes)
   layouts = [x.layout for x in call.inputs if x.layout and x.is_activation]
   layouts += [x.layout for x in call.inputs if x.layout and x.guess is None]
   if layouts and layouts[0].axis == axis:
@@ -239,7 +252,7 @@ def _concatenate(call: Call) -> None:
   own_labels = [None if x == axis else x for x in labels]
   call.connect([own_labels] * len(parts), [labels], known={axis: total})
   if axis == len(labels) - 1:
-    _join_pointers(call, sizes)
+    _join_pointers(call, list(map(call.pointer, parts)), sizes)
 
 
 def _count_blocks(layout: Layout, size: MaybeDim) -> Layout:
@@ -250,12 +263,14 @@ def _count_blocks(layout: Layout, size: MaybeDim) -> Layout:
   return layout._replace(outer=count)
 
 
-def _join_pointers(call: Call, widths: Sequence[MaybeDim]) -> None:
+def _join_pointers(
+  call: Call, pointers: Sequence[Optional[Pointer]], widths: Sequence[MaybeDim]
+) -> None:
   """Notes which column of coordinates is the example's."""
   column: MaybeDim = ZERO
-  for i, width in enumerate(widths):
-    pointer, number = call.pointer(i), dims.as_int(column)
-    if pointer and number is not None:
+  for pointer, width in zip(pointers, widths):
+    number = dims.as_int(column)
+    if pointer and number is not None and dims.as_int(width):
       call.update(
         pointer=pointer._replace(column=number + (pointer.column or 0))
       )
@@ -301,7 +316,9 @@ def _split(call: Call) -> None:
   axis, count = call.axis_argument(axis_index, len(shape)), len(call.outputs)
   sizes: Sequence[MaybeDim] = [dims.divide(shape[axis], Dim(count))] * count
   if call.node.type == "SplitV":
-    sizes = call.sizes(1)
+    given = [i for i, x in enumerate(call.items(1)) if x != MINUS_ONE]
+    rest = dims.subtract(shape[axis], dims.total(call.sizes(1)[i] for i in given))
+    sizes = [x if i in given else rest for i, x in enumerate(call.sizes(1))]
   if layout and layout.axis == axis:
     for i, size in enumerate(sizes):
       call.set_shape([*shape[:axis], size, *shape[axis + 1 :]], i)
@@ -309,7 +326,7 @@ def _split(call: Call) -> None:
       call.give(_count_blocks(layout, size), i)
     call.take(index, layout)
     if call.node.type == "SplitV":
-      call.scale(1, range(count), layout.batch)
+      call.scale(1, given, layout.batch)
     return
   labels = call.axes(index)
   call.connect(
@@ -454,7 +471,8 @@ def _strided_slice(call: Call) -> None:
       if call.items(1)[cuts[-1].position or 0] == Dim(pointer.column):
         call.update(pointer=pointer._replace(column=None))
     else:
-      _keep_pointer(call, cuts[-1].is_whole(shape[-1]))
+      is_last = cuts[-1].output_axis == output_rank - 1
+      _keep_pointer(call, is_last and cuts[-1].is_whole(shape[-1]))
 
 
 @rule("StridedSliceGrad")

@@ -90,7 +90,7 @@ def _of_ints(numbers: Any) -> np.ndarray:
 @rule("Const")
 def _constant(call: Call) -> None:
   value, proto = call.node.outputs[0], call.node.attrs["value"].tensor
-  if value.dtype.is_floating:
+  if value.dtype.is_floating and value.dtype.size > 1:
     listed = [*proto.float_val, *proto.double_val, *proto.half_val]
     call.update(is_zero=not (any(listed) or proto.tensor_content.strip(b"\0")))
   elif has_items(value.dtype, value.tensor.shape.as_list()):
@@ -208,18 +208,21 @@ def _multiply_items(call: Call) -> Any:
 
 @_folds("Neg")
 def _negate(call: Call) -> Any:
-  return _of_ints(-_int_array(call, 0))
+  negated = [
+    dims.multiply(x, dims.MINUS_ONE) if _fits_int32(x) else None
+    for x in call.items(0)
+  ]
+  return _pack(negated, _array(call, 0).shape)
+
+
+def _fits_int32(x: MaybeDim) -> bool:
+  return x is not None and (x.is_size() or not x.symbols) and abs(x.factor) < 2**31
 
 
 @_folds("Cast")
 def _cast(call: Call) -> Any:
   require(call.node.outputs[0].dtype.name in ("int32", "int64"))
-  fitting = [
-    x
-    if x and (x.is_size() or not x.symbols) and abs(x.factor) < 2**31
-    else None
-    for x in call.items(0)
-  ]
+  fitting = [x if _fits_int32(x) else None for x in call.items(0)]
   return _pack(fitting, _array(call, 0).shape)
 
 
@@ -290,6 +293,24 @@ def _stack(call: Call) -> Any:
 @_folds("Unpack")
 def _unstack(call: Call) -> Any:
   return list(np.moveaxis(_array(call, 0), call.attr("axis"), 0))
+
+
+@_folds("Split")
+def _split_evenly(call: Call) -> Any:
+  return np.split(_array(call, 1), len(call.outputs), call.ints(0)[0])
+
+
+@_folds("SplitV")
+def _split(call: Call) -> Any:
+  array, sizes, (axis,) = _array(call, 0), call.ints(1), call.ints(2)
+  rest = array.shape[axis] - sum(x for x in sizes if x >= 0)
+  ends = np.cumsum([rest if x < 0 else x for x in sizes])
+  return np.split(array, ends[:-1], axis)
+
+
+@_folds("ReverseV2")
+def _reverse(call: Call) -> Any:
+  return np.flip(_array(call, 0), tuple(call.ints(1)))
 
 
 @_folds("ConcatV2")
