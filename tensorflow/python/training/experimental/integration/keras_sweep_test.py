@@ -8,6 +8,7 @@ take turns with a static and an unknown batch size.
 """
 
 import inspect
+from unittest import mock
 
 from absl.testing import parameterized
 import numpy as np
@@ -24,19 +25,19 @@ SHAPES = {
   "vector": [7],
   "sequence": [4, 6],
   "text": [4, 6],
+  "wave": [32],
   "sound": [32, 1],
   "image": [6, 6, 3],
   "photo": [6, 6, 3],
   "volume": [3, 4, 4, 2],
   "film": [2, 3, 3, 3, 2],
 }
-# These inputs are computed from "vector".
+# These inputs are computed from the data of "vector", before any weight.
 ENCODINGS = {
-  "ids": lambda x: tf.cast(tf.abs(x) * 3.9, tf.int32),
+  "ids": lambda x: tf.cast(x * 9, tf.int32) % 4,
   "words": lambda x: tf.as_string(tf.cast(x * 3, tf.int32)),
   "word": lambda x: tf.as_string(tf.cast(x[:, :1] * 3, tf.int32)),
   "id": lambda x: tf.cast(x[:, :1] * 3, tf.int32),
-  "wave": lambda x: tf.tile(x, [1, 5]),
 }
 
 
@@ -165,7 +166,7 @@ LAYERS = {
     Case("StringLookup", "words", vocabulary=["1", "2"], output_mode="count"),
     Case("TextVectorization", "word", vocabulary=["1", "2"], output_sequence_length=2),
     Case("MelSpectrogram", "wave", 8, 4, num_mel_bins=3),
-    Case("STFTSpectrogram", "sound", frame_length=8, frame_step=4, fft_length=8),
+    Case("STFTSpectrogram", "sound", frame_length=8, frame_step=4, fft_length=8, window=None),
     Case("CenterCrop Resizing", "image", 4, 3),
     Case("Rescaling", "photo", 2.0, 1.0),
     Case("Pipeline", "photo", lambda x: [x.Rescaling(2.0), x.Resizing(3, 3)]),
@@ -277,9 +278,12 @@ def make_model(keras, branches):
       self.middle = [x for _, x, _ in branches if hasattr(x, "weights")]
       self.last = [keras.layers.Dense(1) for _ in branches]
 
+    def build(self, _):
+      """Keeps Keras 3 from building the layers in a trace of its own."""
+
     def call(self, inputs):
       known = {k: layer(x) for k, layer, x in zip(names, self.first, inputs)}
-      known.update((k, ENCODINGS[k](known["vector"])) for k in used - set(names))
+      known.update((k, ENCODINGS[k](inputs[names.index("vector")])) for k in used - set(names))
       total = 0.0
       for (keys, layer, call), last in zip(branches, self.last):
         y = call(layer, *[known[x] * (1 + i) if i else known[x] for i, x in enumerate(keys)])
@@ -342,10 +346,12 @@ class SweepTest(lib.TestCase):
     set_options({"disable_meta_optimizer": True})
     self.addCleanup(set_options, {"disable_meta_optimizer": False})
 
-  def check_step(self, model, data, specs, runs=True):
+  def check_step(self, keras, model, data, specs, runs=True):
     """Compares a split step with a plain, eager one, and returns the plan."""
     data = tf.nest.map_structure(tf.constant, data)
-    model(data[0])
+    # Keras 2's spectral norm takes a class from `tf.keras`, which is Keras 3.
+    with mock.patch.object(tf, "keras", keras):
+      model(data[0])
     initial = [x.numpy() for x in model.weights]
     want_logs = tf.nest.map_structure(np.array, model.train_step(data))
     want = [x.numpy() for x in model.weights]
@@ -373,12 +379,12 @@ class SweepTest(lib.TestCase):
     keras.utils.set_random_seed(1)
     model, data = make_model(keras, branches)
     specs = make_specs(branches, data, is_static)
-    return self.check_step(model, data, specs, runs)
+    return self.check_step(keras, model, data, specs, runs)
 
-  def check_outputs(self, model, targets, is_static):
+  def check_outputs(self, keras, model, targets, is_static):
     data = lib.normal(SIZE, 3), tuple(targets), (np.abs(lib.normal(SIZE)),) * len(targets)
     specs = tf.nest.map_structure(lambda x: make_spec(x, is_static), data)
-    return self.check_step(model, data, specs)
+    return self.check_step(keras, model, data, specs)
 
   @take_turns(LAYERS)
   def test_layers(self, keras, name, is_static):
@@ -418,7 +424,7 @@ class SweepTest(lib.TestCase):
     names = [x for x in names if x not in [*COUPLING_LOSSES, "CTC"]]
     model = make_classifier(keras, len(names))
     lib.compiled(model, keras, [getattr(keras.losses, x)() for x in names])
-    plan = self.check_outputs(model, list(map(choose_target, names)), is_static)
+    plan = self.check_outputs(keras, model, list(map(choose_target, names)), is_static)
     self.assertTakesOnePass(plan)
 
   @take_turns(COUPLING_LOSSES)
@@ -429,7 +435,7 @@ class SweepTest(lib.TestCase):
     lib.compiled(model, keras, getattr(keras.losses, name)())
     data = lib.normal(SIZE, 3), choose_target(name)
     specs = tuple(make_spec(x, is_static) for x in data)
-    plan = self.check_step(model, data, specs)
+    plan = self.check_step(keras, model, data, specs)
     self.assertEqual(splitting_testlib.count_passes(plan), 2)
 
   @take_turns(["CTC"])
@@ -441,18 +447,19 @@ class SweepTest(lib.TestCase):
     labels = np.int32([_LABELS + 1, _LABELS[::-1]]).T
     data = lib.normal(SIZE, 4, 3), labels
     specs = tuple(make_spec(x, is_static) for x in data)
-    self.assertTakesOnePass(self.check_step(model, data, specs))
+    self.assertTakesOnePass(self.check_step(keras, model, data, specs))
 
   @take_turns(["all"])
   def test_metrics(self, keras, _, is_static):
-    metrics = {"one_hot": [], "label": []}
+    plain, weighted = [[], []], [[], []]
     for name in list_classes(keras.metrics, keras.metrics.Metric):
-      metric = make_metric(keras, name)
-      metrics["label" if name in _SPARSE else "one_hot"].append(metric)
+      # These would need a weight for each item, and not for each example.
+      metrics = plain if name in ("BinaryIoU", "IoU", "MeanIoU") else weighted
+      metrics[name in _SPARSE].append(make_metric(keras, name))
     model = make_classifier(keras, 2)
     losses = ["categorical_crossentropy", "sparse_categorical_crossentropy"]
-    lib.compiled(model, keras, losses, weighted_metrics=list(metrics.values()))
-    plan = self.check_outputs(model, [TARGETS[x] for x in metrics], is_static)
+    lib.compiled(model, keras, losses, metrics=plain, weighted_metrics=weighted)
+    plan = self.check_outputs(keras, model, list(TARGETS.values()), is_static)
     self.assertTakesOnePass(plan)
 
 
