@@ -161,11 +161,11 @@ LAYERS = {
     Case("CategoryEncoding", "ids", 4, "count"),
     Case("Discretization", "vector", [-0.3, 0.3]),
     Case("Hashing", "words", 5),
-    Case("HashedCrossing", "id id", 5),
+    Case("HashedCrossing", "id id", 5, "one_hot"),
     Case("IntegerLookup", "ids", vocabulary=[1, 2]),
     Case("StringLookup", "words", vocabulary=["1", "2"], output_mode="count"),
-    Case("TextVectorization", "word", vocabulary=["1", "2"], output_sequence_length=2),
-    Case("MelSpectrogram", "wave", 8, 4, num_mel_bins=3),
+    Case("TextVectorization", "word", vocabulary=["1", "2"], output_sequence_length=5),
+    Case("MelSpectrogram", "wave", 8, 4, num_mel_bins=3, power_to_db=False),
     Case("STFTSpectrogram", "sound", frame_length=8, frame_step=4, fft_length=8, window=None),
     Case("CenterCrop Resizing", "image", 4, 3),
     Case("Rescaling", "photo", 2.0, 1.0),
@@ -206,6 +206,8 @@ RANDOM_LAYERS = {
 }
 MIXING_LAYERS = [
   Case("BatchNormalization CutMix MixUp Mosaic", "image"),
+  # By default it clips at some decibels below the loudest item of the batch.
+  Case("MelSpectrogram", "wave", 8, 4, num_mel_bins=3),
 ]
 OTHER_LAYERS = {
   "They are base classes.": "AbstractRNNCell Layer Wrapper",

@@ -33,7 +33,12 @@ def _look_up(call: Call) -> None:
     call.rank(2) == 0
     and call.node.op.outputs[0].shape.ndims in (None, call.rank(1))
   )
-  call.connect([None, call.axes(1)], [call.axes(1)])
+  is_vocabulary = not call.node.outputs[0].dtype.is_floating
+  if is_vocabulary and not (call.is_activation(1) or call.context.is_inner):
+    # The ids are as small as the data, and a ragged op may need them whole.
+    call.set_shape(call.shape(1))
+  else:
+    call.connect([None, call.axes(1)], [call.axes(1)])
 
 
 @rule("GatherV2")

@@ -26,7 +26,7 @@ from .steps import Form
   LogicalAnd LogicalNot LogicalOr Maximum Minimum Mod MulNoNan Ndtri Neg
   NextAfter NotEqual Polygamma Pow RandomGammaGrad Real RealDiv Reciprocal
   ReciprocalGrad Relu Relu6 Relu6Grad ReluGrad RightShift Rint Round Rsqrt
-  RsqrtGrad SelectV2 Selu SeluGrad Sigmoid SigmoidGrad Sign Sin Sinh Softplus
+  RsqrtGrad Selu SeluGrad Sigmoid SigmoidGrad Sign Sin Sinh Softplus
   SoftplusGrad Softsign SoftsignGrad Sqrt SqrtGrad Square SquaredDifference
   RegexReplace StaticRegexFullMatch StaticRegexReplace StringJoin StringLength
   StringLower StringStrip StringToHashBucket StringToHashBucketFast
@@ -110,6 +110,15 @@ def _find_only_item(call: Call, index: int) -> Optional[Dim]:
 def _select(call: Call) -> None:
   labels = call.axes(1)
   call.connect([labels[: call.rank(0)], labels, labels], [labels])
+
+
+@rule("SelectV2")
+def _select_with_broadcasting(call: Call) -> None:
+  """Keras's `take` chooses between a position and that position plus a size."""
+  elementwise(call)
+  a, b = call.pointer(1), call.pointer(2)
+  if a and b and a._replace(is_proved=b.is_proved) == b:
+    call.update(pointer=a._replace(is_proved=a.is_proved and b.is_proved))
 
 
 @rule("ZerosLike OnesLike")

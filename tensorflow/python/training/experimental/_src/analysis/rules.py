@@ -145,13 +145,13 @@ class Call:
     """States that a micro-batch takes its slice of an input, by `layout`."""
     fact = self.inputs[index]
     if not layout.matches(fact.layout):
+      self.context.note_meeting(fact, layout.axis, layout)
       if fact.is_activation:
         raise Mixes("combines each example with others")
       size = self.shape(index)[layout.axis]
       is_known = dims.divide(size, layout.batch.size) is not None
       require(is_known or layout.outer == dims.ONE)
       require(dims.as_int(size) is not None or not self.node.is_inside)
-      self.context.note_meeting(fact, layout.axis, layout)
     self.step.batch = self.step.batch or layout.batch
     self.step.layouts[index] = layout
 

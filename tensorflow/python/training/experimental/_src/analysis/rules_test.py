@@ -262,6 +262,13 @@ def gather_at_flat_offsets(s, ids):
   return tf.gather(flatten(s), tf.reshape(ids + offsets, [-1]))
 
 
+def gather_with_wrapping(s, label):
+  """Lets a position be negative, in the manner of Keras's `take`."""
+  positions = rows(s) * 3 + label
+  positions = tf.where_v2(positions < 0, positions + 3 * count(s), positions)
+  return tf.gather(flatten(s), positions)
+
+
 def pair_with_rows(label):
   return tf.stack([rows(label), label], 1)
 
@@ -274,6 +281,7 @@ INDICES = [
   ("GatherV2", lambda s, ids: tf.gather(s, ids, batch_dims=1)),
   ("GatherV2", lambda s, ids: tf.gather(s, ids, axis=2, batch_dims=1)),
   ("GatherV2 UnsortedSegmentSum", gather_at_flat_offsets),
+  ("GatherV2", gather_with_wrapping),
   ("GatherV2 Where", lambda x, keep: tf.boolean_mask(x, keep)),
   ("GatherV2 Where", lambda s, mask: tf.boolean_mask(s, mask)),
   ("GatherNd", lambda x, w: tf.gather_nd(w * w, ints(x[:, :2]))),

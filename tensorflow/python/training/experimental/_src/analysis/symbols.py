@@ -167,6 +167,8 @@ class Symbols:
     if fact.guess and own and own.axis == axis and own.batch is layout.batch:
       fold = dims.as_int(layout.outer), dims.as_int(layout.inner)
       self._hints.folds.setdefault(fact.guess, fold)
+    if len(fact.shape or ()) <= axis:
+      return
     sizes = (fact.shape or ())[axis], layout.size()
     for size, other in sizes, sizes[::-1]:
       for batch in _find_batches(size):
