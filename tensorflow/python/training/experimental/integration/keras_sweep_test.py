@@ -47,10 +47,11 @@ class Case:
   A function among the arguments gets `keras.layers`, and makes the argument.
   """
 
-  def __init__(self, names, inputs, *args, call=None, **kwargs):
+  def __init__(self, names, inputs, *args, call=None, only=None, **kwargs):
     self.names, self.inputs = names.split(), inputs.split()
     self._args, self._kwargs = args, kwargs
     self.call = call or call_with_list
+    self.only = only  # The one Keras package that the case is for, if any.
 
   def make(self, keras, name):
     args = [x(keras.layers) if callable(x) else x for x in self._args]
@@ -103,7 +104,9 @@ LAYERS = {
     Case("PReLU Flatten", "sequence"),
     Case("ActivityRegularization", "text", 0.01, 0.02),
     Case("Lambda", "text", lambda _: tf.square),
-    Case("Add Average Concatenate Maximum Minimum Multiply Subtract", "text text"),
+    Case(
+      "Add Average Concatenate Maximum Minimum Multiply Subtract", "text text"
+    ),
     Case("Dot", "text text", 2, normalize=True),
     Case("Permute", "text", (2, 1)),
     Case("Reshape", "text", (-1, 2)),
@@ -164,15 +167,31 @@ LAYERS = {
     Case("HashedCrossing", "id id", 5, "one_hot"),
     Case("IntegerLookup", "ids", vocabulary=[1, 2]),
     Case("StringLookup", "words", vocabulary=["1", "2"], output_mode="count"),
-    Case("TextVectorization", "word", vocabulary=["1", "2"], output_sequence_length=5),
+    Case(
+      "TextVectorization",
+      "word",
+      vocabulary=["1", "2"],
+      output_sequence_length=5,
+    ),
     Case("MelSpectrogram", "wave", 8, 4, num_mel_bins=3, power_to_db=False),
-    Case("STFTSpectrogram", "sound", frame_length=8, frame_step=4, fft_length=8, window=None),
+    Case(
+      "STFTSpectrogram",
+      "sound",
+      frame_length=8,
+      frame_step=4,
+      fft_length=8,
+      window=None,
+    ),
     Case("CenterCrop Resizing", "image", 4, 3),
     Case("Rescaling", "photo", 2.0, 1.0),
     Case("Pipeline", "photo", lambda x: [x.Rescaling(2.0), x.Resizing(3, 3)]),
     Case("AutoContrast", "image", **UNIT),
-    Case("Equalization", "image", bins=4, **UNIT),
-    Case("ContrastLimitedAdaptiveHistogramEqualization", "image", tile_grid_size=(2, 2), **UNIT),
+    Case(
+      "ContrastLimitedAdaptiveHistogramEqualization",
+      "image",
+      tile_grid_size=(2, 2),
+      **UNIT,
+    ),
     Case("MaxNumBoundingBoxes", "image", 2),
   ],
 }
@@ -186,31 +205,43 @@ RANDOM_LAYERS = {
   ],
   "colors": [
     Case("RandomBrightness RandomContrast RandomGrayscale", "image", 0.3),
-    Case("RandomColorDegeneration RandomHue RandomInvert RandomSaturation RandomSharpness", "image", 0.3, **UNIT),
+    Case(
+      "RandomColorDegeneration RandomHue RandomInvert RandomSaturation RandomSharpness",
+      "image",
+      0.3,
+      **UNIT,
+    ),
     Case("RandomColorJitter", "image", (0, 1), 0.2, 0.2, 0.2, 0.2),
     Case("RandomPosterization", "image", 4, **UNIT),
     Case("Solarization", "image", 0.2, 0.3, **UNIT),
     Case("RandomErasing RandomGaussianBlur", "image", **UNIT),
   ],
   "geometry": [
-    Case("RandomCrop", "image", 4, 3),
+    Case("RandomCrop", "image", 4, 3, only="keras"),
     Case("RandomFlip RandomPerspective", "image"),
-    Case("RandomElasticTransform", "image", **UNIT),
     Case("RandomHeight RandomRotation RandomWidth RandomZoom", "image", 0.2),
     Case("RandomShear RandomTranslation", "image", 0.2, 0.2),
   ],
-  "policies": [
-    Case("RandAugment", "image", num_ops=1, **UNIT),
-    Case("AugMix", "image", num_chains=1, chain_depth=1, **UNIT),
-  ],
 }
-MIXING_LAYERS = [
-  Case("BatchNormalization CutMix MixUp Mosaic", "image"),
-  # By default it clips at some decibels below the loudest item of the batch.
-  Case("MelSpectrogram", "wave", 8, 4, num_mel_bins=3),
-]
+# These truly mix examples.
+MIXING_LAYERS = {
+  "statistics": [
+    Case("BatchNormalization", "image"),
+    # It makes one histogram of all the images.
+    Case("Equalization", "image", bins=2, **UNIT),
+    # By default it clips at some decibels below the loudest item of the batch.
+    Case("MelSpectrogram", "wave", 8, 4, num_mel_bins=3),
+  ],
+  "random": [Case("CutMix MixUp Mosaic", "image")],
+}
 OTHER_LAYERS = {
   "They are base classes.": "AbstractRNNCell Layer Wrapper",
+  "They apply Equalization with 256 bins, which takes too long to trace.": """
+    AugMix RandAugment
+  """,
+  # The next two need the whole batch, so they belong before the first weights.
+  "It picks out the images one by one, which no rule can follow.": "RandomElasticTransform",
+  "In Keras 2, it advances a generator in the branch that crops.": "RandomCrop",
   "They compute nothing.": "InputLayer",
   "The case of RNN makes one of its list of cells.": "StackedRNNCells",
   "They run whatever the user has wrapped.": """
@@ -229,6 +260,8 @@ _SPARSE = """
   SparseCategoricalCrossentropy SparseCategoricalFocalCrossentropy
   SparseTopKCategoricalAccuracy
 """.split()
+# Keras itself fails to give these metrics one weight for each example.
+_UNWEIGHTED = ["BinaryIoU", "F1Score", "FBetaScore", "IoU", "MeanIoU"]
 # By default, these compare the examples or divide by a sum over all of them.
 COUPLING_LOSSES = ["Circle", "Dice", "Tversky"]
 ARGUMENTS = {
@@ -264,35 +297,41 @@ def make_branches(keras, cases):
     (case.inputs, case.make(keras, name), case.call)
     for case in cases
     for name in case.names
-    if hasattr(keras.layers, name)
+    if hasattr(keras.layers, name) and case.only in (None, keras.__name__)
   ]
+
+
+def list_inputs(branches):
+  used = {x for inputs, _, _ in branches for x in inputs}
+  return sorted({"vector" if x in ENCODINGS else x for x in used})
 
 
 def make_model(keras, branches):
   """Returns a model with each branch between two trainable layers."""
-  used = {x for inputs, _, _ in branches for x in inputs}
-  names = sorted({"vector" if x in ENCODINGS else x for x in used})
+  names = list_inputs(branches)
 
   class Model(keras.Model):
     def __init__(self):
       super().__init__()
       self.first = [keras.layers.Dense(SHAPES[x][-1], "tanh") for x in names]
       self.middle = [x for _, x, _ in branches if hasattr(x, "weights")]
-      self.last = [keras.layers.Dense(1) for _ in branches]
+      self.last = keras.layers.Dense(1)
 
     def build(self, _):
       """Keeps Keras 3 from building the layers in a trace of its own."""
 
     def call(self, inputs):
       known = {k: layer(x) for k, layer, x in zip(names, self.first, inputs)}
-      known.update((k, ENCODINGS[k](inputs[names.index("vector")])) for k in used - set(names))
-      total = 0.0
-      for (keys, layer, call), last in zip(branches, self.last):
-        y = call(layer, *[known[x] * (1 + i) if i else known[x] for i, x in enumerate(keys)])
+      if "vector" in names:
+        data = inputs[names.index("vector")]
+        known.update((k, encode(data)) for k, encode in ENCODINGS.items())
+      features = []
+      for keys, layer, call in branches:
+        # A second input must differ from the first.
+        y = call(layer, known[keys[0]], *[known[x] * 2 for x in keys[1:]])
         y = tf.sin(tf.cast(y, tf.float32))
-        y = tf.reduce_mean(y, list(range(1, y.shape.rank)))
-        total += last(y[:, None])
-      return total
+        features.append(tf.reduce_mean(y, list(range(1, y.shape.rank))))
+      return self.last(tf.stack(features, 1))
 
   x = tuple(lib.normal(SIZE, *SHAPES[k], seed=i) for i, k in enumerate(names))
   model = lib.compiled(Model(), keras)
@@ -308,13 +347,11 @@ def make_spec(array, is_static):
 
 def make_specs(branches, data, is_static):
   specs = tf.nest.map_structure(lambda x: make_spec(x, is_static), data)
-  used = {x for inputs, _, _ in branches for x in inputs}
-  names = sorted({"vector" if x in ENCODINGS else x for x in used})
   inputs = [
     tf.TensorSpec([None] * (x.shape.rank - 1) + [x.shape[-1]])
     if name in ("text", "photo") and not is_static
     else x
-    for name, x in zip(names, specs[0])
+    for name, x in zip(list_inputs(branches), specs[0])
   ]
   return tuple(inputs), specs[1]
 
@@ -322,7 +359,9 @@ def make_specs(branches, data, is_static):
 def make_classifier(keras, num_outputs):
   inputs = keras.Input([3])
   hidden = keras.layers.Dense(5, "tanh")(inputs)
-  outputs = [keras.layers.Dense(4, "softmax")(hidden) for _ in range(num_outputs)]
+  outputs = [
+    keras.layers.Dense(4, "softmax")(hidden) for _ in range(num_outputs)
+  ]
   return keras.Model(inputs, outputs)
 
 
@@ -352,7 +391,7 @@ class SweepTest(lib.TestCase):
     """Compares a split step with a plain, eager one, and returns the plan."""
     data = tf.nest.map_structure(tf.constant, data)
     # Keras 2's spectral norm takes a class from `tf.keras`, which is Keras 3.
-    with mock.patch.object(tf, "keras", keras):
+    with mock.patch.object(tf.compat.v2, "keras", keras):
       model(data[0])
     initial = [x.numpy() for x in model.weights]
     want_logs = tf.nest.map_structure(np.array, model.train_step(data))
@@ -384,7 +423,11 @@ class SweepTest(lib.TestCase):
     return self.check_step(keras, model, data, specs, runs)
 
   def check_outputs(self, keras, model, targets, is_static):
-    data = lib.normal(SIZE, 3), tuple(targets), (np.abs(lib.normal(SIZE)),) * len(targets)
+    data = (
+      lib.normal(SIZE, 3),
+      tuple(targets),
+      (np.abs(lib.normal(SIZE)),) * len(targets),
+    )
     specs = tf.nest.map_structure(lambda x: make_spec(x, is_static), data)
     return self.check_step(keras, model, data, specs)
 
@@ -401,21 +444,43 @@ class SweepTest(lib.TestCase):
     plan = self.check_branches(keras, branches, is_static, runs=False)
     self.assertTakesOnePass(plan)
 
+  @take_turns(MIXING_LAYERS)
+  def test_layers_that_mix_examples(self, keras, name, is_static):
+    branches = make_branches(keras, MIXING_LAYERS[name])
+    if not branches:
+      self.skipTest("This Keras has none of these layers.")
+    with splitting_testlib.never_refusing():
+      plan = self.check_branches(keras, branches, is_static, name != "random")
+    self.assertGreater(splitting_testlib.count_passes(plan), 1)
+    self.assertNotIn(
+      "no rule", " ".join(splitting_testlib.list_stuck_ops(plan))
+    )
+
   @lib.each_keras
   def test_each_layer_has_a_case(self, keras):
-    groups = [*LAYERS.values(), *RANDOM_LAYERS.values(), MIXING_LAYERS]
+    groups = [
+      *LAYERS.values(),
+      *RANDOM_LAYERS.values(),
+      *MIXING_LAYERS.values(),
+    ]
     names = [x for cases in groups for case in cases for x in case.names]
     names += " ".join(OTHER_LAYERS.values()).split()
     covered = [getattr(keras.layers, x, None) for x in names]
     classes = list_classes(keras.layers, keras.layers.Layer)
-    self.assertEqual([x for x in classes if getattr(keras.layers, x) not in covered], [])
+    self.assertEqual(
+      [x for x in classes if getattr(keras.layers, x) not in covered], []
+    )
 
   @take_turns(["all"])
   def test_activations(self, keras, _, is_static):
     functions = dict(inspect.getmembers(keras.activations, inspect.isfunction))
+
+    def activate(name, x):
+      return functions[name](x, *ACTIVATION_ARGUMENTS.get(name, ()))
+
     branches = [
-      (["text"], fn, lambda fn, x, more=ACTIVATION_ARGUMENTS.get(name, ()): fn(x, *more))
-      for name, fn in functions.items()
+      (["text"], name, activate)
+      for name in functions
       if name not in ("deserialize", "get", "serialize")
     ]
     self.assertTakesOnePass(self.check_branches(keras, branches, is_static))
@@ -426,7 +491,9 @@ class SweepTest(lib.TestCase):
     names = [x for x in names if x not in [*COUPLING_LOSSES, "CTC"]]
     model = make_classifier(keras, len(names))
     lib.compiled(model, keras, [getattr(keras.losses, x)() for x in names])
-    plan = self.check_outputs(keras, model, list(map(choose_target, names)), is_static)
+    plan = self.check_outputs(
+      keras, model, list(map(choose_target, names)), is_static
+    )
     self.assertTakesOnePass(plan)
 
   @take_turns(COUPLING_LOSSES)
@@ -455,8 +522,7 @@ class SweepTest(lib.TestCase):
   def test_metrics(self, keras, _, is_static):
     plain, weighted = [[], []], [[], []]
     for name in list_classes(keras.metrics, keras.metrics.Metric):
-      # These would need a weight for each item, and not for each example.
-      metrics = plain if name in ("BinaryIoU", "IoU", "MeanIoU") else weighted
+      metrics = plain if name in _UNWEIGHTED else weighted
       metrics[name in _SPARSE].append(make_metric(keras, name))
     model = make_classifier(keras, 2)
     losses = ["categorical_crossentropy", "sparse_categorical_crossentropy"]

@@ -128,7 +128,13 @@ def broadcast(a: MaybeDim, b: MaybeDim) -> MaybeDim:
     return b if a == ONE else a
   if as_int(a) is not None or a == b:
     return a
-  return b if as_int(b) is not None else None
+  if as_int(b) is not None:
+    return b
+  return next((x for x in (a, b) if not may_be_one(x)), None)
+
+
+def may_be_one(dim: MaybeDim) -> bool:
+  return dim is None or abs(dim.factor) == 1
 
 
 def forget_inner(dim: MaybeDim) -> MaybeDim:

@@ -318,7 +318,9 @@ for _names, _signature in _SIGNATURES.items():
 def _decompose(call: Call) -> None:
   """Vectors that are not asked for are dummies, with no axis of examples."""
   leading = call.axes(0)[:-2]
-  has_vectors = call.attr("compute_uv" if call.node.type == "Svd" else "compute_v")
+  has_vectors = call.attr(
+    "compute_uv" if call.node.type == "Svd" else "compute_v"
+  )
   vectors = [*leading, None, None] if has_vectors else None
   call.connect(
     [[*leading, None, None]],

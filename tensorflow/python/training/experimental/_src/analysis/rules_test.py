@@ -124,7 +124,10 @@ ELEMENTWISE = [
   ("Bitcast", lambda f: tf.bitcast(tf.bitcast(f, tf.uint8), tf.int32)),
   ("Bucketize", lambda x: call("Bucketize", x, [0.3, 0.6])),
   ("ClipByValue", lambda x, y: call("ClipByValue", x, y / 2, y)),
-  ("LogicalAnd LogicalNot LogicalOr", lambda x, y: ~(x > y) & (x > 0.2) | (y > 0.7)),
+  (
+    "LogicalAnd LogicalNot LogicalOr",
+    lambda x, y: ~(x > y) & (x > 0.2) | (y > 0.7),
+  ),
   ("Select", lambda v, x, y: call("Select", v > 0.5, x, y)),
   ("SelectV2", lambda x, b: tf.where_v2(x > 0.5, x, b)),
   ("AddN", lambda x, y: tf.add_n([x, y, x])),
@@ -134,13 +137,31 @@ ELEMENTWISE = [
   ("AsString StringJoin", lambda x, y: tf.strings.join([text(x), text(y)])),
   ("StaticRegexReplace", lambda x: tf.strings.regex_replace(text(x), "1", "")),
   ("RegexReplace", lambda x: call("RegexReplace", text(x), "1", "")),
-  ("StaticRegexFullMatch", lambda x: tf.strings.regex_full_match(text(x), "1.")),
+  (
+    "StaticRegexFullMatch",
+    lambda x: tf.strings.regex_full_match(text(x), "1."),
+  ),
   ("Substr", lambda x: tf.strings.substr(text(x), 0, 1)),
   ("ReduceJoin", lambda x: tf.strings.reduce_join(text(x), 1)),
-  ("StringToHashBucketStrong", lambda x: tf.strings.to_hash_bucket_strong(text(x), 5, SEED)),
-  ("FakeQuantWithMinMaxArgs FakeQuantWithMinMaxArgsGradient", lambda f: tf.quantization.fake_quant_with_min_max_args(f)),
-  ("ZerosLike OnesLike", lambda x: x * call("OnesLike", x) + call("ZerosLike", x)),
-  ("BroadcastGradientArgs ReadVariableOp Const", lambda x, b: x * tf.reshape(b, call("BroadcastGradientArgs", [1, 1], [2, 2])[0] * 3 + 1)),
+  (
+    "StringToHashBucketStrong",
+    lambda x: tf.strings.to_hash_bucket_strong(text(x), 5, SEED),
+  ),
+  (
+    "FakeQuantWithMinMaxArgs FakeQuantWithMinMaxArgsGradient",
+    lambda f: tf.quantization.fake_quant_with_min_max_args(f),
+  ),
+  (
+    "ZerosLike OnesLike",
+    lambda x: x * call("OnesLike", x) + call("ZerosLike", x),
+  ),
+  (
+    "BroadcastGradientArgs ReadVariableOp Const",
+    lambda x, b: (
+      x
+      * tf.reshape(b, call("BroadcastGradientArgs", [1, 1], [2, 2])[0] * 3 + 1)
+    ),
+  ),
 ]
 
 ALONG_OTHER_AXES = [
@@ -157,18 +178,45 @@ ALONG_OTHER_AXES = [
   ("TopKV2", lambda s: tf.sort(s, 1, "DESCENDING")),
   ("NthElement", lambda x: call("NthElement", x, 1)),
   ("InTopKV2", lambda f, label: call("InTopKV2", f, label, 2)),
-  together("LowerBound UpperBound", lambda x, y, op: call(op, tf.cumsum(x, 1), y)),
+  together(
+    "LowerBound UpperBound", lambda x, y, op: call(op, tf.cumsum(x, 1), y)
+  ),
   ("DenseBincount", lambda x: call("DenseBincount", ints(x), 3, x)),
-  ("SoftmaxCrossEntropyWithLogits", lambda x, y: tf.nn.softmax_cross_entropy_with_logits_v2(y, x)),
-  ("SparseSoftmaxCrossEntropyWithLogits", lambda x, label: tf.nn.sparse_softmax_cross_entropy_with_logits(labels=label, logits=x)),
+  (
+    "SoftmaxCrossEntropyWithLogits",
+    lambda x, y: tf.nn.softmax_cross_entropy_with_logits_v2(y, x),
+  ),
+  (
+    "SparseSoftmaxCrossEntropyWithLogits",
+    lambda x, label: tf.nn.sparse_softmax_cross_entropy_with_logits(
+      labels=label, logits=x
+    ),
+  ),
   ("ReverseSequence", lambda s, label: tf.reverse_sequence(s, label, 1, 0)),
   ("FFT IFFT", lambda x: tf.abs(tf.signal.ifft(tf.signal.fft(as_complex(x))))),
-  ("FFT2D IFFT2D", lambda s: tf.abs(tf.signal.ifft2d(tf.signal.fft2d(as_complex(s))))),
-  ("FFT3D IFFT3D", lambda image: tf.abs(tf.signal.ifft3d(tf.signal.fft3d(as_complex(image))))),
+  (
+    "FFT2D IFFT2D",
+    lambda s: tf.abs(tf.signal.ifft2d(tf.signal.fft2d(as_complex(s)))),
+  ),
+  (
+    "FFT3D IFFT3D",
+    lambda image: tf.abs(tf.signal.ifft3d(tf.signal.fft3d(as_complex(image)))),
+  ),
   ("RFFT IRFFT", lambda f: tf.signal.irfft(tf.signal.rfft(f))),
-  ("RFFT2D IRFFT2D", lambda image: tf.signal.irfft2d(tf.signal.rfft2d(image[..., :2]))),
-  ("RFFT3D IRFFT3D", lambda image: tf.signal.irfft3d(tf.signal.rfft3d(image[..., :2]))),
-  ("RFFT", lambda image: tf.abs(tf.signal.stft(tf.reshape(image, [-1, 48]), 8, 4, pad_end=True))),
+  (
+    "RFFT2D IRFFT2D",
+    lambda image: tf.signal.irfft2d(tf.signal.rfft2d(image[..., :2])),
+  ),
+  (
+    "RFFT3D IRFFT3D",
+    lambda image: tf.signal.irfft3d(tf.signal.rfft3d(image[..., :2])),
+  ),
+  (
+    "RFFT",
+    lambda image: tf.abs(
+      tf.signal.stft(tf.reshape(image, [-1, 48]), 8, 4, pad_end=True)
+    ),
+  ),
   ("GatherV2", lambda s: tf.signal.frame(s, 2, 1)),
   ("", lambda s: tf.signal.overlap_and_add(s, 2)),
 ]
@@ -197,7 +245,10 @@ LINEAR_ALGEBRA = [
   ("MatrixSetDiag", lambda m: call("MatrixSetDiag", m, m[:, 0])),
   *each("MatrixDiagV2 MatrixDiagV3", lambda x, op: call(op, x, 0, -1, -1, 0.0)),
   *each("MatrixDiagPartV2 MatrixDiagPartV3", lambda s, op: call(op, s, 1, 0.0)),
-  *each("MatrixSetDiagV2 MatrixSetDiagV3", lambda m, op: tf.stop_gradient(call(op, m, m[:, 0], 0))),
+  *each(
+    "MatrixSetDiagV2 MatrixSetDiagV3",
+    lambda m, op: tf.stop_gradient(call(op, m, m[:, 0], 0)),
+  ),
 ]
 
 # The loss reads each of these results, so its gradient takes a second pass. That
@@ -211,8 +262,14 @@ OVER_THE_EXAMPLES = [
   ("MatMul", lambda x, y: tf.matmul(x, y, transpose_a=True)),
   ("Einsum", lambda s, x: tf.einsum("bti,bj->tj", s, x)),
   ("Bincount", lambda v: call("Bincount", ints(v), 3, v)),
-  ("DenseBincount", lambda v: call("DenseBincount", ints(v), 3, np.zeros(0), True)),
-  *each("UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentSum", lambda x, label, op: call(op, x, label, 3)),
+  (
+    "DenseBincount",
+    lambda v: call("DenseBincount", ints(v), 3, np.zeros(0), True),
+  ),
+  *each(
+    "UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentSum",
+    lambda x, label, op: call(op, x, label, 3),
+  ),
   ("ScatterNd", lambda v, ids: tf.scatter_nd(ids, v, [3, 3])),
 ]
 
@@ -228,11 +285,17 @@ SHAPES = [
   ("Pack Unpack", lambda x, y: tf.unstack(tf.stack([x, y]), axis=2)),
   ("ConcatV2", lambda x, q: tf.concat([x, q], -1)),
   ("ConcatV2 Split", lambda x, y: tf.split(tf.exp(tf.concat([x, y], 0)), 2)),
-  ("SplitV", lambda x, y: tf.split(tf.concat([x, y, x], 0), [count(x), 2 * count(x)])),
+  (
+    "SplitV",
+    lambda x, y: tf.split(tf.concat([x, y, x], 0), [count(x), 2 * count(x)]),
+  ),
   ("SplitV", lambda x, y: tf.split(tf.concat([x, y, x], 0), [count(x), -1])),
   ("Split SplitV", lambda x: tf.split(x, 2, 1) + tf.split(x, [1, -1], 1)),
   ("Slice Pad", lambda s: tf.slice(s, [0, 1, 0], [-1, 2, 3])),
-  ("Slice Pad", lambda x, y: tf.slice(tf.concat([x, y], 0), [count(x), 0], tf.shape(x))),
+  (
+    "Slice Pad",
+    lambda x, y: tf.slice(tf.concat([x, y], 0), [count(x), 0], tf.shape(x)),
+  ),
   ("StridedSlice StridedSliceGrad", lambda s: s[None, :, ::-1, 1]),
   ("StridedSlice", lambda q: q[: count(q), 1:]),
   ("StridedSlice", lambda x, y: tf.concat([x, y], 0)[count(x) :]),
@@ -247,7 +310,10 @@ SHAPES = [
   ("", lambda x, b: x * tf.broadcast_to(b, tf.shape(x))),
   ("Fill Shape", lambda x: x * tf.fill(call("Shape", x), np.float64(2))),
   ("ShapeN", lambda x, y: tf.reshape(x, call("ShapeN", [x, y])[1])),
-  ("Size Rank", lambda x: tf.reshape(x, [call("Size", x) // 2, call("Rank", x)])),
+  (
+    "Size Rank",
+    lambda x: tf.reshape(x, [call("Size", x) // 2, call("Rank", x)]),
+  ),
   ("Range", lambda v: v * tf.cast(rows(v), v.dtype)),
   ("OneHot", lambda x: x[:, :3] * tf.one_hot(ints(x[:, 0]), 3, dtype=x.dtype)),
   ("OneHot", lambda v: tf.one_hot(ints(v), 7, axis=0)),
@@ -285,12 +351,24 @@ INDICES = [
   ("GatherV2 Where", lambda x, keep: tf.boolean_mask(x, keep)),
   ("GatherV2 Where", lambda s, mask: tf.boolean_mask(s, mask)),
   ("GatherNd", lambda x, w: tf.gather_nd(w * w, ints(x[:, :2]))),
-  ("GatherNd ScatterNd", lambda s, label: tf.gather_nd(s, pair_with_rows(label))),
+  (
+    "GatherNd ScatterNd",
+    lambda s, label: tf.gather_nd(s, pair_with_rows(label)),
+  ),
   ("GatherNd ScatterNd", lambda s, mask: tf.gather_nd(s, tf.where(mask))),
   ("GatherNd", lambda s, ids: tf.gather_nd(s, ids, batch_dims=1)),
-  ("TensorScatterAdd", lambda x, y: T(tf.tensor_scatter_nd_add(T(x), [[3], [1]], T(y)[:2]))),
-  ("ScatterNd", lambda v, label: tf.scatter_nd(pair_with_rows(label), v, [count(v), 3])),
-  *each("TensorScatterAdd TensorScatterMax TensorScatterMin TensorScatterSub TensorScatterUpdate", lambda x, v, label, op: call(op, x, pair_with_rows(label), v)),
+  (
+    "TensorScatterAdd",
+    lambda x, y: T(tf.tensor_scatter_nd_add(T(x), [[3], [1]], T(y)[:2])),
+  ),
+  (
+    "ScatterNd",
+    lambda v, label: tf.scatter_nd(pair_with_rows(label), v, [count(v), 3]),
+  ),
+  *each(
+    "TensorScatterAdd TensorScatterMax TensorScatterMin TensorScatterSub TensorScatterUpdate",
+    lambda x, v, label, op: call(op, x, pair_with_rows(label), v),
+  ),
 ]
 
 ONES, TWOS = [1, 1, 1, 1], [1, 2, 2, 1]
@@ -302,7 +380,9 @@ def differentiate(fn, x):
 
 
 def normalize(op_type, image, gain):
-  return call(op_type, image, gain, gain, [0.1] * 3, [2.0] * 3, is_training=False)[0]
+  return call(
+    op_type, image, gain, gain, [0.1] * 3, [2.0] * 3, is_training=False
+  )[0]
 
 
 def normalize_layer(f):
@@ -314,7 +394,9 @@ def normalize_layer(f):
 def run_lstm_cell(f, kernel):
   weights = tf.tile(tf.reshape(kernel, [-1])[None, :16], [8, 1])
   peephole, bias = weights[0, :4], weights[0]
-  return call("LSTMBlockCell", f, f, f, weights, *[peephole] * 3, bias, use_peephole=True)
+  return call(
+    "LSTMBlockCell", f, f, f, weights, *[peephole] * 3, bias, use_peephole=True
+  )
 
 
 def run_lstm_cell_backward(f, kernel):
@@ -339,41 +421,130 @@ def warp(op_type, image, f):
 
 NETWORKS = [
   ("BiasAdd BiasAddGrad", lambda s, b: tf.nn.bias_add(s, b)),
-  ("Conv2D Conv2DBackpropFilter Conv2DBackpropInput", lambda image, kernel: tf.nn.conv2d(image, kernel, TWOS, "SAME")),
-  ("Conv2DBackpropInput", lambda image, kernel: tf.nn.conv2d_transpose(image[..., :2], kernel, [count(image), 8, 8, 3], TWOS)),
-  ("SpaceToBatchND BatchToSpaceND", lambda image, kernel: tf.nn.atrous_conv2d(image, kernel, 2, "SAME")),
-  ("Conv3D Conv3DBackpropFilterV2 Conv3DBackpropInputV2", lambda volume, cube: tf.nn.conv3d(volume, cube, [1] * 5, "VALID")),
-  ("DepthwiseConv2dNative DepthwiseConv2dNativeBackpropFilter DepthwiseConv2dNativeBackpropInput", lambda image, kernel: tf.nn.depthwise_conv2d(image, kernel, ONES, "SAME")),
-  ("Dilation2D Dilation2DBackpropFilter Dilation2DBackpropInput", lambda image, kernel: call("Dilation2D", image, kernel[..., 0], ONES, ONES, "SAME")),
+  (
+    "Conv2D Conv2DBackpropFilter Conv2DBackpropInput",
+    lambda image, kernel: tf.nn.conv2d(image, kernel, TWOS, "SAME"),
+  ),
+  (
+    "Conv2DBackpropInput",
+    lambda image, kernel: tf.nn.conv2d_transpose(
+      image[..., :2], kernel, [count(image), 8, 8, 3], TWOS
+    ),
+  ),
+  (
+    "SpaceToBatchND BatchToSpaceND",
+    lambda image, kernel: tf.nn.atrous_conv2d(image, kernel, 2, "SAME"),
+  ),
+  (
+    "Conv3D Conv3DBackpropFilterV2 Conv3DBackpropInputV2",
+    lambda volume, cube: tf.nn.conv3d(volume, cube, [1] * 5, "VALID"),
+  ),
+  (
+    "DepthwiseConv2dNative DepthwiseConv2dNativeBackpropFilter DepthwiseConv2dNativeBackpropInput",
+    lambda image, kernel: tf.nn.depthwise_conv2d(image, kernel, ONES, "SAME"),
+  ),
+  (
+    "Dilation2D Dilation2DBackpropFilter Dilation2DBackpropInput",
+    lambda image, kernel: call(
+      "Dilation2D", image, kernel[..., 0], ONES, ONES, "SAME"
+    ),
+  ),
   ("AvgPool AvgPoolGrad", lambda image: tf.nn.avg_pool(image, 2, 2, "SAME")),
-  ("AvgPool3D AvgPool3DGrad", lambda volume: tf.nn.avg_pool3d(volume, 2, 1, "VALID")),
-  ("MaxPool MaxPoolGrad MaxPoolGradGrad", lambda image: differentiate(lambda x: tf.nn.max_pool(x, 2, 2, "SAME"), image)),
-  ("MaxPool3D MaxPool3DGrad MaxPool3DGradGrad", lambda volume: differentiate(lambda x: tf.nn.max_pool3d(x, 2, 1, "VALID"), volume)),
-  ("MaxPoolV2 MaxPoolGradV2", lambda image: call("MaxPoolV2", image, TWOS, TWOS, "SAME")),
+  (
+    "AvgPool3D AvgPool3DGrad",
+    lambda volume: tf.nn.avg_pool3d(volume, 2, 1, "VALID"),
+  ),
+  (
+    "MaxPool MaxPoolGrad MaxPoolGradGrad",
+    lambda image: differentiate(
+      lambda x: tf.nn.max_pool(x, 2, 2, "SAME"), image
+    ),
+  ),
+  (
+    "MaxPool3D MaxPool3DGrad MaxPool3DGradGrad",
+    lambda volume: differentiate(
+      lambda x: tf.nn.max_pool3d(x, 2, 1, "VALID"), volume
+    ),
+  ),
+  (
+    "MaxPoolV2 MaxPoolGradV2",
+    lambda image: call("MaxPoolV2", image, TWOS, TWOS, "SAME"),
+  ),
   ("LRN LRNGrad", lambda image: tf.nn.lrn(image, 1)),
   ("SpaceToDepth DepthToSpace", lambda image: tf.space_to_depth(image, 2)),
-  ("FusedBatchNorm FusedBatchNormGrad", lambda image, gain: normalize("FusedBatchNorm", image, gain)),
-  ("FusedBatchNormV2 FusedBatchNormGradV2", lambda image, gain: normalize("FusedBatchNormV2", image, gain)),
-  ("FusedBatchNormV3 FusedBatchNormGradV3", lambda image, gain: normalize("FusedBatchNormV3", image, gain)),
+  (
+    "FusedBatchNorm FusedBatchNormGrad",
+    lambda image, gain: normalize("FusedBatchNorm", image, gain),
+  ),
+  (
+    "FusedBatchNormV2 FusedBatchNormGradV2",
+    lambda image, gain: normalize("FusedBatchNormV2", image, gain),
+  ),
+  (
+    "FusedBatchNormV3 FusedBatchNormGradV3",
+    lambda image, gain: normalize("FusedBatchNormV3", image, gain),
+  ),
   ("FusedBatchNormV3 FusedBatchNormGradV3", normalize_layer),
-  ("FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsGradient", lambda f, gain: call("FakeQuantWithMinMaxVars", f, -gain[0], gain[1])),
-  ("FakeQuantWithMinMaxVarsPerChannel FakeQuantWithMinMaxVarsPerChannelGradient", lambda image, gain: call("FakeQuantWithMinMaxVarsPerChannel", image, -gain, gain)),
-  ("LSTMBlockCell LSTMBlockCellGrad", lambda f, kernel: run_lstm_cell_backward(f, kernel)[:2]),
+  (
+    "FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsGradient",
+    lambda f, gain: call("FakeQuantWithMinMaxVars", f, -gain[0], gain[1]),
+  ),
+  (
+    "FakeQuantWithMinMaxVarsPerChannel FakeQuantWithMinMaxVarsPerChannelGradient",
+    lambda image, gain: call(
+      "FakeQuantWithMinMaxVarsPerChannel", image, -gain, gain
+    ),
+  ),
+  (
+    "LSTMBlockCell LSTMBlockCellGrad",
+    lambda f, kernel: run_lstm_cell_backward(f, kernel)[:2],
+  ),
   ("GRUBlockCell GRUBlockCellGrad", run_gru_cell),
 ]
 
 IMAGES = [
   ("ResizeArea", lambda image: call("ResizeArea", image, [3, 5])),
-  ("ResizeBicubic ResizeBicubicGrad", lambda image: call("ResizeBicubic", image, [3, 5])),
-  ("ResizeBilinear ResizeBilinearGrad", lambda image: call("ResizeBilinear", image, [3, 5])),
-  ("ResizeNearestNeighbor ResizeNearestNeighborGrad", lambda image: call("ResizeNearestNeighbor", image, [3, 5])),
-  ("ScaleAndTranslate ScaleAndTranslateGrad", lambda image: call("ScaleAndTranslate", image, [3, 5], [1.0, 2.0], [0.0, 0.0])),
-  *each("ImageProjectiveTransformV2 ImageProjectiveTransformV3", lambda image, f, op: warp(op, image, tf.stop_gradient(f))),
-  *each("AdjustContrastv2 AdjustHue AdjustSaturation", lambda image, op: call(op, image, 0.3)),
+  (
+    "ResizeBicubic ResizeBicubicGrad",
+    lambda image: call("ResizeBicubic", image, [3, 5]),
+  ),
+  (
+    "ResizeBilinear ResizeBilinearGrad",
+    lambda image: call("ResizeBilinear", image, [3, 5]),
+  ),
+  (
+    "ResizeNearestNeighbor ResizeNearestNeighborGrad",
+    lambda image: call("ResizeNearestNeighbor", image, [3, 5]),
+  ),
+  (
+    "ScaleAndTranslate ScaleAndTranslateGrad",
+    lambda image: call(
+      "ScaleAndTranslate", image, [3, 5], [1.0, 2.0], [0.0, 0.0]
+    ),
+  ),
+  *each(
+    "ImageProjectiveTransformV2 ImageProjectiveTransformV3",
+    lambda image, f, op: warp(op, image, tf.stop_gradient(f)),
+  ),
+  *each(
+    "AdjustContrastv2 AdjustHue AdjustSaturation",
+    lambda image, op: call(op, image, 0.3),
+  ),
   *each("HSVToRGB RGBToHSV", lambda image, op: call(op, image)),
-  ("ExtractImagePatches", lambda image: call("ExtractImagePatches", image, TWOS, TWOS, ONES, "VALID")),
-  ("ExtractVolumePatches SparseTensorDenseMatMul", lambda volume: call("ExtractVolumePatches", volume, [1, 2, 2, 2, 1], [1] * 5, "VALID")),
-  ("CropAndResize CropAndResizeGradImage CropAndResizeGradBoxes", lambda image, f: tf.image.crop_and_resize(image, f, rows(f), [2, 2])),
+  (
+    "ExtractImagePatches",
+    lambda image: call("ExtractImagePatches", image, TWOS, TWOS, ONES, "VALID"),
+  ),
+  (
+    "ExtractVolumePatches SparseTensorDenseMatMul",
+    lambda volume: call(
+      "ExtractVolumePatches", volume, [1, 2, 2, 2, 1], [1] * 5, "VALID"
+    ),
+  ),
+  (
+    "CropAndResize CropAndResizeGradImage CropAndResizeGradBoxes",
+    lambda image, f: tf.image.crop_and_resize(image, f, rows(f), [2, 2]),
+  ),
   ("", lambda image: tf.image.per_image_standardization(image)),
   ("", lambda image: tf.image.sobel_edges(image)),
   ("", lambda image: tf.image.total_variation(image)),
@@ -394,9 +565,23 @@ RANDOM = [
     "StatelessRandomNormalV2 StatelessRandomUniformV2 StatelessTruncatedNormalV2",
     lambda x, y, op: x * call(op, tf.shape(x), *make_key(), 1, x.dtype),
   ),
-  ("RandomUniformInt", lambda x: ints(x) + call("RandomUniformInt", tf.shape(x), 0, 5)),
-  ("StatelessRandomUniformInt", lambda x: ints(x) + call("StatelessRandomUniformInt", tf.shape(x), SEED, 0, 5)),
-  ("StatelessRandomUniformIntV2", lambda x: ints(x) + call("StatelessRandomUniformIntV2", tf.shape(x), *make_key(), 1, 0, 5)),
+  (
+    "RandomUniformInt",
+    lambda x: ints(x) + call("RandomUniformInt", tf.shape(x), 0, 5),
+  ),
+  (
+    "StatelessRandomUniformInt",
+    lambda x: (
+      ints(x) + call("StatelessRandomUniformInt", tf.shape(x), SEED, 0, 5)
+    ),
+  ),
+  (
+    "StatelessRandomUniformIntV2",
+    lambda x: (
+      ints(x)
+      + call("StatelessRandomUniformIntV2", tf.shape(x), *make_key(), 1, 0, 5)
+    ),
+  ),
   ("Multinomial", lambda x: call("Multinomial", x, 2)),
   ("StatelessMultinomial", lambda x: call("StatelessMultinomial", x, 2, SEED)),
 ]
@@ -414,16 +599,23 @@ def gather_by_stacked_coordinates(x, label):
 
 # In each of these, the op works along the axis of the examples.
 MIXING = [
-  *each("ArgMax EuclideanNorm Prod Cumsum Cumprod", lambda q, op: call(op, q, 0)),
+  *each(
+    "ArgMax EuclideanNorm Prod Cumsum Cumprod", lambda q, op: call(op, q, 0)
+  ),
   ("Mean", lambda x: tf.reduce_mean(ints(x, 50.0), 0)),
   ("ReverseV2", lambda q: tf.reverse(q, [0])),
   ("Roll", lambda q: tf.roll(q, 1, 0)),
-  *each("Softmax LogSoftmax MatrixDiag MatrixDiagPart", lambda q, op: call(op, T(q))),
+  *each(
+    "Softmax LogSoftmax MatrixDiag MatrixDiagPart", lambda q, op: call(op, T(q))
+  ),
   ("TopKV2", lambda q: tf.nn.top_k(T(q), 2)[0]),
   ("MatrixBandPart", lambda q: tf.linalg.band_part(q, 1, 0)),
   ("MatrixSetDiag", lambda q, v: call("MatrixSetDiag", q, v)),
   ("FFT", lambda q: tf.abs(tf.signal.fft(as_complex(T(q))))),
-  ("AdjustContrastv2", lambda f: call("AdjustContrastv2", f[None, ..., None], 0.3)),
+  (
+    "AdjustContrastv2",
+    lambda f: call("AdjustContrastv2", f[None, ..., None], 0.3),
+  ),
   ("MatMul", lambda x, y: tf.matmul(x, y, transpose_b=True)),
   ("Einsum", lambda x, y: tf.einsum("ai,bi->ab", x, y)),
   ("Sub", lambda v: v[:, None] - v[None]),
@@ -443,24 +635,57 @@ MIXING = [
   ("StridedSlice", lambda x: x[::-1]),
   ("StridedSlice", lambda x, y: tf.concat([x, y], 0)[::2]),
   ("BatchToSpaceND", lambda s: tf.batch_to_space_nd(flatten(s), [3], [[0, 0]])),
-  ("Conv2D", lambda image, kernel: tf.nn.conv2d(T(image, [1, 0, 2, 3]), kernel, ONES, "SAME")),
-  ("FusedBatchNormV3", lambda image, gain: tf.nn.fused_batch_norm(image, gain, gain)[0]),
+  (
+    "Conv2D",
+    lambda image, kernel: tf.nn.conv2d(
+      T(image, [1, 0, 2, 3]), kernel, ONES, "SAME"
+    ),
+  ),
+  (
+    "FusedBatchNormV3",
+    lambda image, gain: tf.nn.fused_batch_norm(image, gain, gain)[0],
+  ),
   ("ReverseSequence", lambda x: tf.reverse_sequence(x, [2, 7, 4, 5], 0, 1)),
   ("GatherV2", lambda x, label: tf.gather(x, label)),
   ("GatherV2", lambda x: tf.gather(x, (rows(x) + 1) % count(x))),
   ("GatherV2", lambda s: tf.gather(flatten(s), rows(s) * 2)),
   ("GatherV2", lambda s: tf.gather(flatten(T(s, [1, 0, 2])), rows(s) * 3)),
   ("GatherNd", lambda x, ids: tf.gather_nd(x, ids)),
-  ("GatherNd", lambda q, label: tf.gather_nd(q, pair_with_rows(label)[:, ::-1])),
+  (
+    "GatherNd",
+    lambda q, label: tf.gather_nd(q, pair_with_rows(label)[:, ::-1]),
+  ),
   ("GatherNd", gather_by_stacked_coordinates),
-  ("GatherNd", lambda x, label: tf.gather_nd(x, pair_with_rows(label)[..., None])),
-  ("TensorScatterUpdate", lambda x, v, ids: call("TensorScatterUpdate", x, ids, v * 0)),
-  ("CropAndResize", lambda image, f, label: tf.image.crop_and_resize(image, f, label, [2, 2])),
+  (
+    "GatherNd",
+    lambda x, label: tf.gather_nd(x, pair_with_rows(label)[..., None]),
+  ),
+  (
+    "TensorScatterUpdate",
+    lambda x, v, ids: call("TensorScatterUpdate", x, ids, v * 0),
+  ),
+  (
+    "CropAndResize",
+    lambda image, f, label: tf.image.crop_and_resize(image, f, label, [2, 2]),
+  ),
   ("Unique", lambda v: list(tf.unique(ints(v)))),
   ("UniqueWithCounts", lambda v: list(tf.unique_with_counts(ints(v)))),
   ("RandomShuffle", lambda x: tf.reduce_sum(tf.random.shuffle(x), 0)),
-  ("", lambda s: call("UnsortedSegmentMax", s, tf.tile(rows(s)[:, None], [1, 3]), count(s))),
-  ("", lambda s: call("UnsortedSegmentMin", flatten(s), tf.reshape(tf.tile(rows(s)[:, None], [1, 3]), [-1]), count(s))),
+  (
+    "",
+    lambda s: call(
+      "UnsortedSegmentMax", s, tf.tile(rows(s)[:, None], [1, 3]), count(s)
+    ),
+  ),
+  (
+    "",
+    lambda s: call(
+      "UnsortedSegmentMin",
+      flatten(s),
+      tf.reshape(tf.tile(rows(s)[:, None], [1, 3]), [-1]),
+      count(s),
+    ),
+  ),
 ]
 
 # These keep examples apart, but TensorFlow builds them in a way that hides it.
@@ -525,7 +750,9 @@ class RulesTest(lib.TestCase, parameterized.TestCase):
       for op_type, rule in rules.RULES.items()
       if rule.__module__ not in elsewhere and hasattr(raw, op_type)
     }
-    missing -= lib.list_types(*ONE_PASS.values(), OVER_THE_EXAMPLES, RANDOM, MIXING)
+    missing -= lib.list_types(
+      *ONE_PASS.values(), OVER_THE_EXAMPLES, RANDOM, MIXING
+    )
     self.assertEqual(missing - set(" ".join(UNTESTED.values()).split()), set())
 
 

@@ -317,7 +317,9 @@ def _split(call: Call) -> None:
   sizes: Sequence[MaybeDim] = [dims.divide(shape[axis], Dim(count))] * count
   if call.node.type == "SplitV":
     given = [i for i, x in enumerate(call.items(1)) if x != MINUS_ONE]
-    rest = dims.subtract(shape[axis], dims.total(call.sizes(1)[i] for i in given))
+    rest = dims.subtract(
+      shape[axis], dims.total(call.sizes(1)[i] for i in given)
+    )
     sizes = [x if i in given else rest for i, x in enumerate(call.sizes(1))]
   if layout and layout.axis == axis:
     for i, size in enumerate(sizes):

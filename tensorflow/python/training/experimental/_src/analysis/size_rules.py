@@ -138,6 +138,7 @@ def _find_broadcast_axes(call: Call) -> None:
       a
       for a in range(rank)
       if dims.as_int(own[a]) is None
+      and dims.may_be_one(own[a])
       and other[a] not in (dims.ONE, own[a])
       and not _count_one_batch(own[a], other[a])
     }
@@ -216,7 +217,9 @@ def _negate(call: Call) -> Any:
 
 
 def _fits_int32(x: MaybeDim) -> bool:
-  return x is not None and (x.is_size() or not x.symbols) and abs(x.factor) < 2**31
+  return (
+    x is not None and (x.is_size() or not x.symbols) and abs(x.factor) < 2**31
+  )
 
 
 @_folds("Cast")

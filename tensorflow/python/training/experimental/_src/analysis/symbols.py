@@ -110,7 +110,7 @@ class Symbols:
   def derive_batch(
     self, value: Value, parent: Batch, where: Optional[Node] = None
   ) -> Batch:
-    """Returns a batch for the rows of `value`, which `where` may have chosen."""
+    """Returns a batch for the rows of `value`, which `where` may select."""
     if value not in self._derived or self._derived[value].parent is not parent:
       selection = where and (where.inputs[0], value)
       size = self._make(value, 0, False, False)
@@ -182,8 +182,10 @@ class Symbols:
     root = batch.root.size
     per_example = dims.divide(total, root)
     count = dims.as_int(dims.divide(per_example, factor))
-    if factor and per_example and factor.symbols and per_example.symbols:
-      count = count or 1  # Both are flattened, and name their length otherwise.
+    if factor and per_example and factor.symbols:
+      # Both are flattened and name their length otherwise, or that length is 1.
+      if per_example.symbols or per_example == dims.ONE:
+        count = count or 1
     size = dims.multiply(root, Dim(count or 0))
     if count and size:
       self._hints.first_sizes.setdefault(batch.size.symbols[0].value, size)
