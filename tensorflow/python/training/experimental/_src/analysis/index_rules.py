@@ -227,12 +227,16 @@ def _find_true_items(call: Call) -> None:
   """The op runs whole. Its rows are in order, so a micro-batch has a run."""
   rank, layout = call.rank(0), call.inputs[0].layout
   call.set_shape([None, Dim(rank)])
-  if layout and layout.axis == 0 and layout.outer == dims.ONE:
-    rows = call.context.derive_batch(call.node, layout.batch)
-    if rows is not None:
-      column = None if rank == 1 else 0
-      pointer = Pointer(layout.batch, layout.inner, True, column)
-      call.update(layout=Layout(rows, 0), pointer=pointer)
+  if not layout or layout.axis != 0 or layout.outer != dims.ONE:
+    return
+  pointer = Pointer(layout.batch, layout.inner, True, None if rank == 1 else 0)
+  if call.inputs[0].is_uniform and not call.context.is_inner:
+    # Each example has the same mask, and so the same number of rows.
+    call.update(layout=layout._replace(inner=None), pointer=pointer)
+    return
+  rows = call.context.derive_batch(call.node, layout.batch)
+  if rows is not None:
+    call.update(layout=Layout(rows, 0), pointer=pointer)
 
 
 @rule("Unique UniqueWithCounts")

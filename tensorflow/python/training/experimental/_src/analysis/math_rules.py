@@ -16,20 +16,20 @@ from .steps import Form
 
 
 @rule("""
-  Abs Acos Acosh AdjustHue AdjustSaturation Angle ApproximateEqual AsString Asin
-  Asinh Atan Atan2 Atanh BesselI0 BesselI0e BesselI1 BesselI1e Betainc
+  Abs Acos Acosh AdjustHue AdjustSaturation Angle ApproximateEqual Asin Asinh
+  AsString Atan Atan2 Atanh BesselI0 BesselI0e BesselI1 BesselI1e Betainc
   BitwiseAnd BitwiseOr BitwiseXor Bucketize Ceil ClipByValue Complex ComplexAbs
   Conj Cos Cosh Digamma Div DivNoNan Elu EluGrad Equal Erf Erfc Erfinv Exp Expm1
   FakeQuantWithMinMaxArgs FakeQuantWithMinMaxArgsGradient Floor FloorDiv
-  FloorMod Greater GreaterEqual Igamma Igammac Imag Inv InvGrad Invert IsFinite
-  IsInf IsNan LeakyRelu LeakyReluGrad LeftShift Less LessEqual Lgamma Log Log1p
-  LogicalAnd LogicalNot LogicalOr Maximum Minimum Mod MulNoNan Ndtri Neg
-  NextAfter NotEqual Polygamma Pow RandomGammaGrad Real RealDiv Reciprocal
-  ReciprocalGrad Relu Relu6 Relu6Grad ReluGrad RightShift Rint Round Rsqrt
-  RsqrtGrad Selu SeluGrad Sigmoid SigmoidGrad Sign Sin Sinh Softplus
-  SoftplusGrad Softsign SoftsignGrad Sqrt SqrtGrad Square SquaredDifference
-  RegexReplace StaticRegexFullMatch StaticRegexReplace StringJoin StringLength
-  StringLower StringStrip StringToHashBucket StringToHashBucketFast
+  FloorMod Greater GreaterEqual Igamma Igammac IgammaGradA Imag Inv Invert
+  InvGrad IsFinite IsInf IsNan LeakyRelu LeakyReluGrad LeftShift Less LessEqual
+  Lgamma Log Log1p LogicalAnd LogicalNot LogicalOr Maximum Minimum Mod MulNoNan
+  Ndtri Neg NextAfter NotEqual Polygamma Pow RandomGammaGrad Real RealDiv
+  Reciprocal ReciprocalGrad RegexReplace Relu Relu6 Relu6Grad ReluGrad
+  RightShift Rint Round Rsqrt RsqrtGrad Selu SeluGrad Sigmoid SigmoidGrad Sign
+  Sin Sinh Softplus SoftplusGrad Softsign SoftsignGrad Sqrt SqrtGrad Square
+  SquaredDifference StaticRegexFullMatch StaticRegexReplace StringJoin
+  StringLength StringLower StringStrip StringToHashBucket StringToHashBucketFast
   StringToHashBucketStrong StringToNumber StringUpper Sub Substr Tan Tanh
   TanhGrad TruncateDiv TruncateMod Xdivy Xlog1py Xlogy Zeta
 """)

@@ -73,8 +73,8 @@ ELEMENTWISE = [
   ),
   together(
     """
-    Add AddV2 Atan2 Div DivNoNan Equal FloorDiv FloorMod
-    Greater GreaterEqual Igamma Igammac Less LessEqual Maximum Minimum Mul
+    Add AddV2 Div DivNoNan Equal FloorDiv FloorMod
+    Greater GreaterEqual Less LessEqual Maximum Minimum Mul
     MulNoNan NextAfter NotEqual Pow RealDiv SquaredDifference Sub Xdivy Xlog1py
     Xlogy
     """,
@@ -116,6 +116,8 @@ ELEMENTWISE = [
   ),
   ("Acosh Zeta", lambda x: [tf.acosh(x + 1), tf.math.zeta(x + 2, x)]),
   ("ApproximateEqual", lambda x, y: call("ApproximateEqual", x, y, 0.2)),
+  together("Atan2 Igamma Igammac", lambda x, y, op: call(op, x, y)),
+  ("IgammaGradA", lambda x, y: tf.stop_gradient(call("IgammaGradA", x, y))),
   ("Polygamma", lambda x: tf.math.polygamma(tf.ones_like(x), x)),
   ("Betainc", lambda x, y: tf.math.betainc(y, y, x)),
   ("Complex Conj", lambda x: tf.math.imag(tf.math.conj(as_complex(x)))),
@@ -230,7 +232,7 @@ LINEAR_ALGEBRA = [
   ("BatchMatMulV3", lambda m, s: call("BatchMatMulV3", m, s, tf.float64)),
   ("Einsum", lambda s, w: tf.einsum("...i,ij->...j", s, w)),
   ("Einsum", lambda s, x: tf.einsum("bti,bj->tjb", s, x)),
-  ("Einsum", lambda m: tf.einsum("bii->b", m)),
+  ("Einsum", lambda m: call("Einsum", [m], "bii->b")),
   ("Cross", lambda m: tf.linalg.cross(m[:, 0], m[:, 1])),
   *each("Cholesky MatrixDeterminant MatrixInverse", lambda m, op: call(op, m)),
   ("MatrixSquareRoot", lambda m: tf.stop_gradient(tf.linalg.sqrtm(m))),
@@ -251,8 +253,8 @@ LINEAR_ALGEBRA = [
   ),
 ]
 
-# The loss reads each of these results, so its gradient takes a second pass. That
-# of a maximum counts the ties first, in a third.
+# The loss reads each of these results, so its gradient takes a second pass.
+# That of a maximum counts the ties first, in a third.
 OVER_THE_EXAMPLES = [
   *each("Max Mean Min Sum", lambda s, op: call(op, s, [0, 2])),
   ("Mean", lambda s: tf.reduce_mean(flatten(s), 0, keepdims=True)),
@@ -319,6 +321,7 @@ SHAPES = [
   ("OneHot", lambda v: tf.one_hot(ints(v), 7, axis=0)),
   ("", lambda s: tf.repeat(s, 2, 0)),
   ("", lambda s: tf.repeat(s, 2, 1)),
+  ("", lambda x: tf.repeat(x, [1, 0, 2, 1], 1)),
 ]
 
 
@@ -335,6 +338,12 @@ def gather_with_wrapping(s, label):
   return tf.gather(flatten(s), positions)
 
 
+def gather_along_last_axis(s, ids):
+  result = tf.gather(s, ids, axis=2, batch_dims=1)
+  # In TensorFlow 1, the gradient goes to the rows of other examples.
+  return tf.stop_gradient(result) if tf.__version__ < "2" else result
+
+
 def pair_with_rows(label):
   return tf.stack([rows(label), label], 1)
 
@@ -345,7 +354,7 @@ INDICES = [
   ("GatherV2", lambda x, w: tf.gather(w * w, ints(x))),
   ("GatherV2", lambda s: tf.gather(s, [2, 0, 2], axis=1)),
   ("GatherV2", lambda s, ids: tf.gather(s, ids, batch_dims=1)),
-  ("GatherV2", lambda s, ids: tf.gather(s, ids, axis=2, batch_dims=1)),
+  ("GatherV2", gather_along_last_axis),
   ("GatherV2 UnsortedSegmentSum", gather_at_flat_offsets),
   ("GatherV2", gather_with_wrapping),
   ("GatherV2 Where", lambda x, keep: tf.boolean_mask(x, keep)),
@@ -366,7 +375,10 @@ INDICES = [
     lambda v, label: tf.scatter_nd(pair_with_rows(label), v, [count(v), 3]),
   ),
   *each(
-    "TensorScatterAdd TensorScatterMax TensorScatterMin TensorScatterSub TensorScatterUpdate",
+    """
+    TensorScatterAdd TensorScatterMax TensorScatterMin TensorScatterSub
+    TensorScatterUpdate
+    """,
     lambda x, v, label, op: call(op, x, pair_with_rows(label), v),
   ),
 ]
@@ -440,7 +452,10 @@ NETWORKS = [
     lambda volume, cube: tf.nn.conv3d(volume, cube, [1] * 5, "VALID"),
   ),
   (
-    "DepthwiseConv2dNative DepthwiseConv2dNativeBackpropFilter DepthwiseConv2dNativeBackpropInput",
+    """
+    DepthwiseConv2dNative DepthwiseConv2dNativeBackpropFilter
+    DepthwiseConv2dNativeBackpropInput
+    """,
     lambda image, kernel: tf.nn.depthwise_conv2d(image, kernel, ONES, "SAME"),
   ),
   (
@@ -490,7 +505,9 @@ NETWORKS = [
     lambda f, gain: call("FakeQuantWithMinMaxVars", f, -gain[0], gain[1]),
   ),
   (
-    "FakeQuantWithMinMaxVarsPerChannel FakeQuantWithMinMaxVarsPerChannelGradient",
+    """
+    FakeQuantWithMinMaxVarsPerChannel FakeQuantWithMinMaxVarsPerChannelGradient
+    """,
     lambda image, gain: call(
       "FakeQuantWithMinMaxVarsPerChannel", image, -gain, gain
     ),
@@ -562,7 +579,9 @@ RANDOM = [
     lambda x, y, op: x * call(op, tf.shape(x), SEED, x.dtype),
   ),
   together(
-    "StatelessRandomNormalV2 StatelessRandomUniformV2 StatelessTruncatedNormalV2",
+    """
+    StatelessRandomNormalV2 StatelessRandomUniformV2 StatelessTruncatedNormalV2
+    """,
     lambda x, y, op: x * call(op, tf.shape(x), *make_key(), 1, x.dtype),
   ),
   (
@@ -690,8 +709,6 @@ MIXING = [
 
 # These keep examples apart, but TensorFlow builds them in a way that hides it.
 UNPROVED = [
-  # It selects rows by a mask, and nothing shows that each example has as many.
-  ("", lambda x: tf.repeat(x, [1, 0, 2, 1], 1)),
   # With an unknown batch size, the gradient chooses a shape in a `tf.cond`.
   ("", lambda m: tf.linalg.set_diag(m, m[:, 0])),
   # The positions in the batch are stacked along another axis than the last.
@@ -709,7 +726,7 @@ ONE_PASS = {
 }
 
 UNTESTED = {
-  "The program keeps it only as a declaration, which is tested as such.": "IdentityN",
+  "It is kept only as a declaration, and tested as one.": "IdentityN",
   "They run only on a GPU.": """
     CudnnRNN CudnnRNNV2 CudnnRNNV3 CudnnRNNBackprop CudnnRNNBackpropV2
     CudnnRNNBackpropV3
