@@ -321,7 +321,6 @@ SHAPES = [
   ("OneHot", lambda v: tf.one_hot(ints(v), 7, axis=0)),
   ("", lambda s: tf.repeat(s, 2, 0)),
   ("", lambda s: tf.repeat(s, 2, 1)),
-  ("", lambda x: tf.repeat(x, [1, 0, 2, 1], 1)),
 ]
 
 
@@ -709,6 +708,8 @@ MIXING = [
 
 # These keep examples apart, but TensorFlow builds them in a way that hides it.
 UNPROVED = [
+  # With an unknown batch size, the rows and their mask get unrelated sizes.
+  ("", lambda x: tf.repeat(x, [1, 0, 2, 1], 1)),
   # With an unknown batch size, the gradient chooses a shape in a `tf.cond`.
   ("", lambda m: tf.linalg.set_diag(m, m[:, 0])),
   # The positions in the batch are stacked along another axis than the last.
