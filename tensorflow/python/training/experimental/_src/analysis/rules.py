@@ -348,4 +348,5 @@ def right_aligned(call: Call, indices: Sequence[int]) -> List[Any]:
 
 
 def longest(labels: Sequence[Optional[Labels]]) -> List[Any]:
-  return list(max((x or () for x in labels), key=len))
+  lists = [list(x or ()) for x in labels]
+  return max(lists, key=len)

@@ -232,7 +232,8 @@ LINEAR_ALGEBRA = [
   ("BatchMatMulV3", lambda m, s: call("BatchMatMulV3", m, s, tf.float64)),
   ("Einsum", lambda s, w: tf.einsum("...i,ij->...j", s, w)),
   ("Einsum", lambda s, x: tf.einsum("bti,bj->tjb", s, x)),
-  ("Einsum", lambda m: call("Einsum", [m], "bii->b")),
+  # TensorFlow 1 cannot take a trace with `einsum`.
+  *[("Einsum", lambda m: tf.einsum("bii->b", m))] * (tf.__version__ >= "2"),
   ("Cross", lambda m: tf.linalg.cross(m[:, 0], m[:, 1])),
   *each("Cholesky MatrixDeterminant MatrixInverse", lambda m, op: call(op, m)),
   ("MatrixSquareRoot", lambda m: tf.stop_gradient(tf.linalg.sqrtm(m))),

@@ -381,7 +381,7 @@ class _Cut(NamedTuple):
     is_kept = self.output_axis is not None and self.step == ONE
     return is_kept and self.begin in (None, ZERO) and self.end in (None, size)
 
-  def count(self, size: MaybeDim) -> MaybeDim:
+  def count_items(self, size: MaybeDim) -> MaybeDim:
     """Returns how many of an axis's `size` items are taken."""
     bounds = [self.begin, self.end, self.step]
     if all(x is None or not x.symbols for x in [size, *bounds]) and size:
@@ -460,7 +460,7 @@ def _strided_slice(call: Call) -> None:
   sizes: List[Any] = [ONE] * output_rank
   for cut, size in zip(cuts, shape):
     if cut.output_axis is not None:
-      sizes[cut.output_axis] = cut.count(size)
+      sizes[cut.output_axis] = cut.count_items(size)
   call.set_shape(sizes)
   if layout is not None:
     cut = cuts[layout.axis]

@@ -100,7 +100,9 @@ def _constant(call: Call) -> None:
 def has_items(dtype: Any, shape: List[Optional[int]]) -> bool:
   """Whether a tensor is small enough to be followed item by item."""
   is_index = dtype.base_dtype.name in ("int32", "int64")
-  return is_index and None not in shape and np.prod(shape) <= MAX_ITEMS
+  if not is_index or None in shape:
+    return False
+  return bool(np.prod([x or 0 for x in shape]) <= MAX_ITEMS)
 
 
 @rule("Shape ShapeN Size Rank")
@@ -343,7 +345,8 @@ def _gather(call: Call) -> Any:
 
 @_folds("DynamicStitch")
 def _stitch(call: Call) -> Any:
-  count, found = len(call.inputs) // 2, {}
+  count = len(call.inputs) // 2
+  found: Dict[int, MaybeDim] = {}
   for i in range(count):
     require(call.shape(i) == call.shape(count + i))
     found.update(zip(call.ints(i), call.items(count + i)))

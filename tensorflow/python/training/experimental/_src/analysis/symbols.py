@@ -112,7 +112,7 @@ class Symbols:
   ) -> Batch:
     """Returns a batch for the rows of `value`, which `where` may select."""
     if value not in self._derived or self._derived[value].parent is not parent:
-      selection = where and (where.inputs[0], value)
+      selection = (where.inputs[0], value) if where else None
       size = self._make(value, 0, False, False)
       self._derived[value] = Batch(size, parent, selection)
     return self._derived[value]
