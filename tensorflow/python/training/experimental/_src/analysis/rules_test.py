@@ -223,6 +223,13 @@ ALONG_OTHER_AXES = [
   ("", lambda s: tf.signal.overlap_and_add(s, 2)),
 ]
 
+
+def take_upper_diagonal(op_type, s):
+  result = call(op_type, s, 1, 0.0)
+  # In TensorFlow 1, the gradient has the wrong shape unless `s` is square.
+  return tf.stop_gradient(result) if tf.__version__ < "2" else result
+
+
 LINEAR_ALGEBRA = [
   ("MatMul", lambda x, w: tf.matmul(x, w)),
   ("MatMul", lambda x, w: tf.matmul(w, x, transpose_b=True)),
@@ -247,7 +254,10 @@ LINEAR_ALGEBRA = [
   ("MatrixDiagPart", lambda m: call("MatrixDiagPart", m)),
   ("MatrixSetDiag", lambda m: call("MatrixSetDiag", m, m[:, 0])),
   *each("MatrixDiagV2 MatrixDiagV3", lambda x, op: call(op, x, 0, -1, -1, 0.0)),
-  *each("MatrixDiagPartV2 MatrixDiagPartV3", lambda s, op: call(op, s, 1, 0.0)),
+  *each(
+    "MatrixDiagPartV2 MatrixDiagPartV3",
+    lambda s, op: take_upper_diagonal(op, s),
+  ),
   *each(
     "MatrixSetDiagV2 MatrixSetDiagV3",
     lambda m, op: tf.stop_gradient(call(op, m, m[:, 0], 0)),
