@@ -107,8 +107,15 @@ def add(a: MaybeDim, b: MaybeDim) -> MaybeDim:
     return b if a == ZERO else a
   if a.symbols != b.symbols:
     return None
-  total = a.factor + b.factor
-  return Dim(total, a.symbols) if total else ZERO
+  factor = a.factor + b.factor
+  return Dim(factor, a.symbols) if factor else ZERO
+
+
+def total(dims: Iterable[MaybeDim]) -> MaybeDim:
+  result: MaybeDim = ZERO
+  for dim in dims:
+    result = add(result, dim)
+  return result
 
 
 def subtract(a: MaybeDim, b: MaybeDim) -> MaybeDim:
@@ -121,7 +128,13 @@ def broadcast(a: MaybeDim, b: MaybeDim) -> MaybeDim:
     return b if a == ONE else a
   if as_int(a) is not None or a == b:
     return a
-  return b if as_int(b) is not None else None
+  if as_int(b) is not None:
+    return b
+  return next((x for x in (a, b) if not may_be_one(x)), None)
+
+
+def may_be_one(dim: MaybeDim) -> bool:
+  return dim is None or abs(dim.factor) == 1
 
 
 def forget_inner(dim: MaybeDim) -> MaybeDim:
