@@ -512,8 +512,22 @@ cuda_py_test(
     deps = [
         ":chunked_loss",
         ":keras_api",
-        ":src_keras",
         ":src_testing_keras_testlib",
+        ":src_testing_training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+cuda_py_test(
+    name = "integration_keras_losses_test",
+    size = "large",
+    srcs = ["integration/keras_losses_test.py"],
+    tags = ["between"],
+    deps = [
+        ":keras_api",
+        ":src_testing_keras_testlib",
+        ":src_testing_splitting_testlib",
         ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -532,6 +546,21 @@ cuda_py_test(
         ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
+    ],
+)
+
+cuda_py_test(
+    name = "integration_keras_sweep_test",
+    size = "large",
+    srcs = ["integration/keras_sweep_test.py"],
+    tags = ["newest"],
+    deps = [
+        ":keras_api",
+        ":src_testing_keras_testlib",
+        ":src_testing_splitting_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
     ],
 )
 
@@ -811,22 +840,6 @@ cuda_py_test(
 )
 
 cuda_py_test(
-    name = "integration_two_calls_test",
-    srcs = ["integration/two_calls_test.py"],
-    deps = [
-        ":accumulating_optimizer",
-        ":batch_norm",
-        ":master_weights",
-        ":microbatch",
-        ":precision_config",
-        ":src_testing_training_testlib",
-        "//tensorflow:tensorflow_py",
-        "//third_party/py/numpy",
-        "@absl_py//absl/testing:parameterized",
-    ],
-)
-
-cuda_py_test(
     name = "integration_two_pass_test",
     srcs = ["integration/two_pass_test.py"],
     tags = ["between"],
@@ -835,6 +848,22 @@ cuda_py_test(
         ":loss_scale_optimizer",
         ":microbatch",
         ":recomputing_optimizer",
+        ":src_testing_training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+cuda_py_test(
+    name = "integration_unchecked_test",
+    srcs = ["integration/unchecked_test.py"],
+    deps = [
+        ":accumulating_optimizer",
+        ":batch_norm",
+        ":master_weights",
+        ":microbatch",
+        ":precision_config",
         ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -864,6 +893,7 @@ py_library(
     visibility = ["//visibility:public"],
     deps = [
         ":keras_optimizer",
+        ":src_analysis",
         ":src_keras",
         ":src_recompute",
         ":src_utils",
@@ -1028,9 +1058,10 @@ py_library(
     srcs = ["microbatch.py"],
     visibility = ["//visibility:public"],
     deps = [
+        ":src_analysis",
         ":src_compat",
         ":src_microbatching",
-        ":src_optimizers",
+        ":src_utils",
         "//tensorflow:tensorflow_py",
     ],
 )
@@ -1044,6 +1075,8 @@ cuda_py_test(
         ":loss_scale_optimizer",
         ":microbatch",
         ":recomputing_optimizer",
+        ":src_analysis",
+        ":src_testing_splitting_testlib",
         ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -1281,9 +1314,24 @@ cuda_py_test(
 py_library(
     name = "src_analysis",
     srcs = [
-        "_src/analysis/dependence.py",
-        "_src/analysis/mixing.py",
-        "_src/analysis/reweighing.py",
+        "_src/analysis/assumed.py",
+        "_src/analysis/container_rules.py",
+        "_src/analysis/control_rules.py",
+        "_src/analysis/declarations.py",
+        "_src/analysis/dims.py",
+        "_src/analysis/facts.py",
+        "_src/analysis/index_rules.py",
+        "_src/analysis/map_rules.py",
+        "_src/analysis/math_rules.py",
+        "_src/analysis/nn_rules.py",
+        "_src/analysis/program.py",
+        "_src/analysis/prover.py",
+        "_src/analysis/rules.py",
+        "_src/analysis/seed_state.py",
+        "_src/analysis/shape_rules.py",
+        "_src/analysis/size_rules.py",
+        "_src/analysis/steps.py",
+        "_src/analysis/symbols.py",
     ],
     deps = [
         ":src_compat",
@@ -1294,13 +1342,27 @@ py_library(
 )
 
 cuda_py_test(
-    name = "src_analysis_analysis_test",
-    srcs = ["_src/analysis/analysis_test.py"],
+    name = "src_analysis_control_rules_test",
+    srcs = ["_src/analysis/control_rules_test.py"],
     deps = [
-        ":src_analysis",
+        ":src_testing_splitting_testlib",
         ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+cuda_py_test(
+    name = "src_analysis_rules_test",
+    size = "large",
+    srcs = ["_src/analysis/rules_test.py"],
+    deps = [
+        ":src_analysis",
+        ":src_testing_rules_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
     ],
 )
 
@@ -1346,6 +1408,7 @@ py_library(
         "_src/compat/dry_runs.py",
         "_src/compat/tf_checkpoints.py",
         "_src/compat/tf_compat.py",
+        "_src/compat/tf_functions.py",
         "_src/compat/tf_graphs.py",
         "_src/compat/tf_optimizers.py",
         "_src/compat/tf_sessions.py",
@@ -1374,8 +1437,10 @@ py_library(
     name = "src_diagnostics",
     srcs = [
         "_src/diagnostics/exactness/causes.py",
+        "_src/diagnostics/exactness/dependence.py",
         "_src/diagnostics/exactness/freeze_random_ops.py",
         "_src/diagnostics/exactness/graph_clone.py",
+        "_src/diagnostics/exactness/mixing.py",
         "_src/diagnostics/exactness/report.py",
         "_src/diagnostics/exactness/runner.py",
         "_src/diagnostics/exactness/structure.py",
@@ -1405,7 +1470,6 @@ py_library(
     ],
     deps = [
         ":src_accumulation",
-        ":src_analysis",
         ":src_compat",
         ":src_distribute",
         ":src_gradients",
@@ -1538,6 +1602,7 @@ py_library(
         "_src/graph/ordering.py",
         "_src/graph/placement.py",
         "_src/graph/shared_variables.py",
+        "_src/graph/split_traces.py",
         "_src/graph/tensor_sizes.py",
         "_src/graph/traversal.py",
         "_src/graph/variable_access.py",
@@ -1578,12 +1643,10 @@ py_library(
     name = "src_keras",
     srcs = [
         "_src/keras/accumulator.py",
+        "_src/keras/batch_norm.py",
         "_src/keras/compat.py",
-        "_src/keras/hooks.py",
-        "_src/keras/moving_statistics.py",
         "_src/keras/patches.py",
         "_src/keras/split_step.py",
-        "_src/keras/step_analysis.py",
         "_src/keras/steps.py",
     ],
     deps = [
@@ -1637,17 +1700,6 @@ cuda_py_test(
         ":keras_api",
         ":src_testing_keras_testlib",
         "//tensorflow:tensorflow_py",
-    ],
-)
-
-cuda_py_test(
-    name = "src_keras_step_analysis_test",
-    srcs = ["_src/keras/step_analysis_test.py"],
-    tags = ["between"],
-    deps = [
-        ":keras_api",
-        ":src_testing_keras_testlib",
-        "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
     ],
 )
@@ -1658,7 +1710,7 @@ cuda_py_test(
     tags = ["between"],
     deps = [
         ":keras_api",
-        ":src_keras",
+        ":src_microbatching",
         ":src_testing_keras_testlib",
         "//tensorflow:tensorflow_py",
     ],
@@ -1693,20 +1745,34 @@ py_library(
     name = "src_microbatching",
     srcs = [
         "_src/microbatching/accumulators.py",
+        "_src/microbatching/all_replicas.py",
         "_src/microbatching/backward.py",
         "_src/microbatching/batches.py",
+        "_src/microbatching/copying.py",
+        "_src/microbatching/explaining.py",
         "_src/microbatching/function_copies.py",
-        "_src/microbatching/one_pass.py",
+        "_src/microbatching/loops.py",
+        "_src/microbatching/micro_batch.py",
+        "_src/microbatching/modes.py",
+        "_src/microbatching/planning.py",
         "_src/microbatching/replay.py",
+        "_src/microbatching/rescaling.py",
+        "_src/microbatching/results.py",
         "_src/microbatching/scan.py",
-        "_src/microbatching/two_passes.py",
+        "_src/microbatching/side_effects.py",
+        "_src/microbatching/slicing.py",
+        "_src/microbatching/splitting.py",
+        "_src/microbatching/tracing.py",
+        "_src/microbatching/unchecked.py",
+        "_src/microbatching/v1_frames.py",
+        "_src/microbatching/v2_bodies.py",
+        "_src/microbatching/whole_batch.py",
     ],
     deps = [
         ":src_analysis",
         ":src_compat",
         ":src_gradients",
         ":src_graph",
-        ":src_optimizers",
         ":src_utils",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -1720,6 +1786,19 @@ cuda_py_test(
     deps = [
         ":src_graph",
         ":src_microbatching",
+        ":src_testing_training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+cuda_py_test(
+    name = "src_microbatching_splitting_test",
+    srcs = ["_src/microbatching/splitting_test.py"],
+    deps = [
+        ":src_testing_fuzz_testlib",
+        ":src_testing_splitting_testlib",
         ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -1865,6 +1944,17 @@ py_library(
 )
 
 py_library(
+    name = "src_testing_fuzz_testlib",
+    srcs = ["_src/testing/fuzz_testlib.py"],
+    deps = [
+        ":src_testing_splitting_testlib",
+        ":src_testing_training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
     name = "src_testing_gpu_testlib",
     srcs = ["_src/testing/gpu_testlib.py"],
     deps = [
@@ -1923,6 +2013,26 @@ py_library(
         ":peak_memory",
         ":recompute",
         ":src_testing_training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
+    name = "src_testing_rules_testlib",
+    srcs = ["_src/testing/rules_testlib.py"],
+    deps = [
+        ":src_testing_splitting_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+py_library(
+    name = "src_testing_splitting_testlib",
+    srcs = ["_src/testing/splitting_testlib.py"],
+    deps = [
+        ":src_microbatching",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
     ],

@@ -220,7 +220,7 @@ RANDOM_LAYERS = {
     Case("RandomErasing RandomGaussianBlur", "image", **UNIT),
   ],
   "geometry": [
-    Case("RandomCrop", "image", 4, 3, only="keras"),
+    Case("RandomCrop", "image", 4, 3),
     Case("RandomFlip RandomPerspective", "image"),
     Case("RandomHeight RandomRotation RandomWidth RandomZoom", "image", 0.2),
     Case("RandomShear RandomTranslation", "image", 0.2, 0.2),
@@ -242,9 +242,8 @@ OTHER_LAYERS = {
   "They apply Equalization with 256 bins, which takes too long to trace.": """
     AugMix RandAugment
   """,
-  # The next two need the whole batch, so they belong before the first weights.
+  # This one needs the whole batch, so it belongs before the first weights.
   "It picks out the images one by one.": "RandomElasticTransform",
-  "In Keras 2, it advances a generator in the branch that crops.": "RandomCrop",
   "They compute nothing.": "InputLayer",
   "The case of RNN makes one of its list of cells.": "StackedRNNCells",
   "They run whatever the user has wrapped.": """
