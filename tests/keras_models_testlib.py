@@ -1,6 +1,7 @@
 """Other people's Keras models, with random weights, and `fit` with each tool.
 
-Each builder returns a model, and eight examples as (x, y[, sample_weight]).
+Each builder returns a model, its loss unless the model computes its own, and
+eight examples as the tuple that its `train_step` takes.
 """
 
 import os
@@ -156,6 +157,84 @@ def recommenders_dlrm():
   return model, None, (x, np.float32(_integers(3) - 1))
 
 
+def recommenders_retrieval():
+  """Two towers with in-batch negatives, and `tfrs.Model`'s `train_step`."""
+
+  def tower():
+    layers = tf_keras.layers
+    return tf_keras.Sequential(
+      [
+        layers.Embedding(50, 16, embeddings_initializer="he_normal"),
+        layers.Dense(32, "tanh"),
+        layers.Dense(32, "tanh"),
+        # A softmax over the candidates would cancel a bias that they share.
+        layers.Dense(16, use_bias=False),
+      ]
+    )
+
+  class TwoTowers(tfrs.Model):
+    def __init__(self):
+      super().__init__()
+      self.users, self.items = tower(), tower()
+      self.task = tfrs.tasks.Retrieval(remove_accidental_hits=True)
+
+    def call(self, x):
+      return self.users(x["user"]), self.items(x["item"])
+
+    def compute_loss(self, x, training=False):
+      return self.task(*self(x), candidate_ids=x["item"])
+
+  model = TwoTowers()
+  # Some items occur twice, in different micro-batches.
+  x = dict(user=_integers(50), item=np.int32([4, 9, 17, 4, 30, 22, 41, 9]))
+  model(x)
+  return model, None, (x,)
+
+
+def simclr():
+  """Chen et al.'s method, on an encoder without batch norm."""
+
+  class SimCLR(keras.Model):
+    def __init__(self):
+      super().__init__()
+      layers = keras.layers
+      options = dict(activation="relu", kernel_initializer="he_normal")
+      self.encoder = keras.Sequential(
+        [layers.Conv2D(x, 3, 2, "same", **options) for x in (8, 16, 32)]
+        + [layers.GlobalAveragePooling2D()]
+      )
+      self.head = keras.Sequential(
+        [layers.Dense(32, **options), layers.Dense(16)]
+      )
+
+    def call(self, images):
+      return self.head(self.encoder(images))
+
+    def train_step(self, views):
+      with tf.GradientTape() as tape:
+        loss = _nt_xent(self(tf.concat(views, 0), training=True))
+      gradients = tape.gradient(loss, self.trainable_weights)
+      self.optimizer.apply(gradients, self.trainable_weights)
+      return {"nt_xent": loss}
+
+  model, images = SimCLR(), _floats(16, 16, 3)
+  model(images)
+  return model, None, (images, images[:, :, ::-1] + _floats(16, 16, 3, seed=1))
+
+
+def _nt_xent(projections, temperature=0.5):
+  """Each view must find its twin, half the rows away, among all other views."""
+  count = tf.shape(projections)[0]
+  unit = tf.math.l2_normalize(projections, 1)
+  scores = tf.matmul(unit, unit, transpose_b=True) / temperature
+  twins = (tf.range(count) + count // 2) % count
+  return tf.reduce_mean(
+    tf.nn.sparse_softmax_cross_entropy_with_logits(
+      twins, scores - 1e9 * tf.eye(count)
+    )
+  )
+
+
 def _classifier(backbone):
   pooled = keras.layers.GlobalAveragePooling2D()(backbone.output)
   model = keras.Model(backbone.input, keras.layers.Dense(5)(pooled))
@@ -185,7 +264,7 @@ def resnet_with_frozen_batch_norm():
   return _classifier(keras.Model(whole.input, output))
 
 
-def u_net():
+def _u_net(classes, activation=None):
   """Ronneberger, Fischer and Brox's, narrower and with padding."""
 
   def convolved(h, channels):
@@ -209,8 +288,20 @@ def u_net():
   for skip in reversed(skips):
     h = keras.layers.Conv2DTranspose(skip.shape[-1], 2, 2)(h)
     h = convolved(keras.layers.Concatenate()([skip, h]), skip.shape[-1])
-  model = keras.Model(images, keras.layers.Conv2D(4, 1)(h))
-  return model, _entropy(), (_floats(32, 32, 3), _integers(4, 32, 32))
+  head = keras.layers.Conv2D(classes, 1, activation=activation)
+  return keras.Model(images, head(h))
+
+
+def u_net():
+  return _u_net(4), _entropy(), (_floats(32, 32, 3), _integers(4, 32, 32))
+
+
+def u_net_with_dice():
+  """Keras's Dice loss is one ratio of sums over the whole batch."""
+  images = _floats(32, 32, 3)
+  # The masks' areas differ widely, so a mean of ratios is far from that ratio.
+  masks = images[..., :1] > np.linspace(-1, 2, BATCH)[:, None, None, None]
+  return _u_net(1, "sigmoid"), keras.losses.Dice(), (images, np.float32(masks))
 
 
 class Trainer:

@@ -23,6 +23,7 @@ TOOLS = {
   keras_models.mobilenet_with_batch_norm: [RECOMPUTE],
   keras_models.resnet_with_frozen_batch_norm: [MICRO],
   keras_models.u_net: EVERY_TOOL,
+  keras_models.simclr: [MICRO],
   session_models.convnet_with_biases: EVERY_TOOL,
   session_models.slim_resnet_with_batch_norm: [RECOMPUTE],
   session_models.slim_resnet_with_frozen_batch_norm: [MICRO],

@@ -7,7 +7,7 @@ os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"
 from absl.testing import absltest
 import keras_models_testlib as keras_models
 import real_models_testlib as lib
-from real_models_testlib import EVERY_TOOL, RECOMPUTE
+from real_models_testlib import BOTH, EVERY_TOOL, MICRO, RECOMPUTE
 import session_models_testlib as session_models
 
 TOOLS = {
@@ -25,6 +25,10 @@ TOOLS = {
   session_models.convnet_with_biases: EVERY_TOOL,
   session_models.slim_resnet_with_frozen_batch_norm: EVERY_TOOL,
   session_models.bert: EVERY_TOOL,
+  # Accumulation is not exact for a loss that couples examples.
+  keras_models.recommenders_retrieval: [MICRO],
+  keras_models.simclr: [MICRO],
+  keras_models.u_net_with_dice: [MICRO, BOTH],
   # Only recomputation is exact with batch norm in training mode.
   keras_models.mobilenet_with_batch_norm: [RECOMPUTE],
   session_models.slim_resnet_with_batch_norm: [RECOMPUTE],

@@ -14,6 +14,7 @@ import session_models_testlib as session_models
 
 from tf_headroom._src.compat import tf_compat
 from tf_headroom._src.recompute import rewire
+from tf_headroom._src.testing import splitting_testlib
 
 WINDOW, MICRO, RECOMPUTE = ("window",), ("micro",), ("recompute",)
 BOTH = MICRO + RECOMPUTE
@@ -30,6 +31,11 @@ _LARGE = (
   keras_models.vgg16,
   keras_models.transformers_gpt2,
   session_models.bert,
+)
+_COUPLES_EXAMPLES = (
+  keras_models.recommenders_retrieval,
+  keras_models.simclr,
+  keras_models.u_net_with_dice,
 )
 
 
@@ -54,12 +60,23 @@ class TestCase(parameterized.TestCase):
     for tools in each_tools:
       with self.subTest("_and_".join(tools)):
         with mock.patch.object(rewire, "rewire", wraps=rewire.rewire) as spy:
-          got = trainer.train(tools, _UPDATES)
+          with splitting_testlib.plans() as splits:
+            got = trainer.train(tools, _UPDATES)
         self.assertMovedAlike(got, want, trainer.start, tolerance)
         plans = [call.args[2] for call in spy.call_args_list]
         self.assertEqual(any(plans), "recompute" in tools)
+        self.assertEqual(bool(splits), "micro" in tools)
+        for split in splits:
+          self.assertTakesPasses(split, 2 if build in _COUPLES_EXAMPLES else 1)
         if in_session:
           self.assertEqual("_XlaRun" in trainer.op_types, xla)
+
+  def assertTakesPasses(self, plan, count):
+    """A needless pass, or an op on the whole batch, leaves the weights right."""
+    stuck_ops = splitting_testlib.list_stuck_ops(plan)
+    self.assertEqual(splitting_testlib.count_passes(plan), count, stuck_ops)
+    if count == 1:
+      self.assertEmpty(stuck_ops)
 
   def assertMovedAlike(self, got, want, start, tolerance):
     """Each variable moves well beyond rounding, and as in plain training."""
