@@ -119,7 +119,7 @@ class Files:
 
 
 class Weights:
-  """Creates float32 variables from a model's `model.safetensors`.
+  """Reads float32 arrays or variables from a model's `model.safetensors`.
 
   Args:
     files: The model's files.
@@ -138,6 +138,11 @@ class Weights:
 
   def __contains__(self, name: str) -> bool:
     return name in self._keys
+
+  def read_array(self, name: str, shape: Sequence[int]) -> np.ndarray:
+    """Returns the values of a tensor, which must have the given shape."""
+    self._check_tensor(name, list(shape))
+    return self._read_tensor(name)
 
   def create_variable(self, name: str, shape: Sequence[int]) -> tf.Variable:
     """Creates a variable that reads the file only when its initializer runs."""
