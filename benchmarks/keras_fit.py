@@ -4,9 +4,12 @@
 
 The memory figure is how much a fresh process's peak grows during its first two
 updates, which include tracing. The benchmark needs Linux.
+
+The workload `hub_gpt2` is there for its first update, which is mostly tracing.
+It needs KerasHub, which `tools/setup models` installs.
 """
 
-import importlib
+import importlib.util
 import json
 import os
 import subprocess
@@ -20,11 +23,16 @@ import timing
 
 FLAGS = flags.FLAGS
 # Each workload is (a model in keras_jobs.py, its sizes, its sizes under
-# --quick, tf-headroom's method, the comparable method of Keras 3).
+# --quick, tf-headroom's method, the comparable method of Keras 3). Keras's
+# accumulation is compared only where it gives the whole batch's weights.
 WORKLOADS = {
   "micro": ("dense", (131072, 12, 256), (64, 1, 8), "micro", "accumulate"),
   "dense": ("dense", (65536, 36, 256), (64, 7, 8), "recompute", "remat"),
   "mobile_net": ("mobile_net", (64, 224), (2, 32), "recompute", "remat"),
+  "masked_mean": ("tagger", (256, 64, 4, 128), (32, 8, 1, 8), "micro", None),
+  "negatives": ("retriever", (256, 32, 6, 128), (32, 8, 1, 8), "micro", None),
+  "dice": ("u_net", (64, 128, 4, 16), (32, 8, 1, 2), "micro", None),
+  "hub_gpt2": ("hub_gpt2", (32, 32, 12, 128), (32, 8, 1, 8), "micro", None),
 }
 flags.DEFINE_list("works", list(WORKLOADS), "The workloads to measure.")
 flags.DEFINE_enum(
@@ -46,7 +54,8 @@ def measure_workload(name: str) -> List[List[str]]:
   """Returns a table row for each method of training the named workload."""
   model, sizes, quick_sizes, headroom_method, keras_method = WORKLOADS[name]
   methods = ["plain", headroom_method]
-  if hasattr(importlib.import_module(FLAGS.package), "remat"):  # Keras 3.
+  is_keras_3 = hasattr(importlib.import_module(FLAGS.package), "remat")
+  if keras_method and is_keras_3:
     methods.append(keras_method)
   jobs = {
     method: (
@@ -81,8 +90,13 @@ def measure_workload(name: str) -> List[List[str]]:
 
 
 def main(_: List[str]) -> None:
+  works = list(FLAGS.works)
+  has_hub = FLAGS.package == "keras" and importlib.util.find_spec("keras_hub")
+  if "hub_gpt2" in works and not has_hub:
+    works.remove("hub_gpt2")
+    print("Skipping hub_gpt2, which needs keras_hub and --package=keras.\n")
   header = ["work", "method", "growth, MiB", "less", "update, s", "× plain"]
-  rows = [row for name in FLAGS.works for row in measure_workload(name)]
+  rows = [row for name in works for row in measure_workload(name)]
   timing.print_table([*header, "first update, s"], rows)
 
 
