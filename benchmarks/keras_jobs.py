@@ -63,7 +63,7 @@ def build_mobile_net(keras: Any, wrap: Wrap, batch: int, side: int) -> Workload:
 def build_tagger(
   keras: Any, _: Wrap, batch: int, length: int, layers: int, width: int
 ) -> Workload:
-  """Builds a transformer whose loss is a mean over the tokens without padding."""
+  """Builds a transformer whose loss is a mean that leaves out padding."""
   ids = keras.Input([length], dtype="int32")
   x = _encode_tokens(keras, ids, layers, width)
   model = keras.Model(ids, keras.layers.Dense(10)(x))
@@ -74,7 +74,7 @@ def build_tagger(
 def build_retriever(
   keras: Any, _: Wrap, batch: int, length: int, layers: int, width: int
 ) -> Workload:
-  """Builds one transformer for queries and documents, with in-batch negatives."""
+  """Builds one encoder for queries and documents, with in-batch negatives."""
   ids = keras.Input([length], dtype="int32")
   x = _encode_tokens(keras, ids, layers, width)
   x = keras.layers.UnitNormalization()(keras.layers.GlobalAveragePooling1D()(x))

@@ -317,26 +317,52 @@ cuda_py_test(
 )
 
 py_library(
-    name = "retrieval_two_towers",
-    srcs = ["retrieval/two_towers.py"],
+    name = "retrieval_code_search",
+    srcs = ["retrieval/code_search.py"],
     deps = [
-        ":shared_mnist",
-        "//tensorflow:tensorflow_py",
+        ":bert_bert_model",
+        ":bert_wordpiece",
+        ":retrieval_docstring_pairs",
+        ":retrieval_sentence_encoder",
+        ":shared_memory_cap",
+        ":shared_pretrained",
         "//tensorflow/python/training/experimental:tf_headroom",
         "//third_party/py/numpy",
         "@absl_py//absl:app",
         "@absl_py//absl/flags",
+        "@absl_py//absl/logging",
     ],
 )
 
 py_test(
-    name = "retrieval_two_towers_test",
-    srcs = ["retrieval/two_towers_test.py"],
+    name = "retrieval_code_search_test",
+    srcs = ["retrieval/code_search_test.py"],
     tags = ["newest"],
     deps = [
-        ":retrieval_two_towers",
+        ":bert_bert_model",
+        ":bert_bert_testlib",
+        ":retrieval_code_search",
+        ":retrieval_docstring_pairs",
+        ":shared_pretrained",
         ":shared_recipe_testlib",
         "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:flagsaver",
+    ],
+)
+
+py_library(
+    name = "retrieval_docstring_pairs",
+    srcs = ["retrieval/docstring_pairs.py"],
+)
+
+py_library(
+    name = "retrieval_sentence_encoder",
+    srcs = ["retrieval/sentence_encoder.py"],
+    deps = [
+        ":bert_bert_model",
+        ":shared_pretrained",
+        "//third_party/py/numpy",
     ],
 )
 

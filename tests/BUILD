@@ -118,6 +118,7 @@ py_library(
         ":session_models_testlib",
         "//tensorflow/python/training/experimental:src_compat",
         "//tensorflow/python/training/experimental:src_recompute",
+        "//tensorflow/python/training/experimental:src_testing_splitting_testlib",
         "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
     ],

@@ -72,7 +72,7 @@ class TestCase(parameterized.TestCase):
           self.assertEqual("_XlaRun" in trainer.op_types, xla)
 
   def assertTakesPasses(self, plan, count):
-    """A needless pass, or an op on the whole batch, leaves the weights right."""
+    """The weights would not show a needless pass, or an op that is stuck."""
     stuck_ops = splitting_testlib.list_stuck_ops(plan)
     self.assertEqual(splitting_testlib.count_passes(plan), count, stuck_ops)
     if count == 1:

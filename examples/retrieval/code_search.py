@@ -1,4 +1,4 @@
-"""Fine-tunes MiniLM with in-batch negatives, at a large batch under a memory cap.
+"""Fine-tunes MiniLM with in-batch negatives, at a large batch in little memory.
 
     python -m examples.retrieval.code_search
 
@@ -42,7 +42,6 @@ flags.DEFINE_integer("updates", 6, "The number of updates.", 1)
 flags.DEFINE_integer("held_out", 1000, "Pairs to measure recall on.", 1, 3000)
 flags.DEFINE_integer("max_length", 24, "Texts are cut to this many tokens.", 3)
 flags.DEFINE_float("rate", 1e-4, "Adam's first learning rate.", 0)
-flags.DEFINE_float("dropout", 0.1, "The rate of dropout.", 0, 0.9)
 flags.DEFINE_integer(
   "memory_cap", 2000, "The process is killed above this many MiB. 0: no cap.", 0
 )
@@ -84,7 +83,7 @@ def load_model() -> Tuple[keras.Model, wordpiece.Tokenizer]:
       f"--max_length={FLAGS.max_length}."
     )
   encoder = sentence_encoder.load(
-    config, bert_model.read_weights(files), FLAGS.max_length, FLAGS.dropout
+    config, bert_model.read_weights(files), FLAGS.max_length
   )
   return encoder, wordpiece.Tokenizer(files, config.vocab_size)
 
@@ -100,7 +99,7 @@ def tokenize(
 
 
 def print_recall(label: str, encoder: keras.Model, ids: TokenIds) -> None:
-  """Prints how often a summary's own signature is the best, or in the top 10."""
+  """Prints how often the right signature comes first, and in the top 10."""
   summaries, signatures = (encoder.predict(x, 50, verbose=0) for x in ids)
   scores = summaries @ signatures.T
   # A tie, or a score that is not a number, counts against the model.
@@ -142,7 +141,7 @@ def fine_tune() -> None:
 
 def try_plain_fit() -> str:
   """Makes one plain update in a new process, and says whether it was killed."""
-  names = "model", "batch_size", "max_length", "dropout", "memory_cap"
+  names = "model", "batch_size", "max_length", "memory_cap"
   arguments = [f"--{name}={FLAGS[name].value}" for name in names]
   arguments += ["--plain", "--updates=1", "--held_out=1"]
   process = subprocess.run(

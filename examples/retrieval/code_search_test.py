@@ -93,9 +93,7 @@ class CodeSearchTest(tf.test.TestCase):
     for plain in True, False:
       # Adam would turn the rounding of a zero gradient into a whole step.
       with mock.patch.object(keras.optimizers, "Adam", keras.optimizers.SGD):
-        with flagsaver.flagsaver(
-          plain=plain, dropout=0.0, rate=0.1, updates=2, **flags
-        ):
+        with flagsaver.flagsaver(plain=plain, rate=0.1, updates=2, **flags):
           encoder, tokenizer = code_search.load_model()
           start = encoder.get_weights()
           code_search.train(encoder, code_search.tokenize(tokenizer, _PAIRS))

@@ -1,4 +1,4 @@
-"""Pairs what each function of Python's standard library does with its signature.
+"""Pairs the summaries and signatures of the standard library's functions.
 
 The texts are by Python's contributors, under the Python Software Foundation
 License. They are read from the running Python's own source files, so the pairs

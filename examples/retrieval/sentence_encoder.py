@@ -1,7 +1,7 @@
 """A pretrained sentence encoder, built from Keras's own layers.
 
 It is BERT (Devlin et al., 2019) with the mean pooling of Sentence-BERT (Reimers
-and Gurevych, 2019).
+and Gurevych, 2019). It has no dropout, so runs can be compared exactly.
 """
 
 import keras
@@ -13,10 +13,7 @@ from examples.shared import pretrained
 
 
 def load(
-  config: bert_model.Config,
-  weights: pretrained.Weights,
-  length: int,
-  dropout: float,
+  config: bert_model.Config, weights: pretrained.Weights, length: int
 ) -> keras.Model:
   """Returns a model that maps each row of token ids to a unit vector.
 
@@ -24,7 +21,6 @@ def load(
     config: The model's sizes.
     weights: Its pretrained weights.
     length: The number of ids in a row. Padding has negative ids.
-    dropout: The rate at which each residual branch is dropped in training.
   """
   ids = keras.Input([length], dtype="int32")
   is_token = ids >= 0
@@ -33,8 +29,7 @@ def load(
   for index in range(config.num_hidden_layers):
     name = f"encoder.layer.{index}"
     branch = _attend(config, weights, f"{name}.attention", x, is_token)
-    x += layers.Dropout(dropout)(branch)
-    x = _normalize(config, weights, f"{name}.attention.output", x)
+    x = _normalize(config, weights, f"{name}.attention.output", x + branch)
     hidden = _project(
       weights, f"{name}.intermediate.dense", x, config.intermediate_size
     )
@@ -44,8 +39,7 @@ def load(
       ops.gelu(hidden, False),
       config.hidden_size,
     )
-    x += layers.Dropout(dropout)(branch)
-    x = _normalize(config, weights, f"{name}.output", x)
+    x = _normalize(config, weights, f"{name}.output", x + branch)
   mean = layers.GlobalAveragePooling1D()(x, mask=is_token)
   return keras.Model(ids, layers.UnitNormalization()(mean))
 
