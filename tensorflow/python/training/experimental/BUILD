@@ -1767,6 +1767,7 @@ py_library(
         "_src/microbatching/v1_frames.py",
         "_src/microbatching/v2_bodies.py",
         "_src/microbatching/whole_batch.py",
+        "_src/microbatching/whole_draws.py",
     ],
     deps = [
         ":src_analysis",

@@ -234,6 +234,27 @@ class MicrobatchTest(lib.TestCase):
       with lib.start() as session:
         self.assertAllClose([session.run(gradient) for _ in "ab"], [1.5, 3])
 
+  @in_all_modes
+  def test_a_use_that_waits_for_a_write_sees_it(self, *mode):
+    def loss_fn(x):
+      with tf.control_dependencies([center.assign(tf.reduce_mean(x))]):
+        return tf.reduce_mean(w * x) / center
+
+    with lib.graph(*mode):
+      w, center = tf.Variable(1.0), tf.Variable(1.0, False)
+      _, [(gradient, _)], _ = microbatch_gradients(
+        loss_fn, np.float32([1, 2, 6]), 2
+      )
+      self.assertAllClose(self.enter(lib.start()).run(gradient), 1)
+
+  def test_a_static_batch_of_no_examples(self):
+    with lib.graph():
+      w = tf.Variable(1.0)
+      loss, [(gradient, _)], _ = microbatch_gradients(
+        lambda x: tf.reduce_sum(w * x), tf.zeros([0]), 3
+      )
+      self.assertEqual(self.enter(lib.start()).run([loss, gradient]), [0, 0])
+
   def test_a_placeholder_that_the_function_makes_can_be_fed(self):
     def loss_fn(x):
       rate = tf.placeholder_with_default(1.0, [], "rate")

@@ -140,6 +140,7 @@ class Origin(enum.Flag):
   NOTHING = 0
   BATCH = enum.auto()
   WEIGHTS = enum.auto()
+  # Random numbers, or integers that may differ in each step, such as a seed.
   CHANCE = enum.auto()
 
 

@@ -7,7 +7,17 @@ so that nodes can be reordered safely.
 """
 
 import collections
-from typing import Any, Dict, Iterable, List, Optional, Sequence, Set, Tuple
+from typing import (
+  Any,
+  Dict,
+  FrozenSet,
+  Iterable,
+  List,
+  Optional,
+  Sequence,
+  Set,
+  Tuple,
+)
 
 from tensorflow.python.framework import dtypes
 
@@ -203,6 +213,8 @@ class _Reader:
     # For each op, the nodes that another op waits for by waiting for that op.
     self._nodes: Dict[Operation, List[Node]] = {}
     self._constants: Dict[Tuple[bytes, str], List[Value]] = {}
+    # For each op, the reference variables whose writes it waits for.
+    self._awaited_writes: Dict[Operation, FrozenSet[object]] = {}
     self._own_context = tf_graphs.current_control_flow()
 
   def find_value(self, tensor: Tensor) -> Value:
@@ -218,6 +230,7 @@ class _Reader:
       node.control_inputs = [
         x for source in op.control_inputs for x in self._nodes.get(source, ())
       ]
+      self._reread_references(node)
       _find_place(node)
       node.follows_outer_branch = node.is_inside and any(
         x.outer is not None
@@ -233,6 +246,34 @@ class _Reader:
       else:
         outputs = self._add(node)
       self._values.update(zip(map(id, op.outputs), outputs))
+
+  def _reread_references(self, node: Node) -> None:
+    """Has a node that waits for a write to a reference variable see that write.
+
+    Such a variable is read once, but the result shares the variable's memory.
+    """
+    # A gradient op must see what its forward op has seen.
+    sources = [*traversal.parents(node.op), tf_graphs.original_op(node.op)]
+    written = self._awaited_writes[node.op] = frozenset(
+      x for op in sources for x in self._awaited_writes.get(op, ())
+    )
+    for i, value in enumerate(node.inputs if written else ()):
+      read = value.node
+      if (
+        read
+        and read.type == "Identity"
+        and read.reads & written
+        and not read.is_inside
+      ):
+        again = Node(read.op, self._call)
+        again.inputs, again.reads, again.position = (
+          read.inputs,
+          read.reads,
+          node.position,
+        )
+        again.outputs = [Value(value.tensor)]
+        again.outputs[0].node, node.inputs[i] = again, again.outputs[0]
+        self._program.nodes.append(again)
 
   def _inline(self, node: Node) -> List[Value]:
     """Adds the nodes of a call in its place, and returns the call's outputs."""
@@ -272,6 +313,9 @@ class _Reader:
     _find_effects(node)
     self._program.nodes.append(node)
     self._nodes[node.op] = [node]
+    references = set(filter(variable_access.is_reference, node.writes))
+    if references:
+      self._awaited_writes[node.op] |= references
     invariants = (
       node.bodies[1].invariants if node.type in op_types.WHILE else ()
     )

@@ -257,6 +257,9 @@ class _Prover:
     if summed:
       self._continue_sum(call, summed)
       return
+    if _has_fixed_seed(call):
+      rules.RULES[node.type](call)
+      raise Unproved("must give the very numbers of its constant seed")
     has_rows = node.type == "Range" or any(x.layout for x in call.inputs)
     if not has_rows and size_rules.fold(call):
       return
@@ -507,7 +510,7 @@ def _describe_given(value: Value) -> Fact:
   """Takes any variable or float tensor from outside the trace for a weight."""
   if value.dtype != dtypes.resource:
     return Fact(
-      origin=Origin.WEIGHTS if value.dtype.is_floating else Origin.NOTHING
+      origin=Origin.WEIGHTS if value.dtype.is_floating else Origin.CHANCE
     )
   # In the functions of TensorFlow 1.15, a variable loses its static shape.
   sizes = tf_functions.variable_shape(value.tensor)
@@ -527,6 +530,15 @@ def _find_origin(node: Node, inputs: Sequence[Fact]) -> Origin:
   return origin | Origin.CHANCE if is_random else origin
 
 
+def _has_fixed_seed(call: rules.Call) -> bool:
+  """Whether an op with a rule draws the same numbers in every step."""
+  node = call.node
+  is_stateless = op_types.is_random(node.type) and not node.draws
+  if not (is_stateless and node.type in rules.RULES):
+    return False
+  return not call.inputs[op_types.find_seed_inputs(node.type)[0]].origin
+
+
 def _is_uniform(step: Step, inputs: Sequence[Fact]) -> bool:
   """Whether a step gives every example the same values."""
   if step.form is Form.FILL:
@@ -544,8 +556,10 @@ def _add_traits(value: Value, fact: Fact, step: Step, origin: Origin) -> Fact:
   """Adds what follows from the op's inputs, whatever its rule."""
   is_forwarded = step.node.bodies or step.node.type in op_types.SWITCH
   origin = fact.origin if is_forwarded and fact.origin else fact.origin | origin
-  if value.dtype.is_integer or value.dtype.is_bool:
-    origin &= ~Origin.WEIGHTS
+  if Origin.WEIGHTS in origin and (
+    value.dtype.is_integer or value.dtype.is_bool
+  ):
+    origin = origin & ~Origin.WEIGHTS | Origin.CHANCE
   is_activation = fact.find_batch() is not None and (
     fact.is_activation or step.is_activation
   )

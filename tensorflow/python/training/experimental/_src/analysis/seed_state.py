@@ -36,13 +36,26 @@ def mark_seed_accesses(body: Any) -> None:
     draws = {x for x in later if op_types.is_random(x.type)}
     arithmetic = later.difference(draws, writes)
     computed = {value for x in arithmetic for value in x.outputs}
+    other_arguments = [
+      value
+      for x in draws
+      for i, value in enumerate(x.inputs)
+      if x.draws or i not in op_types.find_seed_inputs(x.type)
+    ]
     if (
       draws
       and later.issuperset(writes)
-      and all(x.outputs[0].dtype.is_integer for x in reads)
+      and all(map(_reads_generator, reads))
       and all(x.is_pure and not x.bodies for x in arithmetic.difference(reads))
-      and computed.isdisjoint([*body.outputs, *(x.inputs[0] for x in draws)])
+      and computed.isdisjoint([*body.outputs, *other_arguments])
     ):
       for node in nodes:
         node.reads, node.writes = set(), set()
         node.is_seed_access = node.is_repeatable = node.draws = True
+
+
+def _reads_generator(node: Any) -> bool:
+  """Whether a read gives a whole seed. A step counter has other uses too."""
+  state = node.outputs[0]
+  is_seed = state.dtype.is_integer and state.tensor.shape == [2]
+  return is_seed or node.type == "RngReadAndSkip"

@@ -6,7 +6,7 @@ functions take such a value.
 """
 
 import re
-from typing import FrozenSet
+from typing import FrozenSet, List
 
 from tensorflow.python.ops import (
   gen_array_ops,
@@ -194,6 +194,13 @@ def is_random_float(op_type: str) -> bool:
       op_type,
     )
   )
+
+
+def find_seed_inputs(op_type: str) -> List[int]:
+  """Returns the indices of a stateless random op's seed, or key and counter."""
+  if op_type == "StatelessMultinomial":
+    return [2]
+  return [1, 2] if re.search("(Normal|Uniform|Int)V2$", op_type) else [1]
 
 
 # Every version of TensorFlow can draw these ops' numbers from a given seed.

@@ -112,14 +112,15 @@ class Scope:
     inputs: List[Tensor] = []
     for i, value in enumerate(step.inputs):
       inputs.append(
-        inputs[0] if self._is_back_edge(value) else self._take(step, i)
+        inputs[0] if self.is_back_edge(value) else self._take(step, i)
       )
     return inputs
 
   def _take(self, step: Step, index: int) -> Tensor:
     return self.find(step.inputs[index])
 
-  def _is_back_edge(self, value: Value) -> bool:
+  def is_back_edge(self, value: Value) -> bool:
+    """Whether a value closes a v1 loop's cycle, and has not been built yet."""
     is_next = (
       value.node is not None and value.node.type in op_types.NEXT_ITERATION
     )
@@ -148,7 +149,7 @@ class Scope:
     )
     self.operations[node] = op
     for i, value in enumerate(step.inputs):
-      if self._is_back_edge(value):
+      if self.is_back_edge(value):
         self._back_edges.setdefault(value, []).append((op, i))
     outputs = list(op.outputs)
     for value, tensor in zip(step.outputs, outputs):

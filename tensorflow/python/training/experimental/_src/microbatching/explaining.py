@@ -9,7 +9,7 @@ from ..analysis import assumed, declarations, facts
 from ..analysis.facts import Origin
 from ..analysis.program import Node, Value
 from ..analysis.steps import Step
-from ..graph import name_scopes, traversal
+from ..graph import name_scopes, op_types, traversal
 from . import planning
 
 # Names the layer that holds an op of a given name, or returns None.
@@ -167,7 +167,11 @@ def _find_barrier(plan: planning.Plan, waiting: List[Step]) -> Optional[Step]:
   }
   roots = [*waiting, *(x for members in groups.values() for x in members)]
   ancestors = set(traversal.walk(roots, flow.list_parents))
-  ordered = [x for x in flow.steps if x in ancestors]
+  # A v1 loop's Merge fails only because a later op of that loop has.
+  ordered = sorted(
+    (x for x in flow.steps if x in ancestors),
+    key=lambda x: x.node.type in op_types.MERGE,
+  )
 
   def needs_all_outputs(step: Step) -> bool:
     if step.failure:

@@ -87,7 +87,7 @@ class _LoopBuilder:
     # shapes.
     count: Any = copying.at_least_one((total + size - 1) // size)
     is_even = (
-      isinstance(total, int) and isinstance(size, int) and not total % size
+      isinstance(total, int) and isinstance(size, int) and total == count * size
     )
     needs_static_size = self._is_compiled or any(
       x.needs_static_shapes for x in self._shared.rewrites

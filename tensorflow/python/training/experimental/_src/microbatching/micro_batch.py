@@ -217,7 +217,7 @@ class MicroBatch(copying.Scope):
       return super()._take_inputs(step)
     inputs: List[Tensor] = []
     for i, (value, layout) in enumerate(zip(step.inputs, step.layouts)):
-      if self._is_back_edge(value):
+      if self.is_back_edge(value):
         inputs.append(inputs[0])
       elif layout and not layout.matches(self.proof.facts[value].layout):
         with self._frames.beside(self.tensors[value]):

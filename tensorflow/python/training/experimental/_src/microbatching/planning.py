@@ -20,6 +20,7 @@ from ..analysis.program import Value
 from ..analysis.steps import Form, Step
 from ..graph import traversal
 from . import modes as modes_lib
+from . import whole_draws
 from .modes import Dataflow, Mode
 
 # The steps of a stage run whole, which saves a pass, if that holds no more than
@@ -85,7 +86,14 @@ def make_plan(flow: Dataflow) -> Plan:
       kept_whole |= more
       schedule = _Schedule(flow, kept_whole, shrinking)
     plan = _Builder(schedule).build()
-    more = _find_unrepeatable_steps(plan) - kept_whole
+    loops = [loop for stage in plan.stages for loop in stage.loops]
+    more = _find_unrepeatable_steps(plan) | whole_draws.find_whole_draws(
+      flow,
+      (x for loop in loops for x in loop.steps),
+      (x for stage in plan.stages for x in stage.steps),
+      (x for loop in loops for x in loop.results),
+    )
+    more -= kept_whole
     if not more:
       return plan
 

@@ -24,7 +24,7 @@ from tensorflow.python.ops import gen_stateless_random_ops as stateless
 from ..analysis.program import Node
 from ..compat import tf_compat
 from ..compat.type_aliases import DType, Tensor
-from ..graph import placement, traversal
+from ..graph import op_types, placement, traversal
 
 # Seeds are int32, which a GPU keeps on the host. This limit leaves room to add.
 _SEED_LIMIT = 2**30
@@ -70,10 +70,8 @@ class RandomStream:
 
   def __init__(self, nodes: Iterable[Node]) -> None:
     """Takes the nodes that draw numbers, themselves or in their bodies."""
-    every_node = traversal.walk(
-      nodes, lambda node: [x for body in node.bodies for x in body.nodes]
-    )
-    seeds = next(filter(any, map(_read_seeds, every_node)), (0, 0))
+    every_node = list_with_inner_nodes(nodes)
+    seeds = next(filter(any, map(read_seeds, every_node)), (0, 0))
     with placement.on_host():
       keys = [
         gen_random_ops.random_uniform_int([2], 0, _SEED_LIMIT, *x)
@@ -101,7 +99,7 @@ class RandomStream:
       iterations: The counters of the loops around the op.
     """
     with placement.on_host():
-      key = keys[int(any(_read_seeds(node)))]
+      key = keys[int(any(read_seeds(node)))]
       seed = key + tf_compat.stack([index, self._find_position(node)])
       for iteration in iterations:
         seed = stateless.stateless_random_uniform_int([2], seed, 0, _SEED_LIMIT)
@@ -119,14 +117,21 @@ class RandomStream:
 
     Such ops must draw alike, as when an image and its mask are flipped.
     """
-    seeds = _read_seeds(node)
-    call_name = node.name[: -len(node.op.name)]
-    place = node.op.graph, call_name, node.device
-    identity = (place, seeds) if any(seeds) else node
+    seeds = read_seeds(node)
+    identity = seeds if any(seeds) else node
     return self._positions.setdefault(identity, len(self._positions))
 
 
-def _read_seeds(node: Node) -> Tuple[int, ...]:
+def list_with_inner_nodes(nodes: Iterable[Node]) -> List[Node]:
+  """Returns some nodes, and those of their branches and loops."""
+  return list(
+    traversal.walk(
+      nodes, lambda node: [x for body in node.bodies for x in body.nodes]
+    )
+  )
+
+
+def read_seeds(node: Node) -> Tuple[int, ...]:
   """Returns an op's two seeds, which are 0 if it and its graph have none."""
   return tuple(node.attrs[x].i for x in ("seed", "seed2") if x in node.attrs)
 
@@ -137,7 +142,7 @@ def vary_seed(node: Node, inputs: List[Tensor], index: Tensor) -> None:
   Otherwise all micro-batches would get the same dropout mask. Two ops that have
   one seed, as in `tf.recompute_grad`, still draw alike.
   """
-  position = 2 if node.type == "StatelessMultinomial" else 1
+  position = op_types.find_seed_inputs(node.type)[0]
   seed = inputs[position]
   dtype = dtypes.int64 if seed.dtype == dtypes.uint64 else seed.dtype
   offset = math_ops.cast(index * _SEED_STRIDE, dtype)

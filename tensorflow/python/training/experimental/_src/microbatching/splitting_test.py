@@ -16,6 +16,61 @@ class RandomGraphsTest(lib.TestCase):
     self.assertEqual(counts["graphs"], 1)
 
 
+class RandomNumbersTest(lib.TestCase):
+  @parameterized.parameters(True, False)
+  def test_draws_that_must_not_differ_from_the_whole_batch(self, is_static):
+    self.enter(lib.graph())
+    w, seed = make_weight(16), tf.Variable([1, 2], trainable=False)
+
+    def compute(x):
+      h, shared_seed = x * w, tf.identity(seed)
+      draw = lambda: tf.random.stateless_normal(tf.shape(h), shared_seed)  # noqa: E731
+      return [
+        h + tf.random.stateless_normal(tf.shape(h), [3, 4]),
+        tf.matmul(h, tf.random.stateless_normal([16, 16], seed + 1)),
+        h * draw()
+        - tf.cond(seed[0] > 0, lambda: draw()[::-1], lambda: x)[::-1],
+      ]
+
+    x = np.random.RandomState(0).randn(8, 16).astype("f")
+    got, want, _ = splitting_testlib.run_both_ways(compute, [x], 3, is_static)
+    self.assertAllClose(got, want, 1e-5, 1e-5)
+
+  def test_ops_with_one_seed_draw_alike_in_a_function_too(self):
+    self.enter(lib.graph())
+    w = tf.Variable(1.0)
+    add_noise = lambda h: h + tf.random.normal(tf.shape(h), seed=3)  # noqa: E731
+    inner = tf.function(add_noise, autograph=False)
+    noisy = splitting_testlib.split(
+      lambda x: (add_noise(w * x), inner(w * x)), [tf.zeros([5, 4])], 2
+    )
+    first, second = self.enter(lib.start()).run(noisy)
+    self.assertAllEqual(first, second)
+    self.assertLen(set(first.ravel()), 20)
+
+  def test_a_counter_that_a_branch_draws_by_is_still_written(self):
+    self.enter(lib.graph())
+    w, limit, step = tf.Variable(1.0), tf.Variable(2), tf.Variable(5)
+
+    def branch(h):
+      draws = tf.random.uniform(tf.shape(h), 0, limit.read_value(), tf.int32)
+      noise = tf.random.stateless_normal(tf.shape(h), [step.read_value(), 0])
+      with tf.control_dependencies([draws, noise]):
+        writes = [x.assign(x + 1) for x in (limit, step)]
+      with tf.control_dependencies(writes):
+        return h + tf.cast(draws, h.dtype) + 0 * noise
+
+    with splitting_testlib.never_refusing():
+      result = splitting_testlib.split(
+        lambda x: tf.cond(w > 0, lambda: branch(w * x), lambda: x),
+        [tf.zeros([5])],
+        2,
+      )
+    session = self.enter(lib.start())
+    self.assertLess(session.run(result).max(), 2)
+    self.assertEqual(session.run([limit, step]), [3, 6])
+
+
 def make_weight(*shape):
   return tf.Variable(np.random.RandomState(0).randn(*shape).astype("f") / 9)
 
