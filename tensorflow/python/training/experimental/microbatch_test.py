@@ -247,6 +247,53 @@ class MicrobatchTest(lib.TestCase):
       )
       self.assertAllClose(self.enter(lib.start()).run(gradient), 1)
 
+  def test_an_earlier_op_that_the_function_waits_for_runs(self):
+    def loss_fn(x):
+      with tf.control_dependencies([increment]):
+        return tf.reduce_mean(w * x * count.read_value())
+
+    with lib.graph():
+      w, count = tf.Variable(1.0), tf.Variable(1.0, False)
+      increment = count.assign_add(1.0)
+      loss, _, _ = microbatch_gradients(loss_fn, tf.ones([4]), 2)
+      with lib.start() as session:
+        self.assertEqual([session.run(loss) for _ in "ab"], [2, 3])
+
+  @in_all_modes
+  def test_a_write_and_an_assertion_in_a_cond_run(self, *mode):
+    def loss_fn(x):
+      loss = tf.reduce_mean(w * x)
+      update = tf.cond(
+        loss > 0, lambda: tf.identity(count.assign_add(1)), lambda: 0
+      )
+      tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, update)
+      with tf.control_dependencies(
+        [tf.assert_less(loss, 2.0, message="planted")]
+      ):
+        return tf.identity(loss)
+
+    if mode == (False, True):
+      self.skipTest("Control flow v2 cannot write a reference variable.")
+    with lib.graph(*mode):
+      w, count = tf.Variable(1.0), tf.Variable(0, False)
+      x = tf.placeholder(tf.float32, [None])
+      _, [(gradient, _)], _ = microbatch_gradients(loss_fn, x, 2)
+      with lib.start() as session:
+        session.run(gradient, {x: [1, 1, 1]})
+        self.assertEqual(session.run(count), 1)
+        with self.assertRaisesRegex(tf.errors.InvalidArgumentError, "planted"):
+          session.run(gradient, {x: [9, 1, 1]})
+
+  def test_a_metric_that_nothing_updates_gets_a_warning(self):
+    def loss_fn(x):
+      tf.metrics.mean(x, updates_collections=["mine"])
+      return tf.reduce_mean(w * x)
+
+    with lib.graph(), lib.warnings() as messages:
+      w = tf.Variable(1.0)
+      microbatch_gradients(loss_fn, tf.ones([4]), 2)
+    self.assertIn("nothing runs it", " ".join(messages))
+
   def test_a_static_batch_of_no_examples(self):
     with lib.graph():
       w = tf.Variable(1.0)

@@ -88,6 +88,46 @@ class PlainVariablesTest(lib.TestCase):
       tf.function(step)(X, tf.identity)
     self.assertNotEqual(float(tf.function(step)(X, tf.stop_gradient)), 0)
 
+  def test_a_cond_around_a_layer_under_xla(self):
+    if not lib.PACKAGES:
+      self.skipTest("Older versions cannot compile a cond of an unknown size.")
+    w = tf.Variable(lib.normal(3, 3))
+
+    def encode(x):
+      h = tf.matmul(x, w)
+      return tf.cond(
+        w[0, 0] > 0, lambda: h + tf.tanh(tf.matmul(h, w)), lambda: h
+      )
+
+    for size in 7, None:
+      step = tf.function(
+        lambda x: dense(by_one_pass(encode, x, [w])),
+        input_signature=[tf.TensorSpec([size, 3])],
+        jit_compile=True,
+      )
+      self.assertAllClose(
+        step(X), whole(encode, mean_square, X, [w]), 1e-5, 1e-5
+      )
+
+  def test_noise_for_the_weights_in_a_loop_is_shared(self):
+    w = tf.Variable(np.ones([6, 6], "f"))
+
+    def loss_fn(x):
+      def iterate(h, _):
+        noise = tf.cond(
+          w[0, 0] > 0, lambda: tf.random.uniform([6]), lambda: w[0]
+        )
+        return tf.matmul(h, tf.nn.dropout(w, rate=0.5)) * noise
+
+      rows = tf.foldl(iterate, tf.zeros([2]), x * w[0])
+      return tf.reduce_sum(rows), rows
+
+    step = tf.function(
+      lambda: microbatch_gradients(loss_fn, tf.ones([6, 6]), 2, has_aux=True)[3]
+    )
+    rows = step().numpy()
+    self.assertAllClose(rows, [rows[0]] * 6)
+
   def test_aux_and_a_size_that_is_a_tensor(self):
     w = tf.Variable(2.0)
 

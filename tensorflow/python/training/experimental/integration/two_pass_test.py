@@ -162,6 +162,23 @@ class ExactnessTest(lib.TestCase):
       with lib.start() as session:
         self.assertEqual([session.run(gradient) for _ in "ab"], [30, 4.5])
 
+  def test_fetching_a_summary_of_the_loss_repeats_no_effect(self):
+    def loss_fn(y):
+      with tf.control_dependencies([count.assign_add(1)]):
+        loss = squared_sum(y * tf.cast(numbers.get_next(), tf.float32))
+      tf.summary.scalar("loss", loss)
+      return loss
+
+    with lib.graph():
+      w, count = tf.Variable(1.0), tf.Variable(0, False)
+      numbers = tf.data.make_one_shot_iterator(tf.data.Dataset.range(1, 9))
+      loss, _ = two_pass_gradients(lambda x: w * x, loss_fn, tf.ones([4]), 2)
+      fetches = loss, tf.summary.merge_all()
+      with lib.start() as session:
+        _, (got, summary) = (session.run(fetches) for _ in "ab")
+        shown = tf.Summary.FromString(summary).value[0].simple_value
+        self.assertEqual([got, shown, session.run(count)], [64, 64, 2])
+
   def test_known_values(self):
     def softmax(rows):
       scores = tf.matmul(rows, rows, transpose_b=True)
@@ -363,7 +380,7 @@ class RandomnessTest(lib.TestCase):
       )
       self.assertLen({row.tobytes() for row in [*y, *later[name]]}, 6, name)
     self.assertEqual(set(outputs["in_a_loop"].ravel()), {0, 2, 8, 10})
-    self.assertNotAllClose(outputs["dropout"], outputs["in_a_cond"])
+    self.assertNotAllClose(outputs["dropout"], outputs["seeded"])
 
   def test_a_draw_without_examples_is_shared_by_all_micro_batches(self):
     def encode(x):

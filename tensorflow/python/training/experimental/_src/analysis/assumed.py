@@ -9,7 +9,7 @@ from .facts import Origin, require
 from .program import Node
 from .rules import Call
 
-UNASSUMABLE = "EagerPyFunc"
+_PY_FUNCTION = "EagerPyFunc"
 
 
 def check_op_types(op_types: Any) -> FrozenSet[str]:
@@ -21,19 +21,29 @@ def check_op_types(op_types: Any) -> FrozenSet[str]:
       "`assume_per_example` must be a list of op types, such as "
       f'["MyCustomOp"], got {op_types!r}.'
     )
-  if UNASSUMABLE in op_types:
+  if _PY_FUNCTION in op_types:
     raise ValueError(
       "A `tf.py_function` keeps its activations in Python, so it stays whole. "
-      f'Remove "{UNASSUMABLE}" from `assume_per_example`, and use '
+      f'Remove "{_PY_FUNCTION}" from `assume_per_example`, and use '
       "`tf.numpy_function` with a `tf.custom_gradient`."
     )
   return frozenset(op_types)
 
 
+def can_be_assumed(node: Node) -> bool:
+  """Whether the op has no state that a user's word could not vouch for."""
+  takes_state = (
+    any(x.dtype.name == "resource" for x in node.inputs) and node.writes
+  )
+  return not (
+    node.type == _PY_FUNCTION or node.draws or node.bodies or takes_state
+  )
+
+
 def is_assumed(node: Node, op_types: FrozenSet[str]) -> bool:
   """Whether the node has one of the types, or is named as its gradient op."""
   stem = re.sub(r"(Grad|Backprop|Backward)\w*$", "", node.type)
-  return node.type in op_types or stem in op_types
+  return (node.type in op_types or stem in op_types) and can_be_assumed(node)
 
 
 def apply_assumption(call: Call) -> None:

@@ -7,7 +7,7 @@ micro-batch takes the same path through it.
 from typing import Any, List, Optional, Sequence
 
 from ..graph import op_types
-from . import declarations, facts, program, steps
+from . import declarations, dims, facts, program, steps
 from .facts import Fact, Layout, Origin, require
 from .rules import Call, rule
 
@@ -90,11 +90,22 @@ def _unify(results: Sequence[Fact]) -> Fact:
   return joined
 
 
+def _is_unsized_dummy(value: program.Value, fact: Fact) -> bool:
+  """Whether an output is a dummy that lacks the size of what it stands for."""
+  if not (fact.layout and _is_dummy(program.skip_copies(value).node)):
+    return False
+  size = value.tensor.shape.as_list()[fact.layout.axis]
+  return not size or dims.as_int(fact.layout.size()) != size
+
+
 def _add_body(
   call: Call, body: program.Program, body_steps: Any, results: Sequence[Fact]
 ) -> None:
   require(not call.node.is_inside, "is of control flow v2, inside that of v1")
-  layouts = [x.layout for x in results]
+  layouts = [
+    None if _is_unsized_dummy(value, fact) else fact.layout
+    for value, fact in zip(body.outputs, results)
+  ]
   call.step.bodies.append(steps.Body(body, body_steps, layouts))
   batches = [x.batch for x in body_steps] + [x.find_batch() for x in results]
   for batch in filter(None, batches):
@@ -150,7 +161,13 @@ def _join_branches(
     x and x.type in op_types.MAKES_OPTIONAL for x in sources
   ):
     return Fact((), contents=tuple(results), is_by_branch=True)
-  return _unify(results)
+  # Under XLA, a branch returns a dummy in the place of another's activation.
+  real = [x for x, source in zip(results, sources) if not _is_dummy(source)]
+  return _unify(real or results)
+
+
+def _is_dummy(source: Optional[program.Node]) -> bool:
+  return source is not None and source.type == "FakeParam"
 
 
 def _pick_branch(node: program.Node, argument: Fact, index: int) -> Fact:

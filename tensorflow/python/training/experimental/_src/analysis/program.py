@@ -160,6 +160,8 @@ class Program:
     invariants: For the body of a loop, the indices of the inputs that it hands
       on unchanged.
     written: The resources that its nodes may write.
+    values: The value for which each traced tensor stands, by the tensor's id.
+    awaited_ops: Its keys are the ops from before it that some of its ops await.
   """
 
   def __init__(self, inputs: Sequence[Tensor]) -> None:
@@ -168,6 +170,8 @@ class Program:
     self.outputs: List[Value] = []
     self.invariants: Set[int] = set()
     self.written: Set[object] = set()
+    self.values: Dict[int, Value] = {}
+    self.awaited_ops: Dict[Operation, None] = {}
 
 
 def read_program(
@@ -180,6 +184,7 @@ def read_program(
   reader = _Reader(program, inputs, program.inputs)
   reader.read(operations)
   program.outputs = list(map(reader.find_value, outputs))
+  program.values = reader.values
   _order_resource_accesses(program.nodes)
   program.written = {x for node in program.nodes for x in node.writes}
   return program
@@ -209,7 +214,7 @@ class _Reader:
     call: Optional[Node] = None,
   ) -> None:
     self._program, self._call = program, call
-    self._values: Dict[int, Value] = dict(zip(map(id, tensors), values))
+    self.values: Dict[int, Value] = dict(zip(map(id, tensors), values))
     # For each op, the nodes that another op waits for by waiting for that op.
     self._nodes: Dict[Operation, List[Node]] = {}
     self._constants: Dict[Tuple[bytes, str], List[Value]] = {}
@@ -218,10 +223,10 @@ class _Reader:
     self._own_context = tf_graphs.current_control_flow()
 
   def find_value(self, tensor: Tensor) -> Value:
-    if id(tensor) not in self._values:
-      value = self._values[id(tensor)] = Value(tensor)
+    if id(tensor) not in self.values:
+      value = self.values[id(tensor)] = Value(tensor)
       value.outer = tensor
-    return self._values[id(tensor)]
+    return self.values[id(tensor)]
 
   def read(self, operations: Set[Operation]) -> None:
     for op in traversal.topological_order(operations):
@@ -230,6 +235,9 @@ class _Reader:
       node.control_inputs = [
         x for source in op.control_inputs for x in self._nodes.get(source, ())
       ]
+      if self._call is None:
+        awaited = (x for x in op.control_inputs if x not in operations)
+        self._program.awaited_ops.update(dict.fromkeys(awaited))
       self._reread_references(node)
       _find_place(node)
       node.follows_outer_branch = node.is_inside and any(
@@ -245,7 +253,7 @@ class _Reader:
         outputs = self._add_constant(node)
       else:
         outputs = self._add(node)
-      self._values.update(zip(map(id, op.outputs), outputs))
+      self.values.update(zip(map(id, op.outputs), outputs))
 
   def _reread_references(self, node: Node) -> None:
     """Has a node that waits for a write to a reference variable see that write.

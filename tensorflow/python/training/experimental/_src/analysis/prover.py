@@ -123,6 +123,7 @@ class _Prover:
     self.is_inner = False
     self._symbols, self._options = table, options
     self._depth = 0
+    self._may_guess_inside, self._has_guessed_inside = True, False
     self._node: Optional[Node] = None
     self._given_up: Dict[Node, Unproved] = {}
     self._symbol_steps: Dict[Symbol, Step] = {}
@@ -204,8 +205,7 @@ class _Prover:
     call = rules.Call(node, list(inputs), self)
     failure = None
     try:
-      self._apply_rule(call)
-      self._check_step(call, inputs)
+      call = self._try_rule(call, inputs)
     except Unproved as error:
       failure = error
       self._fall_back_to_whole(call, inputs, error)
@@ -238,6 +238,25 @@ class _Prover:
       self.facts[value] = self._symbols.bind(value, fact, False)
     return self.facts[value]
 
+  def _try_rule(self, call: rules.Call, inputs: List[Fact]) -> rules.Call:
+    """Returns the call that holds the op's proof, or raises `Unproved`."""
+    try:
+      self._apply_rule(call)
+    except Unproved:
+      if self._depth or not (call.node.bodies and self._has_guessed_inside):
+        raise
+      # What seemed to be noise for each example may be noise for a weight.
+      call, self._may_guess_inside = (
+        rules.Call(call.node, list(inputs), self),
+        False,
+      )
+      self._apply_rule(call)
+    finally:
+      if not self._depth:
+        self._may_guess_inside, self._has_guessed_inside = True, False
+    self._check_step(call, inputs)
+    return call
+
   def _apply_rule(self, call: rules.Call) -> None:
     node = call.node
     if node in self._given_up:
@@ -263,7 +282,9 @@ class _Prover:
     has_rows = node.type == "Range" or any(x.layout for x in call.inputs)
     if not has_rows and size_rules.fold(call):
       return
-    if node.bodies and not any(x.find_batch() for x in call.inputs):
+    if node.bodies and not (
+      node.draws or any(x.find_batch() for x in call.inputs)
+    ):
       raise facts.NoRule("has no per-example input")
     if node.type in rules.RULES:
       try:
@@ -342,6 +363,8 @@ class _Prover:
     is_stuck = self.is_inner and (
       not node.is_repeatable or node in self._given_up
     )
+    if node.bodies and node.draws:  # A plain copy would not replay its draws.
+      is_stuck = True
     if has_parts or is_stuck or op_types.uses_v1_container(node.type):
       error.node = error.node or node
       if self._depth:
@@ -482,8 +505,10 @@ class _Prover:
   ) -> Optional[Layout]:
     # In a loop, a wrong guess could not be undone by using the tensor whole.
     is_random = bool(self._node and op_types.is_random(self._node.type))
+    is_guess_inside = self.is_inner and is_random and self._may_guess_inside
+    self._has_guessed_inside |= is_guess_inside
     return self._symbols.guess_layout(
-      value, sizes, is_random or not self.is_inner
+      value, sizes, is_guess_inside or not self.is_inner
     )
 
   def derive_batch(self, where: Node, parent: Batch) -> Optional[Batch]:

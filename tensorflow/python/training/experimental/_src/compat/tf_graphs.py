@@ -252,8 +252,9 @@ def add_control_input(op: Operation, before: Operation) -> None:
   op._add_control_input(before)
 
 
-def set_int_attr(op: Operation, name: str, value: int) -> None:
-  op._set_attr(name, attr_value_pb2.AttrValue(i=value))
+def set_control_inputs(op: Any, inputs: List[Operation]) -> None:
+  op._remove_all_control_inputs()
+  op._add_control_inputs(inputs)
 
 
 def set_original_op(op: Any, original: Operation) -> None:

@@ -21,14 +21,14 @@ from tensorflow.core.framework import attr_value_pb2
 from tensorflow.python.framework import constant_op, dtypes, ops
 from tensorflow.python.ops import array_ops, control_flow_ops, math_ops
 
-from ..analysis import dims, prover
+from ..analysis import dims, program, prover
 from ..analysis.dims import MaybeDim, Symbol
 from ..analysis.facts import Batch
 from ..analysis.program import Node, Value
 from ..analysis.steps import Form, Step
 from ..compat import tf_compat, tf_functions, tf_graphs
 from ..compat.type_aliases import DType, Operation, Tensor, TensorShape
-from ..graph import op_types, placement
+from ..graph import control_deps, op_types, placement
 
 # A size is an int if it is known statically, and otherwise an int32 scalar.
 Size = Union[int, Tensor]
@@ -65,7 +65,10 @@ class Scope:
       symbols = self._read_symbols(step)
       outputs = [self._make_sizes(x, symbols) for x in step.outputs]
     else:
-      with self._waiting(step, after):
+      with contextlib.ExitStack() as scopes:
+        if step.node.is_inside:  # An edge from another frame would be an error.
+          scopes.enter_context(tf_graphs.without_control_inputs())
+        scopes.enter_context(self._waiting(step, after))
         outputs = self._compute(step)
     self.tensors.update(zip(step.outputs, outputs))
     for value, tensor in zip(step.outputs, outputs):
@@ -148,6 +151,11 @@ class Scope:
       node.device,
     )
     self.operations[node] = op
+    if node.must_run and program.count_selectors(node):
+      # A lowered `If` runs only the ops that its used outputs need.
+      self.operations[node] = control_deps.group(
+        list(map(array_ops.identity, op.outputs)) or op
+      )
     for i, value in enumerate(step.inputs):
       if self.is_back_edge(value):
         self._back_edges.setdefault(value, []).append((op, i))

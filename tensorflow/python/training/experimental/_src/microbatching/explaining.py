@@ -11,6 +11,7 @@ from ..analysis.program import Node, Value
 from ..analysis.steps import Step
 from ..graph import name_scopes, op_types, traversal
 from . import planning
+from .modes import Mode
 
 # Names the layer that holds an op of a given name, or returns None.
 FindLayer = Callable[[str], Optional[str]]
@@ -80,8 +81,8 @@ def check_saves_memory(
     (flow.producers[x] for x in held), key=lambda x: x.node.position
   )
   node = _find_culprit(cause)
-  is_unknown = isinstance(cause.failure, facts.NoRule) and not node.bodies
-  if is_unknown and node.type != assumed.UNASSUMABLE:
+  is_unknown = isinstance(cause.failure, facts.NoRule)
+  if is_unknown and assumed.can_be_assumed(node):
     remedy = (
       "If it treats each row of its first axis by itself, pass "
       f'assume_per_example=["{node.type}"]. Otherwise: {remedy}'
@@ -176,6 +177,12 @@ def _find_barrier(plan: planning.Plan, waiting: List[Step]) -> Optional[Step]:
   def needs_all_outputs(step: Step) -> bool:
     if step.failure:
       return bool(step.joins or step in flow.groups)
+    if (
+      step.is_activation
+      and plan.modes[step] is Mode.WHOLE
+      and not step.node.is_pure
+    ):
+      return True
     sums = [
       x for x in step.outputs if flow.facts[x].partial and not x.is_inside
     ]
@@ -202,7 +209,7 @@ def _describe(plan: planning.Plan, step: Step, find_layer: FindLayer) -> str:
     or (
       "combines all the examples of the batch"
       if is_sum
-      else "cannot be repeated for each micro-batch"
+      else "has state, and so cannot run again in a later pass"
     )
   )
   layer = find_layer(step.node.name) or find_layer(node.name)

@@ -314,7 +314,10 @@ class MicroBatch(copying.Scope):
     return attrs
 
   def _describe(self, step: Step, value: Value, tensor: Tensor) -> None:
-    if value.dtype == dtypes.resource or step.form is Form.VERBATIM:
+    is_variable = value.dtype == dtypes.resource and not (
+      step.form is Form.VERBATIM or self.proof.facts[value].container
+    )
+    if is_variable or step.form is Form.VERBATIM:
       super()._describe(step, value, tensor)
     elif not (
       tensor.shape.is_fully_defined() or self.proof.facts[value].is_opaque

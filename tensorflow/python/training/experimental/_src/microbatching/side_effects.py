@@ -85,26 +85,26 @@ def list_updates(
   updates = list(collected.get(_UPDATE_OPS, ()))
   if not tf_graphs.in_session_graph():
     return updates  # A `tf.function` runs every write.
-  # What the call put into another collection is the user's to run, or not.
+  # Statistics whose update is in another collection are meant to stand still.
   kept = [item for items in collected.values() for item in items]
   roots: List[Any] = [getattr(x, "op", x) for x in [*outputs, *kept]]
   running_ops = traversal.ancestors(roots)
-  for variable in ops.get_collection(ops.GraphKeys.GLOBAL_VARIABLES):
+  own_ops = traversal.ancestors(
+    getattr(x, "op", x) for x in [*outputs, *updates]
+  )
+  for variable in tf_variables.all_variables():
     component = tf_variables.components(variable)[0]
     if component.trainable:
       continue
-    idle_writers = [
-      op
-      for op in variable_access.writers_since(start, component)
-      if op not in running_ops
-    ]
+    writers = variable_access.writers_since(start, component)
+    idle_writers = [op for op in writers if op not in running_ops]
     if "moving_" in variable.name:
       # A lowered `If` runs only what its outputs need.
       exits = [_find_cond_exit(op, start) for op in idle_writers]
       updates += [
         array_ops.identity(op.outputs[0]) if op.outputs else op for op in exits
       ]
-    elif idle_writers:
+    elif not own_ops.issuperset(writers):
       warn.once(
         f"`{name}` builds an op that writes {variable.name}, and nothing "
         "runs it. To have it run, add it to `UPDATE_OPS` in "

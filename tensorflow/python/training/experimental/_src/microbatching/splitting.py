@@ -85,7 +85,10 @@ def run(
   if not needs_no_split(shards, options.micro_size):
     explaining.check_saves_memory(plan, options.find_layer, options.remedy)
   options.log(explaining.describe_passes(plan, options.find_layer))
-  with tf_compat.recording.stop_recording():
+  awaited = (
+    list(trace.program.awaited_ops) if tf_graphs.in_session_graph() else []
+  )
+  with tf_compat.recording.stop_recording(), ops.control_dependencies(awaited):
     return trace.pack(_build(plan, trace, shards, options.micro_size))
 
 
@@ -128,6 +131,7 @@ def _build(
   outputs = list(map(whole.find, proof.program.outputs))
   if not tf_graphs.in_session_graph():
     return outputs
+  tracing.redirect_to_copies(trace, whole)
   # A Session runs only what is fetched. And an update of a reference variable
   # must not start while a loop still reads that variable.
   with ops.control_dependencies([control_deps.group([barrier, effects])]):

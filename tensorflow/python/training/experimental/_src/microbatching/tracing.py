@@ -23,12 +23,12 @@ from tensorflow.python.util import nest
 
 from ..analysis import program as program_lib
 from ..analysis import prover
-from ..analysis.facts import Batch
+from ..analysis.facts import Batch, Origin
 from ..analysis.program import Program, Value
 from ..compat import dry_runs, tf_functions, tf_graphs, tf_tracing, tf_variables
 from ..compat.type_aliases import Operation, Tensor, TensorShape
 from ..graph import op_types, split_traces, traversal, variable_access
-from .copying import Size
+from .copying import Scope, Size
 
 # Maps each shard's tensors to a nest of results. In a Session's graph, the
 # `Operation`s among them run whenever another result does.
@@ -78,6 +78,7 @@ class Trace(NamedTuple):
     shard_batches: The batch of each shard.
     rewrites: The changes to make to the copies of its backward passes.
     results: What the function has returned.
+    operations: In a Session's graph, all the traced ops.
   """
 
   program: Program
@@ -86,6 +87,7 @@ class Trace(NamedTuple):
   shard_batches: List[Batch]
   rewrites: List[split_traces.Rewrite]
   results: Any
+  operations: List[Operation]
 
   def pack(self, outputs: Sequence[Tensor]) -> Any:
     """Returns `results`, with `outputs` in the places of the traced tensors."""
@@ -121,6 +123,7 @@ def trace(fn: TracedFn, shards: Sequence[Shard]) -> Trace:
   roots = [x.op for x in outputs] + [
     x for x in leaves if isinstance(x, Operation)
   ]
+  traced_ops = traversal.ops_created_since(start) if in_session else []
   if in_session:
     operations = _find_session_ops(roots, start)
   else:
@@ -129,7 +132,44 @@ def trace(fn: TracedFn, shards: Sequence[Shard]) -> Trace:
   if not in_session:
     _resolve_captures(program, dry_run.graph)
   batches, shard_batches = _make_batches(program, shards)
-  return Trace(program, arguments, batches, shard_batches, rewrites, results[0])
+  return Trace(
+    program, arguments, batches, shard_batches, rewrites, results[0], traced_ops
+  )
+
+
+def redirect_to_copies(trace: Trace, whole: Scope) -> None:
+  """Has the traced ops of a Session's graph use what the split step computes.
+
+  A user may fetch such an op, as a summary of `two_pass_gradients`' loss. That
+  must not run the traced model on the whole batch, or its effects once more.
+  """
+  copies = {
+    key: whole.tensors[value]
+    for key, value in trace.program.values.items()
+    if value in whole.tensors
+    and value.node is not None
+    and value.node.can_be_waited_for
+    and not variable_access.is_reference(value)
+    and (whole.proof.facts[value].origin & ~Origin.WEIGHTS or value.node.writes)
+  }
+  effects = {
+    node.op: copy
+    for node, copy in whole.operations.items()
+    if node.must_run and copy
+  }
+  own_context = tf_graphs.current_control_flow()
+  for op in trace.operations:
+    if tf_graphs.control_flow_context(op) not in (None, own_context):
+      continue
+    for i, tensor in enumerate(op.inputs):
+      if id(tensor) in copies and tensor.shape.is_compatible_with(
+        copies[id(tensor)].shape
+      ):
+        tf_graphs.replace_input(op, i, copies[id(tensor)])
+    if not effects.keys().isdisjoint(op.control_inputs):
+      tf_graphs.set_control_inputs(
+        op, [effects.get(x, x) for x in op.control_inputs]
+      )
 
 
 def _make_batches(

@@ -102,14 +102,12 @@ def compute_gradients_with_cut(
   loss_fn: Callable[..., Tensor],
 ) -> Tuple[Tensor, GradsAndVars]:
   """Like `compute_gradients`, but `loss_fn` always runs on the whole batch."""
-  cuts: List[Tensor] = []
 
   def cut(output: Tensor) -> Tensor:
     # The gradient with respect to a float16 output would underflow.
     if output.dtype.is_floating and output.dtype.size < dtypes.float32.size:
       output = gradient_ops.upcast(output)
-    cuts.append(declarations.declare_cut(output))
-    return cuts[-1]
+    return declarations.declare_cut(output)
 
   def compute_result(batch: Nest) -> Tuple[results.Result, List[Any]]:
     start = control_flow_ops.no_op()
@@ -126,15 +124,9 @@ def compute_gradients_with_cut(
       raise ValueError(
         f"`loss_fn` must return the whole batch's loss, a scalar, got {loss!r}."
       )
-    return results.Result(
-      loss, None, cuts if tf_graphs.in_session_graph() else []
-    ), updates
+    return results.Result(loss, None, ()), updates
 
   result, grads_and_vars = _differentiate(request, compute_result)
-  # A Session may fetch the summaries and the other tensors of `loss_fn`. They
-  # must not run the traced encoder, on the whole batch.
-  for traced, joined in zip(cuts, nest.flatten(result.aux)):
-    tf_graphs.replace_input(traced.op, 0, joined)
   return result.loss, grads_and_vars
 
 
