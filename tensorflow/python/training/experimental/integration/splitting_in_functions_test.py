@@ -99,15 +99,18 @@ class PlainVariablesTest(lib.TestCase):
         w[0, 0] > 0, lambda: h + tf.tanh(tf.matmul(h, w)), lambda: h
       )
 
-    for size in 7, None:
-      step = tf.function(
+    def compile_step(size):
+      return tf.function(
         lambda x: dense(by_one_pass(encode, x, [w])),
         input_signature=[tf.TensorSpec([size, 3])],
         jit_compile=True,
       )
-      self.assertAllClose(
-        step(X), whole(encode, mean_square, X, [w]), 1e-5, 1e-5
-      )
+
+    self.assertAllClose(
+      compile_step(7)(X), whole(encode, mean_square, X, [w]), 1e-5, 1e-5
+    )
+    with self.assertRaisesRegex(ValueError, "save little memory.*`cond`"):
+      compile_step(None)(X)
 
   def test_noise_for_the_weights_in_a_loop_is_shared(self):
     w = tf.Variable(np.ones([6, 6], "f"))

@@ -196,7 +196,14 @@ def _write_to_container(call: Call) -> None:
     call.outputs[0] = call.inputs[1]
     return
   store = _store_rows if "Scatter" in call.node.type else _store
-  containers[key] = store(call, 2, containers.get(key))
+  item = store(call, 2, containers.get(key))
+  # An array of gradients takes the shape of its items from the forward array.
+  forward = containers.get(key[0]) if isinstance(key, tuple) else None
+  require(
+    not (item.layout and forward and not forward.layout),
+    "writes the examples' gradients for an array that holds no examples",
+  )
+  containers[key] = item
   call.outputs[0] = Fact(container=key)
 
 

@@ -162,8 +162,11 @@ def _join_branches(
   ):
     return Fact((), contents=tuple(results), is_by_branch=True)
   # Under XLA, a branch returns a dummy in the place of another's activation.
+  # Where the batch has no static size, the branch also returns sizes, which XLA
+  # could not fold if they were scaled there. So that cond stays whole.
   real = [x for x, source in zip(results, sources) if not _is_dummy(source)]
-  return _unify(real or results)
+  is_sized = all(dims.as_int(x.layout.size()) for x in real if x.layout)
+  return _unify(real if real and is_sized else results)
 
 
 def _is_dummy(source: Optional[program.Node]) -> bool:

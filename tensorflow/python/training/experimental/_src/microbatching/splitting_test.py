@@ -9,7 +9,7 @@ from ..testing import training_testlib as lib
 
 
 class RandomGraphsTest(lib.TestCase):
-  @parameterized.parameters(range(24))
+  @parameterized.parameters(*range(24), 1143, 1295, 1610)
   def test_split_and_whole_results_are_equal(self, seed):
     """`python -m tf_headroom._src.testing.fuzz_testlib` runs more seeds."""
     counts = fuzz_testlib.compare(seed)
