@@ -586,7 +586,7 @@ RANDOM = [
   ),
   together(
     "StatelessRandomNormal StatelessRandomUniform StatelessTruncatedNormal",
-    lambda x, y, op: x * call(op, tf.shape(x), SEED, x.dtype),
+    lambda x, y, op: x * call(op, tf.shape(x), draw_seed(), x.dtype),
   ),
   together(
     """
@@ -601,7 +601,7 @@ RANDOM = [
   (
     "StatelessRandomUniformInt",
     lambda x: (
-      ints(x) + call("StatelessRandomUniformInt", tf.shape(x), SEED, 0, 5)
+      ints(x) + call("StatelessRandomUniformInt", tf.shape(x), draw_seed(), 0, 5)
     ),
   ),
   (
@@ -612,12 +612,17 @@ RANDOM = [
     ),
   ),
   ("Multinomial", lambda x: call("Multinomial", x, 2)),
-  ("StatelessMultinomial", lambda x: call("StatelessMultinomial", x, 2, SEED)),
+  ("StatelessMultinomial", lambda x: call("StatelessMultinomial", x, 2, draw_seed())),
 ]
 
 
+def draw_seed():
+  """Returns a seed that changes, since a constant one is drawn whole."""
+  return tf.random.uniform([2], maxval=1000, dtype=tf.int32)
+
+
 def make_key():
-  return call("StatelessRandomGetKeyCounter", SEED)
+  return call("StatelessRandomGetKeyCounter", draw_seed())
 
 
 def gather_by_stacked_coordinates(x, label):
