@@ -601,7 +601,8 @@ RANDOM = [
   (
     "StatelessRandomUniformInt",
     lambda x: (
-      ints(x) + call("StatelessRandomUniformInt", tf.shape(x), draw_seed(), 0, 5)
+      ints(x)
+      + call("StatelessRandomUniformInt", tf.shape(x), draw_seed(), 0, 5)
     ),
   ),
   (
@@ -612,7 +613,10 @@ RANDOM = [
     ),
   ),
   ("Multinomial", lambda x: call("Multinomial", x, 2)),
-  ("StatelessMultinomial", lambda x: call("StatelessMultinomial", x, 2, draw_seed())),
+  (
+    "StatelessMultinomial",
+    lambda x: call("StatelessMultinomial", x, 2, draw_seed()),
+  ),
 ]
 
 

@@ -31,7 +31,8 @@ def find_whole_draws(
     whole: Those that it runs whole.
     results: The values that leave its loops.
   """
-  draws = {x for x in looped if x.batch and _list_draws(x)}
+  drawing = [x for x in looped if _list_draws(x)]
+  draws = {x for x in drawing if x.batch}
   noise = [
     x
     for x in results
@@ -44,8 +45,15 @@ def find_whole_draws(
   found = draws.intersection(
     traversal.walk(flow.list_producers(noise), list_per_example_parents)
   )
-  whole_seeds = {x for step in whole for x in _list_seeds(flow, step)}
-  return found | {x for x in draws if whole_seeds & _list_seeds(flow, x)}
+  # A draw that all micro-batches share has the whole batch's numbers too.
+  whole_draws = [(x, _list_draws(x)) for x in whole]
+  whole_draws += [(x, _list_inner_draws(x, False)) for x in drawing]
+  whole_seeds = {x for pair in whole_draws for x in _list_seeds(flow, *pair)}
+  return found | {
+    x
+    for x in draws
+    if whole_seeds & _list_seeds(flow, x, _list_inner_draws(x, True))
+  }
 
 
 def _list_draws(step: Step) -> List[Node]:
@@ -53,9 +61,21 @@ def _list_draws(step: Step) -> List[Node]:
   return [x for x in nodes if op_types.is_random(x.type)]
 
 
-def _list_seeds(flow: Dataflow, step: Step) -> Set[Hashable]:
-  """Returns the seeds of a step's draws, or the values that they come from."""
-  draws = _list_draws(step)
+def _list_inner_draws(step: Step, is_per_example: bool) -> List[Node]:
+  """Returns a looped step's draws that are per-example, or else the others."""
+  inner_steps = traversal.walk(
+    [step], lambda x: [y for body in x.bodies for y in body.steps]
+  )
+  return [
+    draw
+    for x in inner_steps
+    if not x.bodies and bool(x.batch) == is_per_example
+    for draw in _list_draws(x)
+  ]
+
+
+def _list_seeds(flow: Dataflow, step: Step, draws: List[Node]) -> Set[Hashable]:
+  """Returns the seeds of some draws in a step, or the values they come from."""
   seeds: Set[Hashable] = set(filter(any, map(replay.read_seeds, draws)))
   if all(x.draws for x in draws):
     return seeds
