@@ -89,9 +89,8 @@ def list_updates(
   kept = [item for items in collected.values() for item in items]
   roots: List[Any] = [getattr(x, "op", x) for x in [*outputs, *kept]]
   running_ops = traversal.ancestors(roots)
-  own_ops = traversal.ancestors(
-    getattr(x, "op", x) for x in [*outputs, *updates]
-  )
+  own_roots: List[Any] = [getattr(x, "op", x) for x in [*outputs, *updates]]
+  own_ops = traversal.ancestors(own_roots)
   for variable in tf_variables.all_variables():
     component = tf_variables.components(variable)[0]
     if component.trainable:

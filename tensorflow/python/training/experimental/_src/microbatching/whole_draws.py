@@ -76,7 +76,7 @@ def _list_inner_draws(step: Step, is_per_example: bool) -> List[Node]:
 
 def _list_seeds(flow: Dataflow, step: Step, draws: List[Node]) -> Set[Hashable]:
   """Returns the seeds of some draws in a step, or the values they come from."""
-  seeds: Set[Hashable] = set(filter(any, map(replay.read_seeds, draws)))
+  seeds: Set[Hashable] = {x for x in map(replay.read_seeds, draws) if any(x)}
   if all(x.draws for x in draws):
     return seeds
 
