@@ -199,10 +199,13 @@ def simclr():
       super().__init__()
       layers = keras.layers
       options = dict(activation="relu", kernel_initializer="he_normal")
-      self.encoder = keras.Sequential(
-        [layers.Conv2D(x, 3, 2, "same", **options) for x in (8, 16, 32)]
-        + [layers.GlobalAveragePooling2D()]
-      )
+      stages = [
+        layers.Conv2D(channels, 3, stride, "same", **options)
+        for channels in (8, 16)
+        for stride in (2, 1, 1, 1)
+      ]
+      pool = layers.GlobalAveragePooling2D()
+      self.encoder = keras.Sequential([*stages, pool])
       self.head = keras.Sequential(
         [layers.Dense(32, **options), layers.Dense(16)]
       )
