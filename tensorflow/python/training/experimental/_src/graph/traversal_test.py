@@ -176,6 +176,7 @@ class OpTypesTest(lib.TestCase):
     self.assertGreater(len(listed), 80)
     # The runtime adds these itself, or an older version lacks them.
     internal = {"HostConst", "StatelessCase", "XlaLaunch", "XlaLaunchV2"}
+    internal |= {"CheckNumericsV2", "RngReadAndSkip"}
     unknown = listed - set(vars(tf.raw_ops)) - internal
     self.assertEmpty([name for name in unknown if not name.startswith("_")])
 
