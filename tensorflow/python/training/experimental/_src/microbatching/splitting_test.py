@@ -4,6 +4,7 @@ from absl.testing import parameterized
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from ..analysis import dims
 from ..testing import fuzz_testlib, splitting_testlib
 from ..testing import training_testlib as lib
 
@@ -12,6 +13,8 @@ class RandomGraphsTest(lib.TestCase):
   @parameterized.parameters(*range(24), 1143, 1295, 1610)
   def test_split_and_whole_results_are_equal(self, seed):
     """`python -m tf_headroom._src.testing.fuzz_testlib` runs more seeds."""
+    if seed == 12 and tf.__version__.startswith("1."):
+      self.skipTest("Stock 1.15 cannot differentiate this float64 v2 loop.")
     counts = fuzz_testlib.compare(seed)
     self.assertEqual(counts["graphs"], 1)
 
@@ -86,7 +89,9 @@ class PlanTest(lib.TestCase):
     """Returns the static shapes of the tensors that leave each loop."""
     return [
       sorted(
-        x.tensor.shape.as_list() for x in loop.results if x.tensor is not None
+        [dims.as_int(size) for size in plan.flow.facts[x].shape]
+        for x in loop.results
+        if x.tensor is not None
       )
       for stage in plan.stages
       for loop in stage.loops
