@@ -6,7 +6,7 @@ and declared blocks need to know that they are part of such a trace.
 """
 
 import contextlib
-from typing import Any, Iterator, List, MutableMapping, Optional, Sequence
+from typing import Any, Iterator, List, MutableMapping, Optional, Sequence, Set
 import weakref
 
 from ..compat.type_aliases import Graph, Operation, Protocol, Tensor
@@ -48,6 +48,7 @@ class Copies(Protocol):
 
 
 _rewrites: MutableMapping[Graph, List[Rewrite]] = weakref.WeakKeyDictionary()
+_traced_names: MutableMapping[Graph, Set[str]] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -55,9 +56,12 @@ def tracing(graph: Graph) -> Iterator[List[Rewrite]]:
   """Marks the block as such a trace, and yields the list of its rewrites."""
   outer_rewrites = _rewrites.get(graph)
   _rewrites[graph] = []
+  start = len(graph.get_operations())
   try:
     yield _rewrites[graph]
   finally:
+    names = _traced_names.setdefault(graph, set())
+    names.update(op.name for op in graph.get_operations()[start:])
     del _rewrites[graph]
     if outer_rewrites is not None:
       _rewrites[graph] = outer_rewrites
@@ -66,6 +70,11 @@ def tracing(graph: Graph) -> Iterator[List[Rewrite]]:
 def find_rewrites(graph: Graph) -> Optional[List[Rewrite]]:
   """Returns the list to add a rewrite to, if `graph` holds such a trace."""
   return _rewrites.get(graph)
+
+
+def was_traced(op: Operation) -> bool:
+  """Whether `op` is of a finished trace, and would run on the whole batch."""
+  return op.name in _traced_names.get(op.graph, ())
 
 
 def is_traced(graph: Any) -> bool:

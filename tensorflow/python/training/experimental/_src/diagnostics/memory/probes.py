@@ -21,7 +21,13 @@ from ...compat.type_aliases import (
   Tensor,
 )
 from ...gradients import gradient_ops
-from ...graph import op_types, tensor_sizes, traversal, variable_access
+from ...graph import (
+  op_types,
+  split_traces,
+  tensor_sizes,
+  traversal,
+  variable_access,
+)
 from .. import samples, sessions
 from . import devices, simulation, timeline, traces, update_estimate
 from .timeline import Buffer, Timeline
@@ -232,7 +238,8 @@ def _find_forward_op(op: Operation) -> Optional[Operation]:
   while separator and "/" in name:
     name = name.partition("/")[2]
     with contextlib.suppress(KeyError):
-      return op.graph.get_operation_by_name(name)
+      found = op.graph.get_operation_by_name(name)
+      return None if split_traces.was_traced(found) else found
   return None
 
 
