@@ -88,6 +88,7 @@ class StatusHook(session_run_hook.SessionRunHook):
   def begin(self) -> None:
     run = self._graph_states.require_train_op("StatusHook").run
     self._steps, self._takes_mean = run.window.steps, run.window.takes_mean
+    self._progress = progress.Progress(self._takes_mean)
     if wrapper.accumulates(self._optimizer):
       user_warnings.warn_about_chained_ops(run.op)
     if self._steps is None:
@@ -108,7 +109,7 @@ class StatusHook(session_run_hook.SessionRunHook):
     # This is called again when a session recovers from a checkpoint.
     self._previous = self._reader.read_counters(session)
     self._updates_at_start = self._previous.updates
-    self._progress = progress.Progress(self._takes_mean)
+    self._progress = progress.Progress(self._takes_mean)  # Starts afresh.
     name = self._accumulator.get_name()
     self._log = status_log.StatusLog(name, self._output_dir)
     self._has_ended = False
