@@ -63,8 +63,10 @@ def check_saves_memory(
   activations = [
     x for step in in_model for x in step.outputs if _is_activation(plan, x)
   ]
-  sparse_layers = [x for x in layers if not _is_dense(plan, x.outputs[0])]
-  if sparse_layers and all(map(_is_lookup, sparse_layers)):
+  sparse_types = {
+    x.node.type for x in layers if not _is_dense(plan, x.outputs[0])
+  }
+  if sparse_types and sparse_types <= op_types.GATHERS_ROWS:
     # Only the data can tell how many rows a sparse input looks up.
     activations = [x for x in activations if _is_dense(plan, x)]
   in_loops = {
@@ -154,10 +156,6 @@ def _is_dense(plan: planning.Plan, value: Value) -> bool:
   """Whether a value's size follows from the number of examples in the batch."""
   layout = plan.flow.facts[value].layout
   return layout is not None and layout.batch.parent is None
-
-
-def _is_lookup(step: Step) -> bool:
-  return step.node.type in ("GatherV2", "ResourceGather")
 
 
 def _is_layer(plan: planning.Plan, step: Step) -> bool:
