@@ -1798,6 +1798,7 @@ cuda_py_test(
     name = "src_microbatching_splitting_test",
     srcs = ["_src/microbatching/splitting_test.py"],
     deps = [
+        ":src_analysis",
         ":src_testing_fuzz_testlib",
         ":src_testing_splitting_testlib",
         ":src_testing_training_testlib",
