@@ -135,8 +135,12 @@ class MicrobatchTest(lib.TestCase):
       self.assertIsNone(tf.summary.merge_all())
     self.assertRegex(logs.output[0], "Summaries made in `loss_fn`")
 
-  @parameterized.named_parameters(lib.MAIN_MODES)
-  def test_aux_and_a_fed_size(self, *mode):
+  @parameterized.named_parameters(
+    (f"{name}_exact_{exact}", exact, *mode)
+    for name, *mode in lib.MAIN_MODES
+    for exact in (True, False)
+  )
+  def test_aux_and_a_fed_size(self, exact, *mode):
     def loss_fn(part):
       x, mask = part
       count = tf.reduce_sum(mask)
@@ -153,7 +157,7 @@ class MicrobatchTest(lib.TestCase):
       w, size = tf.Variable(1.0), tf.placeholder(tf.int32, [])
       x, mask = np.float32([[1, 2, 3, 4, 8], [1, 1, 0, 0, 1]])
       *_, weight, aux = microbatch_gradients(
-        loss_fn, (x, mask), size, has_aux=True
+        loss_fn, (x, mask), size, has_aux=True, exact=exact
       )
       with lib.start() as session:
         weight, (twice, sizes, rows, pairs) = session.run(
@@ -161,7 +165,9 @@ class MicrobatchTest(lib.TestCase):
         )
         with self.assertRaisesRegex(tf.errors.OpError, "of at least 1"):
           session.run(aux, {size: 0})
-    self.assertAllClose([weight, twice, sizes], [3, 22 / 3, 5])
+    # With `exact=False`, `tf.size` sees a micro-batch, and is then averaged.
+    want_size = 5 if exact else 5 / 3
+    self.assertAllClose([weight, twice, sizes], [3, 22 / 3, want_size])
     self.assertAllEqual(rows["ids"], np.int32(x))
     self.assertEqual(rows["text"].tolist()[1:3], [b"true", b"false"])
     self.assertAllEqual(pairs, np.outer(x, [1, 2]))

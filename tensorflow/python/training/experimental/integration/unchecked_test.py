@@ -300,37 +300,6 @@ class UncheckedTest(lib.TestCase):
         lambda x: tf.reduce_mean(tf.abs(z) * x), np.ones(4), 2
       )
 
-  @parameterized.named_parameters(lib.MAIN_MODES)
-  def test_aux_and_a_fed_size(self, *mode):
-    def loss_fn(part):
-      x, mask = part
-      count = tf.reduce_sum(mask)
-      mean = tf.reduce_sum(w * x * mask) / count
-      rows = {"ids": tf.cast(x, tf.int32), "text": tf.as_string(mask > 0)}
-      return (mean, count), (
-        mean * 2,
-        tf.size(x),
-        rows,
-        x[:, None] * [1.0, 2.0],
-      )
-
-    with lib.graph(*mode):
-      w, size = tf.Variable(1.0), tf.placeholder(tf.int32, [])
-      x, mask = np.float32([[1, 2, 3, 4, 8], [1, 1, 0, 0, 1]])
-      *_, weight, aux = unchecked_gradients(
-        loss_fn, (x, mask), size, has_aux=True
-      )
-      with lib.start() as session:
-        weight, (twice, sizes, rows, pairs) = session.run(
-          [weight, aux], {size: 2}
-        )
-        with self.assertRaisesRegex(tf.errors.OpError, "of at least 1"):
-          session.run(aux, {size: 0})
-    self.assertAllClose([weight, twice, sizes], [3, 22 / 3, 5 / 3])
-    self.assertAllEqual(rows["ids"], np.int32(x))
-    self.assertEqual(rows["text"].tolist()[1:3], [b"true", b"false"])
-    self.assertAllEqual(pairs, np.outer(x, [1, 2]))
-
 
 if __name__ == "__main__":
   tf.test.main()
