@@ -127,6 +127,7 @@ READS_TABLE = _types("LookupTableFindV2 LookupTableSizeV2")
 FEEDABLE = _types("Placeholder PlaceholderWithDefault")
 # These ops are stateful only so that a function does not prune them.
 CHECKS = _types("Assert CheckNumerics CheckNumericsV2")
+# An embedding lookup is one of these ops.
 GATHERS_ROWS = _types("GatherV2 ResourceGather")
 ASSIGN = _types("Assign AssignVariableOp")
 ASSIGN_ADD = _types("AssignAdd AssignAddVariableOp")

@@ -314,14 +314,11 @@ class MicroBatch(copying.Scope):
     return attrs
 
   def _describe(self, step: Step, value: Value, tensor: Tensor) -> None:
-    is_variable = value.dtype == dtypes.resource and not (
-      step.form is Form.VERBATIM or self.proof.facts[value].container
-    )
-    if is_variable or step.form is Form.VERBATIM:
+    facts = self.proof.facts
+    is_handle = value.dtype == dtypes.resource
+    if step.form is Form.VERBATIM or (is_handle and not facts[value].container):
       super()._describe(step, value, tensor)
-    elif not (
-      tensor.shape.is_fully_defined() or self.proof.facts[value].is_opaque
-    ):
+    elif not (tensor.shape.is_fully_defined() or facts[value].is_opaque):
       tensor.set_shape(self.find_static_shape(value))
 
   # Sizes and indices.
