@@ -91,11 +91,7 @@ def open_model() -> Model:
   """Opens the config, the weights and the tokenizer of --model."""
   files = pretrained.Files(FLAGS.model)
   config = bert_model.read_config(files)
-  if FLAGS.max_length > config.max_position_embeddings:
-    raise pretrained.ModelError(
-      f"it has {config.max_position_embeddings} positions, fewer than "
-      f"--max_length={FLAGS.max_length}."
-    )
+  bert_model.check_max_length(config, FLAGS.max_length)
   tokenizer = wordpiece.Tokenizer(files, config.vocab_size)
   return Model(files.name, config, bert_model.read_weights(files), tokenizer)
 

@@ -40,6 +40,14 @@ def read_config(files: pretrained.Files) -> Config:
   return config
 
 
+def check_max_length(config: Config, max_length: int) -> None:
+  if max_length > config.max_position_embeddings:
+    raise pretrained.ModelError(
+      f"it has {config.max_position_embeddings} positions, fewer than "
+      f"--max_length={max_length}."
+    )
+
+
 def read_weights(files: pretrained.Files) -> pretrained.Weights:
   """Opens the weights, and normalizes the names that BERT checkpoints use."""
 

@@ -77,11 +77,7 @@ class Retriever(keras.Model):
 def load_model() -> Tuple[keras.Model, wordpiece.Tokenizer]:
   files = pretrained.Files(FLAGS.model)
   config = bert_model.read_config(files)
-  if FLAGS.max_length > config.max_position_embeddings:
-    raise pretrained.ModelError(
-      f"it has {config.max_position_embeddings} positions, fewer than "
-      f"--max_length={FLAGS.max_length}."
-    )
+  bert_model.check_max_length(config, FLAGS.max_length)
   encoder = sentence_encoder.load(
     config, bert_model.read_weights(files), FLAGS.max_length
   )

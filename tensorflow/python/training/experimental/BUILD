@@ -1326,6 +1326,7 @@ py_library(
         "_src/analysis/nn_rules.py",
         "_src/analysis/program.py",
         "_src/analysis/prover.py",
+        "_src/analysis/reader.py",
         "_src/analysis/rules.py",
         "_src/analysis/seed_state.py",
         "_src/analysis/shape_rules.py",

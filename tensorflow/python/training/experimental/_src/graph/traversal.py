@@ -184,7 +184,10 @@ def float_descendants(
   return set(walk(readers(sources), lambda op: readers(op.outputs)))
 
 
-def topological_order(unordered: Set[Operation]) -> List[Operation]:
+def topological_order(
+  unordered: Set[Operation],
+  list_parents: Callable[[Operation], List[Operation]] = parents,
+) -> List[Operation]:
   """Sorts ops so that parents come first, and otherwise by their creation.
 
   The order of creation alone is not enough, since an op can be given an input
@@ -194,7 +197,7 @@ def topological_order(unordered: Set[Operation]) -> List[Operation]:
   def listed_parents(op: Operation) -> List[Operation]:
     return [
       parent
-      for parent in parents(op)
+      for parent in list_parents(op)
       if parent in unordered and parent.type not in op_types.NEXT_ITERATION
     ]
 

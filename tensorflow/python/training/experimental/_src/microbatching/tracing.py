@@ -21,8 +21,7 @@ from tensorflow.python.framework import func_graph, ops
 from tensorflow.python.ops import array_ops, control_flow_ops
 from tensorflow.python.util import nest
 
-from ..analysis import program as program_lib
-from ..analysis import prover
+from ..analysis import prover, reader
 from ..analysis.facts import Batch, Origin
 from ..analysis.program import Program, Value
 from ..compat import dry_runs, tf_functions, tf_graphs, tf_tracing, tf_variables
@@ -128,7 +127,7 @@ def trace(fn: TracedFn, shards: Sequence[Shard]) -> Trace:
     operations = _find_session_ops(roots, start)
   else:
     operations = _find_function_ops(roots, dry_run.graph)
-  program = program_lib.read_program(inputs, outputs, operations)
+  program = reader.read_program(inputs, outputs, operations)
   if not in_session:
     _resolve_captures(program, dry_run.graph)
   batches, shard_batches = _make_batches(program, shards)
@@ -195,7 +194,7 @@ def _find_function_ops(
     for op in graph.get_operations()
     if tf_graphs.is_stateful(op) and op.type not in op_types.READS_VARIABLE
   ]
-  return program_lib.find_needed_ops(
+  return reader.find_needed_ops(
     roots + effects, lambda op: op in inputs or op.graph is not graph
   )
 
@@ -248,7 +247,7 @@ def _find_session_ops(
       return is_fed and all(x.op.type == "Const" for x in op.inputs)
     return not op.inputs and bool(op.outputs) and tf_graphs.is_stateful(op)
 
-  operations = program_lib.find_needed_ops(roots, is_given)
+  operations = reader.find_needed_ops(roots, is_given)
   _check_no_outer_loop(operations, start)
   return operations
 
