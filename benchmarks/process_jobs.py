@@ -104,7 +104,7 @@ def build_dense_job(kind: str, layers: int, width: int) -> Job:
     return make_accumulating_job(opt, loss, feed, 2)
   if kind == "hand_written":
     opt = hr.AccumulatingOptimizer(HandWrittenAdam(), 2, transform=clip)
-    return make_accumulating_job(opt, loss, feed, 2, weight=tf.shape(x)[0])
+    return make_accumulating_job(opt, loss, feed, 2)
   optimizer_classes = {
     "stock_adam": tf.train.AdamOptimizer,
     "stock_hand": HandWrittenAdam,
@@ -134,7 +134,7 @@ def build_bert_job(
   if stock:
     return make_stock_job(opt, loss, feed)
   opt = hr.AccumulatingOptimizer(opt, 2, transform=hr.clip_by_global_norm(1.0))
-  return make_accumulating_job(opt, loss, feed, 2, weight=batch)
+  return make_accumulating_job(opt, loss, feed, 2)
 
 
 def build_recomputed_job(depth: int, length: int, width: int) -> Job:

@@ -18,6 +18,7 @@ Variants:
   If: Control flow v2, which the library uses for resource variables on one CPU.
   Switch: Control flow v1, which the library uses elsewhere, including on GPUs.
   flush: `steps=None`, with an explicit `flush()` after the last micro-batch.
+  of any size: The batch size is None, so the library reads a weight.
   gated, ungated: Whether `gate_gradients` is `GATE_OP`, as the optimizers have
     by default, or `GATE_NONE`. The floor and Keras 3 are ungated, and the other
     rows are gated, unless the label says otherwise.
@@ -133,6 +134,7 @@ def make_session_window(
   control_flow_v2: bool,
   initial: List[np.ndarray],
   batch: np.ndarray,
+  has_static_size: bool = True,
 ) -> RunWindow:
   """Builds a graph with `build`, and returns a function that runs a window."""
   if control_flow_v2:
@@ -140,7 +142,8 @@ def make_session_window(
   else:
     tf.disable_control_flow_v2()
   with tf.Graph().as_default():
-    x = tf.placeholder(tf.float32, batch.shape)
+    size = len(batch) if has_static_size else None
+    x = tf.placeholder(tf.float32, [size, batch.shape[1]])
     # Feed the initial weights, so that the graph does not hold them as
     # constants.
     values = [tf.placeholder(tf.float32, w.shape) for w in initial]
@@ -204,8 +207,12 @@ def make_windows(shape: Tuple[int, int]) -> Dict[str, RunWindow]:
       build_headroom_with_weight,
       control_flow_v2,
     )
+    builds[f"{path}: ours of any size"] = build_headroom, control_flow_v2
+  builds["floor of any size"] = build_floor, True
   windows = {
-    name: make_session_window(*arguments, initial, batch)
+    name: make_session_window(
+      *arguments, initial, batch, "any size" not in name
+    )
     for name, arguments in builds.items()
     if name in ["floor", *(FLAGS.only or builds)]
   }

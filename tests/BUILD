@@ -119,6 +119,7 @@ py_library(
         "//tensorflow/python/training/experimental:src_compat",
         "//tensorflow/python/training/experimental:src_recompute",
         "//tensorflow/python/training/experimental:src_testing_splitting_testlib",
+        "//tensorflow/python/training/experimental:src_testing_training_testlib",
         "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
     ],

@@ -75,6 +75,14 @@ def write(folder):
         job.tracked().write(folder + "/by_object", session)
 
 
+def one_weight():
+  """Returns a weight, its examples' gradients, a train op and a Checkpoint."""
+  w, x = tf.Variable(0.0, use_resource=True), tf.placeholder(tf.float32, [None])
+  opt = hr.AccumulatingOptimizer(tf.train.GradientDescentOptimizer(1.0), 3)
+  train_op = opt.minimize(tf.reduce_mean(w * x))
+  return w, x, train_op, tf.train.Checkpoint(opt=opt, w=w)
+
+
 class GoldenTest(tf.test.TestCase, parameterized.TestCase):
   @parameterized.product(version=FORMATS, kind=["by_name", "by_object"])
   def test_it_resumes_like_a_run_that_never_stopped(self, version, kind):
@@ -95,6 +103,22 @@ class GoldenTest(tf.test.TestCase, parameterized.TestCase):
         job.train(session, range(SAVED_AFTER, 12))
         for pair in zip(session.run(job.everything), want):
           self.assertAllClose(*pair, rtol=1e-5, atol=1e-5)
+
+  @parameterized.parameters("by_name", "by_object")
+  def test_a_window_without_weights_ends_as_it_was_begun(self, kind):
+    """A release that read no weights stored the gradients (4) and (0, 0, 0)."""
+    path = os.path.join(GOLDEN, "format_1", "unweighted_" + kind)
+    with tf.Graph().as_default(), tf.Session() as session:
+      w, x, train_op, checkpoint = one_weight()
+      if kind == "by_name":
+        tf.train.Saver().restore(session, path)
+      else:
+        checkpoint.restore(path).run_restore_ops(session)
+      session.run(train_op, {x: [8, 8]})
+      self.assertEqual(session.run(w), -(4 + 0 + 8) / 3)
+      for batch in [4], [0, 0, 0], [0, 0, 0, 0]:
+        session.run(train_op, {x: batch})
+      self.assertEqual(session.run(w), -4 - 4 / 8)
 
   def test_today_writes_the_newest_format(self):
     write(self.get_temp_dir())

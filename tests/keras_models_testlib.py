@@ -20,7 +20,6 @@ import transformers
 import tf_headroom as hr
 
 WORDS, LENGTH, BATCH = 200, 12, 8
-# Both halves of the batch hold as many tokens, and micro-batches of 3 do not.
 MASK = np.arange(LENGTH) < np.array(
   [[12], [3], [7], [10], [5], [11], [4], [12]]
 )
@@ -333,7 +332,7 @@ class Trainer:
     package = keras if isinstance(model, keras.Model) else tf_keras
     optimizer, size = package.optimizers.SGD(self._rate), BATCH
     if "window" in tools:
-      optimizer, size = hr.keras.AccumulatingOptimizer(optimizer, 2), BATCH // 2
+      optimizer, size = hr.keras.AccumulatingOptimizer(optimizer, 2), 5
     loss = {} if self._loss is None else {"loss": self._loss}
     model.compile(optimizer=optimizer, jit_compile=self._compiles, **loss)
     if "micro" in tools:

@@ -14,7 +14,7 @@ import session_models_testlib as session_models
 
 from tf_headroom._src.compat import tf_compat
 from tf_headroom._src.recompute import rewire
-from tf_headroom._src.testing import splitting_testlib
+from tf_headroom._src.testing import splitting_testlib, training_testlib
 
 WINDOW, MICRO, RECOMPUTE = ("window",), ("micro",), ("recompute",)
 BOTH = MICRO + RECOMPUTE
@@ -61,8 +61,10 @@ class TestCase(parameterized.TestCase):
       with self.subTest("_and_".join(tools)):
         with mock.patch.object(rewire, "rewire", wraps=rewire.rewire) as spy:
           with splitting_testlib.plans() as splits:
-            got = trainer.train(tools, _UPDATES)
+            with training_testlib.warnings() as warnings:
+              got = trainer.train(tools, _UPDATES)
         self.assertMovedAlike(got, want, trainer.start, tolerance)
+        self.assertEmpty([x for x in warnings if not x.startswith("Recomp")])
         plans = [call.args[2] for call in spy.call_args_list]
         self.assertEqual(any(plans), "recompute" in tools)
         self.assertEqual(bool(splits), "micro" in tools)

@@ -156,8 +156,5 @@ class Trainer:
       )
       return optimizer.apply_gradients(pairs)
     if "window" in tools:
-      window = hr.AccumulatingOptimizer(optimizer, 2)
-      return window.minimize(
-        self._loss_of(*batch), weight=tf.shape(batch[0])[0]
-      )
+      optimizer = hr.AccumulatingOptimizer(optimizer, 2)
     return optimizer.minimize(self._loss_of(*batch))

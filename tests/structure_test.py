@@ -24,13 +24,8 @@ MAY_KNOW_VERSIONS = {
   # It is loaded so early in a fork that it cannot import those.
   "mixed_precision_global_state",
 }
-# `check_accumulation` reads a loss with searches and op tables of its own.
-CHECK = {
-  f"_src.diagnostics.exactness.{name}"
-  for name in ("dependence", "mixing", "structure")
-}
 # `compat` lies below the graph toolkit, and so cannot use it.
-TOOLKIT_USERS = {m for m in MODULES if not m.startswith("_src.compat.")} - CHECK
+TOOLKIT_USERS = {m for m in MODULES if not m.startswith("_src.compat.")}
 TOP = ""
 
 

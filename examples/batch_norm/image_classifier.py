@@ -133,6 +133,7 @@ def fine_tune(
     tf.train.MomentumOptimizer(tf.train.cosine_decay(0.05, step, end), 0.9),
     steps=steps,
     transform=hr.adaptive_clip(0.1, exclude=is_unclipped),
+    exact=use_headroom_layer,  # A window refuses the stock layer by default.
   )
   if use_headroom_layer:
     batch_norm = functools.partial(

@@ -188,7 +188,7 @@ def train(
     optimizer = hr.AccumulatingOptimizer(
       optimizer, steps, transform=hr.clip_by_global_norm(1.0)
     )
-    optimizer.minimize(loss, step, weight=example_count)
+    optimizer.minimize(loss, step)
   return training_loop.train(
     optimizer,
     source,

@@ -123,7 +123,7 @@ def train(
     loss_scale="dynamic" if FLAGS.precision == "float16" else None,
     transform=hr.clip_by_global_norm(1.0),
   )
-  optimizer.minimize(loss, step, weight=tokens)
+  optimizer.minimize(loss, step)
   return training_loop.train(
     optimizer,
     source,

@@ -32,7 +32,7 @@ def _run_one_update(packed, rows, weights=None):
     optimizer = tf.train.GradientDescentOptimizer(1.0)
     if packed:
       optimizer = hr.AccumulatingOptimizer(optimizer, steps=2)
-      train_op = optimizer.minimize(loss, weight=tokens)
+      train_op = optimizer.minimize(loss)
     else:
       # The bare optimizer must not move a weight that is still being read.
       train_op = optimizer.minimize(loss, gate_gradients=optimizer.GATE_GRAPH)

@@ -10,7 +10,7 @@ the weights. Like the package, it needs TensorFlow 1.15. See docs/bert.md.
 
 import math
 import sys
-from typing import List, Optional, Sequence, Tuple
+from typing import List, Sequence, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -49,7 +49,6 @@ def create_optimizer(
   num_train_steps: int,
   num_warmup_steps: int,
   accumulate: int,
-  weight: Optional[tf.Tensor] = None,
 ) -> Tuple[tf.Operation, hr.AccumulatingOptimizer]:
   """Returns the train op and the accumulating optimizer.
 
@@ -59,8 +58,6 @@ def create_optimizer(
     num_train_steps: The total number of updates, not of micro-batches.
     num_warmup_steps: The number of updates in the warm-up.
     accumulate: The number of micro-batches per update.
-    weight: The number of tokens or examples that `loss` is the mean of. If
-      None, all micro-batches count equally.
   """
   optimizer = hr.AccumulatingOptimizer(
     create_adam_weight_decay(init_lr, num_train_steps, num_warmup_steps),
@@ -70,7 +67,7 @@ def create_optimizer(
   # `minimize` increments the global step, so BERT's own `global_step.assign` is
   # not needed.
   step = tf.train.get_or_create_global_step()
-  return optimizer.minimize(loss, step, weight=weight), optimizer
+  return optimizer.minimize(loss, step), optimizer
 
 
 def make_tiny_config() -> "modeling.BertConfig":
@@ -86,10 +83,8 @@ def make_tiny_config() -> "modeling.BertConfig":
   )
 
 
-def build_masked_lm() -> Tuple[
-  Tuple[tf.Tensor, tf.Tensor], tf.Tensor, tf.Tensor
-]:
-  """Returns the placeholders, the mean loss and the masked token count."""
+def build_masked_lm() -> Tuple[Tuple[tf.Tensor, tf.Tensor], tf.Tensor]:
+  """Returns the placeholders, and the mean loss of the masked tokens."""
   ids = tf.placeholder(tf.int32, [None, LENGTH])
   is_masked = tf.placeholder(tf.bool, [None, LENGTH])
   inputs = tf.where(is_masked, tf.fill(tf.shape(ids), MASK_ID), ids)
@@ -99,7 +94,7 @@ def build_masked_lm() -> Tuple[
   logits = tf.layers.dense(model.get_sequence_output(), VOCAB_SIZE)
   weights = tf.cast(is_masked, tf.float32)
   loss = tf.losses.sparse_softmax_cross_entropy(ids, logits, weights)
-  return (ids, is_masked), loss, tf.reduce_sum(weights)
+  return (ids, is_masked), loss
 
 
 def pretraining_terms(batch: Sequence[tf.Tensor]) -> Tuple[tf.Tensor, ...]:
@@ -130,8 +125,8 @@ def pretraining_terms(batch: Sequence[tf.Tensor]) -> Tuple[tf.Tensor, ...]:
 def pretraining_loss(terms: Sequence[tf.Tensor]) -> tf.Tensor:
   """Reduces `pretraining_terms` to the loss of the whole batch.
 
-  The loss adds a mean over tokens to a mean over examples. No single `weight`
-  fits both means, so this loss needs `hr.microbatch_gradients`.
+  The loss adds a mean over tokens to a mean over examples. A window has one
+  divisor and refuses that, so this loss needs `hr.microbatch_gradients`.
   """
   token_losses, counts, next_sentence_losses = terms
   masked_lm_loss = tf.reduce_sum(token_losses) / (tf.reduce_sum(counts) + 1e-5)
@@ -152,11 +147,9 @@ def train(
   """Makes one pass over `data`, and returns the weights."""
   with tf.Graph().as_default(), tf.Session() as session:
     tf.set_random_seed(0)
-    inputs, loss, masked_count = build_masked_lm()
+    inputs, loss = build_masked_lm()
     updates = math.ceil(len(data[0]) / (batch_size * accumulate))
-    train_op, optimizer = create_optimizer(
-      loss, 1e-3, updates, 1, accumulate, weight=masked_count
-    )
+    train_op, optimizer = create_optimizer(loss, 1e-3, updates, 1, accumulate)
     flush = optimizer.flush()
     session.run(tf.global_variables_initializer())
     for i in range(0, len(data[0]), batch_size):

@@ -46,7 +46,7 @@ class BertTest(tf.test.TestCase):
 
     with tf.Graph().as_default(), tf.Session() as session:
       tf.set_random_seed(0)
-      inputs, loss, _ = example.build_masked_lm()
+      inputs, loss = example.build_masked_lm()
       factor = tf.placeholder(tf.float32, [])
       fetches = _build_reference_update(loss * factor)
       variables = {v.name: v for v in tf.global_variables()}
@@ -60,10 +60,10 @@ class BertTest(tf.test.TestCase):
     self.assertGreater(np.abs(unmerged_norms / norms - 1).max(), 1e-3)
 
     with tf.Graph().as_default(), tf.Session() as session:
-      inputs, loss, masked = example.build_masked_lm()
+      inputs, loss = example.build_masked_lm()
       factor = tf.placeholder(tf.float32, [])
       train_op, optimizer = example.create_optimizer(
-        loss * factor, *SCHEDULE, accumulate=4, weight=masked
+        loss * factor, *SCHEDULE, accumulate=4
       )
       flush = optimizer.flush()
       variables = {v.name: v for v in tf.global_variables()}
@@ -87,25 +87,55 @@ class BertTest(tf.test.TestCase):
     table = "bert/embeddings/word_embeddings:0"
     self.assertGreater(np.abs(expected[table] - start[table]).max(), 1e-3)
 
-  def test_check_accumulation_asks_for_the_token_count_as_weight(self):
-    with tf.Graph().as_default(), tf.Session() as session:
-      inputs, loss, masked = example.build_masked_lm()
-      pairs = example.create_adam_weight_decay(*SCHEDULE).compute_gradients(
-        loss
-      )
-      session.run(tf.global_variables_initializer())
-      without, weighted = (
-        hr.check_accumulation(
-          session,
-          loss,
-          pairs,
-          {inputs: example.make_examples(8)},
-          weight=weight,
+  def test_the_classifier_on_uneven_micro_batches(self):
+    from bert import run_classifier  # It defines flags, and needs contrib.
+
+    ids, is_masked = example.make_examples(24)
+    data = ids, ~is_masked, np.arange(12) > ids[:, :1], ids[:, 0] % 3
+    trained = []
+    for sizes in [12], [1, 7, 4]:
+      with tf.Graph().as_default(), tf.Session() as session:
+        tf.set_random_seed(0)
+        inputs = tuple(
+          tf.placeholder(tf.int32, [None, *x.shape[1:]]) for x in data
         )
-        for weight in (None, masked)
+        loss, *_ = run_classifier.create_model(
+          example.make_tiny_config(), False, *inputs, 3, False
+        )
+        optimizer = tf.train.GradientDescentOptimizer(1.0)
+        if len(sizes) > 1:
+          optimizer = hr.AccumulatingOptimizer(optimizer, len(sizes))
+        train_op = optimizer.minimize(loss, gate_gradients=optimizer.GATE_GRAPH)
+        session.run(tf.global_variables_initializer())
+        trained.append(session.run(tf.trainable_variables()))
+        for rows in np.split(np.arange(24), np.cumsum(sizes * 2)[:-1]):
+          session.run(train_op, dict(zip(inputs, (x[rows] for x in data))))
+        trained.append(session.run(tf.trainable_variables()))
+    start, want, _, got = trained
+    self.assertGreater(
+      max(np.abs(a - b).max() for a, b in zip(start, want)), 0.1
+    )
+    self.assertAllClose(got, want, 0, 1e-5)
+
+  def test_check_accumulation_proves_the_masked_mean(self):
+    with tf.Graph().as_default(), tf.Session() as session:
+      inputs, loss = example.build_masked_lm()
+      pairs = tf.train.AdamOptimizer().compute_gradients(loss)
+      session.run(tf.global_variables_initializer())
+      sample = {inputs: example.make_examples(8)}
+      report = hr.check_accumulation(session, loss, pairs, sample)
+    self.assertRegex(str(report), "^Exact: the graph shows.*num_present")
+
+  def test_a_window_refuses_both_pretraining_losses(self):
+    with tf.Graph().as_default():
+      batch = (
+        tf.placeholder(tf.int32, [8, 12]),
+        tf.placeholder(tf.bool, [8, 12]),
+        tf.placeholder(tf.int32, [8]),
       )
-    self.assertEqual([without.exact, weighted.exact], [False, True])
-    self.assertRegex(str(without), "Pass `weight=.*num_present")
+      loss = example.pretraining_loss(example.pretraining_terms(batch))
+      with self.assertRaisesRegex(ValueError, "hr.microbatch_gradients"):
+        example.create_optimizer(loss, *SCHEDULE, accumulate=4)
 
   def test_the_loop_gives_the_gradients_of_both_pretraining_losses(self):
     ids, is_masked = example.make_examples(20)

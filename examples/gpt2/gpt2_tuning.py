@@ -114,7 +114,7 @@ class Trainer:
       steps,
       transform=hr.clip_by_global_norm(1.0),
     )
-    self._optimizer.minimize(self._loss, step, weight=self._tokens)
+    self._optimizer.minimize(self._loss, step)
     self._weights = tf.trainable_variables()
     self._saver = tf.train.Saver(self._weights)
 

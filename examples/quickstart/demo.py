@@ -71,7 +71,7 @@ def train(data: Any, accumulate: bool) -> Result:
     if accumulate:
       steps = FLAGS.batch_size // size
       opt = hr.AccumulatingOptimizer(opt, steps, loss_scale="dynamic")
-      train_op = opt.minimize(loss, step, weight=tf.size(y))
+      train_op = opt.minimize(loss, step)
       end_epoch, counters = opt.flush(), opt.counters._asdict()
     else:
       train_op = opt.minimize(loss, step)

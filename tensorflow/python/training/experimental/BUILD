@@ -59,6 +59,7 @@ py_library(
         ":src_microbatching",
         ":src_optimizers",
         ":src_recompute",
+        ":src_reduction",
         ":src_utils",
         ":status_hook",
     ],
@@ -100,6 +101,7 @@ py_library(
     srcs = ["accumulation_check.py"],
     visibility = ["//visibility:public"],
     deps = [
+        ":src_accumulation",
         ":src_compat",
         ":src_diagnostics",
         ":src_gradients",
@@ -579,6 +581,20 @@ cuda_py_test(
 )
 
 cuda_py_test(
+    name = "integration_keras_window_test",
+    srcs = ["integration/keras_window_test.py"],
+    deps = [
+        ":keras_api",
+        ":src_testing_keras_accumulation_testlib",
+        ":src_testing_keras_testlib",
+        ":src_testing_training_testlib",
+        ":src_testing_window_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+cuda_py_test(
     name = "integration_kill_test",
     srcs = ["integration/kill_test.py"],
     deps = [
@@ -840,6 +856,19 @@ cuda_py_test(
 )
 
 cuda_py_test(
+    name = "integration_translation_test",
+    srcs = ["integration/translation_test.py"],
+    deps = [
+        ":accumulating_optimizer",
+        ":src_testing_training_testlib",
+        ":src_testing_window_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+cuda_py_test(
     name = "integration_two_pass_test",
     srcs = ["integration/two_pass_test.py"],
     tags = ["between"],
@@ -865,6 +894,39 @@ cuda_py_test(
         ":microbatch",
         ":precision_config",
         ":src_testing_training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+cuda_py_test(
+    name = "integration_window_defaults_test",
+    srcs = ["integration/window_defaults_test.py"],
+    deps = [
+        ":accumulating_optimizer",
+        ":batch_norm",
+        ":chunked_loss",
+        ":loss_scale_optimizer",
+        ":microbatch",
+        ":recomputing_optimizer",
+        ":src_graph",
+        ":src_testing_fuzz_testlib",
+        ":src_testing_training_testlib",
+        ":src_testing_window_testlib",
+        ":src_utils",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+cuda_py_test(
+    name = "integration_window_losses_test",
+    srcs = ["integration/window_losses_test.py"],
+    deps = [
+        ":src_testing_training_testlib",
+        ":src_testing_window_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
@@ -1274,6 +1336,8 @@ py_library(
         "_src/accumulation/apply.py",
         "_src/accumulation/counters.py",
         "_src/accumulation/dynamic_embedding.py",
+        "_src/accumulation/exactness.py",
+        "_src/accumulation/extra_writes.py",
         "_src/accumulation/graph_state.py",
         "_src/accumulation/layer_statistics.py",
         "_src/accumulation/locking.py",
@@ -1292,6 +1356,7 @@ py_library(
         ":src_gradients",
         ":src_graph",
         ":src_optimizers",
+        ":src_reduction",
         ":src_utils",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -1437,14 +1502,11 @@ cuda_py_test(
 py_library(
     name = "src_diagnostics",
     srcs = [
-        "_src/diagnostics/exactness/causes.py",
-        "_src/diagnostics/exactness/dependence.py",
+        "_src/diagnostics/exactness/cuts.py",
         "_src/diagnostics/exactness/freeze_random_ops.py",
         "_src/diagnostics/exactness/graph_clone.py",
-        "_src/diagnostics/exactness/mixing.py",
         "_src/diagnostics/exactness/report.py",
         "_src/diagnostics/exactness/runner.py",
-        "_src/diagnostics/exactness/structure.py",
         "_src/diagnostics/exactness/verdict.py",
         "_src/diagnostics/heap_trimmer.py",
         "_src/diagnostics/memory/antichain.py",
@@ -1476,6 +1538,7 @@ py_library(
         ":src_gradients",
         ":src_graph",
         ":src_optimizers",
+        ":src_reduction",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
         "@absl_py//absl/logging",
@@ -1595,6 +1658,7 @@ py_library(
         "_src/graph/control_deps.py",
         "_src/graph/control_flow.py",
         "_src/graph/cycle_guard.py",
+        "_src/graph/equivalents.py",
         "_src/graph/fills.py",
         "_src/graph/fusions.py",
         "_src/graph/graph_collections.py",
@@ -1891,6 +1955,49 @@ cuda_py_test(
 )
 
 py_library(
+    name = "src_reduction",
+    srcs = [
+        "_src/reduction/arithmetic.py",
+        "_src/reduction/axes.py",
+        "_src/reduction/batch_axis.py",
+        "_src/reduction/constants.py",
+        "_src/reduction/context.py",
+        "_src/reduction/divisors.py",
+        "_src/reduction/guard_rules.py",
+        "_src/reduction/interpreter.py",
+        "_src/reduction/linear_rules.py",
+        "_src/reduction/numbering.py",
+        "_src/reduction/products.py",
+        "_src/reduction/reading.py",
+        "_src/reduction/roles.py",
+        "_src/reduction/scalars.py",
+        "_src/reduction/sizes.py",
+        "_src/reduction/steps.py",
+        "_src/reduction/subgraph.py",
+        "_src/reduction/terms.py",
+    ],
+    deps = [
+        ":src_analysis",
+        ":src_compat",
+        ":src_gradients",
+        ":src_graph",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+cuda_py_test(
+    name = "src_reduction_reading_test",
+    srcs = ["_src/reduction/reading_test.py"],
+    deps = [
+        ":src_reduction",
+        ":src_testing_training_testlib",
+        "//tensorflow:tensorflow_py",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+py_library(
     name = "src_testing_budget_testlib",
     srcs = ["_src/testing/budget_testlib.py"],
     deps = [
@@ -1952,6 +2059,7 @@ py_library(
     deps = [
         ":src_testing_splitting_testlib",
         ":src_testing_training_testlib",
+        ":src_testing_window_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
     ],
@@ -2049,6 +2157,17 @@ py_library(
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+py_library(
+    name = "src_testing_window_testlib",
+    srcs = ["_src/testing/window_testlib.py"],
+    deps = [
+        ":src_accumulation",
+        ":src_testing_training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
     ],
 )
 

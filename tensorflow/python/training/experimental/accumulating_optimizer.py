@@ -13,7 +13,13 @@ from tensorflow.python.ops import math_ops
 from tensorflow.python.training import optimizer
 
 from . import loss_scale as loss_scale_lib
-from ._src.accumulation import graph_state, settings, user_warnings, window
+from ._src.accumulation import (
+  extra_writes,
+  graph_state,
+  settings,
+  user_warnings,
+  window,
+)
 from ._src.accumulation import status as status_lib
 from ._src.checkpoint import by_object, format_1
 from ._src.compat import (
@@ -48,13 +54,15 @@ class AccumulatingOptimizer(by_object.WindowTrackable, wrapper.Wrapper):
   """Sums gradients over `steps` runs of the train op, then updates once.
 
   Each run takes one micro-batch, and the micro-batches of one update are called
-  a window. If a window's gradient is not finite, its update is skipped.
+  a window. The update is the large batch's: each micro-batch is weighed by the
+  divisor of its loss, which is read from the graph. If a window's gradient is
+  not finite, its update is skipped.
 
   >>> w = tf.Variable(0.0)
   >>> x = tf.placeholder(tf.float32, [None])
   >>> sgd = tf.train.GradientDescentOptimizer(1.0)
   >>> opt = hr.AccumulatingOptimizer(sgd, steps=2)
-  >>> train_op = opt.minimize(tf.reduce_mean(w * x), weight=tf.size(x))
+  >>> train_op = opt.minimize(tf.reduce_mean(w * x))
   >>> with tf.Session() as session:
   ...   session.run(tf.global_variables_initializer())
   ...   for batch in [4.0], [1.0, 1.0, 2.0]:
@@ -70,7 +78,11 @@ class AccumulatingOptimizer(by_object.WindowTrackable, wrapper.Wrapper):
     transform: A function from (gradient, variable) pairs to such pairs, or a
       list of them. It sees the whole window's unscaled, finite gradient.
     reduction: "mean" divides the summed gradients by the window's total weight.
-      "sum" does not divide them.
+      "sum" does not divide them. "auto" is "mean", but refuses a loss that is
+      summed over the batch.
+    exact: Whether to read the gradients' graph, and to refuse what would not
+      give the large batch's weights. With False, each micro-batch is taken as
+      it is, and counts equally unless it has a `weight`.
     all_reduce: Maps a list of tensors and `IndexedSlices` to their sums over
       all processes. It runs once per window.
     on_update: Builds and returns an op that runs after each applied update.
@@ -86,7 +98,8 @@ class AccumulatingOptimizer(by_object.WindowTrackable, wrapper.Wrapper):
     *,
     loss_scale: Optional[LossScaleSpec] = None,
     transform: settings.Transforms = None,
-    reduction: str = "mean",
+    reduction: str = "auto",
+    exact: bool = True,
     all_reduce: Optional[all_reduce_lib.AllReduceFn] = None,
     on_update: Optional[Callable[[], MaybeOps]] = None,
     max_consecutive_skips: Optional[int] = 100,
@@ -101,6 +114,7 @@ class AccumulatingOptimizer(by_object.WindowTrackable, wrapper.Wrapper):
       steps,
       transform=transform,
       reduction=reduction,
+      exact=exact,
       all_reduce=all_reduce,
       on_update=on_update,
       max_consecutive_skips=max_consecutive_skips,
@@ -144,7 +158,6 @@ class AccumulatingOptimizer(by_object.WindowTrackable, wrapper.Wrapper):
     return variables
 
   @tf_compat.no_autograph
-  @wrapper.warn_on_none_weight
   def apply_gradients(
     self,
     grads_and_vars: Iterable[MaybeGradAndVar],
@@ -161,11 +174,15 @@ class AccumulatingOptimizer(by_object.WindowTrackable, wrapper.Wrapper):
       global_step: A variable that rises by 1 with each applied update.
       name: The name of the returned op.
       weight: The number of items that the loss is the mean of, as a scalar of
-        at least 0. Without it, all micro-batches count equally.
+        at least 0. By default it is read from the graph. Eager code has no
+        graph, so there micro-batches count equally.
       **keywords: Passed to the inner optimizer's `apply_gradients`.
 
     Returns:
       The train op, to be run once per micro-batch.
+
+    Raises:
+      ValueError: If the gradients are seen not to accumulate exactly.
     """
     replicas.check_replica_context()
     state = self._states.current()
@@ -181,8 +198,8 @@ class AccumulatingOptimizer(by_object.WindowTrackable, wrapper.Wrapper):
         pairs, **keywords
       )
     state.apply_kwargs = keywords
-    if self._settings.accumulates:
-      _warn_of_work_per_micro_batch(pairs, global_step)
+    if self._settings.accumulates and global_step is None:
+      user_warnings.warn_if_global_step_missing()
     scale = None
     if (
       from_minimize is not None and scaled is not None and scaled.matches(pairs)
@@ -192,11 +209,14 @@ class AccumulatingOptimizer(by_object.WindowTrackable, wrapper.Wrapper):
       pairs, scale = scaled.scaled, scaled.factor
     if weight is not None:
       scale = _include_loss_divisor(scale, state.loss_divisor)
+    chosen_weight = state.weigher.choose_weight(
+      self._settings, gradient_pairs.drop_missing(pairs), weight
+    )
     registry = self._states.statistics.current()
     statistics = registry.collect(pairs)
     run = self._get_window(state).add(
       pairs,
-      weight=weight,
+      weight=chosen_weight,
       scale=scale,
       loss=None if from_minimize is None else from_minimize.loss,
       statistics=statistics,
@@ -291,6 +311,8 @@ class AccumulatingOptimizer(by_object.WindowTrackable, wrapper.Wrapper):
     """Refuses optimizers that wrap this one and cannot work with a window."""
     for caller in nesting.running_optimizers():
       nesting.check_beside_window(caller)
+      if self._settings.checks_exactness:
+        extra_writes.check_wrapper(caller)
     if self._scale_spec is not None and nesting.under_scale_optimizer():
       raise nesting.two_scales_error()
 
@@ -312,16 +334,6 @@ class AccumulatingOptimizer(by_object.WindowTrackable, wrapper.Wrapper):
         "A loss-scale optimizer outside drops micro-batches in one process "
         "alone, so `all_reduce` would fall out of step. Pass `loss_scale=`."
       )
-
-
-def _warn_of_work_per_micro_batch(
-  pairs: GradsAndVars, global_step: Optional[Variable]
-) -> None:
-  user_warnings.warn_if_gradients_clipped(gradient for gradient, _ in pairs)
-  for caller in nesting.running_optimizers():
-    user_warnings.warn_if_wrapper_averages(caller)
-  if global_step is None:
-    user_warnings.warn_if_global_step_missing()
 
 
 def _apply_update(

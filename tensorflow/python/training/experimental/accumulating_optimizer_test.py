@@ -168,6 +168,7 @@ class WindowTest(lib.TestCase):
         tf.train.MomentumOptimizer(1.0, 0.9),
         2,
         transform=lambda pairs: seen.extend(pairs) or pairs,
+        reduction="mean",
       )
       loss = tf.reduce_sum(tf.gather(table, ids))
       train_op = opt.minimize(loss, weight=weight)
@@ -314,7 +315,8 @@ class WindowTest(lib.TestCase):
         return super().apply_gradients(pairs, *args, **kwargs)
 
     with lib.graph():
-      r = lib.Rig(Capped(lib.SGD(1.0), 2, loss_scale="dynamic"), weighted=True)
+      opt = Capped(lib.SGD(1.0), 2, loss_scale="dynamic", exact=False)
+      r = lib.Rig(opt, weighted=True)
       with lib.start() as session:
         self.assertEqual(r.run(session, (1, 3), (9, 1)), [0, -2])
 

@@ -5,6 +5,7 @@ from typing import Iterable, Optional
 
 from tensorflow.python.eager import context
 
+from ._src.accumulation import settings
 from ._src.compat import tf_graphs, tf_variables
 from ._src.compat.type_aliases import FeedDict, MaybeGradAndVar, Session, Tensor
 from ._src.diagnostics import samples
@@ -21,11 +22,13 @@ def check_accumulation(
   feed_dict: Optional[FeedDict] = None,
   *,
   weight: Optional[Tensor] = None,
-  reduction: str = "mean",
+  reduction: str = "auto",
 ) -> report.Report:
-  """Checks on a sample that accumulating gives the whole batch's gradients.
+  """Checks that accumulating gives the whole batch's gradients.
 
-  The check runs a copy of the graph, so no variable changes and no iterator
+  The check reads the graph as `AccumulatingOptimizer` does. It also compares
+  several uneven cuts of a sample, which decide what the graph leaves open. For
+  those it runs a copy of the graph, so no variable changes and no iterator
   advances. The copy holds a second set of the weights, and has no dropout.
 
   >>> w = tf.Variable(1.0)
@@ -57,7 +60,9 @@ def check_accumulation(
     - `errors`: the relative error of each gradient, by its variable's name.
     - `causes`: the names of the ops that are at fault.
   """
-  reduction = arguments.check_choice("reduction", reduction, "mean", "sum")
+  reduction = arguments.check_choice(
+    "reduction", reduction, *settings.REDUCTIONS
+  )
   graph = getattr(session, "graph", None)
   pairs = [
     (gradient, tf_variables.unwrap_variable(variable))
@@ -78,10 +83,10 @@ def check_accumulation(
       "The check needs a scalar `loss`, a scalar `weight` or None, and at "
       f"least one gradient, got {scalars} and {len(pairs)} gradients."
     )
-  with context.graph_mode():
+  with context.graph_mode(), session.graph.as_default():
     inputs = samples.check_sample(session.graph, sample, feed_dict)
     fed = [*inputs.arrays, *inputs.other_feeds]
     clone = graph_clone.GraphClone(session, scalars + gradients, fed)
     with contextlib.closing(clone):
       clone.load_variables(perturbed=[variable for _, variable in pairs])
-      return verdict.Check(clone, loss, pairs, inputs, weight, reduction).run()
+      return verdict.Check(clone, pairs, inputs, weight, reduction).run()

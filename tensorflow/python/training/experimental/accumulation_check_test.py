@@ -62,8 +62,42 @@ class AccumulationCheckTest(lib.TestCase):
     self.assertAllClose(report.errors, {"table:0": 0.5, "kernel:0": 0.5}, 1e-4)
     self.assertRegex(
       str(report),
-      r"^Not exact: .*\nLargest error: 50%.*\nCause: total.\nRemedy: Pass `red",
+      r"^Not exact: .*\nLargest error: 50%.*\nCause: total.\nRemedy: For the",
     )
+
+  @parameterized.parameters(False, True)
+  def test_a_decoder_that_stops_at_the_longest_row(self, feeds_lengths):
+    with lib.graph():
+      ids = tf.placeholder(tf.int32, [None, None])
+      lengths = tf.count_nonzero(ids, 1, dtype=tf.int32)
+      sample = {ids: [[1, 2, 3, 4], [2, 0, 0, 0], [3, 1, 0, 0], [4, 0, 0, 0]]}
+      if feeds_lengths:
+        lengths = tf.placeholder(tf.int32, [None])
+        sample[lengths] = [4, 1, 2, 1]
+      steps = ids[:, : tf.reduce_max(lengths)]
+      logits = tf.cumsum(tf.gather(tf.get_variable("table", [5, 5]), steps), 1)
+      losses = tf.nn.sparse_softmax_cross_entropy_with_logits(
+        labels=ids, logits=logits
+      )
+      mask = tf.sequence_mask(lengths, dtype=tf.float32)
+      loss = tf.reduce_sum(losses * mask) / tf.reduce_sum(mask)
+      pairs = lib.SGD(1.0).compute_gradients(loss)
+      with lib.start() as session:
+        right, wrong = (
+          check_accumulation(session, loss, pairs, sample, weight=weight)
+          for weight in (tf.reduce_sum(lengths), tf.size(lengths))
+        )
+    self.assertEqual((right.exact, wrong.exact), (True, False))
+
+  def test_a_maximum_that_both_halves_share(self):
+    with lib.graph():
+      x = tf.placeholder(tf.float32, [None])
+      loss = tf.reduce_mean(tf.Variable(1.0) * x / tf.reduce_max(x))
+      pairs = lib.SGD(1.0).compute_gradients(loss)
+      with lib.start() as session:
+        sample = {x: [5, 1, 2, 1, 2, 5]}
+        report = check_accumulation(session, loss, pairs, sample)
+    self.assertEqual((report.exact, report.causes), (False, ["Max"]))
 
   def test_bad_input(self):
     with lib.graph():
@@ -99,8 +133,9 @@ class AccumulationCheckTest(lib.TestCase):
       ]:
         with self.subTest(message), self.assertRaisesRegex(ValueError, message):
           check_accumulation(**{**good, **changes})
-      one = check_accumulation(**dict(good, sample={x: [1], y: [3]}))
-      self.assertIsNone(one.exact)
+      good["sample"] = {x: [1], y: [3]}
+      self.assertTrue(check_accumulation(**good))
+      self.assertIsNone(check_accumulation(**good, weight=tf.size(x)).exact)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from ._src.accumulation import graph_state, layer_statistics
 from ._src.compat import tf_compat, tf_graphs, tf_variables
 from ._src.compat.type_aliases import MaybeOp, Tensor, Variable
 from ._src.gradients import gradient_ops, moments
-from ._src.graph import control_deps
+from ._src.graph import control_deps, name_scopes
 from ._src.utils import arguments
 
 
@@ -106,29 +106,30 @@ def batch_normalization(
       make_variable("moving_mean", 0, False),
       make_variable("moving_variance", 1, False),
     )
-    mean, variance = (array_ops.reshape(v, shape) for v in moving_statistics)
-    if training is not False:
-      batch_mean, batch_variance, sums = _compute_moments(x, axis)
-      mean = _select(training, batch_mean, mean)
-      variance = _select(training, batch_variance, variance)
-      if registry is not None:
-        sums = _select(training, sums, array_ops.zeros_like(sums))
-        update_fn = functools.partial(
-          _update_statistics, moving_statistics, momentum
-        )
-        weights = [w for w in (gamma, beta) if w is not None]
-        statistic = layer_statistics.Statistic(
-          moving_statistics[0], sums, update_fn, weights
-        )
-        registry.register(statistic, batch_mean.op)
+    with ops.name_scope(name_scopes.PER_MICRO_BATCH):
+      mean, variance = (array_ops.reshape(v, shape) for v in moving_statistics)
+      if training is not False:
+        batch_mean, batch_variance, sums = _compute_moments(x, axis)
+        mean = _select(training, batch_mean, mean)
+        variance = _select(training, batch_variance, variance)
+        if registry is not None:
+          sums = _select(training, sums, array_ops.zeros_like(sums))
+          update_fn = functools.partial(
+            _update_statistics, moving_statistics, momentum
+          )
+          weights = [w for w in (gamma, beta) if w is not None]
+          statistic = layer_statistics.Statistic(
+            moving_statistics[0], sums, update_fn, weights
+          )
+          registry.register(statistic, batch_mean.op)
 
-    factor = math_ops.rsqrt(variance + epsilon)
-    if gamma is not None:
-      factor *= array_ops.reshape(gamma, shape)
-    y = (x - mean) * factor
-    if beta is not None:
-      y += array_ops.reshape(beta, shape)
-    return math_ops.cast(y, inputs.dtype.base_dtype)
+      factor = math_ops.rsqrt(variance + epsilon)
+      if gamma is not None:
+        factor *= array_ops.reshape(gamma, shape)
+      y = (x - mean) * factor
+      if beta is not None:
+        y += array_ops.reshape(beta, shape)
+      return math_ops.cast(y, inputs.dtype.base_dtype)
 
 
 def _compute_moments(x: Tensor, axis: int) -> Tuple[Tensor, Tensor, Tensor]:

@@ -28,7 +28,7 @@ class Net:
   """One layer on fed rows; `poison` spoils the gradient and not the input."""
 
   def __init__(self, steps, channels=1, dtype=tf.float32, wrap=None, **options):
-    self.window = AccumulatingOptimizer(lib.SGD(0.1), steps)
+    self.window = AccumulatingOptimizer(lib.SGD(0.1), steps, reduction="mean")
     opt = wrap(self.window) if wrap else self.window
     self.x = tf.placeholder(dtype, [None, channels])
     self.poison = tf.placeholder_with_default(1.0, [])
@@ -181,7 +181,7 @@ class WindowTest(lib.TestCase):
 
       def train(i):
         y = batch_normalization(inputs[i], opt, training=True, momentum=0.5)
-        return opt.minimize(tf.reduce_sum(tf.sin(y)))
+        return opt.minimize(tf.reduce_mean(tf.sin(y)))
 
       train_op = lib.on_replicas(lib.mirrored(), train)
       with lib.start() as session:

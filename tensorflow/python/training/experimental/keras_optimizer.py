@@ -59,8 +59,10 @@ _UNTRACKED = ("_inner", "_accumulator", "_options", "_policy", "_lost")
 class AccumulatingOptimizer:
   """A Keras optimizer that sums `steps` micro-batches, then updates once.
 
-  The micro-batches of one update are called a window. If a window's gradient is
-  not finite, its update is skipped.
+  The micro-batches of one update are called a window. The update is the large
+  batch's: each micro-batch is weighed by the divisor of its loss, which is read
+  from the graph. The end of `fit` applies the last window. If a window's
+  gradient is not finite, its update is skipped.
 
   >>> w = tf.Variable(0.0)
   >>> opt = hr.keras.AccumulatingOptimizer(keras.optimizers.SGD(1.0), steps=2)
@@ -82,7 +84,11 @@ class AccumulatingOptimizer:
     transform: A function from (gradient, variable) pairs to such pairs, or a
       list of them. It sees the whole window's unscaled, finite gradient.
     reduction: "mean" divides the summed gradients by the window's total weight.
-      "sum" does not divide them.
+      "sum" does not divide them. "auto" is "mean", but refuses a loss that is
+      summed over the batch.
+    exact: Whether to read the gradients' graph, and to refuse what would not
+      give the large batch's weights. With False, each micro-batch is taken as
+      it is, and counts equally unless it has a `weight`.
     max_consecutive_skips: The step fails at this many skipped windows in a row.
       None means no limit.
     name: The optimizer's name.
@@ -102,7 +108,8 @@ class AccumulatingOptimizer:
     *,
     loss_scale: Optional[LossScaleSpec] = None,
     transform: settings.Transforms = None,
-    reduction: str = "mean",
+    reduction: str = "auto",
+    exact: bool = True,
     max_consecutive_skips: Optional[int] = 100,
     name: Optional[str] = None,
   ) -> None:
@@ -111,6 +118,7 @@ class AccumulatingOptimizer:
       steps,
       transform=transform,
       reduction=reduction,
+      exact=exact,
       max_consecutive_skips=max_consecutive_skips,
       name=name,
     )
@@ -176,7 +184,8 @@ class AccumulatingOptimizer:
       trainable_variables: The variable of each gradient. The default is the
         list that `build` was given.
       weight: The number of items that the loss is the mean of, as a scalar of
-        at least 0. Without it, all micro-batches count equally.
+        at least 0. By default it is read from the graph. Eager code has no
+        graph, so there micro-batches count equally.
     """
     if self._lost:
       raise ValueError(
@@ -265,6 +274,7 @@ class AccumulatingOptimizer:
       "steps": None if "steps" in lost else options.steps,
       "loss_scale": scale,
       "reduction": options.reduction,
+      "exact": options.exact,
       "max_consecutive_skips": options.max_consecutive_skips,
       "name": options.name,
       "lost": lost,

@@ -17,7 +17,6 @@ from tensorflow.python.training import optimizer
 
 from . import loss_scale as loss_scale_lib
 from ._src.accumulation import status as status_lib
-from ._src.accumulation import user_warnings
 from ._src.checkpoint import restoring
 from ._src.compat import tf_checkpoints, tf_compat, tf_optimizers
 from ._src.compat.type_aliases import (
@@ -164,7 +163,6 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
     return list(gradients.unscaled)
 
   @tf_compat.no_autograph
-  @wrapper.warn_on_none_weight
   def apply_gradients(
     self,
     grads_and_vars: Iterable[MaybeGradAndVar],
@@ -180,8 +178,6 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
     pairs = gradient_pairs.convert_pairs(grads_and_vars)
     if wrapper.find_accumulator(self.inner_optimizer) is None:
       pairs = [(gradient_ops.cast(g, v.dtype), v) for g, v in pairs]
-    elif wrapper.accumulates(self):
-      user_warnings.warn_if_gradients_clipped(gradient for gradient, _ in pairs)
     metadata = subclassing.find_metadata(
       grads_and_vars, wrapper.MinimizeMetadata
     )
@@ -243,7 +239,7 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
       should_apply if static_value is None else bool(static_value),
       apply,
       large=True,
-      asserts=record_drop is not None,
+      is_lowered=record_drop is not None,
     )
     updates = [result.applied, scale_update]
     if record_drop is not None:
@@ -255,7 +251,7 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
       with ops.name_scope("drop"):
         updates.append(
           control_flow.run_if(
-            is_stuck, lambda: record_drop(result.pairs), asserts=True
+            is_stuck, lambda: record_drop(result.pairs), is_lowered=True
           )
         )
     result.op = control_deps.group(updates, name=name or self.get_name())

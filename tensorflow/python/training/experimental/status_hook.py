@@ -90,7 +90,7 @@ class StatusHook(session_run_hook.SessionRunHook):
     self._steps, self._takes_mean = run.window.steps, run.window.takes_mean
     self._progress = progress.Progress(self._takes_mean)
     if wrapper.accumulates(self._optimizer):
-      user_warnings.warn_about_chained_ops(run.op)
+      user_warnings.warn_if_step_counts_runs(run.op)
     if self._steps is None:
       flushes = list(run.window.flushes)
       user_warnings.warn_if_never_flushed(run.outcome.op, flushes)

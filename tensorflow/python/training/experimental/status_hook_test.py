@@ -260,7 +260,7 @@ class StatusHookTest(lib.TestCase):
     with lib.graph(), self.assertLogs("absl", "WARNING") as logs:
       w, x = tf.Variable(1.0), tf.placeholder(tf.float32, [8])
       with tf.xla.experimental.jit_scope():
-        loss = tf.reduce_sum(tf.sin(w * x))
+        loss = tf.reduce_mean(tf.sin(w * x))
       opt = AccumulatingOptimizer(lib.SGD(1.0), 2)
       train_op = opt.minimize(loss)
       hook = StatusHook(opt, log_peak_memory=True)

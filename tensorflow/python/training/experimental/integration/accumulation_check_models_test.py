@@ -9,7 +9,10 @@ from .._src.testing import training_testlib as lib
 
 
 def true_error(session, loss, pairs, sample, keywords):
-  """Returns the error of accumulating two halves, at random weights."""
+  """Returns the error of accumulating two parts, at random weights.
+
+  Without a `weight`, the least error of the likely ones is returned.
+  """
   del loss
   flat = tf.concat(
     [tf.reshape(tf.convert_to_tensor(g), [-1]) for g, _ in pairs], 0
@@ -22,13 +25,20 @@ def true_error(session, loss, pairs, sample, keywords):
   }
   initializers = [v.initializer for _, v in pairs]
   session.run([tf.tables_initializer(), initializers], weights)
+  parts = [0, 2, 1], [4, 3, 5, 6, 7]
   (whole, _), (a, weight_a), (b, weight_b) = (
     session.run(fetches, {x: array[rows] for x, array in sample.items()})
-    for rows in ([0, 2, 3, 4, 1, 5, 6, 7], [0, 2, 1, 4], [3, 5, 6, 7])
+    for rows in (range(8), *parts)
   )
-  divisor = 1 if keywords.get("reduction") == "sum" else weight_a + weight_b
-  accumulated = (weight_a * a + weight_b * b) / divisor
-  return np.abs(accumulated - whole).max() / np.abs(whole).max()
+  candidates = [(weight_a, weight_b)]
+  if not keywords:
+    tokens = np.array(models.LENGTHS)
+    candidates = [list(map(len, parts)), [tokens[x].sum() for x in parts]]
+  errors = []
+  for weight_a, weight_b in candidates:
+    divisor = 1 if keywords.get("reduction") == "sum" else weight_a + weight_b
+    errors.append(np.abs((weight_a * a + weight_b * b) / divisor - whole).max())
+  return min(errors) / np.abs(whole).max()
 
 
 class ModelsTest(models.TestCase):
@@ -40,7 +50,7 @@ class ModelsTest(models.TestCase):
     self.assert_verdict(case, session, *built)
     if case.exact is None or case.is_random:
       return
-    if case.size is not None:  # The halves need a graph that takes any size.
+    if case.size is not None:  # The parts need a graph that takes any size.
       self.enter(lib.graph())
       built = models.build(case.model, None, case.lengths)
       session = self.enter(models.start())

@@ -153,7 +153,9 @@ class FindTest(budget_testlib.TestCase):
     scores = tf.matmul(models.dense(x), models.dense(x), transpose_b=True)
     logs = tf.nn.log_softmax(scores)
     loss = -tf.reduce_mean(tf.linalg.diag_part(logs))
-    pairs, train_op = applied(AccumulatingOptimizer(Adam(), None), loss)
+    pairs, train_op = applied(
+      AccumulatingOptimizer(Adam(), None, exact=False), loss
+    )
     with tf.control_dependencies([train_op]):
       late = -tf.reduce_mean(tf.linalg.diag_part(logs))
     sessions, sample = [self.start() for _ in range(3)], models.normal(1, 64)
@@ -247,7 +249,7 @@ class FindTest(budget_testlib.TestCase):
 
   def test_a_window_that_only_a_flush_closes(self):
     x = tf.placeholder(tf.float32, [None, 8])
-    opt = AccumulatingOptimizer(HandWrittenAdam(), None)
+    opt = AccumulatingOptimizer(HandWrittenAdam(), None, exact=False)
     pairs, train_op = applied(opt, top_heavy(x))
     flush, session = opt.flush(), self.start()
     feed = {x: models.normal(1, 8)}

@@ -124,9 +124,9 @@ class TiedModelTest(chunked_loss_testlib.TestCase):
         accumulation_check.check_accumulation(
           session, loss, pairs, sample, weight=w
         ).exact
-        for w in (None, weight)
+        for w in (None, weight, tf.size(batch[0]))
       ]
-    self.assertEqual(verdicts, [False, True])
+    self.assertEqual(verdicts, [True, True, False])
 
   def test_a_second_derivative_fails_the_run(self):
     self.tied_model()

@@ -7,9 +7,11 @@ from .. import clipping, keras_api, loss_scale
 from .._src.testing import keras_testlib as lib
 from .._src.testing import training_testlib
 from .._src.testing.keras_accumulation_testlib import (
+  after_epoch,
   fit,
   identity_loss,
   one_weight,
+  train_on_each,
 )
 
 training_testlib.use_two_cpus()
@@ -36,8 +38,9 @@ IDS = np.random.RandomState(0).permutation(40)[:36, None].astype(np.int32)
 TARGETS = lib.normal(36, 2)
 
 
-def train(model, batch_size, rows=slice(None)):
-  model.fit(IDS[rows], TARGETS[rows], batch_size, verbose=0, shuffle=False)
+def train(model, batch_size, rows=slice(None), **options):
+  x, y = IDS[rows], TARGETS[rows]
+  model.fit(x, y, batch_size, verbose=0, shuffle=False, **options)
   return model
 
 
@@ -162,13 +165,14 @@ class ResumeTest(lib.TestCase):
     def make(**options):
       return recommender(keras, lambda: scaled_adam(keras), **options)
 
-    want, half = train(make(), 4), train(make(), 4, slice(16))
-    whole, weights = self.path("m.keras"), self.path("m.weights.h5")
-    half.save(whole)
-    half.save_weights(weights)
-    prefix = tf.train.Checkpoint(model=half, opt=half.optimizer).save(
-      self.path()
-    )
+    def save():
+      half.save(whole)
+      half.save_weights(weights)
+      tf.train.Checkpoint(model=half, opt=half.optimizer).write(prefix)
+
+    want, half = train(make(), 4), make()
+    whole, weights, prefix = map(self.path, ["m.keras", "m.weights.h5", "m"])
+    train(half, 4, slice(16), **after_epoch(keras, save))
     with self.subTest("a .keras file, saved again before any step"):
       keras.models.load_model(whole).save(whole)
       loaded = keras.models.load_model(whole)
@@ -191,8 +195,7 @@ class ResumeTest(lib.TestCase):
     path = self.path("m.weights.h5")
     with lib.strategy().scope():
       both = one_weight(keras, Accumulating(keras.optimizers.SGD(1.0), 2))
-    fit(both, [1, 3], 2)
-    both.save_weights(path)
+    fit(both, [1, 3], 2, **after_epoch(keras, lambda: both.save_weights(path)))
     single = one_weight(keras, Accumulating(keras.optimizers.SGD(1.0), 2))
     with lib.strategy().scope():
       again = one_weight(keras, Accumulating(keras.optimizers.SGD(1.0), 2))
@@ -222,7 +225,7 @@ class ResumeTest(lib.TestCase):
       return one_weight(keras, Accumulating(sgd, 2, transform=clip))
 
     model, path = make(), self.path("m.keras")
-    fit(model, [-5])
+    train_on_each(model, [-5])
     model.save(path)
     loaded = keras.models.load_model(path, {"identity_loss": identity_loss})
     with self.assertRaisesRegex(ValueError, "loaded without its `transform`"):

@@ -22,7 +22,7 @@ class OpenEndedTest(lib.TestCase):
   def test_the_train_op_holds_no_cond(self, *mode):
     with lib.graph(*mode):
       opt = AccumulatingOptimizer(job.inner(), None, loss_scale="dynamic")
-      r = lib.Rig(opt, weighted=True)
+      r = lib.Rig(opt)
       types = {op.type for op in traversal.ancestors([r.train_op])}
     self.assertEmpty([t for t in types if t.endswith(("If", "Switch"))])
 

@@ -19,11 +19,13 @@ from ..status_hook import StatusHook
 in_main_modes = parameterized.named_parameters(lib.MAIN_MODES)
 with_contrib = unittest.skipUnless(lib.IS_TF1, "contrib ends with 1.15.")
 SCALED = {
-  "window": lambda o: Acc(o, 2, loss_scale="dynamic"),
-  "recomputing": lambda o: Recomputing(Acc(o, 2, loss_scale="dynamic")),
-  "fixed": lambda o: Scaling(Acc(o, 2), 2**15),
-  "outside": lambda o: Scaling(Acc(o, 2), "dynamic"),
-  "one_step": lambda o: Acc(Recomputing(o), 1, loss_scale="dynamic"),
+  "window": lambda o, **k: Acc(o, 2, loss_scale="dynamic", **k),
+  "recomputing": lambda o, **k: Recomputing(
+    Acc(o, 2, loss_scale="dynamic", **k)
+  ),
+  "fixed": lambda o, **k: Scaling(Acc(o, 2, **k), 2**15),
+  "outside": lambda o, **k: Scaling(Acc(o, 2, **k), "dynamic"),
+  "one_step": lambda o, **k: Acc(Recomputing(o), 1, loss_scale="dynamic", **k),
 }
 for_each_scaled = parameterized.named_parameters(SCALED.items())
 
@@ -116,7 +118,7 @@ class RewriteTest(lib.TestCase):
 
   def trained(self, train, runs=2):
     w, x = tf.Variable([[0.0]]), tf.placeholder(tf.float32, [1, 1])
-    train_op = train(tf.reduce_sum(tf.matmul(x, w)) * 1e-8)
+    train_op = train(tf.reduce_mean(tf.matmul(x, w)) * 1e-8)
     config = precision_config.mixed_precision_config(device="CPU")
     with lib.start(graph_options=config.graph_options) as session:
       for _ in range(runs):
@@ -172,7 +174,8 @@ class ForeignTest(lib.TestCase):
     for change, want in changes:
       with lib.graph():
         w = tf.Variable(1.0)
-        train_op = wrap(sgd_with_override(change)).minimize(0.25 * w)
+        opt = wrap(sgd_with_override(change), exact=False)
+        train_op = opt.minimize(0.25 * w)
         with lib.start() as session:
           for _ in range(1 if wrap is SCALED["one_step"] else 2):
             session.run(train_op)
@@ -337,11 +340,16 @@ class WarningTest(lib.TestCase):
     clipping.clip_by_global_norm(5.0),
   )
   def test_a_clip_of_each_micro_batch(self, clip):
-    for name in "one_step", "outside", "window":
-      opt = SCALED[name](lib.SGD(1.0))
+    def train(name, **options):
+      opt = SCALED[name](lib.SGD(1.0), **options)
       opt.apply_gradients(clip(opt.compute_gradients(self.loss)))
-      self.assertLen(self.logged, name != "one_step")
-    self.assertWarned("`transform=`")
+
+    for name in "outside", "window":
+      with self.assertRaisesRegex(ValueError, "clips.* as `transform`"):
+        train(name)
+    train("window", exact=False)
+    train("one_step")
+    self.assertEmpty(self.logged)
 
   def test_what_is_exact_gets_no_warning(self):
     step = tf.train.get_or_create_global_step()
@@ -354,37 +362,28 @@ class WarningTest(lib.TestCase):
     StatusHook(opt).begin()
     self.assertEmpty(self.logged)
 
-  def test_an_unknown_batch_size_as_weight(self):
-    SCALED["recomputing"](lib.SGD(1.0)).minimize(self.loss, weight=None)
-    self.assertWarned("tf.shape(x)[0]")
-
   def test_a_weight_that_is_trained(self):
     right = tf.reduce_mean(tf.cast(self.y > 0, tf.float32))
     Acc(lib.SGD(1.0), 2).minimize(self.loss, weight=right)
     self.assertWarned("depends on Variable:0")
 
-  @parameterized.parameters("average", "step")
-  def test_the_hook_sees_what_is_chained_to_the_train_op(self, chained):
+  def test_the_hook_sees_a_step_that_is_chained_to_the_train_op(self):
     step, opt = tf.train.get_or_create_global_step(), Acc(lib.SGD(1.0), 2)
     with tf.control_dependencies([opt.minimize(self.loss)]):
-      if chained == "step":
-        step.assign_add(1)
-      else:
-        tf.train.ExponentialMovingAverage(0.5).apply([self.w])
+      step.assign_add(1)
     StatusHook(opt).begin()
-    self.assertWarned(chained)
+    self.assertWarned("step")
 
   @with_contrib
   def test_wrappers_and_helpers_of_contrib(self):
     average = contrib().opt.MovingAverageOptimizer(Acc(lib.SGD(1.0), 2), 0.5)
-    average.minimize(self.loss)
-    self.assertWarned("A moving average")
-    self.logged.clear()
+    with self.assertRaisesRegex(ValueError, "its moving average"):
+      average.minimize(self.loss)
     step = tf.train.get_or_create_global_step()
-    contrib().layers.optimize_loss(
-      self.loss, step, None, Acc(lib.SGD(1.0), 2), clip_gradients=5.0
-    )
-    self.assertWarned("is clipped")
+    with self.assertRaisesRegex(ValueError, "clips each micro-batch"):
+      contrib().layers.optimize_loss(
+        self.loss, step, None, Acc(lib.SGD(1.0), 2), clip_gradients=5.0
+      )
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from ..compat.type_aliases import LossScalePolicy, MaybeOp
 from ..graph import control_flow
 from ..optimizers import scaling, wrapper
 from ..utils import per_graph
-from . import layer_statistics, status, window
+from . import exactness, layer_statistics, status, window
 
 
 class TrainOp:
@@ -64,6 +64,7 @@ class GraphState:
       without the loss scale.
     apply_kwargs: The last keyword arguments for the inner optimizer's
       `apply_gradients`.
+    weigher: Reads the weight of each micro-batch from the graph.
     window: The window, once there have been gradients.
     train_op: The `TrainOp` that the last `apply_gradients` recorded.
   """
@@ -73,6 +74,7 @@ class GraphState:
     self.loss_divisor: Optional[int] = None
     self.last_gradients: Optional[scaling.ScaledGradients] = None
     self.apply_kwargs: Dict[str, object] = {}
+    self.weigher = exactness.Weigher(exactness.SESSION_API)
     self.window: Optional[window.Window] = None
     self.train_op: Optional[TrainOp] = None
 

@@ -5,9 +5,10 @@ checks types and shapes while the graph is built. `RunChecks` checks the numbers
 that only a run knows.
 """
 
-from typing import Dict, Iterable, List, NamedTuple, Optional, Sequence
+from typing import Dict, Iterable, List, Optional, Sequence, Union
 
-from tensorflow.python.framework import dtypes, ops
+import numpy as np
+from tensorflow.python.framework import dtypes, ops, tensor_util
 from tensorflow.python.ops import array_ops, check_ops, math_ops
 
 from ..compat import tf_compat, tf_graphs
@@ -22,17 +23,9 @@ from ..compat.type_aliases import (
   Variable,
 )
 from ..gradients import gradient_ops, gradient_pairs, weighting
-from ..gradients.weighting import Totals
+from ..gradients.weighting import ReadWeight, Totals
 from ..graph import control_deps, placement
 from . import dynamic_embedding, layer_statistics, settings
-
-
-class Terms(NamedTuple):
-  """The values that a micro-batch adds to the sums, and how to weight them."""
-
-  values: Totals
-  gradient_weighting: weighting.Weighting
-  statistic_weighting: weighting.Weighting
 
 
 class MicroBatch:
@@ -41,24 +34,43 @@ class MicroBatch:
   Attributes:
     loss: The loss that the gradients are known to come from, or None.
     statistics: One statistic for each variable that a layer updates.
-    weight: The given weight, whose value is not yet checked, or None.
+    weight: The weight, whose value is not yet checked, or None.
+    stored_weight: The number to add to the total weight, if it is not `weight`.
+    is_read: Whether the weight is not the user's, but read from the graph.
+    may_hold_nan: Whether a gradient may be NaN because the weight is 0.
   """
 
   def __init__(
     self,
     pairs: Iterable[MaybeGradAndVar],
-    weight: Optional[Scalar] = None,
+    weight: Union[Scalar, ReadWeight, None] = None,
     scale: Optional[Tensor] = None,
     statistics: Sequence[layer_statistics.Statistic] = (),
     loss: Optional[Tensor] = None,
   ) -> None:
     present = gradient_pairs.drop_missing(gradient_pairs.convert_pairs(pairs))
-    self.weight = None if weight is None else weighting.convert_weight(weight)
     self._pairs = _merge_pairs(present)
-    weighting.warn_if_trained(self.weight, self.variables())
     self._scale = scale
+    self.weight: Optional[Tensor] = None
+    self.stored_weight: Optional[Tensor] = None
+    self.is_read = self.may_hold_nan = False
+    if isinstance(weight, ReadWeight):
+      self.set_read_weight(weighting.convert_weight(weight.value))
+      self.may_hold_nan = not weight.has_finite_gradients
+    elif weight is not None:
+      self.weight = weighting.convert_weight(weight)
+      self.may_hold_nan = not tensor_util.constant_value(self.weight)
+      weighting.warn_if_trained(self.weight, self.variables())
     self.loss = loss
     self.statistics = list(statistics)
+
+  def set_read_weight(
+    self, weight: Tensor, stored_weight: Optional[Tensor] = None
+  ) -> None:
+    self.weight, self.stored_weight, self.is_read = weight, stored_weight, True
+
+  def gradients(self) -> List[Gradient]:
+    return [gradient for gradient, _ in self._pairs]
 
   def variables(self) -> List[Variable]:
     """Returns the variables that have a gradient, each once."""
@@ -86,35 +98,16 @@ class MicroBatch:
         tensors.append(gradient.indices)
     return tensors
 
-  def terms(
-    self,
-    default_weight: float,
-    weight: Optional[Tensor],
-    has_nonzero_weight: Optional[Tensor] = None,
-  ) -> Terms:
-    """Returns the values to add to the sums.
+  def find_scale(self, num_replicas: int) -> Optional[Tensor]:
+    """Returns the number that the gradients are still to be divided by.
 
-    Args:
-      default_weight: The amount to add to the total weight if `weight` is None.
-      weight: The micro-batch's checked weight, or None.
-      has_nonzero_weight: 0 or 1 as int32, if the host knows that already.
+    The replicas' gradients add up without a window. They still do with a weight
+    that was read, although the window takes their weighted mean.
     """
-    # A statistic holds its own count, so its weight is only ever 0 or 1.
-    statistic_weight = None
-    if weight is not None:
-      statistic_weight = weighting.nonzero_indicator(weight, dtypes.float64)
-    values = Totals(
-      gradients=[gradient for gradient, _ in self._pairs],
-      statistics=[statistic.value for statistic in self.statistics],
-      weight=ops.convert_to_tensor(
-        default_weight if weight is None else weight, dtypes.float64
-      ),
-    )
-    return Terms(
-      values,
-      weighting.Weighting(weight, self._scale, has_nonzero_weight),
-      weighting.Weighting(statistic_weight),
-    )
+    if not self.is_read or num_replicas == 1:
+      return self._scale
+    scale = 1 if self._scale is None else self._scale
+    return math_ops.cast(scale, dtypes.float64) / num_replicas
 
   def as_whole_window(self, default_weight: float) -> Totals:
     """Returns the sums of a window that holds only this micro-batch.
@@ -124,14 +117,24 @@ class MicroBatch:
     weight = self.weight
     if weight is not None:
       weight = weighting.validate_weight(weight)
-    values, gradient_weighting, statistic_weighting = self.terms(
-      default_weight, weight
-    )
+    weigh = weighting.Weighting(weight, self._scale).weigh
+    total_weight = np.float64(default_weight) if weight is None else weight
     return Totals(
-      [gradient_weighting.weigh(gradient) for gradient in values.gradients],
-      [statistic_weighting.weigh(value) for value in values.statistics],
-      control_deps.identity_after([self.loss], values.weight),
+      list(map(weigh, self.gradients())),
+      list(
+        map(weigh_statistics(weight).weigh, (x.value for x in self.statistics))
+      ),
+      control_deps.identity_after([self.loss], total_weight),
     )
+
+
+def weigh_statistics(weight: Optional[Tensor]) -> weighting.Weighting:
+  """A statistic holds its own count, so its weight is only ever 0 or 1."""
+  if weight is None:
+    return weighting.Weighting()
+  return weighting.Weighting(
+    weighting.nonzero_indicator(weight, dtypes.float64)
+  )
 
 
 class RunChecks:
@@ -159,17 +162,20 @@ class RunChecks:
     self,
     micro_step: Tensor,
     steps: settings.Steps,
-    weights: Sequence[Optional[Tensor]],
+    batches: Sequence[MicroBatch],
     used_rows: Sequence[Sequence[Tensor]],
   ) -> None:
     """Takes the values from before the run; the last two for each replica."""
+    weights = [batch.weight for batch in batches]
+    is_read = any(batch.is_read for batch in batches)
+    rule = weighting.READ_WEIGHT_RULE if is_read else weighting.WEIGHT_RULE
     dynamic_weights = [
       x for x in weights if x is not None and not weighting.is_constant(x)
     ]
     self.weights_valid: Optional[Tensor] = None
     if not tf_graphs.in_xla_function():  # XLA drops assertions.
       for weight in dynamic_weights:
-        is_valid = weighting.WEIGHT_RULE.holds(weight)
+        is_valid = rule.holds(weight)
         if self.weights_valid is not None:
           is_valid = self.weights_valid & is_valid
         self.weights_valid = is_valid
@@ -187,9 +193,7 @@ class RunChecks:
       if isinstance(steps, Tensor):
         steps = settings.STEPS_RULE.enforce(on_host[id(steps)])
         self.steps_check = steps
-      weight_checks = [
-        weighting.WEIGHT_RULE.enforce(on_host[id(x)]) for x in dynamic_weights
-      ]
+      weight_checks = [rule.enforce(on_host[id(x)]) for x in dynamic_weights]
       self.all_checks = control_deps.group([weight_checks, self.steps_check])
       self.fills_window: Optional[Tensor] = None
       if steps is not None:

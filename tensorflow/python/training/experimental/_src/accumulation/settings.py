@@ -15,6 +15,7 @@ from ..utils import arguments
 
 Steps = Union[int, Tensor, None]
 Transforms = Union[Transform, Sequence[Optional[Transform]], None]
+REDUCTIONS = "auto", "mean", "sum"
 _OTHER_FORMS_OF_STEPS = ", None or a scalar integer tensor"
 STEPS_RULE = assertions.ScalarRule(
   lambda x: x >= 1, "`steps` must be a scalar of at least 1"
@@ -27,6 +28,7 @@ class Settings(NamedTuple):
   steps: Steps
   transform: Sequence[Transform]
   reduction: str
+  exact: bool
   all_reduce: Optional[all_reduce_lib.AllReduceFn]
   on_update: Optional[Callable[[], MaybeOps]]
   max_consecutive_skips: Optional[int]
@@ -36,6 +38,16 @@ class Settings(NamedTuple):
   def accumulates(self) -> bool:
     """Whether a window may hold more than one micro-batch, and needs sums."""
     return not (isinstance(self.steps, int) and self.steps == 1)
+
+  @property
+  def takes_mean(self) -> bool:
+    """Whether the sums are divided by the total weight."""
+    return self.reduction != "sum"
+
+  @property
+  def checks_exactness(self) -> bool:
+    """Whether the gradients' graph is read, to weigh them or to refuse them."""
+    return self.exact and self.accumulates
 
   def read_steps(self) -> Steps:
     """Returns `steps` for one run. Check a tensor with `STEPS_RULE` later."""
@@ -49,7 +61,8 @@ def make_settings(
   steps: Steps,
   *,
   transform: Transforms = None,
-  reduction: str = "mean",
+  reduction: str = "auto",
+  exact: bool = True,
   all_reduce: Optional[all_reduce_lib.AllReduceFn] = None,
   on_update: Optional[Callable[[], MaybeOps]] = None,
   max_consecutive_skips: Optional[int] = 100,
@@ -66,7 +79,8 @@ def make_settings(
   return Settings(
     steps=_check_steps(steps),
     transform=[_check_transform(t) for t in transforms if t is not None],
-    reduction=arguments.check_choice("reduction", reduction, "mean", "sum"),
+    reduction=arguments.check_choice("reduction", reduction, *REDUCTIONS),
+    exact=arguments.check_bool("exact", exact),
     all_reduce=arguments.check_callable("all_reduce", all_reduce),
     on_update=arguments.check_callable("on_update", on_update),
     max_consecutive_skips=max_consecutive_skips,

@@ -146,28 +146,54 @@ class WindowSums:
     checks: micro_batch.RunChecks,
   ) -> List[List[MaybeOp]]:
     """Returns the ops that add each local replica's micro-batch."""
+    return self._map_replicas(lambda i: self._add_batch(i, batches[i], checks))
 
-    def add_batch(replica: int) -> List[MaybeOp]:
-      weight = batches[replica].weight
-      if weight is not None and checks.weights_valid is not None:
-        weight = array_ops.where_v2(checks.weights_valid, weight, np.float64(0))
-      values, gradient_weighting, statistic_weighting = batches[replica].terms(
-        self._default_weight, weight, checks.has_nonzero_weight[replica]
-      )
-      used_rows = iter(checks.used_rows[replica])
-      added = []
-      for total, gradient in zip(self._gradients, values.gradients):
-        if isinstance(total, SparseSum):
-          used = next(used_rows)
-          added.append(total.add(replica, gradient, gradient_weighting, used))
-        else:
-          added.append(total.add(replica, gradient, gradient_weighting))
-      for total, value in zip(self._statistics, values.statistics):
-        added.append(total.add(replica, value, statistic_weighting))
-      added.append(self._weight.add(replica, values.weight, Weighting()))
-      return added
+  def _add_batch(
+    self,
+    replica: int,
+    batch: micro_batch.MicroBatch,
+    checks: micro_batch.RunChecks,
+  ) -> List[MaybeOp]:
+    def zero_if_invalid(weight: Tensor) -> Tensor:
+      if checks.weights_valid is None:
+        return weight
+      return array_ops.where_v2(checks.weights_valid, weight, np.float64(0))
 
-    return self._map_replicas(add_batch)
+    weight = None if batch.weight is None else zero_if_invalid(batch.weight)
+    scale = batch.find_scale(self._replicas.count)
+    pairs = list(zip(self._gradients, batch.gradients()))
+    dense = [(x, g) for x, g in pairs if isinstance(x, DenseSum)]
+    sparse = [(x, g) for x, g in pairs if isinstance(x, SparseSum)]
+
+    def add_dense(masks_nan: bool = False) -> List[MaybeOp]:
+      weighting = Weighting(weight, scale, masks_nan=masks_nan)
+      return [x.add(replica, g, weighting) for x, g in dense]
+
+    if batch.may_hold_nan and dense and _can_skip_adds():
+      # A `cond` of another name would renumber the user's; see `format_1`.
+      with ops.name_scope("add_unless_weightless"):
+        added: List[MaybeOp] = [
+          control_flow.run_if(
+            math_ops.not_equal(weight, 0),
+            lambda: control_deps.group(add_dense()),
+            large=True,
+            is_lowered=True,
+          )
+        ]
+    else:
+      added = add_dense(batch.may_hold_nan)
+    weighting = Weighting(weight, scale, checks.has_nonzero_weight[replica])
+    for (rows, gradient), used in zip(sparse, checks.used_rows[replica]):
+      added.append(rows.add(replica, gradient, weighting, used))
+    if batch.statistics:
+      weighting = micro_batch.weigh_statistics(weight)
+      for total, statistic in zip(self._statistics, batch.statistics):
+        added.append(total.add(replica, statistic.value, weighting))
+    if batch.stored_weight is not None:
+      weight = zero_if_invalid(batch.stored_weight)
+    elif weight is None:
+      weight = ops.convert_to_tensor(self._default_weight, dtypes.float64)
+    return [*added, self._weight.add(replica, weight, Weighting())]
 
   def fill(self, gradients: Sequence[Gradient], weight: Tensor) -> None:
     """Eagerly gives the first replica's empty sums these values."""
@@ -268,12 +294,12 @@ class DenseSum:
     """Adds `value`, times its weight and divided by its loss scale."""
     copy = self._copies[replica]
     value = gradient_ops.cast(value, copy.dtype)
-    if weighting.weight is not None:
+    if weighting.masks_nan:
       value = weighting.weigh(value)
     with placement.on_device_of(copy):
-      if weighting.is_plain or weighting.weight is not None:
+      if weighting.is_plain or weighting.masks_nan:
         return copy.assign_add(value, read_value=False)
-      # One op unscales and adds.
+      # One op weighs, unscales and adds.
       return tf_compat.subtract_scaled(
         copy.handle, weighting.factor(copy.dtype, -1), value
       )
@@ -440,6 +466,15 @@ class SparseSum:
 
   def _zero_rows(self, count: Tensor) -> Tensor:
     return array_ops.zeros([count, *self._row_shape], self._dtype)
+
+
+def _can_skip_adds() -> bool:
+  """Whether a `cond` around the adds is cheaper than a mask on each gradient.
+
+  XLA fuses the mask with the add. A GPU's host would have to wait for the
+  weight, and all gradients would stay in memory until then.
+  """
+  return not tf_graphs.in_xla_function() and placement.has_only_cpus()
 
 
 def _create_dense_sum(variables: WindowVariables, owner: Variable) -> DenseSum:

@@ -124,7 +124,7 @@ class Update:
   def _reduce_gradients(self, totals: Totals) -> List[Gradient]:
     """Merges duplicate rows, and divides by the weight if a mean is wanted."""
     gradients = list(map(gradient_ops.merge_duplicate_rows, totals.gradients))
-    if self._settings.reduction == "mean":
+    if self._settings.takes_mean:
       divide = weighting.make_divider(totals.weight)
       return self._buffers.map_in_place(divide, gradients)
     # No sum may be overwritten before the update has been counted as begun.

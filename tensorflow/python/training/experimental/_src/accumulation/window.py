@@ -10,7 +10,7 @@ no optimizer. Its caller gives it gradients, and a function that applies them:
     run = window.add(pairs, weight=count, scale=scaled.factor)
 """
 
-from typing import Dict, Iterable, List, Optional, Sequence, Set, Tuple
+from typing import Dict, Iterable, List, Optional, Sequence, Set, Tuple, Union
 
 from absl import logging
 from tensorflow.python.framework import constant_op, dtypes, ops
@@ -29,11 +29,12 @@ from ..compat.type_aliases import (
   Variable,
 )
 from ..distribute import all_reduce, replicas
-from ..gradients.weighting import Totals
+from ..gradients.weighting import ReadWeight, Totals
 from ..graph import (
   control_deps,
   control_flow,
   graph_collections,
+  ordering,
   shared_variables,
 )
 from ..optimizers import scaling
@@ -41,6 +42,7 @@ from . import (
   apply,
   counters,
   dynamic_embedding,
+  extra_writes,
   layer_statistics,
   locking,
   micro_batch,
@@ -60,7 +62,8 @@ class Run:
     op: The train op.
     outcome: A `status.Outcome` as a vector. Every training run computes it.
     losses: Each local replica's loss, or None where it is not known.
-    weights: Each local replica's weight, or None where it was not given.
+    weights: Each local replica's weight, or None where it has none.
+    has_read_weights: Whether those were read from the graph.
     status: The outcome, and the counters after the run.
     counters: In a Session's graph, reads of the counters that wait for nothing.
       Otherwise None.
@@ -76,6 +79,7 @@ class Run:
   ) -> None:
     self.losses = [batch.loss for batch in batches]
     self.weights = [batch.weight for batch in batches]
+    self.has_read_weights = batches[0].is_read
     self.window = window
     self.outcome = outcome
     self.op = control_deps.group(outcome, name)
@@ -124,6 +128,7 @@ class Window:
     self._shared_variables = shared_variables.SharedVariables()
     # Holds True once a micro-batch had a `weight`, and False once one had none.
     self._is_weighted: Set[bool] = set()
+    self._reads_weights = False
     self.built = False
     self.flushes: Dict[Operation, Tensor] = {}
     self._layout: sums.Layout
@@ -223,7 +228,7 @@ class Window:
   @property
   def takes_mean(self) -> bool:
     """Whether the sums are divided by the total weight."""
-    return self._settings.reduction == "mean"
+    return self._settings.takes_mean
 
   @property
   def replica_count(self) -> int:
@@ -267,6 +272,13 @@ class Window:
       lambda: window_sums.fill(gradients, weight)
     )
 
+  def expect_weight(self, weight: Union[Scalar, ReadWeight, None]) -> None:
+    """Notes the kind of a weight, which decides if a stored window fits."""
+    self._is_weighted.add(weight is not None)
+    if isinstance(weight, ReadWeight):
+      self._is_weighted.add(False)
+      self._reads_weights = True
+
   def scale_loss(self, loss: Tensor) -> scaling.ScaledLoss:
     """Returns the loss to differentiate, and the `scale` to pass to `add`."""
     if self._loss_scale is None:
@@ -277,7 +289,7 @@ class Window:
     self,
     pairs: Iterable[MaybeGradAndVar],
     *,
-    weight: Optional[Scalar] = None,
+    weight: Union[Scalar, ReadWeight, None] = None,
     scale: Optional[Tensor] = None,
     loss: Optional[Tensor] = None,
     statistics: Sequence[layer_statistics.Statistic] = (),
@@ -301,10 +313,10 @@ class Window:
     replicas.check_replica_context()
     replicas.check_strategy()
     apply.check_global_step(global_step)
+    self.expect_weight(weight)
     local_batch = micro_batch.MicroBatch(pairs, weight, scale, statistics, loss)
 
     def add_all(batches: Sequence[micro_batch.MicroBatch]) -> Run:
-      self._is_weighted.update(batch.weight is not None for batch in batches)
       for batch in batches:
         self.build(
           batch.variables(),
@@ -313,10 +325,13 @@ class Window:
           global_step,
         )
         batch.sort_like(self._layout.owners())
+      start = ordering.mark_position()
       if self._sums is None:
         outcome = self._update_directly(batches)
       else:
         outcome = self._accumulate(batches, self._sums)
+      if start is not None and self._settings.checks_exactness:
+        extra_writes.TrainOpGuard(start, outcome, self._layout.variables)
       train_op_name = name or self._variables.prefix + "/train"
       run = Run(self, outcome, batches, train_op_name)
       if self.steps is None and tf_graphs.outermost_graph() is not None:
@@ -408,11 +423,12 @@ class Window:
         is_mixed = format_1.has_unweighted_offset(
           window_sums.first_replica_weight(), micro_step
         )
+      if self._reads_weights and self._variables.is_saved:
+        self._store_read_weights(
+          batches, window_sums.first_replica_weight(), micro_step
+        )
       checks = micro_batch.RunChecks(
-        micro_step,
-        steps,
-        [batch.weight for batch in batches],
-        window_sums.used_rows(),
+        micro_step, steps, batches, window_sums.used_rows()
       )
       with control_deps.wait_for([checks.steps_check]):
         begun = self._counters.begin_micro_step(checks.weights_valid, is_mixed)
@@ -430,6 +446,21 @@ class Window:
     with self._replicas.on_device(0):
       outcome = self._lock.hold(control_deps.group(inputs), add_and_update)
     return self._lock.release_run(claim, outcome)
+
+  def _store_read_weights(
+    self,
+    batches: Sequence[micro_batch.MicroBatch],
+    total_weight: Tensor,
+    micro_step: Tensor,
+  ) -> None:
+    """Fits each weight that is not the user's to the window that is open."""
+    for replica, batch in enumerate(batches):
+      if batch.is_read or batch.weight is None:
+        batch.set_read_weight(
+          *format_1.store_read_weight(
+            batch.weight, total_weight, micro_step, replica, len(batches)
+          )
+        )
 
   def _update_if(
     self,
@@ -468,10 +499,11 @@ class Window:
     self, totals: List[Totals], require_unweighted: bool
   ) -> List[Totals]:
     """Moves all weight to the first replica, without format 1's offset."""
-    weight = format_1.remove_unweighted_offset(
+    weight = format_1.remove_offset(
       math_ops.add_n([x.weight for x in totals]),
       self._counters.micro_step(),
       require_unweighted,
+      self._reads_weights,
     )
     zero = array_ops.zeros_like(weight)
     first, *others = totals

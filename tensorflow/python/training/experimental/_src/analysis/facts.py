@@ -32,6 +32,10 @@ class Mixes(Unproved):
   """An op is known to let one example affect another's result."""
 
 
+class NeedsWhole(Mixes):
+  """An op reads a tensor that only exists for one micro-batch at a time."""
+
+
 class NoRule(Unproved):
   """The analysis knows nothing about the type of an op."""
 

@@ -1,6 +1,6 @@
 """Proves, op by op, which parts of a program keep its examples apart.
 
-This is an abstract interpreter. The inputs are per-example along their first
+This is an abstract interpreter. The inputs are per-example along a given
 axis. Each op's rule derives the facts of its outputs, and a `Step` that says
 how to run the op on a micro-batch. An op that has no rule, or whose rule fails,
 must run on the whole batch. Nothing is matched against known losses, and the
@@ -60,10 +60,16 @@ class Options(NamedTuple):
     assumed_types: The op types that the user says keep examples apart.
     allows_derived_batches: Whether the number of rows that a micro-batch has of
       some tensor may depend on data, which XLA cannot compile.
+    is_for_splitting: Whether the steps will be copied into loops. Otherwise the
+      proof of a branch or a loop goes on after an op that fails, and such an op
+      may read a sum over the examples.
+    scalars: Given values of unknown rank that are known to be scalars.
   """
 
   assumed_types: FrozenSet[str] = frozenset()
   allows_derived_batches: bool = True
+  is_for_splitting: bool = True
+  scalars: FrozenSet[Value] = frozenset()
 
 
 class Proof(NamedTuple):
@@ -72,12 +78,14 @@ class Proof(NamedTuple):
   Attributes:
     program: The program.
     steps: A step for each node and each needed symbol, in topological order.
+    steps_by_node: The last step of each node, also in branches and loops.
     facts: The fact of each value.
     first_sizes: The sizes that a run must check; see `symbols.Hints`.
   """
 
   program: Program
   steps: List[Step]
+  steps_by_node: Dict[Node, Step]
   facts: Dict[Value, Fact]
   first_sizes: Dict[Value, Dim]
 
@@ -91,7 +99,7 @@ def make_batch(first_input: Value, static_size: Optional[int]) -> Batch:
 
 def prove(
   program: Program,
-  batches: Mapping[Value, Batch],
+  layouts: Mapping[Value, Layout],
   devices: Mapping[str, Batch],
   options: Options,
 ) -> Proof:
@@ -99,18 +107,18 @@ def prove(
 
   Args:
     program: The program.
-    batches: The batch of each input that has its examples on the first axis.
-    devices: Each of those batches, under the device of its replica.
+    layouts: The layout of each input that has examples.
+    devices: The batch of those inputs, under the device of each replica.
     options: The settings.
   """
   hints = symbols.Hints()
   for _ in range(_MAX_ATTEMPTS):
     num_hints, first_sizes = hints.count(), dict(hints.first_sizes)
     prover = _Prover(symbols.Symbols(dict(devices), hints), options)
-    steps = prover.prove_program(program, batches)
+    steps = prover.prove_program(program, layouts)
     if hints.count() == num_hints:
       break
-  return Proof(program, steps, prover.facts, first_sizes)
+  return Proof(program, steps, prover.steps_by_node, prover.facts, first_sizes)
 
 
 class _Prover:
@@ -118,6 +126,7 @@ class _Prover:
 
   def __init__(self, table: symbols.Symbols, options: Options) -> None:
     self.facts: Dict[Value, Fact] = {}
+    self.steps_by_node: Dict[Node, Step] = {}
     self.containers: Dict[object, Fact] = {}
     self.sliced_entries: Dict[Node, Layout] = {}
     self.is_inner = False
@@ -131,7 +140,7 @@ class _Prover:
     self._stated_sizes: Set[Optional[int]] = set()
 
   def prove_program(
-    self, program: Program, batches: Mapping[Value, Batch]
+    self, program: Program, layouts: Mapping[Value, Layout]
   ) -> List[Step]:
     """Returns the steps. With v1 loops, it repeats until the facts settle."""
     back_edges = [
@@ -145,7 +154,7 @@ class _Prover:
 
     for _ in range(control_rules.MAX_ROUNDS):
       state, num_sliced = read_state(), len(self.sliced_entries)
-      steps = self._prove_once(program, batches)
+      steps = self._prove_once(program, layouts)
       if len(self.sliced_entries) > num_sliced:
         # What was derived from the whole initial values no longer holds.
         self._forget_loops(back_edges)
@@ -158,7 +167,7 @@ class _Prover:
         self._given_up[node] = Unproved(
           "is in a loop whose facts do not settle"
         )
-    return self._prove_once(program, batches)
+    return self._prove_once(program, layouts)
 
   def _forget_loops(self, back_edges: Sequence[Value]) -> None:
     self.containers.clear()
@@ -166,11 +175,10 @@ class _Prover:
       self.facts.pop(value, None)
 
   def _prove_once(
-    self, program: Program, batches: Mapping[Value, Batch]
+    self, program: Program, layouts: Mapping[Value, Layout]
   ) -> List[Step]:
     for value in program.inputs:
-      layout = Layout(batches[value], 0) if value in batches else None
-      fact = Fact(layout=layout, origin=Origin.BATCH)
+      fact = Fact(layout=layouts.get(value), origin=Origin.BATCH)
       self.facts[value] = self._symbols.bind(value, fact, False)
     self._symbol_steps.clear()
     steps: List[Step] = []
@@ -209,7 +217,7 @@ class _Prover:
     except Unproved as error:
       failure = error
       self._fall_back_to_whole(call, inputs, error)
-    step = call.step
+    step = self.steps_by_node[node] = call.step
     is_reader = step.form is Form.SIZES or step.form is Form.FILL
     self._note_activations(step, inputs)
     origin, is_uniform = _find_origin(node, inputs), _is_uniform(step, inputs)
@@ -235,6 +243,8 @@ class _Prover:
       if value.node is not None:
         return Fact()  # It is the back edge of a v1 loop.
       fact = _describe_given(value)
+      if value in self._options.scalars:
+        fact = fact._replace(shape=())
       self.facts[value] = self._symbols.bind(value, fact, False)
     return self.facts[value]
 
@@ -319,7 +329,7 @@ class _Prover:
     for i, fact in enumerate(inputs):
       is_taken = step.layouts[i] is not None or i in step.parts
       if not is_taken and self._exists_only_in_parts(fact):
-        raise facts.Mixes("needs a value for the whole batch")
+        raise facts.NeedsWhole("needs a value for the whole batch")
       batch = fact.find_batch()
       if is_taken and batch and step.batch and i in step.parts:
         facts.require(batch.root is step.batch.root)
@@ -336,7 +346,8 @@ class _Prover:
         raise facts.Mixes("combines each example with others")
 
   def _exists_only_in_parts(self, fact: Fact) -> bool:
-    if fact.find_batch() is None:
+    is_sum = fact.partial and not self._options.is_for_splitting
+    if fact.find_batch() is None or is_sum:
       return False
     if self.is_inner or fact.is_opaque or fact.contents:
       return True
@@ -367,7 +378,7 @@ class _Prover:
       is_stuck = True
     if has_parts or is_stuck or op_types.uses_v1_container(node.type):
       error.node = error.node or node
-      if self._depth:
+      if self._depth and self._options.is_for_splitting:
         raise error
       call.step.failure = error
     elif any(x.layout and Origin.BATCH in x.origin for x in inputs):

@@ -205,6 +205,8 @@ def describe_new_item(call: Call, index: int, symbol: dims.Symbol) -> None:
 
 @_folds("Prod")
 def _multiply_items(call: Call) -> Any:
+  if not call.ints(1):
+    return _array(call, 0)
   require(call.rank(0) == 1 and call.ints(1) in ([0], [-1]))
   return _pack([dims.product(call.sizes(0))], [1] * call.attr("keep_dims"))
 

@@ -8,7 +8,16 @@ lists the keys for users.
 import collections
 import itertools
 import re
-from typing import Container, Dict, Iterable, List, NamedTuple, Set, Tuple
+from typing import (
+  Container,
+  Dict,
+  Iterable,
+  List,
+  NamedTuple,
+  Optional,
+  Set,
+  Tuple,
+)
 
 import numpy as np
 from tensorflow.python.eager import context
@@ -114,8 +123,13 @@ def sparse_sum_scope(table: Variable) -> str:
 # format 1 has no flag for weighted windows. An unweighted micro-batch therefore
 # adds 1 + 2**-36 to the total weight, and a restore detects that offset. Files
 # in which it added exactly 1 are valid too, and suit either kind of program.
+#
+# A program that reads its weights from the graph goes on with an unweighted
+# window as that was begun. It stores a weight times 1 + 2**-33, so that its own
+# windows never seem unweighted, not even if each weight is 1.
 
 UNWEIGHTED_UNIT = 1 + 2.0**-36
+READ_WEIGHT_UNIT = 1 + 2.0**-33
 # The first tolerance is smaller than the offset, and the second is larger.
 _OFFSET_TOLERANCE = 2.0**-38
 _COUNT_TOLERANCE = 2.0**-30
@@ -127,17 +141,54 @@ def has_unweighted_offset(total_weight: Tensor, micro_steps: Tensor) -> Tensor:
   return math_ops.abs(mean_weight - UNWEIGHTED_UNIT) < _OFFSET_TOLERANCE
 
 
-def remove_unweighted_offset(
-  total_weight: Tensor, micro_steps: Tensor, require_unweighted: bool
+def store_read_weight(
+  weight: Optional[Tensor],
+  total_weight: Tensor,
+  micro_steps: Tensor,
+  replica: int,
+  num_replicas: int,
+) -> Tuple[Tensor, Tensor]:
+  """Returns a micro-batch's weight, and the number to add to the total weight.
+
+  Args:
+    weight: The weight that was read. If it is None, as in eager code, the
+      micro-batch counts as much as the window's others do on average.
+    total_weight: The first replica's total weight so far.
+    micro_steps: The number of micro-batches so far.
+    replica: The index of the micro-batch's replica.
+    num_replicas: The number of replicas.
+  """
+  mean_weight = total_weight / math_ops.cast(micro_steps, dtypes.float64)
+  is_unweighted = (mean_weight > 1 - _OFFSET_TOLERANCE) & (
+    mean_weight < UNWEIGHTED_UNIT + _OFFSET_TOLERANCE
+  )
+  if weight is None:
+    is_unweighted |= math_ops.equal(micro_steps, 0)
+    weight = mean_weight / READ_WEIGHT_UNIT
+  # All of an unweighted window's weight stays on the first replica.
+  unit = np.float64(0 if replica else UNWEIGHTED_UNIT)
+  return (
+    array_ops.where_v2(is_unweighted, np.float64(1 / num_replicas), weight),
+    array_ops.where_v2(is_unweighted, unit, weight * READ_WEIGHT_UNIT),
+  )
+
+
+def remove_offset(
+  total_weight: Tensor,
+  micro_steps: Tensor,
+  require_unweighted: bool,
+  is_read: bool,
 ) -> Tensor:
   """Returns the weight to divide the sums by.
 
   If `require_unweighted` is true and the window holds weighted micro-batches,
-  the result is NaN, so that the update is skipped.
+  the result is NaN, so that the update is skipped. `is_read` tells whether this
+  program reads its weights.
   """
   count = math_ops.cast(micro_steps, dtypes.float64)
   is_count = math_ops.abs(total_weight - count) <= count * _COUNT_TOLERANCE
-  otherwise = np.float64(np.nan) if require_unweighted else total_weight
+  weight = total_weight / READ_WEIGHT_UNIT if is_read else total_weight
+  otherwise = np.float64(np.nan) if require_unweighted else weight
   return array_ops.where_v2(is_count, count, otherwise)
 
 
@@ -147,13 +198,14 @@ def matches_weighting(
   """Whether a stored window can be continued with this program's weighting.
 
   This is the Python equivalent of the comparisons in `has_unweighted_offset`
-  and `remove_unweighted_offset`.
+  and `remove_offset`.
 
   Args:
     total_weight: The stored window's total weight.
     micro_steps: The stored window's number of micro-batches.
     weighting_modes: Holds True if this program has passed a `weight`, and
-      False if it has left one out. With both or neither, any window matches.
+      False if it has had none. Reading the weights counts as both. With both or
+      neither, any window matches.
   """
   if weighting_modes == {True}:
     distance = abs(total_weight - micro_steps * UNWEIGHTED_UNIT)

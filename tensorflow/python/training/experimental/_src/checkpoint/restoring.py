@@ -8,7 +8,7 @@ dropping the window loses only a few micro-batches. So a window is dropped if:
 1. the file lacks any of its variables, or the restore leaves any out;
 2. this program does not save its window, since each process has its own;
 3. the file's micro-batches had a `weight` and this program's have none, or the
-   other way round;
+   other way round. A program that reads its weights takes either kind;
 4. a Saver replaces the model's weights, at which the sums were computed.
 
 A Saver cannot tell a graph what it has restored. For Savers, the train op

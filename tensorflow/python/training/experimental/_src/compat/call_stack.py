@@ -79,6 +79,12 @@ SESSION_RUN = Caller(
   "refuse a feed of a recomputed tensor in an imported graph",
   max_depth=1,
 )
+SESSION_FETCHES = Caller(
+  ["BaseSession._run"],
+  [_TF + "client.session"],
+  ["fetches", "self"],
+  "refuse a moving average that is fetched beside the train op",
+)
 SESSION_MAKE_CALLABLE = Caller(
   ["BaseSession.make_callable"],
   [_TF + "client.session"],

@@ -134,6 +134,14 @@ def find_entrances() -> Set[Operation]:
   return entrances
 
 
+def list_enclosing_contexts() -> List[Any]:
+  """Returns the v1 branches and loops that are being built, and then None."""
+  contexts = [ops.get_default_graph()._get_control_flow_context()]
+  while contexts[-1] is not None:
+    contexts.append(contexts[-1].outer_context)
+  return contexts
+
+
 def find_v1_loop(op: Operation) -> Any:
   """Returns the innermost v1 `while_loop` context around `op`, or None."""
   context = op._get_control_flow_context()

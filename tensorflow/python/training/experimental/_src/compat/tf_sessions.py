@@ -42,9 +42,7 @@ def guard_feeds(
 
   def is_feedable(tensor: Tensor) -> bool:
     run = call_stack.find_locals(call_stack.SESSION_RUN) or {}
-    fetches = nest.flatten(run.get("fetches"), expand_composites=True)
-    elements = [graph.as_graph_element(x) for x in fetches if x is not None]
-    fetched_ops = frozenset(getattr(x, "op", x) for x in elements)
+    fetched_ops = frozenset(_list_fetched_ops(graph, run.get("fetches")))
     return stock_is_feedable(tensor) and may_feed(tensor, fetched_ops)
 
   graph.is_feedable = is_feedable
@@ -59,6 +57,18 @@ def guard_fetches(graph: Any, check: Callable[[Operation], None]) -> None:
     return stock_is_fetchable(fetch)
 
   graph.is_fetchable = is_fetchable
+
+
+def list_running_fetches() -> List[Operation]:
+  """Returns the ops that the caller of `guard_fetches`' check is fetching."""
+  run = call_stack.find_locals(call_stack.SESSION_FETCHES)
+  return _list_fetched_ops(run["self"].graph, run["fetches"]) if run else []
+
+
+def _list_fetched_ops(graph: Graph, fetches: object) -> List[Operation]:
+  flat = nest.flatten(fetches, expand_composites=True)
+  elements = [graph.as_graph_element(x) for x in flat if x is not None]
+  return [getattr(x, "op", x) for x in elements]
 
 
 def add_implicit_fetches(

@@ -15,6 +15,7 @@ from typing import (
   Tuple,
   TypeVar,
 )
+import weakref
 
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
@@ -135,6 +136,31 @@ def list_captures(graph: Any) -> List[Tuple[Tensor, Tensor]]:
     flat = (nest.flatten(x, expand_composites=True) for x in (fetch(), inner))
     pairs += zip(*flat)
   return pairs
+
+
+def watch_outermost_trace() -> Callable[[], bool]:
+  """Returns a test of whether the present trace, if any, is still going on."""
+
+  def find_trace() -> Any:
+    graph = ops.get_default_graph()
+    while getattr(
+      getattr(graph, "outer_graph", None), "building_function", False
+    ):
+      graph = graph.outer_graph
+    return graph if graph.building_function else None
+
+  trace = find_trace()
+  if trace is None:
+    return lambda: False
+  reference = weakref.ref(trace)
+  return lambda: reference() is not None and reference() is find_trace()
+
+
+def call_when_trace_ends(callback: Callable[[], None]) -> None:
+  """Calls back when the trace of the default graph, a function's, ends."""
+  # TensorFlow 1.15 has no such hook.
+  if hasattr(ops, "add_exit_callback_to_default_func_graph"):
+    ops.add_exit_callback_to_default_func_graph(callback)
 
 
 def wrap_later_calls(watcher: Watcher) -> None:

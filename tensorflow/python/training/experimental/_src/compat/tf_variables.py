@@ -15,7 +15,7 @@ from typing import (
 )
 
 from tensorflow.python.framework import ops
-from tensorflow.python.ops import variable_scope
+from tensorflow.python.ops import resource_variable_ops, variable_scope
 
 from . import call_stack, tf_compat
 from .type_aliases import Graph, Tensor, Variable
@@ -163,3 +163,9 @@ def register_alias_with_layer(variable: Any, alias: Tensor) -> None:
   existing = add_weight["existing_variables"]
   if variable in (existing or ()):
     existing.add(alias)
+
+
+def destroy(variable: Variable) -> None:
+  """Frees an eager variable at once, so that any later use of it fails."""
+  for copy in components(variable):
+    resource_variable_ops.destroy_resource_op(copy.handle)

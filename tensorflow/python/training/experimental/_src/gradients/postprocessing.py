@@ -4,7 +4,7 @@ Clipping, noise and weight decay are examples. They matter because an op that is
 not linear commutes neither with a loss scale nor with a sum over micro-batches.
 """
 
-from typing import Callable, Iterable, List, Optional, Set
+from typing import Callable, Iterable, List, Optional, Sequence, Set
 
 from ..compat import tf_graphs
 from ..compat.type_aliases import Gradient, Operation
@@ -44,6 +44,17 @@ def ops_after_backward_pass(
   return traversal.float_descendants(
     raw_gradients, lambda op: op in upstream and not is_backward_op(op)
   )
+
+
+def find_nonlinear_op(gradients: Sequence[Gradient]) -> Optional[Operation]:
+  """Returns the first such op that is not linear, as those of a clip are."""
+  later_ops = ops_after_backward_pass(gradients)
+
+  def depends_on_gradient(op: Operation) -> bool:
+    return op in later_ops or is_backward_op(op)
+
+  found = (op for op in later_ops if is_nonlinear(op, depends_on_gradient))
+  return min(found, key=tf_graphs.op_id, default=None)
 
 
 def is_nonlinear(op: Operation, varies: DependencyTest) -> bool:

@@ -43,6 +43,25 @@ _BAD_WEIGHT = "`weight` must be a finite scalar of at least 0"
 WEIGHT_RULE = assertions.ScalarRule(
   lambda weight: (weight >= 0) & (weight < np.inf), _BAD_WEIGHT
 )
+READ_WEIGHT_RULE = WEIGHT_RULE._replace(
+  message="The loss's divisor cannot weigh this micro-batch, so nothing was "
+  "added. Either the divisor is negative or not finite; or it is 0, or below "
+  "its lower bound, while the sum that it divides is not 0; or the loss adds "
+  "means over different numbers of examples. Use `microbatch_gradients` or "
+  "`enable_microbatching`, or pass `exact=False`. The weight must be finite"
+)
+
+
+class ReadWeight(NamedTuple):
+  """A weight that has been read from the graph, and not given by the user.
+
+  Attributes:
+    value: The divisor of the loss.
+    has_finite_gradients: Whether the gradients stay finite if that is 0.
+  """
+
+  value: TensorLike
+  has_finite_gradients: bool
 
 
 def convert_weight(value: TensorLike) -> Tensor:
@@ -99,6 +118,8 @@ class Weighting:
   Attributes:
     weight: The micro-batch's weight, or None if all micro-batches count alike.
     is_plain: Whether there is neither a weight nor a loss scale.
+    masks_nan: Whether a weight of 0 must make NaN into 0. That takes a pass of
+      its own over each gradient.
   """
 
   def __init__(
@@ -106,6 +127,7 @@ class Weighting:
     weight: Optional[Tensor] = None,
     scale: Optional[Tensor] = None,
     is_nonzero: Optional[Tensor] = None,
+    masks_nan: bool = True,
   ) -> None:
     """Makes no ops.
 
@@ -114,7 +136,9 @@ class Weighting:
       scale: The loss scale that the gradients still hold, or None.
       is_nonzero: The weight's `nonzero_indicator` as int32, if the host has
         that value already.
+      masks_nan: False if no gradient can hold NaN at a weight of 0.
     """
+    self.masks_nan = masks_nan and weight is not None
     self.weight = weight
     self.is_plain = weight is None and scale is None
     self._scale = scale

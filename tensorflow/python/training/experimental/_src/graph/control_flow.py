@@ -20,7 +20,7 @@ from typing import (
 import weakref
 
 from tensorflow.python.eager import context
-from tensorflow.python.framework import config, constant_op, ops, tensor_shape
+from tensorflow.python.framework import constant_op, ops, tensor_shape
 from tensorflow.python.ops import (
   control_flow_ops,
   control_flow_util,
@@ -49,7 +49,7 @@ def cond(
   true_fn: Callable[[], Tensor],
   false_fn: Callable[[], Tensor],
   large: bool = False,
-  asserts: bool = False,
+  is_lowered: bool = False,
 ) -> Tensor:
   """Like `tf.cond`, for branches that return a tensor and may write variables.
 
@@ -59,11 +59,12 @@ def cond(
     false_fn: Builds the other branch.
     large: Whether a branch uses at least one tensor for each model variable.
       A v1 branch then gets no Switch op for each of those tensors.
-    asserts: Whether a branch may have ops that only a CPU can run.
+    is_lowered: Whether to rule out a functional `If`. That op cannot hold ops
+      that only a CPU can run, and starts only once all its inputs exist.
   """
   if context.executing_eagerly() or isinstance(predicate, bool):
     return true_fn() if predicate else false_fn()
-  if not asserts and can_use_functional_if():
+  if not is_lowered and can_use_functional_if():
     return functional_cond(predicate, true_fn, false_fn)
   if ops.get_default_graph().building_function:
     return tf_compat.cond(predicate, true_fn, false_fn)
@@ -84,7 +85,7 @@ def run_if(
   predicate: Union[bool, Tensor],
   make_op: Callable[[], MaybeOp],
   large: bool = False,
-  asserts: bool = False,
+  is_lowered: bool = False,
 ) -> Tensor:
   """Runs the op of `make_op()` if `predicate` is true; see `cond`.
 
@@ -96,7 +97,7 @@ def run_if(
     lambda: control_deps.identity_after([make_op()], True),
     lambda: constant_op.constant(False),
     large,
-    asserts,
+    is_lowered,
   )
 
 
@@ -111,13 +112,11 @@ def can_use_functional_if() -> bool:
   graph = ops.get_default_graph()
   if context.executing_eagerly() or graph.building_function:
     return graph in _functional_branches
-  device_types = {x.device_type for x in config.list_physical_devices()}
   return (
     control_flow_util.EnableControlFlowV2(graph)
     and tf_compat.resource_variables_enabled()
     and tf_graphs.current_control_flow() is None
-    and device_types <= {"CPU", "XLA_CPU"}
-    and not placement.is_accelerator(placement.current_device())
+    and placement.has_only_cpus()
     and _variables_suit_functional_if(graph)
   )
 

@@ -21,7 +21,7 @@ from tensorflow.python.ops import check_ops
 
 from ..compat import tf_graphs
 from ..compat.type_aliases import Operation
-from . import op_types, placement, traversal
+from . import equivalents, op_types, placement, traversal
 
 _ONEDNN_DTYPES = dtypes.float32, dtypes.bfloat16
 # The index of `FusedBatchNormGradV3`'s input that holds cuDNN's reserve space.
@@ -43,7 +43,7 @@ def keep_bias_gradients_apart(backward_ops: Iterable[Operation]) -> None:
       gradient = op.inputs[0]
       with placement.on_device(op.device):
         view = check_ops.ensure_shape(gradient, gradient.shape, "unfused")
-      tf_graphs.replace_input(op, 0, view)
+      equivalents.replace_input(op, 0, view)
 
 
 def find_fusion_partners(

@@ -9,11 +9,12 @@ from tensorflow.python.framework import ops
 RUNNING_SUM = "running_sum"
 # The scope of the copies of forward ops that recomputation adds.
 RECOMPUTE = "recompute"
-# The name of a tensor that is multiplied in and divided out again.
-NEUTRAL = "changes_only_rounding"
+# The library vouches that a window may take the ops in this scope as they are.
+PER_MICRO_BATCH = "per_micro_batch"
 
 # These patterns find a scope in an op's name. A repeated scope gets a number.
 BACKWARD_PATTERN = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/")
+PER_MICRO_BATCH_PATTERN = re.compile(rf"(^|/){PER_MICRO_BATCH}(_\d+)?/")
 RECOMPUTE_PATTERN = re.compile(rf"(^|/){RECOMPUTE}(_\d+)?/")
 
 

@@ -50,6 +50,11 @@ RUNS_FUNCTION = IF | WHILE | CALL | CASE
 # A branch hands its activations to its gradient in Optionals.
 MAKES_OPTIONAL = _types("OptionalFromValue OptionalNone")
 MAKES_LIST_FOR_MAP = _types("TensorListFromTensor TensorListReserve")
+MAKES_V1_CONTAINER = _types("StackV2 TensorArrayGradV3 TensorArrayV3")
+DESCRIBES_LIST = _types(
+  "OptionalHasValue TensorListElementShape TensorListLength"
+)
+UNWRAPS_OPTIONAL = IF | _types("OptionalGetValue")
 INDEXES_LIST = _types("TensorListGetItem TensorListSetItem")
 # These ops only order other ops, or decide whether they run.
 CONTROL_ONLY = _types("ControlTrigger LoopCond NoOp")
@@ -68,6 +73,10 @@ VIEW = IDENTITY | _types(
 )
 # A variable's handle goes through these on its way into a branch or a loop.
 FORWARDS_HANDLE = IDENTITY | ENTER_OR_SWITCH
+# The only output is the first input, with its shape.
+FORWARDS_FIRST_INPUT = (IDENTITY | ENTER | EXIT | NEXT_ITERATION) | _types(
+  "LoopCond PlaceholderWithDefault Snapshot StopGradient"
+)
 # Each output has the memory of the input with the same index.
 FORWARDS_EACH_INPUT = WHILE | _types("IdentityN")
 # The outputs have the memory of the first input, perhaps with other values.
@@ -129,8 +138,10 @@ FEEDABLE = _types("Placeholder PlaceholderWithDefault")
 CHECKS = _types("Assert CheckNumerics CheckNumericsV2")
 # An embedding lookup is one of these ops.
 GATHERS_ROWS = _types("GatherV2 ResourceGather")
+GATHERS = _types("GatherNd GatherV2")
 ASSIGN = _types("Assign AssignVariableOp")
 ASSIGN_ADD = _types("AssignAdd AssignAddVariableOp")
+ASSIGN_IN_PLACE = ASSIGN_ADD | _types("AssignSub AssignSubVariableOp")
 # The outputs of these ops exist before a run begins, and after it ends.
 PERSISTENT_OUTPUT = CONSTANT | VARIABLE | _types("Placeholder ReadVariableOp")
 # These ops allocate nothing. Those of control flow must also never be delayed.
@@ -147,9 +158,20 @@ def takes_variable_handle(op_type: str) -> bool:
   return op_type.startswith(("Assign", "Resource", "Rng", "Stateful"))
 
 
+def applies_update(op_type: str) -> bool:
+  """Whether the op is an optimizer's fused update of its first input."""
+  return bool(re.match("(Resource)?(Sparse)?Apply", op_type))
+
+
 def consumes_input(op_type: str) -> bool:
   """Whether running the op takes an element from an input pipeline."""
   return bool(re.search("Iterator|QueueDequeue|Unstage|ReaderRead", op_type))
+
+
+def starts_batch(op_type: str) -> bool:
+  """Whether the op's outputs are the features that a model is given."""
+  is_parser = op_type.startswith(("DecodeCSV", "ParseExample", "ParseSequence"))
+  return is_parser or consumes_input(op_type)
 
 
 def waits_for_other_replicas(op_type: str) -> bool:
@@ -163,6 +185,26 @@ def is_mutable_table(op_type: str) -> bool:
 def uses_v1_container(op_type: str) -> bool:
   """Whether the op is one of a v1 loop's TensorArrays or stacks."""
   return op_type.startswith(("Stack", "TensorArray"))
+
+
+def uses_v2_container(op_type: str) -> bool:
+  return op_type.startswith(("EmptyTensorList", "Optional", "TensorList"))
+
+
+def find_stored_inputs(op_type: str, num_inputs: int) -> List[int]:
+  """Returns the inputs of a container's op that hold the container's items."""
+  if uses_v1_container(op_type):
+    if op_type == "StackPushV2":
+      return [1]
+    is_write = re.search("Scatter|Write", op_type)
+    return [2] if is_write else [1] * ("Split" in op_type)
+  if op_type in ("EmptyTensorList", "TensorListReserve"):
+    return []
+  if op_type in MAKES_OPTIONAL:
+    return list(range(num_inputs))
+  if op_type == "TensorListSetItem":
+    return [0, 2]
+  return [0, 1] if re.search("PushBack|IntoExisting", op_type) else [0]
 
 
 def stores_in_tensor_list(op_type: str) -> bool:
@@ -229,6 +271,21 @@ MULTILINEAR = (VIEW | PRODUCT) | _types(
 )
 # These ops add rows into a tensor of zeros.
 SCATTERS_ROWS = _types("ScatterNd UnsortedSegmentSum")
+# The outputs of these ops collect rows of all examples, as sparse gradients do.
+COLLECTS_ROWS = _types("ConcatV2 Unique")
+# These ops run on a whole batch, and yet treat each example by itself.
+RUNS_WHOLE_ROW_BY_ROW = _types("LookupTableFindV2 Where")
+# These ops take the axis along which they cut as an input.
+CUTS_ALONG_AXIS = _types("GatherV2 Split SplitV")
+BROADCASTS = _types("BroadcastTo Tile")
+SCALES = _types("Mul RealDiv")
+COMPARES_OR_DIVIDES = _types("GreaterEqual RealDiv")
+# A moving average of a variable is made of these ops.
+BLENDS = (IDENTITY | ADD_OR_SUBTRACT | SCALES) | _types("Cast ReadVariableOp")
+# With one input that varies, the sum of the output is in proportion to its sum.
+KEEPS_SUM_IN_PROPORTION = (VIEW | BROADCASTS | SCALES) | _types(
+  "Mean Sum Transpose"
+)
 # Ops that are typical of clipping and normalizing, and are not linear.
 NONLINEAR = _types(
   "Abs ClipByValue EuclideanNorm Greater GreaterEqual L2Loss Less LessEqual "
@@ -306,6 +363,22 @@ def is_pure_function(op_type: str) -> bool:
 
 def is_matmul_or_convolution(op_type: str) -> bool:
   return bool(re.search("MatMul|Conv|Einsum", op_type))
+
+
+def slides_window(op_type: str) -> bool:
+  """Whether the op works along axes of space or time, and never of examples."""
+  return bool(re.search("Conv|Pool|Resize|Dilation|CudnnRNN", op_type))
+
+
+def may_only_move_rows(op_type: str) -> bool:
+  """Whether the op may work along the examples' axis, and yet not mix them."""
+  return op_type in V1_CONTROL_FLOW or bool(
+    re.search(
+      "Gather|Scatter|Split|^Slice|Pad|Reshape|Squeeze|Unpack|CropAndResize"
+      "|^Stack|Tensor(Array|List)|Where|Lookup|Dynamic(Stitch|Partition)",
+      op_type,
+    )
+  )
 
 
 def is_softmax_loss(op_type: str) -> bool:

@@ -4,8 +4,8 @@ import contextlib
 from typing import ContextManager, Iterator, List, Sequence
 
 from tensorflow.python.eager import context
+from tensorflow.python.framework import config, dtypes, ops
 from tensorflow.python.framework import device as device_lib
-from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import control_flow_ops, gen_array_ops, math_ops
 
 from ..compat import tf_compat, tf_graphs
@@ -22,6 +22,13 @@ def current_device() -> str:
 def is_accelerator(device: str) -> bool:
   device_type = device_lib.DeviceSpec.from_string(device).device_type
   return device_type not in (None, "CPU", "XLA_CPU")
+
+
+def has_only_cpus() -> bool:
+  """Whether neither this machine nor the current scope has an accelerator."""
+  device_types = {x.device_type for x in config.list_physical_devices()}
+  is_cpu_scope = not is_accelerator(current_device())
+  return device_types <= {"CPU", "XLA_CPU"} and is_cpu_scope
 
 
 @contextlib.contextmanager

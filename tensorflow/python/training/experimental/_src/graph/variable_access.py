@@ -51,7 +51,7 @@ def handles_needed_by(tensors: Iterable[Tensor]) -> List[Tensor]:
     for op in needed
     if op.type in op_types.VARIABLE or op.type == "Placeholder"
   ]
-  return _find_outermost_handles(
+  return find_outermost_handles(
     x
     for op in sorted(owners, key=tf_graphs.op_id)
     for x in op.outputs
@@ -61,7 +61,7 @@ def handles_needed_by(tensors: Iterable[Tensor]) -> List[Tensor]:
 
 def handles_written_by(writers: Iterable[Operation]) -> List[Tensor]:
   """Returns the handles of the variables that the given ops may write."""
-  return _find_outermost_handles(
+  return find_outermost_handles(
     x
     for op in writers
     if op.type not in op_types.FORWARDS_HANDLE
@@ -265,7 +265,7 @@ def handle_of(variable: Variable) -> Tensor:
   return variable.op.outputs[0]
 
 
-def _find_outermost_handles(tensors: Iterable[Tensor]) -> List[Tensor]:
+def find_outermost_handles(tensors: Iterable[Tensor]) -> List[Tensor]:
   """Follows handles out of branches, loops and functions; lists each once."""
   handles = {}
   for x in tensors:

@@ -11,9 +11,16 @@ from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import math_ops
 from tensorflow.python.platform import tf_logging
 
-from ..accumulation import settings, status, window
+from ..accumulation import exactness, settings, status, window
 from ..checkpoint import by_object, format_1, keras_files
-from ..compat import tf_checkpoints, tf_compat, tf_graphs, tf_optimizers
+from ..compat import (
+  tf_checkpoints,
+  tf_compat,
+  tf_graphs,
+  tf_optimizers,
+  tf_tracing,
+  tf_variables,
+)
 from ..compat.type_aliases import (
   GradAndVar,
   Gradient,
@@ -40,7 +47,11 @@ class Accumulator(by_object.WindowTrackable):
     super().__init__()
     self._inner = inner
     self._loss_scale = loss_scale
-    self._window = window.Window(options, self._apply_update, loss_scale, self)
+    self._options = options
+    self._window = self._make_window()
+    self._weigher = exactness.Weigher(exactness.KERAS_API)
+    # Tells whether the trace that has last added to the window is going on.
+    self._is_in_last_trace: Callable[[], bool] = bool
     self._strategy = tf_compat.distribute.get_strategy()
     # The Keras variables. A file refers to a variable by its index here.
     self._variables: List[Variable] = []
@@ -94,14 +105,20 @@ class Accumulator(by_object.WindowTrackable):
       # `weight` belongs to the plain mean.
       factor = math_ops.cast(1 if scale is None else scale, dtypes.float64)
       scale = factor / replicas.num_replicas_in_sync()
+    chosen_weight = self._weigher.choose_weight(self._options, pairs, weight)
     self.build(variables)
+    indices = {self._find_index(v) for _, v in pairs}
+    if self._window.built and indices != set(self._sparse_by_index):
+      replicas.merge_call(lambda _: self._replace_idle_window(), 0)
+    self._window.expect_weight(chosen_weight)
     pairs = [(self._densify_if_needed(g, v), v) for g, v in pairs]
     if not self._window.built:
       sparse_by_index = {
         self._find_index(v): gradient_ops.is_sparse(g) for g, v in pairs
       }
       replicas.merge_call(lambda _: self._build_window(sparse_by_index), 0)
-    self._window.add(pairs, weight=weight, scale=scale)
+    self._window.add(pairs, weight=chosen_weight, scale=scale)
+    self._is_in_last_trace = tf_tracing.watch_outermost_trace()
     if self._scaled_graph_id == id(ops.get_default_graph()):
       self._scaled_graph_id = None
 
@@ -118,11 +135,18 @@ class Accumulator(by_object.WindowTrackable):
       )
 
   def end_fit(self) -> None:
-    """Enforces the limit on skips, which a compiled step's first call escapes.
+    """Applies the open window, and enforces the limit on skips.
 
-    With `steps_per_execution`, that one call may be all of `fit`.
+    A compiled step's first call escapes that limit. With `steps_per_execution`,
+    that one call may be all of `fit`.
     """
     self._window.check_compiled_skips()
+    if not (self._window.built and self._window.counters().micro_step):
+      return
+    if compat.has_restored_best_weights():
+      self._window.open_window.drop_eagerly()
+    else:
+      self._window.flush()
 
   def counters(self) -> status.Counters:
     self._build_pending_window()
@@ -220,6 +244,27 @@ class Accumulator(by_object.WindowTrackable):
     return math_ops.unsorted_segment_sum(
       gradient.values, gradient.indices, variable.shape[0]
     )
+
+  def _make_window(self) -> window.Window:
+    return window.Window(
+      self._options, self._apply_update, self._loss_scale, self
+    )
+
+  def _replace_idle_window(self) -> None:
+    """Starts over for another set of variables, as after freezing a layer.
+
+    A window that is in use stays, and will refuse the new set.
+    """
+    old, is_same_trace = self._window, self._is_in_last_trace()
+    with ops.init_scope():
+      if is_same_trace or old.counters().micro_step:
+        return
+      arrays = keras_files.save_window(old.open_window, [], old.read_sums)
+      # An earlier trace must fail, and not add to sums that nothing applies.
+      for variable in old.variables():
+        tf_variables.destroy(variable)
+    self._pending_window = keras_files.PendingWindow(arrays)
+    self._window, self._sparse_by_index = self._make_window(), {}
 
   def _build_window(self, sparse_by_index: Dict[int, bool]) -> None:
     self._sparse_by_index = sparse_by_index

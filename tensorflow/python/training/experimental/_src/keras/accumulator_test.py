@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from ... import clipping, keras_api, loss_scale
 from ..testing import keras_testlib as lib
-from ..testing.keras_accumulation_testlib import fit, one_weight
+from ..testing.keras_accumulation_testlib import fit, one_weight, train_on_each
 
 Accumulating = keras_api.AccumulatingOptimizer
 
@@ -45,7 +45,7 @@ class KnownValuesTest(lib.TestCase):
     opt = Accumulating(keras.optimizers.SGD(1.0, use_ema=True), 4)
     model = one_weight(keras, opt)
     model.set_weights([np.ones([1, 1])])
-    self.assertEqual(fit(model, [1, 3]), 1)
+    self.assertEqual(fit(model, [1, np.inf]), 1)
 
   @lib.each_keras
   def test_a_train_step_must_scale_its_loss(self, keras):
@@ -93,19 +93,25 @@ class KnownValuesTest(lib.TestCase):
 class FilesTest(lib.TestCase):
   @lib.each_keras
   def test_the_golden_file_opens_in_a_new_program(self, keras):
-    """It holds a window of 2 after the inputs 1, 3 and 5, with momentum 0.5."""
+    """It holds a window of 2 after the inputs 1, 3 and 5, with momentum 0.5.
+
+    That window has no weights. It ends without them, and the next has some.
+    """
     name = "keras_3.keras" if lib.is_3(keras) else "keras_2.keras"
     path = os.path.join(os.path.dirname(__file__), "testdata", name)
     program = f"""
 import numpy as np, tf_headroom.keras_api, {keras.__name__} as keras
 loss = lambda y, predicted: predicted
 model = keras.models.load_model({path!r}, dict(identity_loss=loss))
-model.train_on_batch(np.float32([[7]]), np.float32([[0]]))
-print(model.get_weights()[0].item(), *map(float, model.optimizer.counters))"""
+model.train_on_batch(np.float32([[6], [8]]), np.float32([[0], [0]]))
+print(model.get_weights()[0].item(), *map(float, model.optimizer.counters))
+x = np.float32([[0], [0], [0], [4]])
+model.fit(x, x, 3, verbose=0, shuffle=False)
+print(model.get_weights()[0].item())"""
     printed = subprocess.check_output(
       [sys.executable, "-c", program], text=True
     )
-    self.assertEqual(printed.split(), "-9.0 0.0 2.0 0.0 16.0".split())
+    self.assertEqual(printed.split(), "-9.0 0.0 2.0 0.0 16.0 -13.5".split())
 
   @lib.each_keras
   def test_before_the_first_step_after_a_restore(self, keras):
@@ -113,7 +119,7 @@ print(model.get_weights()[0].item(), *map(float, model.optimizer.counters))"""
       return one_weight(keras, Accumulating(keras.optimizers.SGD(1.0), 3))
 
     saved, loaded, restored = make(), make(), make()
-    fit(saved, [1, 3])
+    train_on_each(saved, [1, 3])
     weights = self.path("model.weights.h5")
     saved.save_weights(weights)
     loaded.load_weights(weights)

@@ -32,6 +32,13 @@ _OLDEST_KERAS_3 = (3, 2)
 # Keras 3 and in Keras 2.
 SET_BY_SCALING = ("loss_scale_factor", "_is_wrapped_by_loss_scale_optimizer")
 
+_FIT = call_stack.Caller(
+  ["Model.fit"],
+  [],
+  ["callbacks"],
+  "tell that a callback has replaced the weights",
+)
+
 # An original function of Keras or TensorFlow that the library wraps or patches.
 OriginalFn = Callable[..., Any]
 
@@ -278,6 +285,18 @@ def clear_traces(model: Model) -> None:
   for name in ("train_function", "test_function", "train_tf_function"):
     if name in vars(model):
       vars(model)[name] = None
+
+
+def has_restored_best_weights() -> bool:
+  """Whether `EarlyStopping` has ended the running `fit` with older weights.
+
+  Keras 2.15 restores them before it tells the optimizer that `fit` ends.
+  """
+  fit = call_stack.find_locals(_FIT) or {}
+  return any(
+    getattr(x, "restore_best_weights", False) and getattr(x, "stopped_epoch", 0)
+    for x in getattr(fit.get("callbacks"), "callbacks", ())
+  )
 
 
 def list_layers(model: Model) -> List[Layer]:

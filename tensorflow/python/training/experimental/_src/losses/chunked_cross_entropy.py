@@ -8,6 +8,7 @@ are multiplied by the incoming gradient last, so each logit is computed once.
 
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Tuple
 
+from tensorflow.python.framework import ops
 from tensorflow.python.ops import (
   array_ops,
   custom_gradient,
@@ -73,6 +74,10 @@ def sum_losses(inputs: Inputs, labels: Tensor, options: Options) -> Tensor:
     )
 
     def backpropagate(output_grads: Tensor) -> List[Tensor]:
+      with ops.name_scope(name_scopes.PER_MICRO_BATCH):
+        return scale_gradients(output_grads)
+
+    def scale_gradients(output_grads: Tensor) -> List[Tensor]:
       # Only the sum below uses the losses, so all their gradients are equal.
       factor = math_ops.reduce_sum(output_grads[:1])
       grads = forward_grads
@@ -84,7 +89,8 @@ def sum_losses(inputs: Inputs, labels: Tensor, options: Options) -> Tensor:
 
     return losses * detached.weights, backpropagate
 
-  losses = custom_gradient.custom_gradient(weigh_losses)(*inputs.tensors())
+  with ops.name_scope(name_scopes.PER_MICRO_BATCH):
+    losses = custom_gradient.custom_gradient(weigh_losses)(*inputs.tensors())
   return math_ops.reduce_sum(losses)
 
 
@@ -125,12 +131,10 @@ class _ChunkLoop:
     ]
     largest = _max_magnitude(inputs.hidden) * _max_magnitude(inputs.weights)
     largest_sum = largest * math_ops.cast(self._chunk_size, self._sum_dtype)
-    # The name tells `check_accumulation` that this maximum over the
-    # batch cancels out, and so does not mix examples.
+    # This maximum over the batch cancels out, and so does not mix examples.
     self._hidden_divisor = math_ops.maximum(
       largest_sum / _HIDDEN_SUM_LIMIT,
       gradient_ops.smallest_normal(self._sum_dtype),
-      name=name_scopes.NEUTRAL,
     )
 
   def run(self) -> Tuple[Tensor, List[Tensor]]:

@@ -23,6 +23,7 @@ from typing import (
   NamedTuple,
   Optional,
   Sequence,
+  Tuple,
 )
 
 from tensorflow.python.framework import ops
@@ -51,6 +52,7 @@ class Options(NamedTuple):
     remedy: The sentences that end a refusal.
     log: Takes the sentence that says how many passes there are.
     find_layer: Names the layer that holds an op.
+    keeps_trace: Whether the results are gradients, which a window may read.
   """
 
   micro_size: Size
@@ -58,6 +60,7 @@ class Options(NamedTuple):
   remedy: str
   log: Callable[[str], None]
   find_layer: explaining.FindLayer = lambda name: None
+  keeps_trace: bool = False
 
 
 def needs_no_split(shards: Sequence[tracing.Shard], micro_size: Size) -> bool:
@@ -73,7 +76,7 @@ def run(
   trace = tracing.trace(fn, shards)
   proof = prover.prove(
     trace.program,
-    trace.batches,
+    trace.layouts,
     {shard.device: batch for shard, batch in zip(shards, trace.shard_batches)},
     prover.Options(options.assumed_types, not tf_graphs.in_xla_function()),
   )
@@ -89,7 +92,10 @@ def run(
     list(trace.program.awaited_ops) if tf_graphs.in_session_graph() else []
   )
   with tf_compat.recording.stop_recording(), ops.control_dependencies(awaited):
-    return trace.pack(_build(plan, trace, shards, options.micro_size))
+    whole, outputs = _build(plan, trace, shards, options.micro_size)
+  if options.keeps_trace:
+    tracing.record_equivalents(trace, whole, outputs)
+  return trace.pack(outputs)
 
 
 def _build(
@@ -97,8 +103,8 @@ def _build(
   trace: tracing.Trace,
   shards: Sequence[tracing.Shard],
   micro_size: Size,
-) -> List[Tensor]:
-  """Builds the stages, and returns the program's outputs."""
+) -> Tuple[copying.Scope, List[Tensor]]:
+  """Builds the stages. Returns the whole batch's tensors, and the outputs."""
   proof = plan.flow.proof
   shard_of = dict(zip(trace.shard_batches, shards))
   whole = copying.Scope(proof, {x: shard.size for x, shard in shard_of.items()})
@@ -130,12 +136,12 @@ def _build(
       barrier = [control_deps.group(ends)]
   outputs = list(map(whole.find, proof.program.outputs))
   if not tf_graphs.in_session_graph():
-    return outputs
+    return whole, outputs
   tracing.redirect_to_copies(trace, whole)
   # A Session runs only what is fetched. And an update of a reference variable
   # must not start while a loop still reads that variable.
   with ops.control_dependencies([control_deps.group([barrier, effects])]):
-    return list(map(_copy_on_own_device, outputs))
+    return whole, list(map(_copy_on_own_device, outputs))
 
 
 def _copy_on_own_device(tensor: Tensor) -> Tensor:

@@ -22,11 +22,17 @@ from tensorflow.python.ops import array_ops, control_flow_ops
 from tensorflow.python.util import nest
 
 from ..analysis import prover, reader
-from ..analysis.facts import Batch, Origin
+from ..analysis.facts import Batch, Layout, Origin
 from ..analysis.program import Program, Value
 from ..compat import dry_runs, tf_functions, tf_graphs, tf_tracing, tf_variables
 from ..compat.type_aliases import Operation, Tensor, TensorShape
-from ..graph import op_types, split_traces, traversal, variable_access
+from ..graph import (
+  equivalents,
+  op_types,
+  split_traces,
+  traversal,
+  variable_access,
+)
 from .copying import Scope, Size
 
 # Maps each shard's tensors to a nest of results. In a Session's graph, the
@@ -73,7 +79,7 @@ class Trace(NamedTuple):
   Attributes:
     program: The ops that its results and its effects need.
     arguments: The tensors that the program's inputs stand for.
-    batches: The batch of each input that is cut.
+    layouts: The layout of each input that is cut.
     shard_batches: The batch of each shard.
     rewrites: The changes to make to the copies of its backward passes.
     results: What the function has returned.
@@ -82,7 +88,7 @@ class Trace(NamedTuple):
 
   program: Program
   arguments: List[Tensor]
-  batches: Dict[Value, Batch]
+  layouts: Dict[Value, Layout]
   shard_batches: List[Batch]
   rewrites: List[split_traces.Rewrite]
   results: Any
@@ -130,9 +136,9 @@ def trace(fn: TracedFn, shards: Sequence[Shard]) -> Trace:
   program = reader.read_program(inputs, outputs, operations)
   if not in_session:
     _resolve_captures(program, dry_run.graph)
-  batches, shard_batches = _make_batches(program, shards)
+  layouts, shard_batches = _make_batches(program, shards)
   return Trace(
-    program, arguments, batches, shard_batches, rewrites, results[0], traced_ops
+    program, arguments, layouts, shard_batches, rewrites, results[0], traced_ops
   )
 
 
@@ -164,24 +170,38 @@ def redirect_to_copies(trace: Trace, whole: Scope) -> None:
       if id(tensor) in copies and tensor.shape.is_compatible_with(
         copies[id(tensor)].shape
       ):
-        tf_graphs.replace_input(op, i, copies[id(tensor)])
+        equivalents.replace_input(op, i, copies[id(tensor)])
     if not effects.keys().isdisjoint(op.control_inputs):
       tf_graphs.set_control_inputs(
         op, [effects.get(x, x) for x in op.control_inputs]
       )
 
 
+def record_equivalents(
+  trace: Trace, whole: Scope, outputs: Sequence[Tensor]
+) -> None:
+  """Lets a window read the traced ops, to learn how `outputs` are computed."""
+  for value, argument in zip(trace.program.inputs, trace.arguments):
+    equivalents.record_original(value.tensor, argument)
+  for value, copy in whole.tensors.items():
+    if value.node is not None and value.tensor is not None:
+      equivalents.record_copy(value.tensor, copy)
+  leaves = nest.flatten(trace.results, expand_composites=True)
+  for output, traced in zip(outputs, filter(tf_graphs.is_symbolic, leaves)):
+    if split_traces.was_traced(traced.op) and output.op.inputs:
+      equivalents.record_original(output, traced)
+
+
 def _make_batches(
   program: Program, shards: Sequence[Shard]
-) -> Tuple[Dict[Value, Batch], List[Batch]]:
-  batches, shard_batches, remaining = {}, [], iter(program.inputs)
+) -> Tuple[Dict[Value, Layout], List[Batch]]:
+  layouts, shard_batches, remaining = {}, [], iter(program.inputs)
   for shard in shards:
     values = [next(remaining) for _ in shard.tensors]
     shard_batches.append(prover.make_batch(values[0], shard.find_traced_size()))
-    batches.update(
-      dict.fromkeys(values[: len(values) - shard.num_uncut], shard_batches[-1])
-    )
-  return batches, shard_batches
+    cut = values[: len(values) - shard.num_uncut]
+    layouts.update(dict.fromkeys(cut, Layout(shard_batches[-1], 0)))
+  return layouts, shard_batches
 
 
 def _find_function_ops(

@@ -21,7 +21,7 @@ from ..compat.type_aliases import (
   VarList,
 )
 from ..gradients import dead_branches, gradient_ops, gradient_pairs, weighting
-from ..graph import control_deps
+from ..graph import control_deps, equivalents
 from . import accumulators, backward, batches, function_copies, results
 from .results import Result
 
@@ -96,6 +96,8 @@ def compute_gradients(
   sums = map(gradient_ops.values, totals.weighted)
   copies.check_replaces_first([totals.weight, *sums, *totals.per_example])
   result, grads_and_vars = _divide_by_weight(totals, first)
+  for gradient, _ in gradient_pairs.drop_missing(grads_and_vars):
+    equivalents.record_mean_weight(gradient_ops.values(gradient), result.weight)
   return result, backward.rewrap_variables(grads_and_vars, var_list)
 
 

@@ -164,7 +164,11 @@ def _differentiate(
     return result, gradients, [getattr(x, "op", x) for x in updates]
 
   options = splitting.Options(
-    batch.micro_size, request.assumed_types, _REMEDY, warn.info_once
+    batch.micro_size,
+    request.assumed_types,
+    _REMEDY,
+    warn.info_once,
+    keeps_trace=True,
   )
   shard = tracing.Shard(batch.tensors, batch.size, placement.current_device())
   result, terms, _ = all_replicas.split(step, shard, options)

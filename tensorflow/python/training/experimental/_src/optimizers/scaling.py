@@ -18,6 +18,7 @@ from ..compat.type_aliases import (
   Tensor,
 )
 from ..gradients import gradient_ops
+from ..graph import name_scopes
 from ..utils import warn
 from . import gradient_overrides
 
@@ -53,15 +54,19 @@ def scale(loss: Tensor, loss_scale: Tensor) -> ScaledLoss:
   """Multiplies a loss by the scale, in the type of the loss."""
   loss = ops.convert_to_tensor(loss)
   factor = math_ops.cast(loss_scale, loss.dtype.base_dtype)
-  return ScaledLoss(loss * factor, math_ops.cast(factor, dtypes.float32))
+  # A window must not take a fixed scale for the batch's size.
+  with ops.name_scope(name_scopes.PER_MICRO_BATCH):
+    return ScaledLoss(loss * factor, math_ops.cast(factor, dtypes.float32))
 
 
 def unscale(gradient: gradient_ops.G, factor: Tensor) -> gradient_ops.G:
   """Divides a gradient by `factor`, in float32 or wider; None stays None."""
   # This cannot be a product: the reciprocal of 2**127 is flushed to 0.
-  return gradient_ops.map_values(
-    lambda x: x / math_ops.cast(factor, x.dtype), gradient_ops.upcast(gradient)
-  )
+  with ops.name_scope(name_scopes.PER_MICRO_BATCH):
+    return gradient_ops.map_values(
+      lambda x: x / math_ops.cast(factor, x.dtype),
+      gradient_ops.upcast(gradient),
+    )
 
 
 def compute_scaled_gradients(

@@ -5,7 +5,6 @@ from any library. A window is the micro-batches that an `AccumulatingOptimizer`
 adds up to one update.
 """
 
-import functools
 import inspect
 from typing import (
   Any,
@@ -17,11 +16,8 @@ from typing import (
   NamedTuple,
   Optional,
   Tuple,
-  TypeVar,
-  cast,
 )
 
-from tensorflow.python.eager import context
 from tensorflow.python.training import optimizer
 
 from ..compat import (
@@ -44,10 +40,8 @@ from ..compat.type_aliases import (
   VarList,
 )
 from ..graph import fills, traversal
-from ..utils import warn
 from . import subclassing
 
-F = TypeVar("F", bound=Callable)
 _COMPUTE_GRADIENTS_DEFAULTS = {
   "gate_gradients": optimizer.Optimizer.GATE_OP,
   "aggregation_method": None,
@@ -64,23 +58,6 @@ class MinimizeMetadata(NamedTuple):
   """
 
   loss: Optional[Tensor]
-
-
-def warn_on_none_weight(method: F) -> F:
-  """Makes a method warn of `weight=None`, which an unknown dimension gives."""
-
-  @functools.wraps(method)
-  def wrapped(self: "Wrapper", *args: object, **kwargs: object) -> object:
-    is_none = "weight" in kwargs and kwargs["weight"] is None
-    if is_none and not context.executing_eagerly() and accumulates(self):
-      warn.once(
-        "`weight` is None, so all micro-batches count alike. If it is "
-        "`x.shape[0]`, which is unknown, pass `tf.shape(x)[0]`. Otherwise "
-        "leave the argument out."
-      )
-    return method(self, *args, **kwargs)
-
-  return cast(F, wrapped)
 
 
 class Traits(NamedTuple):
@@ -177,7 +154,6 @@ class Wrapper(optimizer.Optimizer):
     return inner(loss)
 
   @tf_compat.no_autograph
-  @warn_on_none_weight
   def apply_gradients(
     self,
     grads_and_vars: Iterable[MaybeGradAndVar],
@@ -199,7 +175,6 @@ class Wrapper(optimizer.Optimizer):
       )
 
   @tf_compat.no_autograph
-  @warn_on_none_weight
   def minimize(
     self,
     loss: Loss,
@@ -216,8 +191,7 @@ class Wrapper(optimizer.Optimizer):
   ) -> MaybeOp:
     """Calls `compute_gradients` and then `apply_gradients`.
 
-    `weight` is the number of items that `loss` is the mean of. It goes to
-    `apply_gradients`, as other keywords do.
+    `weight` and other keywords go to `apply_gradients`.
     """
     pairs = self.compute_gradients(
       loss,

@@ -14,7 +14,7 @@ from tensorflow.python.ops import control_flow_ops
 
 from ..compat import tf_graphs
 from ..compat.type_aliases import Operation, Tensor
-from ..graph import op_types, placement, traversal
+from ..graph import equivalents, op_types, placement, traversal
 from . import activations as activations_lib
 from . import guards, masks
 from . import passes as passes_lib
@@ -180,4 +180,4 @@ class _BackwardReaders:
   def redirect(self, activation: Activation, replacement: Tensor) -> None:
     """Has every backward reader of the activation read `replacement`."""
     for op, index in self._reads[activation]:
-      tf_graphs.replace_input(op, index, replacement)
+      equivalents.replace_input(op, index, replacement)

@@ -20,7 +20,7 @@ from tensorflow.python.ops import (
 
 from ..compat import tf_graphs
 from ..compat.type_aliases import Operation, Tensor
-from ..graph import fusions, op_types, placement, traversal
+from ..graph import equivalents, fusions, op_types, placement, traversal
 from . import conds, guards, masks
 from . import passes as passes_lib
 from . import plan as plan_lib
@@ -65,10 +65,10 @@ def rewire(
       for input_index in read_indices[op]:
         name = op.inputs[input_index].name
         if name in recomputed:
-          tf_graphs.replace_input(op, input_index, recomputed[name])
+          equivalents.replace_input(op, input_index, recomputed[name])
         elif name in copier.gated_inputs and op in passes.unconditional:
           # Reading the gated input too lets the buffer before the gate go.
-          tf_graphs.replace_input(op, input_index, copier.gated_inputs[name])
+          equivalents.replace_input(op, input_index, copier.gated_inputs[name])
     for op in stages.ops[segment]:
       _prevent_wrong_relu_fusion(op, gate)
   return copies
@@ -150,7 +150,7 @@ def _prevent_wrong_relu_fusion(op: Operation, gate: Tensor) -> None:
     with placement.on_device(relu_gradient.device):
       features = relu_gradient.inputs[1]
       gated_features = features * math_ops.cast(gate, features.dtype)
-    tf_graphs.replace_input(relu_gradient, 1, gated_features)
+    equivalents.replace_input(relu_gradient, 1, gated_features)
 
 
 class _BackwardStages:

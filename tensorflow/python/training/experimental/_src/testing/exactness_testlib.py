@@ -100,37 +100,11 @@ def dropout_and_noise(b):
   h = tf.nn.dropout(hidden(b), rate=0.5)
   h += tf.random.stateless_normal(tf.shape(h), [1, 2])
   return mse(
-    b, tf.cond(b.y[0] < 99, lambda: tf.nn.dropout(h, rate=0.1), lambda: h)
+    b,
+    tf.cond(
+      tf.random.uniform([]) < 9, lambda: tf.nn.dropout(h, rate=0.1), lambda: h
+    ),
   )
-
-
-@case(True, random=True)
-def a_random_integer_factor(b):
-  factor = tf.random.uniform([], 1, 9, tf.int32)
-  return mse(b, hidden(b) * tf.cast(factor, tf.float32))
-
-
-@case(True)
-def layer_norm_and_masked_attention(b):
-  h = rows(b)
-  mean, variance = tf.nn.moments(h, [2], keep_dims=True)
-  h = (h - mean) * tf.rsqrt(variance + 1e-3)
-  scores = (
-    tf.matmul(dense(h), dense(h), False, True) + (b.mask[:, None] - 1) * 1e4
-  )
-  return mse(b, tf.matmul(tf.nn.softmax(scores), h)[:, 0])
-
-
-@case(True)
-def a_loop_to_the_longest_length(b):
-  h, kernel = rows(b), tf.get_variable("recurrent", [4, 4])
-  longest = tf.reduce_max(tf.cast(tf.reduce_sum(b.mask, 1), tf.int32))
-
-  def step(t, state):
-    new = tf.tanh(tf.matmul(state, kernel) + h[:, t])
-    return t + 1, state + (new - state) * b.mask[:, t, None]
-
-  return mse(b, tf.while_loop(lambda t, _: t < longest, step, (0, h[:, 0]))[1])
 
 
 @case(True)
@@ -146,22 +120,8 @@ def a_masked_mean_with_its_weight(b):
 
 
 @case(True)
-def a_mean_of_each_sentences_mean(b):
-  sums = tf.reduce_sum(token_losses(b) * b.mask, 1)
-  return tf.reduce_mean(sums / tf.reduce_sum(b.mask, 1))
-
-
-@case(True)
 def a_sum_that_is_declared(b):
   return tf.reduce_sum(errors(b, hidden(b))), dict(reduction="sum")
-
-
-@case(True)
-def a_shift_by_the_batchs_maximum_that_cancels(b):
-  logits = dense(b.x)
-  return -tf.reduce_mean(
-    tf.nn.log_softmax(logits - tf.reduce_max(logits))[:, 0]
-  )
 
 
 @case(True)
@@ -194,50 +154,39 @@ def a_sum(b):
   return tf.reduce_sum(errors(b, hidden(b)), name="total") / 2
 
 
-@case(False, 'reduction="mean"', "Mean")
+@case(False, "Leave out `reduction`", "Mean")
 def a_mean_that_is_declared_a_sum(b):
   return mse(b, hidden(b)), dict(reduction="sum")
 
 
-@case(False, "one part of the loss is summed", "activity")
-def a_summed_activity_penalty(b):
-  h = hidden(b)
-  return mse(b, h) + 0.1 * tf.nn.l2_loss(h, "activity")
-
-
-@case(False, "one part of the loss is summed")
+@case(False, "add that penalty again")
 def a_sum_with_a_penalty(b):
   return tf.reduce_sum(errors(b, hidden(b))) + penalty(), dict(reduction="sum")
 
 
-@case(False, "weight=<the tensor tokens:0>", "ratio")
+@case(True, "weighed by `tokens:0`")
 def a_masked_mean(b):
   return masked_mean(b)[0]
 
 
-@case(False, "weight=<the tensor tokens:0>", "ratio", lengths=[5, 1, 2, 4] * 2)
-def a_masked_mean_whose_first_halves_are_alike(b):
-  return masked_mean(b)[0]
-
-
-@case(False, "weight=<the tensor tokens:0>", "ratio", size=8)
+@case(True, "weighed by `tokens:0`", size=8)
 def a_masked_mean_at_a_fixed_size(b):
   return masked_mean(b)[0]
 
 
-@case(False, "weight=tf.size", "chosen")
+@case(True, "its number of items")
 def a_mean_of_a_selection(b):
   return tf.reduce_mean(
     tf.boolean_mask(token_losses(b), b.mask > 0), name="chosen"
   )
 
 
-@case(False, "no `weight` but the batch size", "tokens")
+@case(False, "Leave out `weight`", "tokens")
 def a_weight_that_is_not_the_losss(b):
   return mse(b, hidden(b)), dict(weight=tf.reduce_sum(b.mask, name="tokens"))
 
 
-@case(False, "two_pass_gradients")
+@case(False, "microbatch_gradients")
 def two_denominators(b):
   loss, count = masked_mean(b)
   return loss + mse(b, hidden(b)), dict(weight=count)
@@ -262,46 +211,13 @@ def batch_norm_behind_a_layer_of_zeros(b):
   return mse(b, b.x + branch)
 
 
-@case(False, "two_pass_gradients", "scores")
+@case(False, "microbatch_gradients", "scores")
 def in_batch_negatives(b):
   scores = tf.matmul(hidden(b), rows(b)[:, 0], False, True, name="scores")
   return -tf.reduce_mean(tf.linalg.diag_part(tf.nn.log_softmax(scores)))
 
 
-@case(False, "two_pass_gradients", "root")
-def the_root_of_a_mean(b):
-  return tf.sqrt(mse(b, hidden(b)), "root")
-
-
-@case(False, "two_pass_gradients", "dice")
-def dice(b):
-  predicted = tf.sigmoid(dense(rows(b), 1)[..., 0])
-  overlap, total = (
-    tf.reduce_sum(predicted * b.mask),
-    tf.reduce_sum(predicted + b.mask),
-  )
-  return 1 - tf.divide(overlap, total, "dice")
-
-
-@case(False, "two_pass_gradients", "worst")
-def the_worst_example(b):
-  return tf.reduce_max(errors(b, hidden(b)), name="worst")
-
-
-@case(False, "two_pass_gradients", "balance")
-def the_load_balance_of_experts(b):
-  gates = tf.nn.softmax(dense(b.x))
-  load = tf.square(tf.reduce_mean(gates, 0), "balance")
-  return mse(b, gates) + 10 * tf.reduce_sum(load)
-
-
-@case(False, "two_pass_gradients", "pooled")
-def an_unmasked_mean_up_to_the_longest(b):
-  longest = tf.reduce_max(tf.cast(tf.reduce_sum(b.mask, 1), tf.int32))
-  return mse(b, tf.reduce_mean(rows(b)[:, :longest], 1, name="pooled"))
-
-
-@case(False, "into `transform`")
+@case(False, "as `transform`")
 def a_clip_of_each_micro_batch(b):
   return mse(b, hidden(b)), dict(clip=1e-2)
 
@@ -312,35 +228,20 @@ def state_that_is_carried_over(b):
   return mse(b, hidden(b) * state.assign_add(1.0, name="carry"))
 
 
-@case(None, "the same for both halves", "tokens", lengths=[3] * 8)
-def a_masked_mean_on_equal_lengths(b):
-  return masked_mean(b)[0]
+@case(None, "the same count", "ratio", lengths=[3] * 8)
+def a_wrong_weight_on_equal_lengths(b):
+  return masked_mean(b)[0], dict(weight=tf.size(b.y))
 
 
-@case(None, "the same for both halves", "tokens", random=True)
+@case(True, "weighed by `tokens:0`", random=True)
 def a_random_mask(b):
   b.mask = tf.cast(tf.random.uniform(tf.shape(b.ids)) > 0.5, tf.float32)
   return masked_mean(b)[0]
 
 
-@case(None, "may divide by a count", lengths=[3] * 8)
-def a_masked_mean_in_a_cond(b):
-  each = token_losses(b) * b.mask
-  return tf.cond(
-    b.y[0] < 99,
-    lambda: tf.reduce_sum(each) / tf.reduce_sum(b.mask),
-    lambda: 0.0,
-  )
-
-
-@case(None, "the batch size is fixed", "total", size=8)
+@case(False, 'reduction="sum"', "total", size=8)
 def a_sum_at_a_fixed_size(b):
   return tf.reduce_sum(errors(b, hidden(b)), name="total")
-
-
-@case(None, "not finite", lengths=[2] + [0] * 7)
-def a_half_with_no_tokens(b):
-  return masked_mean(b)[0]
 
 
 @case(None, "the weight is 0")
@@ -348,29 +249,16 @@ def a_weight_of_zero(b):
   return mse(b, hidden(b)), dict(weight=tf.zeros([]))
 
 
-@case(None, "depend on the order", size=8)
+@case(False, "other gradients", size=8)
 def a_factor_for_each_position_in_the_batch(b):
-  return tf.reduce_mean(errors(b, hidden(b)) * np.arange(8, dtype=np.float32))
+  factors = tf.range(8.0)[: tf.size(b.y)]
+  return tf.reduce_mean(errors(b, hidden(b)) * factors)
 
 
 @case(None, "cannot hold still", "Gamma", random=True)
 def gamma_noise(b):
   return mse(
     b, hidden(b) * tf.stop_gradient(tf.random.gamma([], tf.exp(b.y)))[:, None]
-  )
-
-
-@case(None, "two runs on one batch", "PyFunc", random=True)
-def noise_from_numpy(b):
-  noise = tf.py_func(lambda: np.float32(np.random.rand()), [], tf.float32)
-  return mse(b, hidden(b) * tf.reshape(noise, []))
-
-
-@case(None, "has not been checked")
-def batch_norm_in_a_branch_that_is_not_taken(b):
-  h = hidden(b)
-  return mse(
-    b, h + batch_norm(h, training=True) * tf.cast(b.y > 99, "float")[:, None]
   )
 
 
@@ -381,24 +269,93 @@ def mixup_by_a_random_order(b):
   return mse(b, hidden(b))
 
 
-@case(None, "as in mixup", "cond", random=True)
-def mixup_now_and_then(b):
-  x = b.x
-  b.x = tf.cond(tf.random.uniform([]) < 0.5, lambda: x + x[::-1], lambda: x)
-  return mse(b, hidden(b))
-
-
-@case(None, "Check the model in float32", "Sqrt")
-def a_root_whose_error_float16_hides(b):
-  h = tf.cast(tf.cast(hidden(b), tf.float16), tf.float32)
-  return tf.sqrt(1000 + mse(b, h))
-
-
 @case(False, '`reduction="sum"`', size=8)
 def a_weighted_sum_at_a_fixed_size(b):
   return tf.reduce_sum(token_losses(b) * b.mask), {
     "weight": tf.reduce_sum(b.mask)
   }
+
+
+@case(False, "maximum", "largest")
+def inputs_over_their_maximum(b):
+  b.x /= tf.reduce_max(b.x, name="largest")
+  return mse(b, hidden(b))
+
+
+@case(False, "not linear", "size")
+def the_size_of_a_mean(b):
+  terms = tf.get_variable("scale", []) * (b.mask[:, 2] - 0.7)
+  return tf.abs(tf.reduce_mean(terms), "size")
+
+
+def without_rule(x, function):
+  """Returns `function(x)`, through an op whose inside no one can see."""
+  y = tf.numpy_function(function, [x], x.dtype, name="hidden")
+  y.set_shape(x.shape)
+  return y
+
+
+@case(True, "several uneven cuts")
+def an_unknown_op_that_keeps_examples_apart(b):
+  b.x = without_rule(b.x, np.sort)
+  return mse(b, hidden(b))
+
+
+@case(False, "likely cause", "hidden")
+def an_unknown_op_that_mixes(b):
+  b.x = without_rule(b.x, lambda x: x - x.mean(0))
+  return mse(b, hidden(b))
+
+
+@case(None, "two runs on one batch", "hidden", random=True)
+def noise_from_numpy(b):
+  b.x = without_rule(b.x, lambda x: x * np.float32(np.random.rand()))
+  return mse(b, hidden(b))
+
+
+@case(None, "Check the model in float32", "hidden")
+def an_unknown_op_in_float16(b):
+  b.x = without_rule(b.x, np.sort)
+  return float16(b)
+
+
+@case(None, "has not been checked")
+def an_unknown_op_that_the_sample_does_not_reach(b):
+  branch = dense(without_rule(b.x, np.sort))
+  return mse(b, hidden(b) + branch * tf.cast(b.y > 99, tf.float32)[:, None])
+
+
+def replace_tokens(b):
+  """Returns the losses of ELECTRA's generator and discriminator."""
+  chosen = tf.random.categorical(tf.log(b.mask), 2, tf.int32)
+  is_chosen = tf.reduce_max(tf.one_hot(chosen, 5), 1)
+  logits = dense(rows(b) * (1 - is_chosen[..., None]), 9)
+  drawn = tf.random.categorical(tf.reshape(logits, [-1, 9]), 1, tf.int32)
+  ids = tf.where(is_chosen > 0, tf.reshape(drawn, [-1, 5]), b.ids)
+  scores = dense(tf.gather(tf.get_variable("second", [9, 4]), ids), 1)[..., 0]
+  return (
+    tf.losses.sparse_softmax_cross_entropy(b.ids, logits, is_chosen),
+    tf.losses.sigmoid_cross_entropy(tf.not_equal(ids, b.ids), scores, b.mask),
+  )
+
+
+@case(False, "different counts", random=True)
+def electra(b):
+  return tf.add(*replace_tokens(b))
+
+
+@case(True, random=True)
+def electras_discriminator(b):
+  return replace_tokens(b)[1]
+
+
+@case(True, "several uneven cuts", random=True)
+def a_sampled_softmax(b):
+  table, bias = tf.get_variable("table", [9, 4]), tf.get_variable("bias", [9])
+  labels = tf.cast(b.ids[:, :1], tf.int64)
+  return tf.reduce_mean(
+    tf.nn.sampled_softmax_loss(table, bias, labels, hidden(b), 4, 9)
+  )
 
 
 def build(model, size, lengths):

@@ -10,7 +10,7 @@ import random
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from . import splitting_testlib, training_testlib
+from . import splitting_testlib, training_testlib, window_testlib
 
 F64 = tf.float64
 _MAX_ITEMS = 600
@@ -335,13 +335,9 @@ def compare(seed):
   Returns:
     Counts of the passes and of the tensors that were computed in micro-batches.
   """
-  chooser, numbers = random.Random(seed), np.random.RandomState(seed)
+  chooser = random.Random(seed)
   size, micro_size = chooser.choice([(4, 3), (6, 2), (6, 4), (5, 2), (3, 1)])
-  length, width = chooser.choice([2, 3, 4, 6]), chooser.choice([1, 2, 3, 4, 6])
-  arrays = [
-    *numbers.randn(2, size, length, width),
-    numbers.randint(4, size=[size, length], dtype=np.int32),
-  ]
+  arrays = _make_arrays(seed, chooser, size)
   is_static, uses_v2, uses_tape = (chooser.random() < 0.5 for _ in range(3))
   known_shapes, weights = [], []
 
@@ -388,6 +384,70 @@ def compare(seed):
   )
 
 
+def compare_in_window(seed):
+  """Asserts that a window is exact if it takes a random function unwarned.
+
+  With a static size, two ways to deal the same examples out must agree.
+
+  Returns:
+    A count of the outcome.
+  """
+  chooser = random.Random(seed)
+  size = chooser.choice([4, 6])
+  arrays = _make_arrays(seed, chooser, size)
+  is_static, uses_v2 = (chooser.random() < 0.5 for _ in range(2))
+  first, second = np.arange(size // 2), np.arange(size // 2, size)
+  cuts = [[np.arange(size)], np.split(np.arange(size), [size - 1])]
+  if is_static:
+    cuts = [
+      [np.r_[first, second], np.r_[second[::-1], first[::-1]]],
+      [np.r_[first, first], np.r_[second, second]],
+    ]
+  known_shapes, weights = [], []
+  with training_testlib.graph(True, uses_v2):
+    _Builder(seed, weights, known_shapes).build(*map(tf.constant, arrays))
+    inputs = tuple(
+      tf.placeholder(x.dtype, [size if is_static else None, *x.shape[1:]])
+      for x in arrays
+    )
+    loss = _Builder(seed, weights, known_shapes).build(*inputs)
+    pairs = zip(tf.gradients(loss, weights), weights)
+    pairs = [(tf.convert_to_tensor(g), v) for g, v in pairs if g is not None]
+    with training_testlib.warnings() as warnings:
+      try:
+        weight = window_testlib.make_weigher(2)(pairs)
+      except ValueError:
+        return collections.Counter(["refused"])
+    if warnings or not pairs:
+      return collections.Counter(["warned"])
+    fetches = [gradient for gradient, _ in pairs], weight
+    with window_testlib.start() as session:
+      try:
+        runs = [
+          [
+            session.run(fetches, dict(zip(inputs, (x[i] for x in arrays))))
+            for i in cut
+          ]
+          for cut in cuts
+        ]
+      except tf.errors.InvalidArgumentError:
+        return collections.Counter(["takes one size only"])
+  if any(np.isnan(weight) for run in runs for _, weight in run):
+    return collections.Counter(["refused in a run"])
+  for pair in zip(*map(window_testlib.average, runs)):
+    np.testing.assert_allclose(*pair, 1e-5, 1e-5, err_msg=f"seed {seed}")
+  return collections.Counter(["exact"])
+
+
+def _make_arrays(seed, chooser, size):
+  numbers = np.random.RandomState(seed)
+  length, width = chooser.choice([2, 3, 4, 6]), chooser.choice([1, 2, 3, 4, 6])
+  return [
+    *numbers.randn(2, size, length, width),
+    numbers.randint(4, size=[size, length], dtype=np.int32),
+  ]
+
+
 def _is_comparable(tensor):
   """Whether a split computation has a tensor in the form that the trace has."""
   op = tensor.op
@@ -401,7 +461,8 @@ def _is_comparable(tensor):
 def main(argv):
   """Compares the seeds in `range(argv[1], argv[2])`, and prints counts."""
   seeds = range(*map(int, argv[1:]))
-  print(dict(sum(map(compare, seeds), collections.Counter())))
+  for function in compare, compare_in_window:
+    print(dict(sum(map(function, seeds), collections.Counter())))
 
 
 if __name__ == "__main__":

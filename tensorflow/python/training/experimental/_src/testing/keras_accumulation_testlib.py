@@ -16,6 +16,18 @@ def one_weight(keras, optimizer, cls=None, **options):
   return model
 
 
+def train_on_each(model, inputs):
+  """Like `fit` with batches of one, but leaves the last window open."""
+  for x in np.float32(inputs)[:, None, None]:
+    model.train_on_batch(x, x)
+
+
+def after_epoch(keras, function):
+  """Returns `fit`'s arguments to call a function before the last update."""
+  call = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: function())
+  return {"callbacks": [call]}
+
+
 def fit(model, inputs, batch_size=1, **options):
   """Trains a `one_weight` model on these gradients, and returns its weight."""
   x = np.float32(inputs)[:, None]

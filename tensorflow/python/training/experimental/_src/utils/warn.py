@@ -6,18 +6,37 @@ from tensorflow.python.platform import tf_logging
 
 from . import per_graph
 
-_logged_messages: per_graph.PerGraph[Set[str]] = per_graph.PerGraph(set)
+
+class Log:
+  """Remembers the messages that it has logged."""
+
+  def __init__(self) -> None:
+    self._keys: Set[str] = set()
+
+  def once(self, message: str, key: str = "") -> None:
+    """Logs a warning, unless it or one with the same `key` has been logged."""
+    if self._is_new(key or message):
+      tf_logging.warning("%s", message)
+
+  def info_once(self, message: str) -> None:
+    """Like `once`, at the level of information."""
+    if self._is_new(message):
+      tf_logging.info("%s", message)
+
+  def _is_new(self, key: str) -> bool:
+    is_new = key not in self._keys
+    self._keys.add(key)
+    return is_new
+
+
+_logs = per_graph.PerGraph(Log)
 
 
 def once(message: str) -> None:
   """Logs a warning, unless it has been logged for the default graph."""
-  if message not in _logged_messages.current():
-    _logged_messages.current().add(message)
-    tf_logging.warning("%s", message)
+  _logs.current().once(message)
 
 
 def info_once(message: str) -> None:
   """Like `once`, at the level of information."""
-  if message not in _logged_messages.current():
-    _logged_messages.current().add(message)
-    tf_logging.info("%s", message)
+  _logs.current().info_once(message)

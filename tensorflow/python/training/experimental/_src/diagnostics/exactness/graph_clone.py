@@ -4,29 +4,27 @@ The clone has its own variables and no randomness, and it reads no input. So the
 user's session stays as it was, and its graph may be finalized.
 """
 
-from typing import Any, Dict, List, Mapping, Sequence, Set
+from typing import Any, Dict, List, Mapping, Optional, Sequence, Set, Tuple
 
 import numpy as np
 from tensorflow.core.framework import graph_pb2
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.client import session as session_lib
-from tensorflow.python.framework import dtypes, importer, ops
+from tensorflow.python.framework import importer, ops
 from tensorflow.python.ops import (
   array_ops,
   gen_resource_variable_ops,
-  math_ops,
   state_ops,
 )
 
 from ...compat import tf_variables
 from ...compat.type_aliases import Graph, Operation, Session, Tensor, Variable
 from ...graph import op_types, traversal, variable_access
+from ...reduction import divisors
 from .. import samples, sessions
 from . import freeze_random_ops
 
-# It is a prime, so that no axis of a tensor lines up with the buckets.
-_NUM_BUCKETS = 251
 # The noise on a weight is this share of the weight's standard deviation.
 _NOISE_SCALE = 0.05
 
@@ -75,7 +73,6 @@ class GraphClone:
       importer.import_graph_def(clone_def, name="")
     self._reset_ops: List[Operation] = []
     self._reset_feeds: Dict[Tensor, np.ndarray] = {}
-    self._checksums: Dict[str, List[Tensor]] = {}
     config = config_pb2.ConfigProto(allow_soft_placement=True)
     config.gpu_options.allow_growth = True
     self._session = session_lib.Session(graph=self._graph, config=config)
@@ -119,17 +116,14 @@ class GraphClone:
     """Returns the clone's copy of a user's tensor."""
     return self._graph.get_tensor_by_name(self._clone_name(tensor))
 
-  def checksum_of(self, tensor: Tensor) -> List[Tensor]:
-    """Returns a user's tensor's size, and a few sums that are linear in it."""
-    if tensor.name not in self._checksums:
-      with self._graph.as_default():
-        flat = array_ops.reshape(self.clone_of(tensor), [-1])
-        size = array_ops.size(flat)
-        upcast = math_ops.cast(flat, dtypes.float64)
-        padded = array_ops.pad(upcast, [[0, -size % _NUM_BUCKETS]])
-        rows = array_ops.reshape(padded, [-1, _NUM_BUCKETS])
-        self._checksums[tensor.name] = [size, math_ops.reduce_sum(rows, 0)]
-    return self._checksums[tensor.name]
+  def build_counts(
+    self, weight: Optional[Tensor], divisor: Optional[divisors.Divisor]
+  ) -> Tuple[Tensor, Tensor]:
+    """Returns the clone's tensors for a weight and a divisor; 1 for None."""
+    with self._graph.as_default():
+      given = 1 if weight is None else self.clone_of(weight)
+      read = 1 if divisor is None else divisor.build(self.clone_of).value
+      return ops.convert_to_tensor(given), ops.convert_to_tensor(read)
 
   def run(self, fetches: object, feeds: Mapping[Tensor, object]) -> Any:
     """Runs the clone's `fetches`. The keys of `feeds` are a user's tensors."""

@@ -14,7 +14,8 @@ class Report:
   Attributes:
     exact: True, False, or None if the check cannot tell.
     errors: By variable name, the norm of the accumulated gradient's error,
-      divided by the norm of the whole batch's gradient.
+      divided by the norm of the whole batch's gradient. It is the largest of
+      several cuts, and is missing if the sample could not be run in parts.
     causes: The names of the ops that are at fault, or that leave the check
       undecided.
   """
@@ -38,7 +39,7 @@ class Report:
 
   def __repr__(self) -> str:
     lines = [f"{_VERDICTS[self.exact]}: {self._explanation}"]
-    if self.exact is not None:
+    if self.errors:
       name = max(self.errors, key=self.errors.__getitem__)
       error = self.errors[name]
       error_text = f"{error:.0%}" if error >= 0.01 else f"{error:.0e}"

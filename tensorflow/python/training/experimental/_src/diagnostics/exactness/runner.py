@@ -1,20 +1,18 @@
-"""Runs the model on batches that are put together from a sample's two halves.
-
-A batch is named by its parts: "a" and "b" are the halves, and "r" is "a" in
-reverse. So "ab" is the whole sample, and "aa" is the first half twice.
+"""Runs the model on batches of a sample's examples.
 
 To save memory, a gradient is kept as a *sketch*: a random projection, which is
 linear in the gradient and has about its norm.
 """
 
-from typing import Any, Dict, List, Optional, Sequence, Tuple
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
+from tensorflow.python.framework import errors
 
 from ...compat.type_aliases import GradAndVar, Tensor
 from ...gradients import gradient_ops
 from .. import samples
-from . import graph_clone
+from . import cuts, graph_clone
 
 # A sketch has at most about this many numbers.
 _SKETCH_SIZE = 2**16
@@ -24,61 +22,56 @@ _NOISE_FLOOR = 1e-2
 Sketches = List[np.ndarray]  # One for the gradient of each variable.
 
 
-class Runner:
-  """Runs named batches on a clone of the user's graph.
+class Result(NamedTuple):
+  """One batch's gradients, the user's `weight`, and the loss's divisor."""
 
-  Attributes:
-    permutation: The examples' indices. The first half is "a", and the next "b".
-      It must not change once gradients have been computed.
-  """
+  gradients: Sketches
+  weight: float
+  divisor: float
+
+
+class Runner:
+  """Runs batches on a clone of the user's graph."""
 
   def __init__(
     self,
     clone: graph_clone.GraphClone,
     sample: samples.Sample,
     grads_and_vars: Sequence[GradAndVar],
+    counts: Tuple[Tensor, Tensor],
   ) -> None:
-    self.permutation = np.arange(sample.size)
+    """`counts` are the clone's tensors for a result's weight and divisor."""
     self._clone, self._sample = clone, sample
-    self._grads_and_vars = grads_and_vars
-    self._cache: Dict[str, Sketches] = {}
+    self._grads_and_vars, self._counts = grads_and_vars, counts
+    self._results: Dict[Tuple[int, ...], Result] = {}
 
-  def gradients(self, batch: str) -> Sketches:
-    """Returns the gradients on `batch`, from the variables' loaded values."""
-    if batch not in self._cache:
+  def find_result(self, batch: cuts.Batch) -> Result:
+    """Returns the result from the variables' loaded values."""
+    if tuple(batch) not in self._results:
       self._clone.reset_variables()
-      self._cache[batch] = self.run_gradients(batch)
-    return self._cache[batch]
+      self._results[tuple(batch)] = self.run(batch)
+    return self._results[tuple(batch)]
 
-  def run_gradients(self, batch: str) -> Sketches:
-    """Computes the gradients with the variables as the last run left them."""
-    fetches = [
+  def run(self, batch: cuts.Batch) -> Result:
+    """Computes a result with the variables as the last run left them."""
+    gradients = [
       list(map(self._clone.clone_of, gradient_ops.component_tensors(gradient)))
       for gradient, _ in self._grads_and_vars
     ]
-    gradients = self._clone.run(fetches, self._make_feeds(batch))
-    return [
+    fetches = gradients, self._counts
+    try:
+      values = self._clone.run(
+        fetches, self._sample.make_feeds(np.array(batch))
+      )
+    except errors.InvalidArgumentError:
+      # A decoder may stop at the longest row, and expect no more padding.
+      self._clone.reset_variables()
+      values = self._clone.run(fetches, cuts.trim_padding(self._sample, batch))
+    sketches = [
       _make_sketch(variable.shape.as_list(), *components)
-      for components, (_, variable) in zip(gradients, self._grads_and_vars)
+      for components, (_, variable) in zip(values[0], self._grads_and_vars)
     ]
-
-  def run_checksums(
-    self, batch: str, tensors: Sequence[Tensor]
-  ) -> List[Tuple[int, np.ndarray]]:
-    """Returns each tensor's size, and a few sums that are linear in it."""
-    if not tensors:
-      return []
-    fetches = list(map(self._clone.checksum_of, tensors))
-    self._clone.reset_variables()
-    return self._clone.run(fetches, self._make_feeds(batch))
-
-  def _make_feeds(self, batch: str) -> Dict[Tensor, object]:
-    half = self._sample.size // 2
-    a, b, leftover = np.split(self.permutation, [half, 2 * half])
-    parts = [{"a": a, "b": b, "r": a[::-1]}[letter] for letter in batch]
-    if self._sample.is_fixed:  # An odd size needs this example in every batch.
-      parts.append(leftover)
-    return self._sample.make_feeds(np.concatenate(parts))
+    return Result(sketches, *map(float, values[1]))
 
 
 def _make_sketch(
@@ -111,9 +104,12 @@ def _make_sketch(
 def weighted_sum(
   factors: Sequence[float], gradients: Sequence[Sketches]
 ) -> Sketches:
-  """Returns the sum of several runs' gradients, each times its factor."""
+  """Adds up runs' gradients, each times its factor. Even NaN times 0 is 0."""
   return [
-    np.sum([factor * x for factor, x in zip(factors, sketches)], axis=0)
+    sum(
+      (factor * x for factor, x in zip(factors, sketches) if factor),
+      np.zeros_like(sketches[0]),
+    )
     for sketches in zip(*gradients)
   ]
 

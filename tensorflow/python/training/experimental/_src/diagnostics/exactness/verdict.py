@@ -1,39 +1,38 @@
-"""Decides, from runs on a sample's halves, whether a loss accumulates exactly.
+"""Decides whether a loss accumulates exactly, with the optimizer's arguments.
 
-If the graph takes any batch size, the halves' gradients are accumulated and
-compared with those of the whole sample. If the size is fixed, the gradients
-must be additive (see `causes.py`), and the ops must show that the loss is a
-mean. `runner.py` explains the batches' names, such as "ab".
-
-A *count* is a number that the data give and that the loss may divide by, such
-as the number of tokens.
+The graph is read as the optimizer reads it. What that refuses is not exact, and
+what it proves is. The rest must hold on several uneven cuts of the sample.
 """
 
-import re
-from typing import Dict, List, Mapping, Optional, Sequence, Tuple
+from typing import Dict, List, Optional, Sequence
 
 import numpy as np
+from tensorflow.python.framework import dtypes
 from tensorflow.python.framework import errors as errors_lib
 
+from ...accumulation import exactness
 from ...compat.type_aliases import GradAndVar, Operation, Tensor
 from ...gradients import gradient_ops
-from ...graph import variable_access
+from ...graph import op_types, traversal, variable_access
+from ...reduction import reading as reading_lib
+from ...reduction import steps, terms
+from ...reduction.reading import Form
 from .. import samples
-from . import causes as causes_lib
-from . import graph_clone, runner
+from . import cuts, graph_clone, runner
 from .report import Report
-from .structure import Count, Structure
 
-Weights = Mapping[str, float]  # The weight of each batch, by the batch's name.
-
-_MAX_SPLITS = 8  # This many ways to halve the sample are tried.
-# An error with no cause in the forward pass must be this many times the noise.
+# The most that rounding is taken to change a gradient by.
+_TOLERANCES = {
+  dtypes.bfloat16: 5e-2,
+  dtypes.float16: 1e-2,
+  dtypes.float32: 1e-4,
+  dtypes.float64: 1e-9,
+}
+# An error with no known cause must be this many times that.
 _SIGNIFICANCE = 10
-_BATCH_NORM = re.compile(r"batch_?norm|(^|/)moments", re.IGNORECASE)
 _VARY_SAMPLE = (
   "Use a larger sample, whose examples differ in length and in labels."
 )
-_UNFIX_SIZE = "For the check, build the model with a batch size of None."
 
 
 class Check:
@@ -42,136 +41,192 @@ class Check:
   def __init__(
     self,
     clone: graph_clone.GraphClone,
-    loss: Tensor,
     grads_and_vars: Sequence[GradAndVar],
     sample: samples.Sample,
     weight: Optional[Tensor],
     reduction: str,
   ) -> None:
-    self._clone, self._loss, self._grads_and_vars = clone, loss, grads_and_vars
-    self._sample, self._reduction = sample, reduction
-    self._weight = None if weight is None else Count(weight, is_size=False)
-    self._structure = Structure(clone, loss, sample)
-    self._runner = runner.Runner(clone, sample, grads_and_vars)
-    self._cause_finder = causes_lib.CauseFinder(self._structure, self._runner)
-    self._tolerance = self._structure.tolerance
-    self._variable_sizes = [v.shape.num_elements() for _, v in grads_and_vars]
-    self._batches = (
-      list(causes_lib.BATCH_SIGNS) if sample.is_fixed else ["ab", "a", "b"]
+    """The user's graph must be the default one."""
+    self._clone, self._grads_and_vars = clone, grads_and_vars
+    self._sample, self._weight, self._reduction = sample, weight, reduction
+    self._gradients = [gradient for gradient, _ in grads_and_vars]
+    self._reading = reading_lib.read(
+      self._gradients,
+      may_be_sum=reduction != "auto",
+      batch=list(sample.arrays),
+      other_feeds=list(sample.other_feeds),
     )
-    self._errors_by_name: Dict[str, float] = {}
+    try:
+      counts = clone.build_counts(weight, self._reading.divisor)
+    except ValueError:  # The optimizer asks for a `weight` then.
+      if weight is None:
+        raise
+      counts = clone.clone_of(weight), clone.clone_of(weight)
+    self._runner = runner.Runner(clone, sample, grads_and_vars, counts)
+    self._tolerance = max(
+      _TOLERANCES.get(x.dtype.base_dtype, 0)
+      for op in self._reading.operations
+      for x in op.outputs
+    )
+    self._errors: Dict[str, float] = {}
 
   def run(self) -> Report:
     """Runs the batches that the verdict needs, and returns the report."""
+    obstacle = self._measure_errors()
+    report = self._check_graph()
+    if report is not None:
+      return report
+    is_proved = self._weight is None and not (
+      self._reading.unknown or self._reading.form is Form.NO_BATCH
+    )
+    if obstacle is not None and (obstacle.exact is False or not is_proved):
+      return obstacle
+    if max(self._errors.values(), default=0) > self._tolerance:
+      return self._diagnose()
+    if is_proved:
+      return self._report(True, self._describe_proof())
+    report = self._check_sample_suffices()
+    if report is not None:
+      return report
+    return self._report(
+      True,
+      "micro-batches give the whole batch's gradients on several uneven cuts.",
+    )
+
+  # What the graph shows.
+
+  def _check_graph(self) -> Optional[Report]:
+    """Returns a report if the graph shows that the arguments are not exact."""
+    reading, has_weight = self._reading, self._weight is not None
+    refusal = exactness.find_refusal(
+      reading,
+      self._gradients,
+      self._reduction,
+      has_weight,
+      exactness.SESSION_API,
+    )
+    if refusal is not None:
+      return self._report(
+        False, f"{refusal.cause}.", refusal.remedy, refusal.op_names
+      )
+    is_sum = reading.form is Form.SUM and not (
+      reading.constant or reading.unknown
+    )
+    if is_sum and self._reduction == "mean":
+      return self._report(
+        False,
+        "the loss is summed over the batch, but micro-batches are averaged.",
+        'Pass `reduction="sum"` and no `weight`, here and to the optimizer.',
+        reading.op_names,
+      )
+    is_mean = reading.form is Form.MEAN or (
+      reading.form is Form.STATIC_MEAN and reading.static_size
+    )
+    if is_mean and self._reduction == "sum" and not has_weight:
+      return self._report(
+        False,
+        "the loss is a mean, but micro-batches are summed.",
+        "Leave out `reduction`, here and in the optimizer.",
+        [reading.divisor.op_name] if reading.divisor else [],
+      )
+    return None
+
+  def _describe_proof(self) -> str:
+    proof = "the graph shows that no example affects another"
+    if self._reading.divisor is not None:
+      return f"{proof}. Each micro-batch is weighed by {self._reading.divisor}."
+    if self._has_constant_divisor():
+      return (
+        f"{proof}. The large batch's sum is taken to be divided by "
+        f"{self._reading.constant} times the number of micro-batches."
+      )
+    return f"{proof}."
+
+  def _has_constant_divisor(self) -> bool:
+    """Whether a sum over any number of examples is divided by a constant."""
+    is_averaged = self._reduction != "sum" and not self._sample.is_fixed
+    return is_averaged and self._reading.form is Form.STATIC_MEAN
+
+  # What the runs show.
+
+  def _measure_errors(self) -> Optional[Report]:
+    """Records each gradient's largest error, or returns what prevents that."""
     if self._clone.unfrozen:
-      return self._report_undecided(
+      return self._report(
+        None,
         "the model has randomness or a table that the check cannot hold still.",
         "Feed the results of these ops, or build the model without them.",
         self._clone.unfrozen,
       )
     if self._sample.size < 2:
-      return self._report_undecided(
-        "one example shows nothing.", f"{_VARY_SAMPLE} {_UNFIX_SIZE}"
+      return self._report(
+        None,
+        "one example shows nothing.",
+        f"{_VARY_SAMPLE} For that, build the model with a batch size of None.",
       )
-    equal_counts = self._choose_halves()
-    runs = list(map(self._runner.gradients, self._batches))
-    if not all(np.isfinite(sketch).all() for run in runs for sketch in run):
-      return self._report_undecided(
-        "a gradient is not finite on a half of the sample.",
-        "Use a sample with tokens in each example, or a lower loss scale.",
-      )
-    report = self._check_repeatable()
+    all_cuts = cuts.list_cuts(self._sample)
+    # An error on the sample as it is given is the caller's, and is raised.
+    report = self._check_repeatable(range(self._sample.size))
     if report is not None:
       return report
-
-    weights = self._evaluate_weights(self._weight)
-    errors = self._accumulation_errors(weights, self._reduction)
-    self._record_errors(errors)
-    if not np.isfinite(errors).all():
-      return self._report_undecided(
-        "the weight is 0 or not finite.", _VARY_SAMPLE
+    try:
+      errors = np.max(list(map(self._measure_cut, all_cuts)), 0)
+    except errors_lib.InvalidArgumentError as error:
+      return self._report(
+        None,
+        "the model does not run on a part of the sample.",
+        "Use a sample whose sequences all have one length, and give each "
+        "per-example input in it.",
+        [error.node_def.name] if error.node_def else [],
       )
-    if max(errors) > self._tolerance:
-      return self._diagnose(weights, errors)
+    if not np.isfinite(errors).all():
+      return self._report(
+        None,
+        "on a part of the sample, a gradient is not finite, or the weight is 0 "
+        "or not finite.",
+        "Use a sample with tokens in each example, or a lower loss scale.",
+      )
+    self._record_errors(errors)
+    return None
 
-    # The gradients agree, but something may be wrong that they cannot show.
-    report = self._check_sample_suffices(equal_counts, weights, runs)
-    if report is None:
-      report = self._check_ops_confirm_result()
-    if report is None:
-      explanation = "micro-batches give the whole batch's gradients."
-      report = Report(True, self._errors_by_name, explanation)
-    return report
+  def _measure_cut(self, cut: cuts.Cut) -> List[float]:
+    expected = self._accumulate(cut.reference)
+    if self._has_constant_divisor():
+      expected = runner.weighted_sum([1 / len(cut.micro_batches)], [expected])
+    return self._compare(self._accumulate(cut.micro_batches), expected)
 
-  def _choose_halves(self) -> List[Count]:
-    """Halves the sample so that its counts differ. Returns any that do not."""
-    random = np.random.RandomState(0)
-    splits = []
-    for _ in range(_MAX_SPLITS):
-      num_empty, equal_counts = self._compare_counts_of_halves()
-      penalty = num_empty, len(equal_counts)
-      splits.append((penalty, self._runner.permutation, equal_counts))
-      if not any(penalty):
-        break
-      self._runner.permutation = random.permutation(self._sample.size)
-    _, self._runner.permutation, equal_counts = min(splits, key=lambda x: x[0])
-    return equal_counts
+  def _accumulate(self, batches: Sequence[cuts.Batch]) -> runner.Sketches:
+    """Returns the gradients that the optimizer would apply."""
+    results = list(map(self._runner.find_result, batches))
+    weights = np.array([x.weight for x in results])
+    if self._reduction != "sum":
+      if self._weight is None and self._reading.form is Form.OTHER:
+        weights = np.array(list(map(len, batches)))
+      elif self._weight is None:
+        weights = np.array([x.divisor for x in results])
+      weights = weights / (weights.sum() or np.nan)
+    return runner.weighted_sum(weights.tolist(), [x.gradients for x in results])
 
-  def _compare_counts_of_halves(self) -> Tuple[int, List[Count]]:
-    """Returns how many counts are 0 in a half, and those equal in both."""
-    counts = self._structure.counts
-    tensors = [count.tensor for count in counts]
-    runs = [self._runner.run_checksums(x, tensors) for x in ("aa", "bb")]
-    num_empty, equal_counts = 0, []
-    for count, (size_a, sums_a), (size_b, sums_b) in zip(counts, *runs):
-      a, b = (size_a, size_b) if count.is_size else (sums_a, sums_b)
-      if np.allclose(a, b, rtol=1e-3, atol=0):
-        equal_counts.append(count)
-      if not (np.any(a) and np.any(b)):
-        num_empty += 1
-    return num_empty, equal_counts
-
-  def _evaluate_weights(self, count: Optional[Count]) -> Weights:
-    """Returns the value of `count` in each batch, or 1 if it is None."""
-    weights = dict.fromkeys([*self._batches, *causes_lib.BATCH_SIGNS], 1.0)
-    if count is not None:
-      for batch in weights:
-        [(size, sums)] = self._runner.run_checksums(batch, [count.tensor])
-        weights[batch] = float(size if count.is_size else sums.sum())
-    return weights
-
-  def _errors(
+  def _compare(
     self, actual: runner.Sketches, expected: runner.Sketches
   ) -> List[float]:
-    return runner.relative_errors(actual, expected, self._variable_sizes)
+    sizes = [v.shape.num_elements() for _, v in self._grads_and_vars]
+    return runner.relative_errors(actual, expected, sizes)
 
   def _record_errors(self, errors: Sequence[float]) -> None:
     names = [variable.name for _, variable in self._grads_and_vars]
-    self._errors_by_name = dict(zip(names, errors))
+    self._errors = dict(zip(names, map(float, errors)))
 
-  def _accumulation_errors(
-    self, weights: Weights, reduction: str
-  ) -> List[float]:
-    """Returns each gradient's error, if it is accumulated in this way."""
-
-    def accumulate(*batches: str) -> runner.Sketches:
-      divisor = sum(weights[x] for x in batches) if reduction == "mean" else 1
-      return runner.weighted_sum(
-        [weights[batch] / (divisor or np.nan) for batch in batches],
-        [self._runner.gradients(batch) for batch in batches],
-      )
-
-    if self._sample.is_fixed:
-      return self._errors(accumulate("aa", "bb"), accumulate("ab", "ba"))
-    return self._errors(accumulate("a", "b"), accumulate("ab"))
-
-  def _check_repeatable(self) -> Optional[Report]:
+  def _check_repeatable(self, batch: cuts.Batch) -> Optional[Report]:
     """Returns a report if one batch gives other gradients the second time."""
-    first = self._runner.gradients("ab")
+    first = self._runner.find_result(batch).gradients
     self._clone.reset_variables()
-    error = max(self._errors(self._runner.run_gradients("ab"), first))
-    if np.isnan(error) or error > self._tolerance:
-      return self._report_undecided(
+    if (
+      max(self._compare(self._runner.run(batch).gradients, first))
+      > self._tolerance
+    ):
+      return self._report(
+        None,
         "two runs on one batch give different gradients.",
         "Feed the results of any `py_func`, or op with state of its own.",
         [op.name for op in self._clone.ops if "PyFunc" in op.type],
@@ -182,187 +237,138 @@ class Check:
     if not writers:
       return None
     # This run sees the variables as the previous one has written them.
-    errors = self._errors(self._runner.run_gradients("ab"), first)
-    if max(errors) <= self._tolerance:
+    errors = self._compare(self._runner.run(batch).gradients, first)
+    if not max(errors) > self._tolerance:
       return None
     self._record_errors(errors)
-    return self._report_inexact(
+    return self._report(
+      False,
       "each run writes a variable that the next one's gradients depend on.",
       "Write it once per update, in `on_update`.",
-      writers,
+      [op.name for op in writers],
     )
 
-  def _check_sample_suffices(
-    self,
-    equal_counts: Sequence[Count],
-    weights: Weights,
-    runs: Sequence[runner.Sketches],
-  ) -> Optional[Report]:
-    """Returns a report if another sample might have shown an error."""
-    if equal_counts:
-      return self._report_undecided(
-        "the loss uses a count that is the same for both halves of the sample, "
-        "which would hide a mean over tokens.",
-        f"{_VARY_SAMPLE} If the count is random, feed what it counts.",
-        [count.tensor.op.name for count in equal_counts],
+  def _diagnose(self) -> Report:
+    """Returns the report on gradients that differ, though none is refused."""
+    error, unknown = max(self._errors.values()), self._reading.unknown
+    if self._weight is not None and not self._is_weight_the_divisor():
+      return self._report(
+        False,
+        "`weight` is not in proportion to the loss's divisor.",
+        "Leave out `weight`, here and in the optimizer, which then reads it.",
+        [self._weight.op.name],
       )
-    if self._structure.hidden and weights["aa"] == weights["bb"]:
-      return self._report_undecided(
-        "a `cond`, a loop or a function may divide by a count, and the check "
-        "cannot see whether the sample varies it.",
-        "Compute the loss outside it, or pass that count as `weight`.",
-        [op.name for op in self._structure.hidden],
+    if unknown is None and error < _SIGNIFICANCE * self._tolerance:
+      return self._report(
+        None,
+        f"the gradients differ by {error:.0e}, and no op is seen to cause it. "
+        "It may be rounding.",
+        "Check the model in a wider type, or on a CPU.",
       )
-    for (gradient, variable), sketches in zip(self._grads_and_vars, zip(*runs)):
-      if not any(sketch.any() for sketch in sketches):
-        return self._report_undecided(
+    index = list(self._errors.values()).index(error)
+    worst = gradient_ops.values(self._gradients[index])
+    return self._report(
+      False,
+      "micro-batches give other gradients than the whole batch."
+      + (f" The likely cause is that {unknown}." if unknown else ""),
+      "Use `hr.microbatch_gradients`, which is exact for any loss.",
+      [terms.find_name(unknown.node) if unknown else worst.op.name],
+    )
+
+  def _list_batches(self) -> List[cuts.Batch]:
+    return [
+      x for cut in cuts.list_cuts(self._sample) for x in cut.micro_batches
+    ]
+
+  def _is_weight_the_divisor(self) -> bool:
+    results = list(map(self._runner.find_result, self._list_batches()))
+    return _are_in_proportion(
+      [x.weight for x in results], [x.divisor for x in results]
+    )
+
+  def _check_sample_suffices(self) -> Optional[Report]:
+    """Returns a report if other examples or draws might have shown an error."""
+    batches, unknown = self._list_batches(), self._reading.unknown
+    results = list(map(self._runner.find_result, batches))
+    count = self._find_count_of_data()
+    weights = [x.weight for x in results]
+    if count and _are_in_proportion(weights, list(map(len, batches))):
+      return self._report(
+        None,
+        "each example has the same count, which would hide a wrong `weight`.",
+        f"{_VARY_SAMPLE} Or leave out `weight`.",
+        [count],
+      )
+    if unknown is None and self._reading.form is not Form.NO_BATCH:
+      return None
+    for i, (gradient, variable) in enumerate(self._grads_and_vars):
+      if not any(x.gradients[i].any() for x in results):
+        return self._report(
+          None,
           f"the gradient of {variable.name} is 0 on this sample, so that part "
           "of the model has not been checked.",
           "Use a sample that reaches it, or leave it out of `grads_and_vars`.",
           [gradient_ops.values(gradient).op.name],
         )
-    return None
-
-  def _check_ops_confirm_result(self) -> Optional[Report]:
-    """Returns a report if frozen draws, 16 bits or a fixed size leave doubt."""
-    if self._structure.by_chance:
-      return self._report_undecided(
+    if unknown is None:
+      return None
+    causes = [terms.find_name(unknown.node)]
+    if unknown.reason != steps.NO_RULE and _is_steered_by_chance(
+      unknown.node.op
+    ):
+      return self._report(
+        None,
         "random numbers may mix examples, as in mixup.",
         "Mix in the input pipeline, or feed those numbers.",
-        [op.name for op in self._structure.by_chance],
+        causes,
       )
-    reduction = self._reduction if self._weight is None else "mean"
-    unexplained_op = self._structure.unlike(self._loss, reduction)
-    if unexplained_op is not None and self._structure.is_half:
-      return self._report_undecided(
-        f"the ops do not show that the loss is a {reduction}, and rounding to "
-        "16 bits could hide a small error.",
+    if self._tolerance > _TOLERANCES[dtypes.float32]:
+      return self._report(
+        None,
+        f"{unknown}, and rounding to 16 bits could hide a small error.",
         "Check the model in float32.",
-        [unexplained_op.name],
-      )
-    if not self._sample.is_fixed:
-      return None
-    if unexplained_op is not None:
-      return self._report_undecided(
-        "no example affects another, but the batch size is fixed, and the ops "
-        f"do not show that the loss is a {reduction}.",
-        _UNFIX_SIZE,
-        [unexplained_op.name],
-      )
-    if max(map(self._reordering_error, ("ba", "rb"))) > self._tolerance:
-      return self._report_undecided(
-        "the gradients depend on the order of the examples.",
-        f"Put every per-example input in `sample`. {_UNFIX_SIZE}",
+        causes,
       )
     return None
 
-  def _reordering_error(self, batch: str) -> float:
-    """Returns how far the gradients move if the sample has another order."""
-    gradients = self._runner.gradients
-    return max(self._errors(gradients(batch), gradients("ab")))
+  def _find_count_of_data(self) -> str:
+    """Names `weight` or else the divisor, if it counts more than sizes."""
+    if self._weight is None:
+      return ""
+    fed = {id(x) for x in self._sample.arrays}
 
-  def _diagnose(self, weights: Weights, errors: Sequence[float]) -> Report:
-    """Returns the report on gradients that do not accumulate exactly."""
-    mixing_ops = self._cause_finder.find_mixing_ops(self._loss, weights)
-    arguments = self._find_exact_arguments()
-    if arguments is not None:
-      fallback = self._loss if self._weight is None else self._weight.tensor
-      return self._report_inexact(
-        "the loss is divided otherwise than `weight` and `reduction` say.",
-        f"Pass {arguments}, here and to the optimizer.",
-        mixing_ops or self._find_summing_ops() or [fallback.op],
-      )
-    if mixing_ops:
-      return self._report_inexact(
-        "examples affect one another.", _suggest_remedy(mixing_ops), mixing_ops
-      )
-    noise = max(self._tolerance, self._reordering_error("ba"))
-    if max(errors) > _SIGNIFICANCE * noise:
-      if self._has_both_sum_and_mean():
-        return self._report_inexact(
-          "one part of the loss is summed over the batch, and another is not.",
-          'Make each term a mean, and leave `reduction="mean"`.',
-          self._find_summing_ops() or [self._loss.op],
-        )
-      mixing_ops = self._find_mixing_in_backward_pass(weights, errors)
-      if mixing_ops:
-        return self._report_inexact(
-          "the loss is fine, but its gradient is not a mean over examples.",
-          "Move a clip, or other work on the gradients, into `transform`. "
-          f"Otherwise: {_suggest_remedy(mixing_ops)}",
-          mixing_ops,
-        )
-    return self._report_undecided(
-      f"the gradients differ by {max(errors):.0e}, and no op is seen to cause "
-      "it. It may be rounding.",
-      "Check the model in a wider type, or on a CPU.",
-    )
+    def list_sources(x: Tensor) -> Sequence[Tensor]:
+      is_end = id(x) in fed or x.op.type in op_types.READS_ONLY_SHAPE
+      return () if is_end else x.op.inputs
 
-  def _find_exact_arguments(self) -> Optional[str]:
-    """Describes a `weight` and a `reduction` that would be exact, if any."""
-    candidates: List[Tuple[Optional[Count], str, str]] = []
-    for reduction, description in [
-      ("mean", 'no `weight` but the batch size, and `reduction="mean"`'),
-      ("sum", '`reduction="sum"` and no `weight`'),
-    ]:
-      # At a fixed size, only the ops tell a sum from a mean.
-      is_fixed = self._sample.is_fixed
-      if not (is_fixed and self._structure.unlike(self._loss, reduction)):
-        candidates.append((None, reduction, description))
-    for count in self._structure.counts:
-      if count.is_size or count.tensor.shape.ndims == 0:
-        candidates.append((count, "mean", f"`weight={count}`"))
-    for weight, reduction, description in candidates:
-      weights = self._evaluate_weights(weight)
-      if max(self._accumulation_errors(weights, reduction)) <= self._tolerance:
-        return description
-    return None
+    if fed & set(map(id, traversal.walk([self._weight], list_sources, key=id))):
+      return self._weight.op.name
+    divisor = self._reading.divisor
+    return divisor.op_name if divisor and divisor.counts_data else ""
 
-  def _find_summing_ops(self) -> List[Operation]:
-    if self._sample.is_fixed or self._reduction == "sum":
-      return []
-    return self._cause_finder.find_summing_ops(self._loss)
-
-  def _has_both_sum_and_mean(self) -> bool:
-    """Whether each further copy of the examples adds the same gradient."""
-    if self._sample.is_fixed:
-      return False
-    once, twice, thrice = map(self._runner.gradients, ("a", "aa", "aaa"))
-    if max(self._errors(once, twice)) <= self._tolerance:
-      return False
-    extrapolated = runner.weighted_sum([2, -1], [twice, once])
-    error = max(self._errors(extrapolated, thrice))
-    return error <= _SIGNIFICANCE * self._tolerance
-
-  def _find_mixing_in_backward_pass(
-    self, weights: Weights, errors: Sequence[float]
-  ) -> List[Operation]:
-    worst_gradient, _ = self._grads_and_vars[int(np.argmax(errors))]
-    values = gradient_ops.values(worst_gradient)
-    try:
-      return self._cause_finder.find_mixing_ops(values, weights)
-    except errors_lib.InvalidArgumentError:  # A branch's gradient was dead.
-      return []
-
-  def _report_inexact(
-    self, explanation: str, remedy: str, causes: Sequence[Operation]
+  def _report(
+    self,
+    exact: Optional[bool],
+    explanation: str,
+    remedy: str = "",
+    causes: Sequence[str] = (),
   ) -> Report:
-    names = [op.name for op in causes]
-    return Report(False, self._errors_by_name, explanation, remedy, names)
-
-  def _report_undecided(
-    self, explanation: str, remedy: str, causes: Sequence[str] = ()
-  ) -> Report:
-    return Report(None, self._errors_by_name, explanation, remedy, causes)
+    return Report(exact, self._errors, explanation, remedy, causes)
 
 
-def _suggest_remedy(mixing_ops: Sequence[Operation]) -> str:
-  if any(_BATCH_NORM.search(f"{op.name} {op.type}") for op in mixing_ops):
-    return (
-      "Batch norm must see the whole batch: use `hr.RecomputingOptimizer` with "
-      "no accumulation. Or freeze it, or use group or layer norm."
-    )
-  return (
-    "Use `hr.two_pass_gradients`, with these ops in its `loss_fn`; or use "
-    "`hr.RecomputingOptimizer` on the whole batch."
+def _are_in_proportion(a: Sequence[float], b: Sequence[float]) -> bool:
+  return np.allclose(np.multiply(a, sum(b)), np.multiply(b, sum(a)), 1e-3, 0)
+
+
+def _is_steered_by_chance(op: Operation) -> bool:
+  """Whether an op's indices or condition come from numbers that are frozen."""
+  sources = [x.op for x in op.inputs if not x.dtype.is_floating]
+
+  def list_sources(op: Operation) -> List[Operation]:
+    is_shape = op.type in op_types.READS_ONLY_SHAPE
+    return [] if is_shape else [x.op for x in op.inputs]
+
+  return any(
+    op_types.is_random_float(x.type) or "RandomUniformInt" in x.type
+    for x in traversal.walk(sources, list_sources)
   )

@@ -207,6 +207,8 @@ def _sum_micro_batches(
   if not losses:
     return {"added_weight": total_weight}
   if len(losses) == len(run.weights):
+    if run.has_read_weights:  # The replicas add up, as their gradients do.
+      losses = [x * (run.window.replica_count / loss_divisor) for x in losses]
     total_loss = math_ops.add_n(
       [
         x / loss_divisor if weight is None else math_ops.mul_no_nan(x, weight)

@@ -1,0 +1,78 @@
+"""Follows sizes, positions and maxima of the batch to where they meet data."""
+
+from typing import Sequence
+
+from ..analysis import dims
+from ..analysis.facts import Origin
+from ..analysis.program import Node, Value
+from . import (
+  steps,
+)
+from .context import (
+  TAKES_EXTREME,
+  Context,
+)
+from .terms import (
+  Finding,
+  Findings,
+  Role,
+  State,
+)
+
+_UNCLEAR_SIZE = "uses a size that may depend on the number of examples"
+
+
+def add_role(
+  context: Context,
+  node: Node,
+  value: Value,
+  inputs: Sequence[State],
+  state: State,
+) -> State:
+  """Passes on the roles of the inputs, or ends them where they meet data."""
+  fact = context.fact(value)
+  if context.is_trusted or state.role:
+    return state
+  if node.type == "Range" and fact.layout and context.static_size != 1:
+    if not context.static_size or fact.layout.inner == dims.ONE:
+      return state._replace(role=Role.POSITIONS)
+  step = context.proof.steps_by_node.get(node)
+  for i, (source, known) in enumerate(zip(node.inputs, inputs)):
+    is_float = source.dtype.is_floating
+    if known.role is Role.SIZES and (is_float or source.dtype.is_bool):
+      state = state.add_findings(Findings(unknown=Finding(node, _UNCLEAR_SIZE)))
+    elif known.role is Role.EXTREME:
+      state = _use_extreme(context, node, value, source, known, state)
+    elif known.role is Role.POSITIONS and fact.layout and step:
+      is_data = Origin.BATCH in fact.origin
+      if i not in step.index_arguments and (
+        value.dtype.is_integer or not is_data
+      ):
+        state = state._replace(role=Role.POSITIONS)
+  return state
+
+
+def _use_extreme(
+  context: Context,
+  node: Node,
+  value: Value,
+  source: Value,
+  known: State,
+  state: State,
+) -> State:
+  """An extreme may bound a loop or a length, but may not enter a value."""
+  assert known.source
+  has_data = Origin.BATCH in context.fact(value).origin and state.has_data
+  if source.dtype.is_floating and has_data and not value.dtype.is_bool:
+    return state.add_findings(
+      Findings(mixing=Finding(known.source, TAKES_EXTREME))
+    )
+  if source.dtype.is_bool and has_data and not context.is_in_loop:
+    finding = Finding(known.source, steps.UNPROVED)
+    return state.add_findings(Findings(unknown=finding))
+  only_shapes = value.dtype.is_floating and not (
+    source.dtype.is_floating or node.type == "Cast"
+  )
+  if has_data or only_shapes:
+    return state
+  return state._replace(role=Role.EXTREME, source=known.source)
