@@ -195,10 +195,14 @@ def _write_to_container(call: Call) -> None:
     containers[key] = _store(call, 1, containers.get(key))
     call.outputs[0] = call.inputs[1]
     return
-  store = _store_rows if "Scatter" in call.node.type else _store
-  item = store(call, 2, containers.get(key))
+  is_stacked = "Scatter" in call.node.type
   # An array of gradients takes the shape of its items from the forward array.
   forward = containers.get(key[0]) if isinstance(key, tuple) else None
+  if forward and forward.layout and not call.inputs[2].find_batch():
+    layout = forward.layout.at(forward.layout.axis + is_stacked)
+    call.take(2, layout)
+    call.inputs[2] = call.inputs[2]._replace(layout=layout, items=None)
+  item = (_store_rows if is_stacked else _store)(call, 2, containers.get(key))
   require(
     not (item.layout and forward and not forward.layout),
     "writes the examples' gradients for an array that holds no examples",

@@ -43,12 +43,13 @@ _BAD_WEIGHT = "`weight` must be a finite scalar of at least 0"
 WEIGHT_RULE = assertions.ScalarRule(
   lambda weight: (weight >= 0) & (weight < np.inf), _BAD_WEIGHT
 )
-READ_WEIGHT_RULE = WEIGHT_RULE._replace(
-  message="The loss's divisor cannot weigh this micro-batch, so nothing was "
+READ_WEIGHT_RULE = assertions.ScalarRule(
+  WEIGHT_RULE.holds,
+  "The loss's divisor cannot weigh this micro-batch, so nothing was "
   "added. Either the divisor is negative or not finite; or it is 0, or below "
   "its lower bound, while the sum that it divides is not 0; or the loss adds "
   "means over different numbers of examples. Use `microbatch_gradients` or "
-  "`enable_microbatching`, or pass `exact=False`. The weight must be finite"
+  "`enable_microbatching`, or pass `exact=False`. The weight must be finite",
 )
 
 

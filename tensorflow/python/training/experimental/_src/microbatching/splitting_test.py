@@ -10,7 +10,7 @@ from ..testing import training_testlib as lib
 
 
 class RandomGraphsTest(lib.TestCase):
-  @parameterized.parameters(*range(24), 1143, 1295, 1610)
+  @parameterized.parameters(*range(24), 1143, 1295, 1610, 10641)
   def test_split_and_whole_results_are_equal(self, seed):
     """`python -m tf_headroom._src.testing.fuzz_testlib` runs more seeds."""
     if seed == 12 and tf.__version__.startswith("1."):
