@@ -113,7 +113,6 @@ py_library(
 cuda_py_test(
     name = "accumulation_check_test",
     srcs = ["accumulation_check_test.py"],
-    tags = ["between"],
     deps = [
         ":accumulating_optimizer",
         ":accumulation_check",
@@ -168,7 +167,6 @@ py_library(
 cuda_py_test(
     name = "batch_norm_test",
     srcs = ["batch_norm_test.py"],
-    tags = ["between"],
     deps = [
         ":accumulating_optimizer",
         ":batch_norm",
@@ -278,7 +276,6 @@ cuda_py_test(
 cuda_py_test(
     name = "integration_batch_norm_test",
     srcs = ["integration/batch_norm_test.py"],
-    tags = ["between"],
     deps = [
         ":accumulating_optimizer",
         ":batch_norm",
@@ -295,6 +292,7 @@ cuda_py_test(
     name = "integration_budget_test",
     size = "large",
     srcs = ["integration/budget_test.py"],
+    tags = ["newest"],
     deps = [
         ":accumulating_optimizer",
         ":clipping",
@@ -493,7 +491,7 @@ cuda_py_test(
     name = "integration_keras_accumulation_test",
     size = "large",
     srcs = ["integration/keras_accumulation_test.py"],
-    tags = ["between"],
+    tags = ["newest"],
     deps = [
         ":clipping",
         ":keras_api",
@@ -510,7 +508,7 @@ cuda_py_test(
     name = "integration_keras_fit_test",
     size = "large",
     srcs = ["integration/keras_fit_test.py"],
-    tags = ["between"],
+    tags = ["newest"],
     deps = [
         ":chunked_loss",
         ":keras_api",
@@ -583,6 +581,7 @@ cuda_py_test(
 cuda_py_test(
     name = "integration_keras_window_test",
     srcs = ["integration/keras_window_test.py"],
+    tags = ["between"],
     deps = [
         ":keras_api",
         ":src_testing_keras_accumulation_testlib",
@@ -597,6 +596,7 @@ cuda_py_test(
 cuda_py_test(
     name = "integration_kill_test",
     srcs = ["integration/kill_test.py"],
+    tags = ["newest"],
     deps = [
         ":accumulating_optimizer",
         ":loss_scale",
@@ -611,6 +611,7 @@ cuda_py_test(
 cuda_py_test(
     name = "integration_large_variables_test",
     srcs = ["integration/large_variables_test.py"],
+    tags = ["newest"],
     deps = [
         ":accumulating_optimizer",
         ":clipping",
@@ -669,6 +670,7 @@ cuda_py_test(
 cuda_py_test(
     name = "integration_packing_streams_test",
     srcs = ["integration/packing_streams_test.py"],
+    tags = ["newest"],
     deps = [
         ":packing",
         ":src_testing_packing_testlib",
@@ -708,6 +710,7 @@ cuda_py_test(
 cuda_py_test(
     name = "integration_recompute_graphs_test",
     srcs = ["integration/recompute_graphs_test.py"],
+    tags = ["newest"],
     deps = [
         ":microbatch",
         ":recompute",
@@ -722,6 +725,7 @@ cuda_py_test(
 cuda_py_test(
     name = "integration_recompute_plan_test",
     srcs = ["integration/recompute_plan_test.py"],
+    tags = ["newest"],
     deps = [
         ":recompute",
         ":src_testing_recompute_testlib",
@@ -793,7 +797,6 @@ cuda_py_test(
 cuda_py_test(
     name = "integration_splitting_in_functions_test",
     srcs = ["integration/splitting_in_functions_test.py"],
-    tags = ["between"],
     deps = [
         ":microbatch",
         ":recomputing_optimizer",
@@ -808,7 +811,6 @@ cuda_py_test(
 cuda_py_test(
     name = "integration_stacking_test",
     srcs = ["integration/stacking_test.py"],
-    tags = ["between"],
     deps = [
         ":accumulating_optimizer",
         ":clipping",
@@ -871,7 +873,6 @@ cuda_py_test(
 cuda_py_test(
     name = "integration_two_pass_test",
     srcs = ["integration/two_pass_test.py"],
-    tags = ["between"],
     deps = [
         ":accumulating_optimizer",
         ":loss_scale_optimizer",
@@ -936,6 +937,7 @@ cuda_py_test(
 cuda_py_test(
     name = "integration_window_test",
     srcs = ["integration/window_test.py"],
+    tags = ["newest"],
     deps = [
         ":accumulating_optimizer",
         ":loss_scale",
@@ -1131,7 +1133,6 @@ py_library(
 cuda_py_test(
     name = "microbatch_test",
     srcs = ["microbatch_test.py"],
-    tags = ["between"],
     deps = [
         ":accumulating_optimizer",
         ":loss_scale_optimizer",
@@ -1548,6 +1549,7 @@ py_library(
 cuda_py_test(
     name = "src_diagnostics_exactness_verdict_test",
     srcs = ["_src/diagnostics/exactness/verdict_test.py"],
+    tags = ["newest"],
     deps = [
         ":src_testing_exactness_testlib",
         ":src_testing_training_testlib",

@@ -156,7 +156,7 @@ class KnownValuesTest(lib.TestCase):
 
 
 class OracleTest(lib.TestCase):
-  @lib.each_keras_and(
+  @lib.main_keras_and(
     [
       masked_text,
       masked_text_with_sample_weights,
