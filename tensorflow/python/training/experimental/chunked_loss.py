@@ -3,6 +3,7 @@
 This module checks the arguments. `_src/losses/` has the computation.
 """
 
+import math
 import numbers
 from typing import Optional, Tuple
 
@@ -13,7 +14,7 @@ from tensorflow.python.ops import array_ops, math_ops
 from ._src.compat import tf_compat, tf_graphs
 from ._src.compat.type_aliases import Tensor, TensorLike
 from ._src.gradients import gradient_ops
-from ._src.graph import control_deps, placement
+from ._src.graph import control_deps, name_scopes, placement
 from ._src.losses import chunked_cross_entropy
 from ._src.utils import arguments
 
@@ -21,6 +22,12 @@ _OUT_OF_RANGE = (
   "A label is no row of `table`, and its weight is not 0. To ignore a label, "
   "such as padding, give it the weight 0. The number of rows, and such labels:"
 )
+_WEIGHTS_CANCEL = (
+  "The weights cancel, as centered advantages do, so the loss has no mean. Set "
+  "`reduction` to sum or none. The sum of the weights:"
+)
+# A sum is taken for 0 below this share of the sum of its terms' magnitudes.
+_ROUNDING = 1e-5
 _SHAPE_MISMATCH = (
   "`labels` must have the shape of `hidden` without its last axis, got"
 )
@@ -35,10 +42,13 @@ def chunked_softmax_cross_entropy(
   *,
   bias: Optional[TensorLike] = None,
   label_smoothing: float = 0.0,
+  logit_softcap: Optional[float] = None,
+  z_loss: float = 0.0,
+  reduction: str = "mean",
   chunk_size: int = 256,
   training: bool = True,
 ) -> Tuple[Tensor, Tensor]:
-  """Returns the mean cross-entropy of the logits `hidden @ table.T + bias`.
+  """Returns the cross-entropy of the logits `hidden @ table.T + bias`.
 
   Only `chunk_size` tokens have their logits at one time.
 
@@ -58,20 +68,34 @@ def chunked_softmax_cross_entropy(
     bias: Floats of the shape [vocab_size], or None.
     label_smoothing: The share of the target that is spread over the
       vocabulary.
+    logit_softcap: With a number `c`, the logits become `c * tanh(logits / c)`.
+    z_loss: Each token's loss gains this factor times `logsumexp(logits)**2`.
+    reduction: "mean" divides the sum of the weighted losses by the sum of the
+      weights, and "sum" does not. "none" returns each token's weighted loss, in
+      the shape of `labels`; the backward pass then computes the logits again.
     chunk_size: The largest number of tokens in a chunk.
     training: Whether the gradients are computed along with the loss, which then
       takes three times as long. With False the gradients are the same, but the
       backward pass computes the logits a second time.
 
   Returns:
-    The weighted mean loss, which is 0 if there is no weight, and the sum of the
-    weights. Both are float32, or float64 if `hidden` is.
+    The loss, and the sum of the weights. Both are float32, or float64 if
+    `hidden` is. The mean is 0 if all the weights are.
 
   Raises:
-    ValueError: If an argument is invalid. A label out of range fails the run;
-      under XLA it makes the loss NaN.
+    ValueError: If an argument is invalid. A label out of range fails the run,
+      and so does a mean over weights that cancel. Under XLA the loss is NaN.
   """
-  options = _check_options(label_smoothing, chunk_size, training)
+  if tensor_util.is_tensor(training) or training not in (None, False, True):
+    raise ValueError(f"`training` must be True or False, got {training!r}.")
+  options = chunked_cross_entropy.Options(
+    _check_number("label_smoothing", label_smoothing, 1),
+    _check_softcap(logit_softcap),
+    _check_number("z_loss", z_loss),
+    arguments.check_choice("reduction", reduction, "mean", "sum", "none"),
+    arguments.check_positive_int("chunk_size", chunk_size),
+    bool(training),
+  )
   with ops.name_scope("chunked_loss"):
     hidden = _convert_floats("hidden", hidden)
     table = _convert_floats("table", table, 2)
@@ -81,27 +105,37 @@ def chunked_softmax_cross_entropy(
     weights = _convert_weights(
       weights, labels, gradient_ops.accumulation_dtype(hidden.dtype)
     )
-    labels, weights = _check_label_range(
+    flat_labels, weights = _check_label_range(
       array_ops.reshape(labels, [-1]), array_ops.reshape(weights, [-1]), table
     )
+    total_weight = math_ops.reduce_sum(weights)
+    if reduction == "mean":
+      weights = _check_weights_do_not_cancel(weights, total_weight)
     rows = array_ops.reshape(hidden, [-1, width])
     inputs = chunked_cross_entropy.Inputs(rows, weights, table, bias)
-    total_loss = chunked_cross_entropy.sum_losses(inputs, labels, options)
-    total_weight = math_ops.reduce_sum(weights)
-    return math_ops.div_no_nan(total_loss, total_weight), total_weight
+    losses = chunked_cross_entropy.weigh_losses(inputs, flat_labels, options)
+    if reduction == "none":
+      losses = array_ops.reshape(losses, array_ops.shape(labels))
+      losses.set_shape(labels.shape)
+      return losses, total_weight
+    loss = math_ops.reduce_sum(losses)
+    if reduction == "mean":
+      loss = math_ops.div_no_nan(loss, total_weight)
+    return loss, total_weight
 
 
-def _check_options(
-  smoothing: float, size: int, training: bool
-) -> chunked_cross_entropy.Options:
-  if not (isinstance(smoothing, numbers.Real) and 0 <= float(smoothing) <= 1):
-    raise ValueError(
-      f"`label_smoothing` must be a number from 0 to 1, got {smoothing!r}."
-    )
-  if tensor_util.is_tensor(training) or training not in (None, False, True):
-    raise ValueError(f"`training` must be True or False, got {training!r}.")
-  size = arguments.check_positive_int("chunk_size", size)
-  return chunked_cross_entropy.Options(float(smoothing), size, bool(training))
+def _check_number(name: str, value: object, limit: float = math.inf) -> float:
+  number = float(value) if isinstance(value, numbers.Real) else math.nan
+  if not (0 <= number <= limit and math.isfinite(number)):
+    bounds = "of at least 0" if limit == math.inf else f"from 0 to {limit}"
+    raise ValueError(f"`{name}` must be a number {bounds}, got {value!r}.")
+  return number
+
+
+def _check_softcap(cap: Optional[float]) -> Optional[float]:
+  if cap is not None and not _check_number("logit_softcap", cap):
+    raise ValueError("`logit_softcap` must be above 0. For no cap, pass None.")
+  return cap and float(cap)
 
 
 def _convert_floats(
@@ -198,3 +232,17 @@ def _check_label_range(
       [_OUT_OF_RANGE, vocab_size, invalid_labels],
     )
   return control_deps.identity_after([check], safe_labels), weights
+
+
+def _check_weights_do_not_cancel(weights: Tensor, total: Tensor) -> Tensor:
+  """Returns the weights, after a check that their sum is not just rounding."""
+  with ops.name_scope(name_scopes.PER_MICRO_BATCH):
+    magnitude = math_ops.reduce_sum(math_ops.abs(weights))
+    cancel = math_ops.abs(total) < _ROUNDING * magnitude
+    if tf_graphs.in_xla_function():  # XLA drops assertions.
+      return array_ops.where_v2(
+        cancel, math_ops.cast(np.nan, weights.dtype), weights
+      )
+    with placement.on_host():
+      check = tf_compat.assert_op(~cancel, [_WEIGHTS_CANCEL, total])
+    return control_deps.identity_after([check], weights)

@@ -25,14 +25,25 @@ class ChunkedLossTest(chunked_loss_testlib.TestCase):
     self.assertAlike(chunked(hidden, table, labels, chunk_size=4), want)
 
   @parameterized.parameters(
-    ([], 3, 0.0, True),
-    ([7], 1, 0.0, True),
-    ([7], 100, 0.1, True),
-    ([3, 4], 4, 0.0, False),
-    ([3, 4], 5, 1.0, True),
-    ([2, 3, 5], 7, 0.2, False),
+    ([], 3, True, {}),
+    ([7], 1, True, {}),
+    ([7], 100, True, dict(label_smoothing=0.1)),
+    ([3, 4], 4, False, {}),
+    ([3, 4], 5, True, dict(label_smoothing=1.0)),
+    ([2, 3, 5], 7, False, dict(label_smoothing=0.2)),
+    ([7], 3, True, dict(logit_softcap=2)),
+    ([7], 3, True, dict(z_loss=0.3, reduction="sum")),
+    ([3, 4], 5, True, dict(reduction="none")),
+    (
+      [3, 4],
+      5,
+      False,
+      dict(
+        logit_softcap=1.5, z_loss=0.1, label_smoothing=0.2, reduction="none"
+      ),
+    ),
   )
-  def test_loss_and_gradients(self, leading, chunk_size, smoothing, training):
+  def test_loss_and_gradients(self, leading, chunk_size, training, options):
     hidden, table, weights, bias = xs = [
       variable(normal(*shape, seed=seed))
       for seed, shape in enumerate(
@@ -42,13 +53,25 @@ class ChunkedLossTest(chunked_loss_testlib.TestCase):
     labels = tf.placeholder(tf.int32, [None] * len(leading))
     unsized = tf.placeholder_with_default(hidden, [*labels.shape, WIDTH])
     inputs = unsized, table, labels, tf.exp(weights)
-    options = dict(bias=bias, label_smoothing=smoothing)
+    options = dict(options, bias=bias)
     ours = chunked(*inputs, chunk_size=chunk_size, training=training, **options)
     both = [
-      [loss, total, *tf.gradients(3 * loss + total, xs)]
+      [loss, total, *tf.gradients(3 * tf.sin(loss) + total, xs)]
       for loss, total in (ours, plain(*inputs, **options))
     ]
     self.assertAlike(*both, {labels: ids(*leading)})
+
+  def test_weights_that_cancel_have_a_sum_and_no_mean(self):
+    table = variable(np.zeros([2, 1]))
+    inputs = np.ones([2, 1]), table, [0, 1], [1, -1]
+    total, mean = (chunked(*inputs, reduction=x)[0] for x in ("sum", "mean"))
+    with training_testlib.start() as session:
+      self.assertAllClose(
+        session.run(tf.gradients(total, table)), [[[-1], [1]]]
+      )
+      for fetch in mean, tf.gradients(mean, table):
+        with self.assertRaisesOpError("cancel.*`reduction` to sum"):
+          session.run(fetch)
 
   def test_two_losses_and_two_runs_share_no_sum(self):
     table = variable(normal(VOCAB_SIZE, WIDTH))
@@ -101,6 +124,9 @@ class ChunkedLossTest(chunked_loss_testlib.TestCase):
     (dict(weights=[1, 0, 1]), "of the rank of `labels`"),
     (dict(bias=normal(WIDTH)), "`bias` must be of the shape"),
     (dict(label_smoothing=1.5), "from 0 to 1"),
+    (dict(logit_softcap=0), "above 0"),
+    (dict(z_loss=-1), "of at least 0"),
+    (dict(reduction="max"), "`reduction` must be"),
     (dict(chunk_size=0), "`chunk_size` must be"),
     (dict(training="yes"), "True or False"),
   )

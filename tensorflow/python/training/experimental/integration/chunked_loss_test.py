@@ -128,6 +128,34 @@ class TiedModelTest(chunked_loss_testlib.TestCase):
       ]
     self.assertEqual(verdicts, [True, True, False])
 
+  @parameterized.parameters("sum", "none")
+  def test_other_reductions_in_micro_batches_and_in_a_window(self, reduction):
+    self.tied_model()
+    options = dict(reduction=reduction, logit_softcap=2.0, z_loss=0.1)
+
+    def loss_of(loss_fn, batch):
+      loss, _ = tied(loss_fn, *self.xs, *batch, **options)
+      if reduction == "sum":
+        return loss
+      return tf.reduce_mean(tf.nn.softplus(tf.reduce_sum(loss, 1) - 9))
+
+    want = dense(tf.gradients(loss_of(plain, self.batch), self.xs))
+    _, pairs, _ = microbatch.microbatch_gradients(
+      lambda batch: loss_of(chunked, batch), self.batch, 2, var_list=self.xs
+    )
+    self.assertAlike(dense(g for g, _ in pairs), want)
+    batch = [tf.placeholder(tf.int64, [None, 7]) for _ in range(2)]
+    loss = loss_of(chunked, batch)
+    with training_testlib.start() as session:
+      report = accumulation_check.check_accumulation(
+        session,
+        loss,
+        zip(tf.gradients(loss, self.xs), self.xs),
+        dict(zip(batch, session.run(self.batch))),
+        reduction="sum" if reduction == "sum" else "auto",
+      )
+    self.assertStartsWith(str(report), "Exact: the graph shows")
+
   def test_a_second_derivative_fails_the_run(self):
     self.tied_model()
     loss, _ = tied(chunked, *self.xs, *self.batch)
@@ -184,6 +212,22 @@ class LargeVocabularyTest(chunked_loss_testlib.TestCase):
       report = peak_memory.measure_peak_memory(session, gradients)
     self.assertLess(sum(report.peak_bytes.values()), 2048 * 4096 * 4 / 12)
 
+  @parameterized.product(v2=[False, True], in_function=[False, True])
+  def test_a_frozen_table_has_no_buffer(self, v2, in_function):
+    if in_function and training_testlib.IS_TF1:
+      self.skipTest("1.15 prunes no loop in a function.")
+    self.enter(training_testlib.graph(True, v2))
+    hidden, table = (tf.Variable(tf.ones([n, 512])) for n in (32, 4096))
+
+    def differentiate():
+      loss, _ = chunked(hidden, table, ids(32), chunk_size=16)
+      return tf.gradients(loss, hidden)
+
+    gradients = (tf.function(differentiate) if in_function else differentiate)()
+    with training_testlib.start() as session:
+      report = peak_memory.measure_peak_memory(session, gradients)
+    self.assertBetween(sum(report.peak_bytes.values()), 2**18, 2**20)
+
 
 class TapeTest(training_testlib.TestCase):
   def setUp(self):
@@ -224,8 +268,24 @@ class TapeTest(training_testlib.TestCase):
       for a, b in zip(got, want):
         self.assertAllClose(a, b, rtol=0, atol=1e-10)
 
-  @parameterized.parameters(0.0, 0.1)
-  def test_under_xla(self, smoothing):
+  def test_eager_code_makes_no_gradient_for_a_frozen_table(self):
+    table = tf.Variable(self.xs[0], trainable=False)
+
+    def loss(loss_fn):
+      hidden = tf.gather(self.xs[0], self.tokens) @ self.xs[1]
+      return loss_fn(hidden, table, self.tokens)[0]
+
+    with mock.patch.object(accumulators, "MatmulSum", None):
+      got = self.step(lambda: loss(chunked))
+    for a, b in zip(got, self.step(lambda: loss(plain))):
+      self.assertAllClose(a, b, rtol=0, atol=1e-10)
+
+  @parameterized.parameters(
+    {"extra": {}},
+    {"extra": dict(label_smoothing=0.1)},
+    {"extra": dict(logit_softcap=2.0, z_loss=0.1, reduction="none")},
+  )
+  def test_under_xla(self, extra):
     if RELEASE < (2, 8):
       self.skipTest("`jit_compile` needs TensorFlow 2.8.")
 
@@ -238,7 +298,7 @@ class TapeTest(training_testlib.TestCase):
       return self.step(loss)
 
     good = self.labels, self.labels >= 0
-    loss_fn, options = plain, dict(label_smoothing=smoothing)
+    loss_fn, options = plain, dict(extra)
     want = step.python_function(*good)
     loss_fn, options["chunk_size"] = chunked, 4
     for a, b in zip(step(*good), want):

@@ -173,7 +173,10 @@ def _variables_suit_functional_if(graph: Graph) -> bool:
 
 
 def fori_loop(
-  count: Union[int, Tensor], body: Callable[[Tensor, T], T], carry: T
+  count: Union[int, Tensor],
+  body: Callable[[Tensor, T], T],
+  carry: T,
+  select_awaited: Callable[[T], object] = lambda carry: carry,
 ) -> T:
   """Runs `carry = body(i, carry)` for `i` from 0 to `count - 1`, as JAX's does.
 
@@ -184,12 +187,18 @@ def fori_loop(
     count: The number of iterations.
     body: Maps the index and the carry to the next carry.
     carry: A nest of tensors, whose static shapes must not change.
+    select_awaited: Returns the part of a carry that `i` waits for. TensorFlow
+      can prune the ops of the rest if nothing uses their results.
   """
   shapes = nest.map_structure(lambda value: value.shape, carry)
 
+  def pair_with_index(i: Union[int, Tensor], current: T) -> Tuple[Tensor, T]:
+    awaited = nest.flatten(select_awaited(current))
+    return control_deps.identity_after(awaited, i), current
+
   def iterate(i: Tensor, current: T) -> Tuple[Tensor, T]:
     result = body(i, current)
-    return control_deps.identity_after(nest.flatten(result), i + 1), result
+    return pair_with_index(i + 1, result)
 
   variables = tf_variables.all_variables()
   with contextlib.ExitStack() as scopes:
@@ -198,7 +207,7 @@ def fori_loop(
     result = tf_compat.while_loop(
       lambda i, _: i < count,
       iterate,
-      (control_deps.identity_after(nest.flatten(carry), 0), carry),
+      pair_with_index(0, carry),
       shape_invariants=(tensor_shape.TensorShape([]), shapes),
       parallel_iterations=1,
     )

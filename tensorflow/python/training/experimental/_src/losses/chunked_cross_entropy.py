@@ -4,14 +4,18 @@ The logits of all tokens, [num_tokens, vocab_size], are often a language model's
 largest tensor. Here only one chunk of tokens has its logits at a time. A
 chunk's gradients are computed while its logits exist, and kept in float32. They
 are multiplied by the incoming gradient last, so each logit is computed once.
+If each token has an incoming gradient of its own, the logits are computed
+again.
 """
 
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Tuple
 
+from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import (
   array_ops,
   custom_gradient,
+  gen_math_ops,
   gen_nn_ops,
   math_ops,
   nn_ops,
@@ -31,6 +35,9 @@ _LOGIT_GRAD_SCALE = 2.0**8
 # These are scaled so that a chunk of them adds up to at most this limit, and so
 # the product cannot overflow in float16.
 _HIDDEN_SUM_LIMIT = 2.0**7
+
+# One for each of `Inputs.tensors`, or None where it is not wanted.
+Gradients = List[Optional[Tensor]]
 
 
 class Inputs(NamedTuple):
@@ -56,66 +63,93 @@ class Options(NamedTuple):
   """The arguments of `chunked_softmax_cross_entropy` with the same names."""
 
   label_smoothing: float
+  logit_softcap: Optional[float]
+  z_loss: float
+  reduction: str
   chunk_size: int
   training: bool
 
 
-def sum_losses(inputs: Inputs, labels: Tensor, options: Options) -> Tensor:
-  """Returns the sum of the tokens' losses, each times its weight."""
+class _Wanted(NamedTuple):
+  """Which gradients a loop computes: any at all, and the table's."""
+
+  gradients: bool
+  table: bool
+
+
+def weigh_losses(inputs: Inputs, labels: Tensor, options: Options) -> Tensor:
+  """Returns each token's loss times its weight.
+
+  Unless the reduction is "none", only their sum may be differentiated.
+  """
   # This zero fails any run that takes a second derivative through it.
   tripwire = barriers.forbid_second_derivative(inputs.tensors())
+  # A graph prunes the gradient of a frozen table. Eager code must not make it.
+  wants_table = not context.executing_eagerly() or (
+    tf_compat.recording.should_record_backprop([inputs.table])
+  )
+  is_summed = options.reduction != "none"
+  is_early = options.training and is_summed
 
-  def weigh_losses(
-    *tensors: Tensor,
-  ) -> Tuple[Tensor, Callable[..., List[Tensor]]]:
+  def forward(*tensors: Tensor) -> Tuple[Tensor, Callable[..., Gradients]]:
     detached = Inputs(*map(barriers.detach, tensors))
-    losses, forward_grads = _run_loop(
-      detached, labels, options, options.training
+    losses, early_grads = _run_loop(
+      detached, labels, options, _Wanted(is_early, is_early and wants_table)
     )
 
-    def backpropagate(output_grads: Tensor) -> List[Tensor]:
-      with ops.name_scope(name_scopes.PER_MICRO_BATCH):
-        return scale_gradients(output_grads)
-
-    def scale_gradients(output_grads: Tensor) -> List[Tensor]:
-      # Only the sum below uses the losses, so all their gradients are equal.
+    def compute_gradients(output_grads: Tensor) -> Tuple[Gradients, Any]:
+      """Returns the gradients, and the factor that they still lack."""
+      wanted = _Wanted(True, wants_table)
+      if not is_summed:
+        output_grads = barriers.detach(ops.convert_to_tensor(output_grads))
+        scaled = detached._replace(weights=detached.weights * output_grads)
+        grads = _run_loop(scaled, labels, options, wanted)[1]
+        return [grads[0], losses * output_grads, *grads[2:]], 1
+      # In a sum, all the losses' gradients are equal.
       factor = math_ops.reduce_sum(output_grads[:1])
-      grads = forward_grads
-      if not options.training:
-        late_labels = control_deps.identity_after([factor], labels)
-        _, grads = _run_loop(detached, late_labels, options, True)
-      factor += math_ops.cast(tripwire, factor.dtype)
-      return [_trim_like(x, grad * factor) for grad, x in zip(grads, tensors)]
+      if is_early:
+        return early_grads, factor
+      late_labels = control_deps.identity_after([factor], labels)
+      return _run_loop(detached, late_labels, options, wanted)[1], factor
+
+    def backpropagate(output_grads: Tensor) -> Gradients:
+      with ops.name_scope(name_scopes.PER_MICRO_BATCH):
+        grads, factor = compute_gradients(output_grads)
+        factor += math_ops.cast(tripwire, losses.dtype)
+        return [
+          None if grad is None else _trim_like(x, grad * factor)
+          for grad, x in zip(grads, tensors)
+        ]
 
     return losses * detached.weights, backpropagate
 
   with ops.name_scope(name_scopes.PER_MICRO_BATCH):
-    losses = custom_gradient.custom_gradient(weigh_losses)(*inputs.tensors())
-  return math_ops.reduce_sum(losses)
+    return custom_gradient.custom_gradient(forward)(*inputs.tensors())
 
 
 def _run_loop(
-  inputs: Inputs, labels: Tensor, options: Options, with_grads: bool
-) -> Tuple[Tensor, List[Tensor]]:
+  inputs: Inputs, labels: Tensor, options: Options, wanted: _Wanted
+) -> Tuple[Tensor, Gradients]:
   """Calls `_ChunkLoop.run`, in a form that can be split into micro-batches."""
   block = declarations.Block()
   with block.building([inputs.hidden, inputs.weights, labels]) as rows:
     own_inputs = inputs._replace(hidden=rows[0], weights=rows[1])
-    losses, grads = _ChunkLoop(own_inputs, rows[2], options, with_grads).run()
-  row_grads = list(map(block.declare_rows, grads[:2]))
-  summed_grads = list(map(block.declare_sum, grads[2:]))
-  return block.declare_rows(losses), row_grads + summed_grads
+    losses, grads = _ChunkLoop(own_inputs, rows[2], options, wanted).run()
+  declarers = [block.declare_rows] * 2 + [block.declare_sum] * 2
+  return block.declare_rows(losses), [
+    None if grad is None else declare(grad)
+    for grad, declare in zip(grads, declarers)
+  ]
 
 
 class _ChunkLoop:
   """One scan over the chunks, which are padded to one size, as XLA needs."""
 
   def __init__(
-    self, inputs: Inputs, labels: Tensor, options: Options, with_grads: bool
+    self, inputs: Inputs, labels: Tensor, options: Options, wanted: _Wanted
   ) -> None:
     self._inputs = inputs
-    self._with_grads = with_grads
-    self._label_smoothing = options.label_smoothing
+    self._options, self._wanted = options, wanted
     self._sum_dtype = inputs.weights.dtype
     self._table = math_ops.cast(inputs.table, inputs.hidden.dtype)
     self._vocab_size = array_ops.shape(inputs.table)[0]
@@ -137,11 +171,11 @@ class _ChunkLoop:
       gradient_ops.smallest_normal(self._sum_dtype),
     )
 
-  def run(self) -> Tuple[Tensor, List[Tensor]]:
+  def run(self) -> Tuple[Tensor, Gradients]:
     """Returns each token's loss, and the gradients of their weighted sum.
 
     The gradients are in the order of `Inputs`, and may have rows of padding.
-    Without `with_grads` the list is empty.
+    If none is wanted, the list is empty.
     """
     chunk_accumulators = self._make_accumulators()
     with tf_compat.recording.stop_recording():
@@ -150,13 +184,13 @@ class _ChunkLoop:
       )
     losses = totals["losses"][: self._num_tokens]
     losses.set_shape(self._inputs.weights.shape)
-    if not self._with_grads:
+    if not self._wanted.gradients:
       return losses, []
-    grads = [
-      totals["hidden_grad"][: self._num_tokens],
-      losses,  # A token's loss is the gradient of its weight.
-      totals["table_grad"] * (self._hidden_divisor / _LOGIT_GRAD_SCALE),
-    ]
+    # A token's loss is the gradient of its weight.
+    grads: Gradients = [totals["hidden_grad"][: self._num_tokens], losses, None]
+    if self._wanted.table:
+      factor = self._hidden_divisor / _LOGIT_GRAD_SCALE
+      grads[2] = totals["table_grad"] * factor
     if self._inputs.bias is not None:
       grads.append(totals["bias_grad"])
     return losses, grads
@@ -166,10 +200,11 @@ class _ChunkLoop:
     by_name: Dict[str, accumulators.Accumulator] = {
       "losses": accumulators.FixedSizeConcat([size], dtype, count)
     }
-    if self._with_grads:
+    if self._wanted.gradients:
       shape: List[Any] = [size, self._inputs.hidden.shape.as_list()[1]]
       by_name["hidden_grad"] = accumulators.FixedSizeConcat(shape, dtype, count)
-      by_name["table_grad"] = accumulators.MatmulSum(self._table, dtype)
+      if self._wanted.table:
+        by_name["table_grad"] = accumulators.MatmulSum(self._table, dtype)
       if self._inputs.bias is not None:
         zeros = array_ops.zeros_like(self._inputs.bias, dtype)
         by_name["bias_grad"] = accumulators.Sum(zeros)
@@ -183,7 +218,7 @@ class _ChunkLoop:
     )
     losses, logit_grads = self._compute_cross_entropy(hidden, labels)
     terms: Dict[str, Any] = {"losses": losses}
-    if not self._with_grads:
+    if not self._wanted.gradients:
       return terms
     factors = weights[:, None] / _LOGIT_GRAD_SCALE
     logit_grads *= _LOGIT_GRAD_SCALE
@@ -196,6 +231,8 @@ class _ChunkLoop:
       logit_grads = math_ops.cast(logit_grads, hidden.dtype)
     hidden_grad = gradient_ops.upcast(math_ops.matmul(logit_grads, self._table))
     terms["hidden_grad"] = hidden_grad * factors
+    if not self._wanted.table:
+      return terms
     scaled_hidden = gradient_ops.upcast(hidden) * (
       weights[:, None] / self._hidden_divisor
     )
@@ -214,13 +251,39 @@ class _ChunkLoop:
     if self._inputs.bias is not None:
       bias = math_ops.cast(self._inputs.bias, self._sum_dtype)
       logits = nn_ops.bias_add(logits, bias)
-    smoothing = self._label_smoothing
-    if not smoothing:
+    cap = self._options.logit_softcap
+    if cap is None:
+      return self._compute_from_logits(logits, labels)
+    logits = cap * math_ops.tanh(logits / cap)
+    losses, grads = self._compute_from_logits(logits, labels)
+    with control_deps.wait_for([grads]):  # So it can overwrite the logits.
+      return losses, gen_math_ops.tanh_grad(logits / cap, grads)
+
+  def _compute_from_logits(
+    self, logits: Tensor, labels: Tensor
+  ) -> Tuple[Tensor, Tensor]:
+    smoothing, z_loss = self._options.label_smoothing, self._options.z_loss
+    if not (smoothing or z_loss):
       return gen_nn_ops.sparse_softmax_cross_entropy_with_logits(logits, labels)
     off_value = smoothing / math_ops.cast(self._vocab_size, self._sum_dtype)
     on_value = off_value + (1 - smoothing)
     targets = array_ops.one_hot(labels, self._vocab_size, on_value, off_value)
-    return gen_nn_ops.softmax_cross_entropy_with_logits(logits, targets)
+    if not z_loss:
+      return gen_nn_ops.softmax_cross_entropy_with_logits(logits, targets)
+    # The cross-entropy is `logsumexp` minus the logit that the targets expect.
+    chosen = array_ops.gather(logits, labels[:, None], axis=1, batch_dims=1)
+    expected = (1 - smoothing) * chosen[:, 0]
+    if smoothing:
+      expected += smoothing * math_ops.reduce_mean(logits, 1)
+    with control_deps.wait_for([expected]):
+      losses, grads = gen_nn_ops.softmax_cross_entropy_with_logits(
+        logits, targets
+      )
+    log_sums = losses + expected
+    # `grads + targets` are the probabilities, the gradient of `logsumexp`.
+    factors = 2 * z_loss * log_sums[:, None]
+    grads = grads * (1 + factors) + targets * factors
+    return losses + z_loss * math_ops.square(log_sums), grads
 
 
 def _divide_rounding_up(dividend: Tensor, divisor: Any) -> Tensor:

@@ -28,7 +28,13 @@ _NUM_BLOCKS = 16
 
 
 class Accumulator(abc.ABC):
-  """Combines one term from each iteration of a `scan`."""
+  """Combines one term from each iteration of a `scan`.
+
+  Attributes:
+    is_optional: Whether a graph should leave it out if its result is not used.
+  """
+
+  is_optional = False
 
   @abc.abstractmethod
   def init(self) -> Any:
@@ -202,6 +208,8 @@ class MatmulSum(Accumulator):
   should cut those off last, since no op can work in place on a slice.
   """
 
+  is_optional = True
+
   def __init__(self, like: Tensor, dtype: DType) -> None:
     """Takes a matrix with the shape of each product, and the sum's dtype."""
     self._like = like
@@ -212,10 +220,14 @@ class MatmulSum(Accumulator):
   def init(self) -> Tensor:
     if tf_graphs.in_xla_function():
       return array_ops.zeros_like(self._like, self._dtype)
-    # `Empty` makes a buffer that nothing else shares, as in-place adds need.
+    # In-place adds need a buffer that nothing else shares, and no result of
+    # `Empty` is ever folded or shared. But a function always runs that op, so
+    # it makes only a scalar.
     shape = [_NUM_BLOCKS, self._block_size, self._width]
     with tf_graphs.outside_xla():
-      return gen_array_ops.empty(tf_compat.stack(shape), self._dtype, init=True)
+      scalar_shape = array_ops.zeros([0], dtypes.int32)
+      zero = gen_array_ops.empty(scalar_shape, self._dtype, init=True)
+      return array_ops.fill(tf_compat.stack(shape), zero)
 
   def update(
     self, carry: Tensor, term: Tuple[Tensor, Tensor], index: Tensor

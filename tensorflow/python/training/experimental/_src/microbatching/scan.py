@@ -40,8 +40,11 @@ def scan(
       for accumulator, carry, term in zip(flat_accumulators, carries, terms)
     ]
 
+  def select_awaited(carries: List[object]) -> List[object]:
+    return [x for x, a in zip(carries, flat_accumulators) if not a.is_optional]
+
   carries = [accumulator.init() for accumulator in flat_accumulators]
-  carries = control_flow.fori_loop(count, update, carries)
+  carries = control_flow.fori_loop(count, update, carries, select_awaited)
   results = [
     accumulator.finalize(carry)
     for accumulator, carry in zip(flat_accumulators, carries)

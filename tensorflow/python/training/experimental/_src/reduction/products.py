@@ -76,6 +76,8 @@ def _multiply_terms(context: Context, node: Node, a: Terms, b: Terms) -> Terms:
   for x in a:
     for y in b:
       powers = terms.multiply_powers(x.powers, y.powers)
+      if context.is_trusted:  # A factor on both sides cancels once.
+        powers = x.powers | y.powers
       low, high = sorted([x.kind, y.kind])
       if low >= Kind.ROWS and high > Kind.ROWS and not context.is_trusted:
         reason = SHARES_TOTAL if low is Kind.ROWS else NONLINEAR

@@ -16,15 +16,31 @@ def ids(*shape, vocab_size=VOCAB_SIZE, seed=0):
   return np.random.RandomState(seed).randint(vocab_size, size=shape)
 
 
-def plain(hidden, table, labels, weights=1.0, bias=0.0, label_smoothing=0.0):
+def plain(
+  hidden,
+  table,
+  labels,
+  weights=1.0,
+  bias=0.0,
+  label_smoothing=0.0,
+  logit_softcap=None,
+  z_loss=0.0,
+  reduction="mean",
+):
   logits = tf.tensordot(hidden, table, [[-1], [1]]) + bias
+  if logit_softcap:
+    logits = logit_softcap * tf.tanh(logits / logit_softcap)
   vocab_size = int(table.shape[0])
   targets = tf.one_hot(labels, vocab_size, dtype=logits.dtype)
   targets = targets * (1 - label_smoothing) + label_smoothing / vocab_size
   losses = -tf.reduce_sum(targets * tf.nn.log_softmax(logits), -1)
+  losses += z_loss * tf.reduce_logsumexp(logits, -1) ** 2
   weights = tf.cast(weights, logits.dtype) * tf.ones_like(losses)
   total = tf.reduce_sum(weights)
-  return tf.reduce_sum(losses * weights) / total, total
+  if reduction == "none":
+    return losses * weights, total
+  loss = tf.reduce_sum(losses * weights)
+  return loss / total if reduction == "mean" else loss, total
 
 
 def variable(value, dtype=tf.float64):
