@@ -122,6 +122,8 @@ class KnownValuesTest(lib.TestCase):
     )
     self.assertEqual(fit(model, [1] * 3, epochs=9, callbacks=[stop]), -1)
     self.assertEqual(model.optimizer.counters.micro_step, 0)
+    stop = keras.callbacks.EarlyStopping("loss", restore_best_weights=True)
+    self.assertEqual(fit(model, [1, 3, 10], callbacks=[stop]), -1 - 12)
 
   @lib.each_keras
   def test_freezing_a_layer_and_compiling_again(self, keras):

@@ -44,6 +44,11 @@ def stock_masked_mean(w, x):
   return tf.losses.compute_weighted_loss(w * x, mask_of(x))
 
 
+def masked_mean_in_a_cond(w, x):
+  both = total(w, x * mask_of(x)), tf.reduce_sum(mask_of(x))
+  return tf.cond(both[1] > 0, lambda: tf.divide(*both), lambda: 0.0)
+
+
 def minimize(opt, loss, w):
   return opt.minimize(loss)
 
@@ -137,7 +142,7 @@ class WeightTest(TestCase):
 
   @parameterized.product(
     mode=[x[1:] for x in lib.MAIN_MODES],
-    loss_fn=[masked_mean, stock_masked_mean],
+    loss_fn=[masked_mean, stock_masked_mean, masked_mean_in_a_cond],
   )
   def test_a_micro_batch_without_tokens_adds_nothing(self, mode, loss_fn):
     self.start(*mode)
@@ -149,12 +154,31 @@ class WeightTest(TestCase):
     train_op = Acc(lib.SGD(1.0), 3).minimize(mean(self.w, self.x))
     self.assertEqual(self.train(train_op, [4], [], [0, 0, 0]), -1)
 
-  def test_a_sum_without_its_count_fails_the_run(self):
-    self.start()
-    count = tf.maximum(tf.reduce_sum(mask_of(self.x)), 1)
-    train_op = Acc(lib.SGD(1.0), 2).minimize(total(self.w + 1, self.x) / count)
-    with self.assertRaisesRegex(tf.errors.OpError, "microbatch_gradients"):
-      self.train(train_op, [-1, -2])
+  @parameterized.product(
+    mode=[x[1:] for x in lib.MAIN_MODES],
+    divide=[
+      lambda each, n: tf.reduce_sum(each) / tf.maximum(n, 1),
+      lambda each, n: tf.div_no_nan(2 * tf.reduce_sum(each / 2), n),
+      lambda each, n: tf.reduce_sum(each) * (1 / tf.maximum(n, 1)),
+      lambda each, n: tf.reduce_sum(each / tf.maximum(n, 1)),
+      lambda each, n: tf.where(
+        n > 0, tf.div_no_nan(tf.reduce_sum(each), n), tf.reduce_sum(each)
+      ),
+      lambda each, n: tf.cond(
+        n > 0, lambda: tf.reduce_sum(each) / n, lambda: tf.reduce_sum(each)
+      ),
+    ],
+  )
+  def test_a_sum_without_its_count_fails_the_run(self, mode, divide):
+    self.start(*mode)
+    loss = divide((self.w + 1) * self.x, tf.reduce_sum(mask_of(self.x)))
+    train_op = Acc(lib.SGD(1.0), 2).minimize(loss)
+    with lib.start() as session:
+      session.run(train_op, {self.x: [5, -1]})
+      with self.assertRaisesRegex(tf.errors.OpError, "microbatch_gradients"):
+        session.run(train_op, {self.x: [-1, -2]})
+      session.run(train_op, {self.x: [0, 0, 0]})
+      self.assertEqual(session.run(self.w), -1)
 
   def test_an_explicit_weight_is_obeyed(self):
     self.start()
@@ -162,15 +186,35 @@ class WeightTest(TestCase):
     train_op = Acc(lib.SGD(1.0), 2).minimize(loss, weight=weight)
     self.assertAllClose(self.train(train_op, [4], [0, 0, 0]), -4 * 5 / 6)
 
-  def test_a_sum_over_a_constant_counts_equally(self):
+  def test_a_sum_over_a_stated_size_counts_equally(self):
     self.start()
-    train_op = Acc(lib.SGD(1.0), 2).minimize(total(self.w, self.x) / 4)
+    loss = tf.div_no_nan(
+      total(self.w, self.x), tf.cast(tf.constant(4), tf.float32)
+    )
+    train_op = Acc(lib.SGD(1.0), 2).minimize(loss)
     self.assertEqual(self.train(train_op, [8], [0, 0, 0]), -1)
+
+  def test_towers_that_split_the_input(self):
+    self.start()
+    gradients = [
+      tf.gradients(mean(self.w, x), self.w)[0] for x in tf.split(self.x, 2)
+    ]
+    pairs = [(tf.add_n(gradients) / 2, self.w)]
+    train_op = Acc(lib.SGD(1.0), 2).apply_gradients(pairs)
+    self.assertEqual(self.train(train_op, [6, 0], [0] * 4), -1)
+
+  def test_gradients_that_are_divided_afterwards(self):
+    self.start()
+    (gradient,) = tf.gradients(total(self.w, self.x * mask_of(self.x)), self.w)
+    pairs = [(gradient / tf.reduce_sum(mask_of(self.x)), self.w)]
+    train_op = Acc(lib.SGD(1.0), 2).apply_gradients(pairs)
+    self.assertEqual(self.train(train_op, [4, -1], [0, 0, 0]), -1)
 
   def test_a_fed_size(self):
     self.start()
-    size = tf.placeholder(tf.float32, [])
-    train_op = Acc(lib.SGD(1.0), 2).minimize(total(self.w, self.x) / size)
+    size = tf.placeholder(tf.int32, [])
+    loss = total(self.w, self.x) / tf.cast(size, tf.float32)
+    train_op = Acc(lib.SGD(1.0), 2).minimize(loss)
     with lib.start() as session:
       for batch in [4], [0, 0, 0]:
         session.run(train_op, {self.x: batch, size: len(batch)})
@@ -267,6 +311,9 @@ class RefusalTest(TestCase):
 
   @parameterized.parameters(
     total,
+    lambda w, x: total(w, x) / 4,
+    lambda w, x: total(w, x) / tf.placeholder(tf.float32, []),
+    lambda w, x: mean(w, x[1:] - x[:-1]),
     lambda w, x: mean(w, x) + masked_mean(w, x),
     lambda w, x: tf.math.reduce_variance(w * x),
     lambda w, x: tf.reduce_mean(
@@ -277,12 +324,17 @@ class RefusalTest(TestCase):
   def test_only_an_exact_window_refuses(self, loss_fn):
     self.start()
     loss = loss_fn(self.w, self.x)
-    for keywords in {}, {"weight": tf.size(self.x)}:
-      with self.assertRaisesRegex(ValueError, "the op `"):
-        Acc(lib.SGD(1.0), 2).minimize(loss, **keywords)
+    with self.assertRaisesRegex(ValueError, "the op `"):
+      Acc(lib.SGD(1.0), 2).minimize(loss)
     Acc(lib.SGD(1.0), 2, exact=False).minimize(loss)
     Acc(lib.SGD(1.0), 1).minimize(loss)
     self.assertEmpty(self.warnings)
+
+  def test_a_weight_does_not_excuse_coupled_examples(self):
+    self.start()
+    loss = tf.math.reduce_variance(self.w * self.x)
+    with self.assertRaisesRegex(ValueError, "microbatch_gradients"):
+      Acc(lib.SGD(1.0), 2).minimize(loss, weight=tf.size(self.x))
 
   def test_our_batch_norm_needs_no_flag(self):
     self.start()
@@ -301,6 +353,13 @@ class RefusalTest(TestCase):
     self.assertEqual(self.train(train_op, [4], [0, 0, 0]), -1)
     self.assertLen(self.warnings, 1)
     self.assertIn("`PyFunc` (PyFunc) has no rule", self.warnings[0])
+
+  def test_parts_of_an_input_that_meet_are_no_towers(self):
+    self.start()
+    Acc(lib.SGD(1.0), 2).minimize(
+      mean(self.w, tf.subtract(*tf.split(self.x, 2)))
+    )
+    self.assertIn("(Split) is not proved", self.warnings[0])
 
   def test_fed_gradients_count_equally_with_one_warning(self):
     self.start(size=1)

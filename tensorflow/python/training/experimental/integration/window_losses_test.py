@@ -11,7 +11,7 @@ import tensorflow.compat.v1 as tf
 from .._src.testing import training_testlib as lib
 from .._src.testing import window_testlib as windows
 
-EXACT, REFUSED = {}, {}
+EXACT, WARNED, REFUSED = {}, set(), {}
 DIVISORS = "divide by different counts|another part is a sum"
 MIXING = "microbatch_gradients"
 
@@ -19,6 +19,12 @@ MIXING = "microbatch_gradients"
 def exact(model):
   EXACT[model.__name__] = model
   return model
+
+
+def warned(model):
+  """Adds a model that is exact, although the graph cannot show that."""
+  WARNED.add(model)
+  return exact(model)
 
 
 def refused(message):
@@ -48,6 +54,11 @@ def a_sum_over_the_size(b):
 
 
 @exact
+def half_a_sum_over_the_size(b):
+  return tf.reduce_sum(b.errors()) / (2.0 * batch_size(b))
+
+
+@exact
 def a_sum_times_the_inverse_size(b):
   return (1.0 / batch_size(b)) * tf.reduce_sum(b.errors())
 
@@ -65,6 +76,38 @@ def two_means_with_factors(b):
 @exact
 def a_mean_of_means(b):
   return tf.reduce_mean(tf.reduce_mean(b.token_losses(), 0))
+
+
+@exact
+def a_mean_of_means_over_features(b):
+  return tf.reduce_mean(tf.reduce_mean(tf.square(b.hidden()), 1))
+
+
+@exact
+def a_mean_over_features_of_means(b):
+  return tf.reduce_mean(tf.reduce_mean(tf.square(b.hidden()), 0))
+
+
+@exact
+def a_sum_over_the_size_and_a_length(b):
+  return tf.reduce_sum(b.token_losses()) / batch_size(b) / 8
+
+
+@exact
+def a_mean_as_keras_takes_it(b):
+  losses = tf.reduce_mean(tf.square(b.hidden()), -1)
+  return tf.div_no_nan(tf.reduce_sum(losses), to_float(tf.size(losses)))
+
+
+@exact
+def loss_weights_that_equal_the_size(b):
+  return 3.0 * b.mse() + 4.0 * b.mse()
+
+
+@exact
+def a_mean_of_a_selection_as_a_ratio(b):
+  losses = tf.boolean_mask(b.token_losses(), b.mask > 0)
+  return tf.reduce_sum(losses) / tf.reduce_sum(tf.ones_like(losses))
 
 
 @exact
@@ -215,7 +258,13 @@ def a_tied_embedding(b):
   return tf.losses.sparse_softmax_cross_entropy(b.ids, logits, b.mask)
 
 
-@exact
+@warned
+def a_sum_up_to_the_longest(b):
+  losses = (b.token_losses() * b.mask)[:, : tf.reduce_max(b.lengths)]
+  return tf.reduce_mean(tf.reduce_sum(losses, 1))
+
+
+@warned
 def a_loop_to_the_longest_length(b):
   h, kernel = b.rows(), b.weight(4, 4)
   longest = tf.reduce_max(b.lengths)
@@ -237,7 +286,7 @@ def a_scan_over_time(b):
   return b.token_sum(tf.transpose(states, [1, 0, 2])) / tf.reduce_sum(b.mask)
 
 
-@exact
+@warned
 def a_masked_mean_up_to_the_longest(b):
   longest = tf.reduce_max(b.lengths)
   mask = tf.sequence_mask(b.lengths, longest, tf.float32)
@@ -269,6 +318,23 @@ def a_table_of_class_weights(b):
 @refused('reduction="sum"')
 def a_sum(b):
   return tf.reduce_sum(b.errors())
+
+
+@refused('reduction="sum"')
+def a_sum_of_means_over_features(b):
+  return tf.reduce_sum(tf.reduce_mean(tf.square(b.hidden()), -1))
+
+
+@refused('reduction="sum"')
+def a_mean_times_the_size(b):
+  return b.mse() * batch_size(b)
+
+
+@refused(MIXING)
+def the_longest_examples(b):
+  lengths = tf.count_nonzero(b.ids, 1)
+  is_longest = to_float(tf.equal(lengths, tf.reduce_max(lengths)))
+  return tf.reduce_mean(tf.reduce_sum(b.token_losses(), 1) * is_longest)
 
 
 @refused('reduction="sum"')
@@ -400,6 +466,11 @@ def an_unmasked_mean_up_to_the_longest(b):
 
 
 @refused(MIXING)
+def a_penalty_over_the_size(b):
+  return b.mse() + b.penalty() / batch_size(b)
+
+
+@refused(MIXING)
 def a_penalty_over_the_count(b):
   return (b.token_sum() + b.penalty()) / tf.reduce_sum(b.mask)
 
@@ -422,7 +493,7 @@ class WindowLossesTest(lib.TestCase):
       with self.subTest(name), lib.warnings() as warnings:
         got = windows.accumulate(model, style, arrays)
         self.assertAllClose(got, want, 1e-5, 1e-5)
-        self.assertEmpty(warnings)
+        self.assertLen(warnings, model in WARNED)
 
   @parameterized.named_parameters((x, *y) for x, y in REFUSED.items())
   def test_refused(self, model, message):

@@ -186,14 +186,16 @@ def find_refusal(
   if reading.form is not Form.SUM:
     return None
   # With an op that is not proved, the mean's divisor may have gone unseen.
-  may_be_mean = (has_weight or reading.unknown) and reading.constant
+  may_be_mean = (has_weight or reading.unknown) and reading.is_divided
   may_be_mean = may_be_mean or (reading.unknown and not reading.op_names)
   if reduction == "auto" and not may_be_mean:
     return Refusal(
       f"the loss is summed over the batch by {reading.description}, and no "
       "count of the batch is seen to divide it",
       'For the large batch\'s sum, pass `reduction="sum"`. To average the '
-      'micro-batches, pass `reduction="mean"`.',
+      'micro-batches, pass `reduction="mean"`.'
+      + " If its divisor is a count, pass that as `weight`."
+      * reading.is_divided,
       reading.op_names,
     )
   if reduction == "sum" and reading.has_penalty and not has_weight:

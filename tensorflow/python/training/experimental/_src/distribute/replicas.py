@@ -24,7 +24,7 @@ from tensorflow.python.framework import device as device_lib
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import array_ops
 
-from ..compat import tf_compat, tf_graphs
+from ..compat import tf_compat, tf_graphs, tf_tracing
 from ..compat.type_aliases import (
   DType,
   Gradient,
@@ -52,10 +52,12 @@ def merge_call(fn: Callable[[Sequence[T]], R], value: T) -> R:
   """
   if not tf_compat.distribute.has_strategy():
     return fn([value])
-  return tf_compat.distribute.get_replica_context().merge_call(
-    lambda strategy, values: fn(strategy.experimental_local_results(values)),
-    args=(value,),
-  )
+
+  @tf_tracing.skip_autograph
+  def merge(strategy: Any, values: object) -> R:
+    return fn(strategy.experimental_local_results(values))
+
+  return tf_compat.distribute.get_replica_context().merge_call(merge, (value,))
 
 
 def call_for_each_replica(fn: Callable[[int], object]) -> Any:
@@ -65,7 +67,9 @@ def call_for_each_replica(fn: Callable[[int], object]) -> Any:
   strategy = tf_compat.distribute.get_strategy()
   # Replicas start one after another, in order.
   indices = iter(range(strategy.num_replicas_in_sync))
-  return strategy.extended.call_for_each_replica(lambda: fn(next(indices)))
+  return strategy.extended.call_for_each_replica(
+    tf_tracing.skip_autograph(lambda: fn(next(indices)))
+  )
 
 
 def group(result: object) -> Operation:

@@ -54,7 +54,10 @@ MAKES_V1_CONTAINER = _types("StackV2 TensorArrayGradV3 TensorArrayV3")
 DESCRIBES_LIST = _types(
   "OptionalHasValue TensorListElementShape TensorListLength"
 )
-UNWRAPS_OPTIONAL = IF | _types("OptionalGetValue")
+# An iterator wraps ragged and sparse tensors in variants, as a strategy does.
+UNWRAPS_VARIANT = IF | _types(
+  "DeserializeSparse OptionalGetValue RaggedTensorFromVariant"
+)
 INDEXES_LIST = _types("TensorListGetItem TensorListSetItem")
 # These ops only order other ops, or decide whether they run.
 CONTROL_ONLY = _types("ControlTrigger LoopCond NoOp")
@@ -279,6 +282,15 @@ RUNS_WHOLE_ROW_BY_ROW = _types("LookupTableFindV2 Where")
 CUTS_ALONG_AXIS = _types("GatherV2 Split SplitV")
 BROADCASTS = _types("BroadcastTo Tile")
 SCALES = _types("Mul RealDiv")
+MAKES_ZEROS = _types("Const Fill ZerosLike")
+SLICES = _types("Slice StridedSlice StridedSliceGrad")
+COMBINES_INTEGERS = ADD_OR_SUBTRACT | _types(
+  "Equal FloorDiv FloorMod Greater GreaterEqual Less LessEqual Mul NotEqual"
+)
+# A loss goes through these ops from a division to its scalar.
+REDUCES_LOSS = (VIEW | SCALES) | _types("Cast Mean Neg Select SelectV2 Sum")
+# Towers meet in these ops, which join their gradients.
+JOINS_TOWERS = _types("AddN ConcatV2 Pack")
 COMPARES_OR_DIVIDES = _types("GreaterEqual RealDiv")
 # A moving average of a variable is made of these ops.
 BLENDS = (IDENTITY | ADD_OR_SUBTRACT | SCALES) | _types("Cast ReadVariableOp")

@@ -143,10 +143,15 @@ class Accumulator(by_object.WindowTrackable):
     self._window.check_compiled_skips()
     if not (self._window.built and self._window.counters().micro_step):
       return
-    if compat.has_restored_best_weights():
+    keepers = compat.list_weight_keepers()
+    # Keras 2.15 has restored older weights already, and later versions will.
+    if any(x.stopped_epoch for x in keepers):
       self._window.open_window.drop_eagerly()
-    else:
-      self._window.flush()
+      return
+    self._window.flush()
+    for keeper in keepers:
+      if keeper.best_epoch == keeper.params["epochs"] - 1:
+        keeper.best_weights = keeper.model.get_weights()
 
   def counters(self) -> status.Counters:
     self._build_pending_window()

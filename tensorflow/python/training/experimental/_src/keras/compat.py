@@ -287,16 +287,11 @@ def clear_traces(model: Model) -> None:
       vars(model)[name] = None
 
 
-def has_restored_best_weights() -> bool:
-  """Whether `EarlyStopping` has ended the running `fit` with older weights.
-
-  Keras 2.15 restores them before it tells the optimizer that `fit` ends.
-  """
+def list_weight_keepers() -> List[Any]:
+  """Returns the running `fit`'s callbacks that restore the best weights."""
   fit = call_stack.find_locals(_FIT) or {}
-  return any(
-    getattr(x, "restore_best_weights", False) and getattr(x, "stopped_epoch", 0)
-    for x in getattr(fit.get("callbacks"), "callbacks", ())
-  )
+  callbacks = getattr(fit.get("callbacks"), "callbacks", ())
+  return [x for x in callbacks if getattr(x, "restore_best_weights", False)]
 
 
 def list_layers(model: Model) -> List[Layer]:

@@ -3,7 +3,7 @@
 This covers all ops but those of control flow.
 """
 
-from typing import List, Sequence
+from typing import List, Optional, Sequence
 
 from ..analysis import rules
 from ..analysis.program import Node, Value
@@ -19,18 +19,8 @@ from . import (
   steps,
   terms,
 )
-from .context import (
-  NONLINEAR,
-  Context,
-  Stuck,
-)
-from .terms import (
-  Finding,
-  Findings,
-  Kind,
-  State,
-  Term,
-)
+from .context import NONLINEAR, Context, Stuck
+from .terms import Count, Finding, Findings, Kind, State, Term
 
 
 def compute(
@@ -93,6 +83,7 @@ def _combine(
     is_simple=is_simple
     or (context.is_scalar(value) and all(x.kind < Kind.ROWS for x in inputs)),
     number=guard_rules.fold_numbers(node, inputs),
+    as_count=_find_multiplied_size(node, inputs),
   )
   if context.is_trusted:
     return state
@@ -101,6 +92,17 @@ def _combine(
   else:
     state = batch_axis.line_up(context, node, value, state)
   return batch_axis.add_count(context, node, value, state)
+
+
+def _find_multiplied_size(
+  node: Node, inputs: Sequence[State]
+) -> Optional[Count]:
+  """The divisor `2.0 * size` gives the weight `size`, as a static one does."""
+  if node.type != "Mul" or not any(x.number for x in inputs):
+    return None
+  return next(
+    (x.as_count for x in inputs if x.as_count and x.as_count.size), None
+  )
 
 
 def _check_unknown_op(
@@ -126,7 +128,7 @@ def _check_not_clipped(
     return
   is_clip = node.type in op_types.NONLINEAR and steps.is_backward(node)
   for term in (t for x in inputs if x.has_data for t in x.terms):
-    is_mean = any(f.kind == terms.STATIC_SIZE for f, _ in term.powers)
+    is_mean = any(f.kind == terms.STATED_SIZE for f, _ in term.powers)
     if (is_mean or is_clip) and constants.find_constant_count(
       term.powers, [size]
     ):

@@ -145,8 +145,8 @@ def _explains_more(new: Findings, old: Findings) -> bool:
   But a doubt about the examples' axis does not outweigh a proof of mixing.
   """
   new_first, old_first = terms.first_finding(*new), terms.first_finding(*old)
-  if new_first is None or old_first is None:
-    return old_first is not None
+  if old_first is None or new_first is None:
+    return old_first is not None and old_first is not old.mixing
   is_other_doubt = new_first.reason in (steps.NO_RULE, steps.UNCLEAR_PATH)
   if old_first is old.mixing and not (new.mixing or is_other_doubt):
     return False

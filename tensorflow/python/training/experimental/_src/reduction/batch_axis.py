@@ -6,25 +6,9 @@ from ..analysis import dims, facts
 from ..analysis.facts import Origin
 from ..analysis.program import Node, Value
 from ..graph import op_types
-from . import (
-  steps,
-  terms,
-)
-from .context import (
-  SHARES_TOTAL,
-  TAKES_EXTREME,
-  Context,
-  Stuck,
-  refuse,
-)
-from .terms import (
-  Count,
-  Finding,
-  Findings,
-  Kind,
-  Role,
-  State,
-)
+from . import constants, steps, terms
+from .context import SHARES_TOTAL, TAKES_EXTREME, Context, Stuck, refuse
+from .terms import Count, Finding, Findings, Kind, Role, State
 
 
 def reduces_batch(
@@ -86,7 +70,7 @@ def reduce(
       found = terms.scale(found, terms.power_of(*count.factor, -1))
     else:
       number = dims.as_int(size) or context.static_size
-      found = terms.scale(found, terms.power_of(terms.STATIC_SIZE, number, -1))
+      found = terms.scale(found, terms.power_of(terms.STATED_SIZE, number, -1))
   elif (
     count
     and inputs[0].is_simple
@@ -106,7 +90,10 @@ def line_up(context: Context, node: Node, value: Value, state: State) -> State:
     return state  # A weight's gradient may seem to have the one example.
   if node.type in op_types.BROADCASTS and state.is_simple:
     context.spreads[node] = None
-  has_rows = context.static_size is None or Kind.ROWS in kinds
+    state = state._replace(
+      terms=constants.note_spread(context, node, state.terms)
+    )
+  has_rows = not fact.layout.batch.is_static or Kind.ROWS in kinds
   if has_rows and Kind.TOTAL in kinds:
     refuse(node, SHARES_TOTAL, [state.terms])
   if has_rows:
@@ -116,7 +103,8 @@ def line_up(context: Context, node: Node, value: Value, state: State) -> State:
 
 def spread(context: Context, value: Value, state: State) -> State:
   """Makes a tensor per-example if its size is that of a batch of any size."""
-  if context.static_size is None and context.fact(value).layout:
+  layout = context.fact(value).layout
+  if layout and not layout.batch.is_static:
     return state._replace(terms=terms.raise_kinds(state.terms, Kind.ROWS))
   return state
 

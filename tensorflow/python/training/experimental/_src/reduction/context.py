@@ -1,6 +1,6 @@
 """What the rules share while they read one program."""
 
-from typing import Dict, Iterable
+from typing import Dict, Iterable, Set
 
 from ..analysis import dims, prover
 from ..analysis.facts import Fact
@@ -39,6 +39,8 @@ class Context:
     numbering: Knows which counts are in proportion.
     divisions: For each factor that counts the batch, the ops that divide by it.
     spreads: The ops that hand the gradient of a sum to each example.
+    batch_spreads: Those of them that make the axis of a static batch.
+    has_fallback: Whether a guard gives another gradient if a count is 0.
     is_in_loop: Whether the current op is in a loop.
     is_trusted: Whether the library vouches for the current op. Such an op is
       taken to be linear, and to keep the examples apart.
@@ -56,6 +58,8 @@ class Context:
     self.sizes, self.numbering = sizes, numbering
     self.divisions: Dict[Factor, Dict[Node, Division]] = {}
     self.spreads: Dict[Node, None] = {}
+    self.batch_spreads: Set[Node] = set()
+    self.has_fallback = False
     self.is_in_loop = self.is_trusted = False
 
   def fact(self, value: Value) -> Fact:

@@ -11,9 +11,9 @@ from ..analysis.dims import MaybeDim, Symbol
 from ..analysis.facts import Fact
 from ..analysis.program import Value
 from ..compat import tf_compat, tf_functions, tf_graphs
-from ..compat.type_aliases import Tensor
-from ..gradients import weighting
-from ..graph import op_types, traversal
+from ..compat.type_aliases import Operation, Tensor
+from ..gradients import postprocessing, weighting
+from ..graph import equivalents, op_types, split_traces, traversal
 from . import constants, linear_rules, steps, terms
 from .interpreter import Interpreter
 from .subgraph import Subgraph
@@ -126,29 +126,86 @@ class Divisor:
     """
     floor = max(x.divisor.floor for x in self._divisions)
     is_lost = (count > 0) & (count < floor)
+    if self._interpreter.context.has_fallback:
+      return count < floor if floor else math_ops.equal(count, 0)
     for division in self._divisions:
-      for numerator in self._list_numerators(division):
-        total = math_ops.reduce_sum(builder.translate(numerator))
-        is_lost |= math_ops.equal(count, 0) & (math_ops.abs(total) > 0)
+      for total in self._list_divided_sums(division):
+        is_nonzero = math_ops.abs(builder.translate(total)) > 0
+        is_lost |= math_ops.equal(count, 0) & math_ops.reduce_any(is_nonzero)
     return is_lost
 
-  def _list_numerators(self, division: Division) -> List[Tensor]:
-    """Returns the sums that the forward pass divides by the count."""
-    node = division.node
-    divisor = self._subgraph.find_tensor(node.inputs[-1])
-    if divisor is None or divisor is not node.inputs[-1].tensor:
+  def _list_divided_sums(self, division: Division) -> List[Tensor]:
+    """Returns the scalars of the loss that must be 0 if the count is."""
+    divisor = division.node.inputs[-1].tensor
+    if self._subgraph.find_tensor(division.node.inputs[-1]) is None:
       return []
-    quotients = [tf_graphs.original_op(node.op)]
-    if quotients[0] is node.op and divisor.graph.building_function:
-      quotients = divisor.consumers()  # A tape does not name the forward op.
-    return [
-      op.inputs[0]
-      for op in quotients
+    divisor = traversal.skip_identities(divisor)
+    quotients = [
+      op
+      for x in traversal.walk([divisor], _list_copies, key=id)
+      for op in x.consumers()
       if linear_rules.is_quotient(op.type)
-      and op.graph is divisor.graph
-      and op.inputs[-1] is divisor
-      and traversal.skip_identities(op.inputs[0]).op.type == "Sum"
+      and op.inputs[-1] is x
+      and not postprocessing.is_backward_op(op)
     ]
+    sums = [x for op in quotients for x in _find_scalars_around(op)]
+    place = tf_graphs.control_flow_context(divisor.op)
+    found = [
+      equivalents.find_copy(x) if split_traces.was_traced(x.op) else x
+      for x in sums
+      if tf_graphs.control_flow_context(x.op) is place and _is_differentiated(x)
+    ]
+    return [x for x in found if x is not None]
+
+
+def _list_copies(tensor: Tensor) -> List[Tensor]:
+  return [
+    op.outputs[0] for op in tensor.consumers() if op.type in op_types.IDENTITY
+  ]
+
+
+def _find_scalars_around(quotient: Operation) -> List[Tensor]:
+  """Returns a quotient's numerator, or the first scalars that it goes into."""
+
+  def is_sum(x: Tensor) -> bool:
+    is_inverse = x.op is quotient and x.shape.ndims == 0
+    return x.shape.ndims == 0 and not is_inverse
+
+  def list_results(x: Tensor) -> List[Tensor]:
+    readers = [] if is_sum(x) else x.consumers()
+    return [
+      op.outputs[0]
+      for op in readers
+      if op.type in op_types.REDUCES_LOSS
+      and not postprocessing.is_backward_op(op)
+    ]
+
+  numerator = quotient.inputs[0]
+  if (
+    len(quotient.inputs) == 2
+    and is_sum(numerator)
+    and _is_differentiated(numerator)
+  ):
+    return [numerator]
+  return list(
+    filter(is_sum, traversal.walk(quotient.outputs, list_results, key=id))
+  )
+
+
+def _is_differentiated(tensor: Tensor) -> bool:
+  """Whether floats lead from a variable to a tensor, unlike to an accuracy."""
+
+  def list_sources(x: Tensor) -> List[Tensor]:
+    if x.op.type in op_types.READS_ONLY_SHAPE:
+      return []
+    return [
+      y for y in x.op.inputs if not (y.dtype.is_integer or y.dtype.is_bool)
+    ]
+
+  return any(
+    x.dtype == dtypes.resource or x.op.type in op_types.VARIABLE
+    for x in traversal.walk([tensor], list_sources, key=id)
+  )
 
 
 def _invalidate(condition: Tensor, weight: Tensor) -> Tensor:

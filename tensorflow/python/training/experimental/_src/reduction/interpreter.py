@@ -12,7 +12,8 @@ from tensorflow.python.framework import dtypes
 from ..analysis import program, prover
 from ..analysis.program import Node, Program, Value
 from ..analysis.steps import Form
-from ..graph import name_scopes, op_types
+from ..compat.type_aliases import Tensor
+from ..graph import name_scopes, op_types, traversal
 from . import arithmetic, guard_rules, steps, terms
 from .context import Context
 from .numbering import Numbering
@@ -145,6 +146,11 @@ class Interpreter:
     if is_unclear or (predicate.role is Role.EXTREME and not is_in_loop):
       unknown = Findings(unknown=Finding(node, steps.UNCLEAR_PATH))
       return terms.join_findings([predicate.findings, unknown])
+    if predicate.source and not _is_in_dynamic_rnn(predicate.source):
+      unknown = Findings(
+        unknown=Finding(predicate.source, steps.LONGEST_LENGTH)
+      )
+      return terms.join_findings([predicate.findings, unknown])
     return predicate.findings
 
   def _switch(self, node: Node, inputs: Sequence[State]) -> List[State]:
@@ -154,6 +160,14 @@ class Interpreter:
     data = data.add_findings(findings) if data.terms else data
     if truth is None or node.inputs[0] is node.inputs[1]:
       return [data, data]
+    if (
+      steps.is_backward(node)
+      and data.terms
+      and node.outputs[0].dtype.is_floating
+    ):
+      self.context.has_fallback |= _reaches_merge(
+        node.outputs[not truth].tensor
+      )
     return [ABSENT, data] if truth else [data, ABSENT]
 
   def _run_branches(self, node: Node, inputs: List[State]) -> List[State]:
@@ -170,8 +184,13 @@ class Interpreter:
         for x in inputs[first:]
       ]
       is_taken = truth is None or truth == (i == 0)
-      absent = [ABSENT] * len(node.outputs)
-      results.append(self._run_body(body, arguments) if is_taken else absent)
+      if is_taken:
+        results.append(self._run_body(body, arguments))
+      else:
+        results.append([ABSENT] * len(node.outputs))
+        self.context.has_fallback |= is_gradient and not all(
+          map(_is_zero, body.outputs)
+        )
     findings = (
       self._judge_predicate(node, inputs[0]) if first else terms.NO_FINDINGS
     )
@@ -220,6 +239,35 @@ class Interpreter:
     is_stack = node.type.startswith("Stack")
     self._containers[key] = item if is_stack else terms.join(items, item)
     return [item if is_stack else ABSENT]
+
+
+def _is_in_dynamic_rnn(extreme: Node) -> bool:
+  """That function masks each step by the lengths that bound its loop."""
+  source = extreme.inputs[0].node
+  return source is not None and "CheckSeqLen" in source.name
+
+
+def _is_zero(value: Value) -> bool:
+  """Whether a branch's result is a gradient that the branch does not have."""
+  node = program.skip_copies(value).node
+  return not value.dtype.is_floating or (
+    node is not None and node.type in op_types.MAKES_ZEROS
+  )
+
+
+def _reaches_merge(tensor: Tensor) -> bool:
+  """Whether a v1 branch hands on a value that is computed from a tensor."""
+
+  def list_results(x: Tensor) -> List[Tensor]:
+    if x.op.type in op_types.MERGE:
+      return []
+    readers = [
+      op for op in x.consumers() if op.type not in op_types.READS_ONLY_SHAPE
+    ]
+    return [y for op in readers for y in op.outputs]
+
+  results = traversal.walk([tensor], list_results, key=id)
+  return any(x.op.type in op_types.MERGE for x in results)
 
 
 def _join_all(states: Sequence[State]) -> State:

@@ -5,18 +5,8 @@ from typing import List, Optional, Sequence, Tuple
 
 from ..analysis.program import Node
 from ..graph import op_types
-from . import (
-  constants,
-  steps,
-  terms,
-)
-from .context import (
-  NONLINEAR,
-  SHARES_TOTAL,
-  Context,
-  Stuck,
-  refuse,
-)
+from . import constants, steps, terms
+from .context import NONLINEAR, SHARES_TOTAL, Context, Stuck, refuse
 from .terms import (
   Count,
   Factor,

@@ -25,6 +25,8 @@ from .divisors import Divisor
 from .subgraph import Subgraph
 from .terms import Division, Finding, Findings, Kind, Powers, Term
 
+_SCALES_PENALTY = "scales a penalty on the weights by a count of the batch"
+
 
 class Form(enum.Enum):
   """How the gradients reduce over the batch."""
@@ -61,8 +63,8 @@ class Reading(NamedTuple):
     op_names: The names of the ops in that description.
     unknown: The first op that could not be proved either way, if any.
     divisor: For `Form.MEAN`, the divisor.
-    constant: For `Form.STATIC_MEAN`, the divisor. For `Form.SUM`, any constant
-      that each term is divided by.
+    constant: For `Form.STATIC_MEAN`, the divisor.
+    is_divided: For `Form.SUM`, whether a constant or a fed number divides it.
     static_size: The batch's size, if it is static.
     has_penalty: Whether a term of a gradient does not depend on the examples.
     surprise: What was assumed of an input that seems to have examples on its
@@ -77,6 +79,7 @@ class Reading(NamedTuple):
   unknown: Optional[Finding] = None
   divisor: Optional[Divisor] = None
   constant: Optional[int] = None
+  is_divided: bool = False
   static_size: Optional[int] = None
   has_penalty: bool = False
   surprise: str = ""
@@ -181,7 +184,7 @@ class _Classifier:
     self._subgraph, self._attempt = subgraph, attempt
     self._interpreter = attempt.interpreter
     self._size = attempt.interpreter.assumption.static_size
-    self._sizes = [*known_sizes, *filter(None, [self._size])]
+    self._sizes = [*filter(None, [self._size]), *known_sizes]
     self._terms = {t for x in attempt.outputs for t in x.terms}
     self.findings = terms.join_findings(
       [
@@ -238,6 +241,10 @@ class _Classifier:
   def _check_powers(self, term: Term) -> Optional[Finding]:
     """Returns a finding unless a term has at most one count, as a divisor."""
     powers = term.batch_powers
+    if term.kind < Kind.ROWS and constants.is_over_size(
+      term.powers, self._size
+    ):
+      return Finding(self._subgraph.program.nodes[-1], _SCALES_PENALTY)
     if not powers or (
       term.kind >= Kind.ROWS and [exponent for _, exponent in powers] == [-1]
     ):
@@ -245,7 +252,7 @@ class _Classifier:
     divisions = self._list_divisions(powers)
     nodes = [x.node for x in divisions] or self._subgraph.program.nodes[-1:]
     if term.kind < Kind.ROWS:
-      reason = "scales a penalty on the weights by a count of the batch"
+      reason = _SCALES_PENALTY
     else:
       reason = "is part of a product of several sums or counts over the batch"
     return Finding(nodes[0], reason)
@@ -287,19 +294,19 @@ class _Classifier:
 
   def _read_constants(self, reading: Reading, each: List[Powers]) -> Reading:
     """Reads terms that no size or sum of the batch divides."""
-    sizes = self._sizes if self._size else [1]
-    counts = [constants.find_constant_count(x, sizes) or 0 for x in each]
-    # Half a sum of squares is no mean.
-    if min(counts) > (0 if self._size else 2):
+    counts = [constants.find_constant_count(x, self._sizes) or 0 for x in each]
+    if all(counts):
       return reading._replace(form=Form.STATIC_MEAN, constant=min(counts))
     common = frozenset.intersection(*each)
     fed = frozenset(x for x in common if x[0].kind == terms.FED and x[1] < 0)
-    if len(fed) == 1:
-      return self._read_mean(reading, self._list_divisions(fed))
+    divisions = self._list_divisions(fed)
+    # A float may be a temperature, and not a count.
+    if len(fed) == 1 and divisions[0].divisor.value.dtype.is_integer:
+      return self._read_mean(reading, divisions)
     node = self._find_summing_op()
     return reading._replace(
       form=Form.SUM,
-      constant=constants.find_constant_count(common, [1]),
+      is_divided=bool(fed or constants.list_divisors(common)),
       description="it" if node is None else terms.describe(node),
       op_names=[] if node is None else [terms.find_name(node)],
     )

@@ -30,7 +30,7 @@ class ReadingTest(lib.TestCase):
     (lambda w, x: w * x, [], Form.ONE_EXAMPLE),
     (lambda w, x: mean(w, tf.random.normal([4])), [], Form.NO_BATCH),
     (lambda w, x: tf.reduce_sum(w * x) / 2, [None], Form.SUM),
-    (lambda w, x: mean(w, x) * 8, [8], Form.SUM),
+    (lambda w, x: mean(w, x) * 8, [8], Form.STATIC_MEAN),
     (lambda w, x: mean(w, x) * tf.cast(tf.size(x), "float"), [None], Form.SUM),
     (lambda w, x: tf.reduce_sum(w * x) / 3, [8], Form.SUM),
     (lambda w, x: tf.reduce_sum(w * x) / 8, [8], Form.STATIC_MEAN),

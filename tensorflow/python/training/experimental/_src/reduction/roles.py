@@ -5,19 +5,10 @@ from typing import Sequence
 from ..analysis import dims
 from ..analysis.facts import Origin
 from ..analysis.program import Node, Value
-from . import (
-  steps,
-)
-from .context import (
-  TAKES_EXTREME,
-  Context,
-)
-from .terms import (
-  Finding,
-  Findings,
-  Role,
-  State,
-)
+from ..graph import op_types
+from . import steps
+from .context import TAKES_EXTREME, Context
+from .terms import Finding, Findings, Role, State
 
 _UNCLEAR_SIZE = "uses a size that may depend on the number of examples"
 
@@ -60,15 +51,21 @@ def _use_extreme(
   known: State,
   state: State,
 ) -> State:
-  """An extreme may bound a loop or a length, but may not enter a value."""
+  """An extreme may shape a tensor, but may not enter a value."""
   assert known.source
   has_data = Origin.BATCH in context.fact(value).origin and state.has_data
-  if source.dtype.is_floating and has_data and not value.dtype.is_bool:
+  if node.type == "Range":
+    return state  # Only its length is the extreme.
+  is_operand = (
+    source.dtype.is_floating or node.type in op_types.COMBINES_INTEGERS
+  )
+  if is_operand and has_data:
     return state.add_findings(
       Findings(mixing=Finding(known.source, TAKES_EXTREME))
     )
-  if source.dtype.is_bool and has_data and not context.is_in_loop:
-    finding = Finding(known.source, steps.UNPROVED)
+  is_mask = source.dtype.is_bool and not context.is_in_loop
+  if has_data and (is_mask or node.type in op_types.SLICES):
+    finding = Finding(known.source, steps.LONGEST_LENGTH)
     return state.add_findings(Findings(unknown=finding))
   only_shapes = value.dtype.is_floating and not (
     source.dtype.is_floating or node.type == "Cast"

@@ -9,19 +9,9 @@ from ..analysis import dims
 from ..analysis.facts import Origin
 from ..analysis.program import Node, Value
 from ..graph import op_types
-from . import (
-  batch_axis,
-  guard_rules,
-  terms,
-)
-from .context import (
-  Context,
-)
-from .terms import (
-  Kind,
-  Role,
-  State,
-)
+from . import batch_axis, guard_rules, terms
+from .context import Context
+from .terms import Kind, Role, State
 
 
 def read_shape(
@@ -51,6 +41,10 @@ def apply_special_rule(
     if inputs[0].role is not Role.SIZES or value.dtype.is_floating:
       return inputs[0]
   guarded = guard_rules.apply(node, _list_guard_inputs(context, node, inputs))
+  if guarded is not None and node.type.startswith("Select"):
+    context.has_fallback |= not guarded.terms and any(
+      x.terms for x in inputs[1:]
+    )
   if guarded is not None and not (
     value.dtype.is_integer and guarded.role is Role.SIZES
   ):

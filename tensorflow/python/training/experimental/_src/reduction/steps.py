@@ -17,6 +17,9 @@ from .terms import NO_FINDINGS, Finding, Findings, Kind, Role, State
 NO_RULE = "has no rule"
 UNPROVED = "is not proved to keep the examples apart"
 UNCLEAR_PATH = "takes a path that may depend on the batch as a whole"
+LONGEST_LENGTH = (
+  "finds the batch's longest length, so that padding counts unless it is masked"
+)
 OTHER_SIZE = "has a term from an input of another size than the batch"
 
 

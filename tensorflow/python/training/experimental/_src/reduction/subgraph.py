@@ -5,14 +5,16 @@ gradients until it meets tensors that are fed, or come from an input pipeline.
 """
 
 import collections
-from typing import Any, Dict, Iterable, List, Optional, Sequence, Set
+from typing import Any, Dict, Hashable, Iterable, List, Optional, Sequence, Set
 
+import numpy as np
 from tensorflow.python.framework import dtypes, tensor_util
 
 from ..analysis import reader
 from ..analysis.program import Value
 from ..compat import tf_functions, tf_graphs
 from ..compat.type_aliases import Operation, Tensor
+from ..gradients import postprocessing
 from ..graph import equivalents, op_types, split_traces, traversal
 
 
@@ -135,7 +137,7 @@ class Subgraph:
       return op.inputs[0].op.type in op_types.CONSTANT
     if op.type in op_types.SWITCH:  # It may be a variable of an outer v1 loop.
       return op.inputs[1].op.type == "LoopCond" and not self._is_inner(op)
-    if op.type in op_types.UNWRAPS_OPTIONAL:  # A strategy's iterator has these.
+    if op.type in op_types.UNWRAPS_VARIANT:
       wrappers = traversal.walk(
         [op], lambda x: [y.op for y in x.inputs if y.dtype == dtypes.variant]
       )
@@ -169,11 +171,47 @@ class Subgraph:
         if not (_is_view(op, view) or op.type in op_types.SHAPE_OPS)
       ]
       if source.shape.ndims != 0 and all(
-        _cuts_first_axis(op, view) and not self._is_inner(op)
+        _cuts_first_axis(op, view)
+        and op.outputs[0].shape.ndims != 0
+        and not self._is_inner(op)
         for op, view in uses
       ):
         cuts.update(op for op, _ in uses)
-    return cuts
+    return cuts if _are_separate_batches(cuts, readers) else set()
+
+
+def _are_separate_batches(
+  cuts: Set[Operation], readers: Dict[int, List[Operation]]
+) -> bool:
+  """Whether the parts of the inputs meet only as losses or gradients."""
+  parts: Dict[Hashable, List[Tensor]] = collections.defaultdict(list)
+  for op in cuts:
+    bounds = op.inputs[1:3] if op.type in op_types.SLICES else ()
+    numbers = tuple(map(_read_first_item, bounds))
+    for tensor in op.outputs:
+      parts[tensor.value_index, numbers].append(tensor)
+
+  def list_results(tensor: Tensor) -> List[Tensor]:
+    return [
+      x
+      for op in readers[id(tensor)]
+      if op.type not in op_types.JOINS_TOWERS | op_types.READS_ONLY_SHAPE
+      and not postprocessing.is_backward_op(op)
+      for x in op.outputs
+      if x.shape.ndims != 0
+    ]
+
+  reached = [
+    id(x)
+    for each in parts.values()
+    for x in traversal.walk(each, list_results, key=id)
+  ]
+  return len(reached) == len(set(reached))
+
+
+def _read_first_item(tensor: Tensor) -> Any:
+  known = tensor_util.constant_value(tensor, partial=True)
+  return None if known is None else np.ravel(known)[0]
 
 
 def _is_scalar(tensor: Tensor) -> bool:
@@ -209,8 +247,7 @@ def _cuts_first_axis(op: Operation, tensor: Tensor) -> bool:
   """Whether an op takes only some rows of a tensor, which is its input."""
 
   def read_first(index: int) -> Any:
-    known = tensor_util.constant_value(op.inputs[index], partial=True)
-    return None if known is None else known.flat[0]
+    return _read_first_item(op.inputs[index])
 
   data = op.inputs[int(op.type == "Split")] if op.inputs else None
   if data is None or (data.dtype, data.shape.ndims) != (

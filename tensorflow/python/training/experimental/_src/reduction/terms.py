@@ -27,17 +27,21 @@ class Kind(enum.IntEnum):
 
 
 # The kinds of factors. The first two add up over micro-batches.
-SIZE, SUM = "size", "sum"
-STATIC_SIZE, CONSTANT, FED = "static size", "constant", "fed"
+SIZE = "size"  # A number of examples or rows.
+SUM = "sum"  # Any other sum over the examples.
+FED = "fed"  # A scalar input.
+CONSTANT = "constant"  # A number.
+STATED_SIZE = "stated size"  # A number that a mean is known to divide by.
+# This factor is 1. It notes over how many items of a static batch the gradient
+# of a sum has been spread.
+SPREAD = "spread"
 
 
 class Factor(NamedTuple):
   """A scalar that terms are multiplied or divided by.
 
   Attributes:
-    kind: `SIZE` for a number of examples or rows, `SUM` for any other sum over
-      the examples, `STATIC_SIZE` for the constant by which a mean over the
-      batch divides, `CONSTANT` for another number, and `FED` for an input.
+    kind: One of the kinds above.
     key: Two factors of one kind that have equal keys are in proportion.
   """
 

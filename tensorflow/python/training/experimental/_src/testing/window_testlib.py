@@ -22,9 +22,10 @@ STYLES = {
   "v2": Style(UNEVEN, False, False, True),
   "static": Style(EVEN, True, False, False),
   "singles": Style((1,) * 9, True, False, True),
-  "tape": Style(UNEVEN, False, True, True),
   # Each size has a trace of its own.
-  "retraced": Style(UNEVEN, True, True, True),
+  "retraced": Style((4, 2, 1, 2), True, True, True),
+  # As under `fit`, the first size is static, and the others share a trace.
+  "relaxed": Style((4, 2, 3), "first", True, True),
 }
 
 
@@ -128,7 +129,10 @@ def _run(model, style, arrays, weigh):
 
   with lib.graph(style.is_v2, style.is_v2):
     steps, results = {}, []
-    for size in sorted(set(style.sizes))[::-1] if style.is_static else [None]:
+    sizes = {True: sorted(set(style.sizes))[::-1], False: [None]}.get(
+      style.is_static, [style.sizes[0], None]
+    )
+    for size in sizes:
       inputs = {
         name: tf.placeholder(x.dtype, [size, *x.shape[1:]], name)
         for name, x in arrays.items()
@@ -137,7 +141,7 @@ def _run(model, style, arrays, weigh):
       steps[size] = inputs, traced(inputs)
     with start() as session:
       for size, end in zip(style.sizes, np.cumsum(style.sizes)):
-        inputs, fetches = steps[size if style.is_static else None]
+        inputs, fetches = steps[size if size in steps else None]
         feeds = {
           inputs[name]: x[end - size : end] for name, x in arrays.items()
         }

@@ -110,7 +110,7 @@ class Check:
         False, f"{refusal.cause}.", refusal.remedy, refusal.op_names
       )
     is_sum = reading.form is Form.SUM and not (
-      reading.constant or reading.unknown
+      reading.is_divided or reading.unknown
     )
     if is_sum and self._reduction == "mean":
       return self._report(
