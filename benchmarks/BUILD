@@ -33,6 +33,21 @@ py_library(
 )
 
 py_library(
+    name = "keras_budget",
+    srcs = ["keras_budget.py"],
+    deps = [
+        ":process_jobs",
+        ":timing",
+        "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:src_keras",
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "//third_party/py/numpy",
+        "@absl_py//absl:app",
+        "@absl_py//absl/flags",
+    ],
+)
+
+py_library(
     name = "keras_fit",
     srcs = ["keras_fit.py"],
     deps = [

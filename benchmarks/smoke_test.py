@@ -14,11 +14,12 @@ class SmokeTest(parameterized.TestCase):
     ("growth.py", 6, "| 500 |"),
     ("exchange.py", 1, "| 16 | every micro-batch |"),
     ("keras_fit.py", 1, "| dense | recompute |", "--works=dense"),
+    ("keras_budget.py", 1, "| dense | plain |"),
     ("long_contexts.py", 2, "| 512 |"),
     ("process.py", 2, "| a hand-written Adam in a", "--parts=update,meter"),
   )
   def test_prints_its_tables(self, script, tables, row, *flags):
-    if script == "keras_fit.py" and not importlib.util.find_spec("tf_keras"):
+    if script.startswith("keras") and not importlib.util.find_spec("tf_keras"):
       self.skipTest(
         "This benchmark is tested only where tf_keras is installed."
       )

@@ -505,6 +505,20 @@ cuda_py_test(
 )
 
 cuda_py_test(
+    name = "integration_keras_budget_test",
+    srcs = ["integration/keras_budget_test.py"],
+    deps = [
+        ":keras_api",
+        ":src_diagnostics",
+        ":src_keras",
+        ":src_testing_keras_testlib",
+        ":src_testing_training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+cuda_py_test(
     name = "integration_keras_fit_test",
     size = "large",
     srcs = ["integration/keras_fit_test.py"],
@@ -570,6 +584,7 @@ cuda_py_test(
     tags = ["between"],
     deps = [
         ":headroom",
+        ":src_keras",
         ":src_testing_cluster_testlib",
         ":src_testing_keras_testlib",
         ":src_testing_training_testlib",
@@ -958,6 +973,8 @@ py_library(
     deps = [
         ":keras_optimizer",
         ":src_analysis",
+        ":src_compat",
+        ":src_diagnostics",
         ":src_keras",
         ":src_recompute",
         ":src_utils",
@@ -1513,14 +1530,18 @@ py_library(
         "_src/diagnostics/memory/antichain.py",
         "_src/diagnostics/memory/bfc_model.py",
         "_src/diagnostics/memory/categories.py",
+        "_src/diagnostics/memory/compiled.py",
         "_src/diagnostics/memory/devices.py",
+        "_src/diagnostics/memory/dry_function.py",
         "_src/diagnostics/memory/extrapolation.py",
+        "_src/diagnostics/memory/gauges.py",
         "_src/diagnostics/memory/probes.py",
         "_src/diagnostics/memory/report.py",
         "_src/diagnostics/memory/schedules.py",
         "_src/diagnostics/memory/search.py",
         "_src/diagnostics/memory/simulation.py",
         "_src/diagnostics/memory/size_plan.py",
+        "_src/diagnostics/memory/step_costs.py",
         "_src/diagnostics/memory/timeline.py",
         "_src/diagnostics/memory/traces.py",
         "_src/diagnostics/memory/update_estimate.py",
@@ -1534,10 +1555,12 @@ py_library(
     ],
     deps = [
         ":src_accumulation",
+        ":src_analysis",
         ":src_compat",
         ":src_distribute",
         ":src_gradients",
         ":src_graph",
+        ":src_microbatching",
         ":src_optimizers",
         ":src_reduction",
         "//tensorflow:tensorflow_py",
@@ -1712,7 +1735,10 @@ py_library(
         "_src/keras/accumulator.py",
         "_src/keras/batch_norm.py",
         "_src/keras/compat.py",
+        "_src/keras/dispatch.py",
+        "_src/keras/meter.py",
         "_src/keras/patches.py",
+        "_src/keras/sizing.py",
         "_src/keras/split_step.py",
         "_src/keras/steps.py",
     ],
@@ -1721,12 +1747,15 @@ py_library(
         ":src_analysis",
         ":src_checkpoint",
         ":src_compat",
+        ":src_diagnostics",
         ":src_distribute",
         ":src_gradients",
         ":src_graph",
         ":src_microbatching",
         ":src_recompute",
+        ":src_utils",
         "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
     ],
 )
 
@@ -1756,6 +1785,17 @@ cuda_py_test(
         ":src_keras",
         ":src_testing_keras_testlib",
         "//tensorflow:tensorflow_py",
+    ],
+)
+
+cuda_py_test(
+    name = "src_keras_sizing_test",
+    srcs = ["_src/keras/sizing_test.py"],
+    deps = [
+        ":src_keras",
+        "//tensorflow:tensorflow_py",
+        "@absl_py//absl/testing:absltest",
+        "@absl_py//absl/testing:parameterized",
     ],
 )
 

@@ -4,11 +4,13 @@ import importlib
 import json
 import os
 import unittest
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
 
 from .. import headroom as hr
+from .._src.keras import sizing
 from .._src.testing import cluster_testlib, training_testlib
 from .._src.testing import keras_testlib as lib
 
@@ -40,7 +42,36 @@ def worker(rank, addresses, package):
       hr.keras.enable_microbatching(model, 3)
     )
 
+  def auto(model):
+    return hr.keras.enable_microbatching(model, "auto")
+
+  def choose_on_one(meter, budget, recomputes):
+    """The second worker alone runs more trials, and wants a split."""
+    choice = choose(meter, budget, recomputes)
+    if not rank:
+      return choice
+    setting = choice.setting._replace(size=3, recomputes=True)
+    meter.measure(setting, 3)
+    return choice._replace(setting=setting)
+
+  def fit_with_no_room_on_one():
+    budget = 1 if rank else None
+    try:
+      fit(
+        16,
+        enable=lambda model: hr.keras.enable_microbatching(
+          model, "auto", memory_budget=budget
+        ),
+      )
+    except ValueError as error:
+      return str(error)
+
+  choose = sizing.choose
+  with mock.patch.object(sizing, "choose", choose_on_one):
+    uneven = fit(16, enable=auto)
   return {
+    "uneven": uneven,
+    "error": fit_with_no_room_on_one(),
     "plain": fit(16),
     "split": fit(16, enable=both),
     "window": fit(8, lambda opt: hr.keras.AccumulatingOptimizer(opt, 2)),
@@ -57,8 +88,12 @@ class KerasTest(lib.TestCase, cluster_testlib.TestCase):
       self.spawn(worker, rank=i, addresses=addresses, package=keras.__name__)
       for i in range(2)
     ]
-    for found in [each.result() for each in workers]:
+    results = [each.result() for each in workers]
+    self.assertIn("Another worker found no", results[0]["error"])
+    self.assertIn("does not fit", results[1]["error"])
+    for found in results:
       self.assertAllClose(found["split"], found["plain"], 0, 1e-5)
+      self.assertAllClose(found["uneven"], found["plain"], 0, 1e-5)
       self.assertAllClose(found["window"][:-1], found["plain"][:-1], 0, 1e-5)
       self.assertNotEqual(*found["plain"][-1])
 

@@ -227,7 +227,7 @@ class Format1Test(lib.TestCase):
     )
     for require_unweighted, last in (False, 7), (True, np.nan):
       self.assertAllEqual(
-        format_1.remove_unweighted_offset(weights, 3, require_unweighted),
+        format_1.remove_offset(weights, 3, require_unweighted, is_read=False),
         [3, 3, last],
       )
 

@@ -178,3 +178,8 @@ def scan_dataset(
     return dataset.scan(initial_state, step)
   scan = import_first("data.experimental.ops.scan_ops:scan")
   return dataset.apply(scan(initial_state, step))
+
+
+def import_hlo_protos() -> Any:
+  """Returns XLA's `hlo_pb2`, which only TensorFlow 2 has."""
+  return importlib.import_module("tensorflow.compiler.xla.service.hlo_pb2")

@@ -10,11 +10,20 @@ from typing import (
   Optional,
   Sequence,
   Set,
+  Tuple,
 )
 
 from tensorflow.core.framework import attr_value_pb2
-from tensorflow.python.eager import def_function
-from tensorflow.python.framework import function_def_to_graph, ops
+from tensorflow.python.eager import def_function, wrap_function
+from tensorflow.python.framework import (
+  dtypes,
+  function_def_to_graph,
+  importer,
+  op_def_registry,
+  ops,
+  tensor_spec,
+  type_spec,
+)
 from tensorflow.python.ops import control_flow_util, resource_variable_ops
 
 from . import tf_compat
@@ -166,3 +175,63 @@ def without_loop_pivot() -> Iterator[None]:
   finally:
     for loop in loops:
       del loop._MaybeAddControlDependency
+
+
+def list_types(node: Any) -> Tuple[List[int], List[int]]:
+  """Returns the enums of the types of a `NodeDef`'s inputs and its outputs."""
+  definition = op_def_registry.get(node.op)
+  attrs = {x.name: x.default_value for x in definition.attr}
+  attrs.update(node.attr)
+
+  def expand(argument: Any) -> List[int]:
+    if argument.type_list_attr:
+      return list(attrs[argument.type_list_attr].list.type)
+    count = attrs[argument.number_attr].i if argument.number_attr else 1
+    return [argument.type or attrs[argument.type_attr].type] * count
+
+  inputs = [x for argument in definition.input_arg for x in expand(argument)]
+  return inputs, [
+    x for argument in definition.output_arg for x in expand(argument)
+  ]
+
+
+def import_function(graph_def: Any, traced: Any) -> Any:
+  """Returns a function of all the inputs of `traced`, for its new graph."""
+  graph = traced.graph
+
+  def build(*inputs: Tensor) -> List[Tensor]:
+    names = [x.name for x in graph.outputs]
+    effects = [x.name for x in graph.control_outputs]
+    input_map = dict(zip((x.name for x in graph.inputs), inputs))
+    found = importer.import_graph_def(graph_def, input_map, names + effects, "")
+    ops.get_default_graph().control_outputs += found[len(names) :]
+    return found[: len(names)]
+
+  specs = [tensor_spec.TensorSpec(x.shape, x.dtype) for x in graph.inputs]
+  return wrap_function.wrap_function(build, specs)
+
+
+def list_captures_without_keys(traced: Any) -> List[Tensor]:
+  """Returns what a call passes beside its arguments, with 0 for instance keys.
+
+  A call draws a new key for each collective op, from a counter that must stay
+  equal on all workers. Such a key is an int32 that is captured at call time.
+  """
+  graph = traced.graph
+  deferred = [
+    ops.convert_to_tensor(0) if x.dtype == dtypes.int32 else closure()
+    for x, closure in zip(
+      graph.deferred_internal_captures, graph.deferred_external_captures
+    )
+  ]
+  return [*graph.external_captures, *deferred]
+
+
+def describe_batch(value: Any, has_any_size: bool) -> Any:
+  """Returns the spec of a tensor of examples, perhaps without their number."""
+  if value is None:
+    return None
+  spec = type_spec.type_spec_from_value(value)
+  return (
+    spec._unbatch()._batch(None) if has_any_size and value.shape.ndims else spec
+  )

@@ -1,8 +1,9 @@
-"""Keeps a traced run from growing the process, and changes no setting.
+"""Keeps the gaps between tensors from growing the process, with no setting.
 
-A trace makes small records that live until the run ends. glibc puts them among
-the tensors, and then cannot reuse the gaps that freed tensors leave. So the
-process may grow by many times the memory that its tensors need.
+glibc puts small objects among the tensors, and then cannot reuse the gaps that
+freed tensors leave. So a step grows the process by up to twice what its tensors
+need. A traced run, whose records live until it ends, grows it by many times
+that.
 
 `malloc_trim` gives the pages of those gaps back to the system. The gaps arise
 within one run, so a thread must call it while the run goes on.
@@ -32,10 +33,15 @@ class HeapTrimmer:
   Args:
     is_abandoned: Tells the thread to end, for a caller that may get no chance
       to call `close`.
+    allowed_bytes: Nothing is trimmed while the process is smaller than this.
   """
 
-  def __init__(self, is_abandoned: Callable[[], bool] = lambda: False) -> None:
-    self._is_abandoned = is_abandoned
+  def __init__(
+    self,
+    is_abandoned: Callable[[], bool] = lambda: False,
+    allowed_bytes: int = 0,
+  ) -> None:
+    self._is_abandoned, self._allowed_bytes = is_abandoned, allowed_bytes
     self._closed = threading.Event()
     self._thread = threading.Thread(
       target=self._trim_until_closed, name="heap_trimmer", daemon=True
@@ -56,12 +62,21 @@ class HeapTrimmer:
     while not self._is_abandoned():
       resident_bytes = _read_resident_bytes()
       lowest_bytes = min(lowest_bytes, resident_bytes)
-      if resident_bytes - lowest_bytes >= _TRIM_AFTER_BYTES:
+      if resident_bytes >= max(
+        lowest_bytes + _TRIM_AFTER_BYTES, self._allowed_bytes
+      ):
         malloc_trim(no_padding)
         lowest_bytes = _read_resident_bytes()
       if self._closed.wait(_POLL_SECONDS):
         break
-    malloc_trim(no_padding)
+    if _read_resident_bytes() >= self._allowed_bytes:
+      malloc_trim(no_padding)
+
+
+def trim() -> None:
+  """Returns the heap's free pages to the system once, if the C library can."""
+  if _can_trim():
+    ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
 
 
 def _can_trim() -> bool:

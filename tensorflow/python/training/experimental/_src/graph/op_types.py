@@ -177,6 +177,10 @@ def starts_batch(op_type: str) -> bool:
   return is_parser or consumes_input(op_type)
 
 
+def prints_or_logs(op_type: str) -> bool:
+  return op_type in ("PrintV2", "WriteFile")
+
+
 def waits_for_other_replicas(op_type: str) -> bool:
   return bool(re.search("Collective|Horovod|Nccl", op_type))
 

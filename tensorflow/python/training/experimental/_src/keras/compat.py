@@ -19,6 +19,11 @@ from typing import (
   Tuple,
 )
 
+import numpy as np
+from tensorflow.python.framework import ops, sparse_tensor, tensor_util
+from tensorflow.python.ops import sparse_ops
+from tensorflow.python.util import nest
+
 from ..compat import call_stack, tf_compat, tf_graphs
 from ..compat.type_aliases import Protocol, Variable
 
@@ -97,6 +102,7 @@ PRIVATE_NAMES = [
     (2, _MODEL_2, "train_function", _RETRACE),
     (2, _MODEL_2, "train_tf_function", _RETRACE),
     (2, _MODEL_2, "test_function", _RETRACE),
+    (2, _MODEL_2, "_steps_per_execution", "choose a size for each batch"),
     (2, "engine.base_layer:Layer", "_flatten_layers", _NAME_LAYER),
     (2, _BATCH_NORM_2, "_assign_moving_average", _POOL_STATISTICS),
     (2, _BATCH_NORM_2, "_assign_new_value", _POOL_STATISTICS),
@@ -285,6 +291,66 @@ def clear_traces(model: Model) -> None:
   for name in ("train_function", "test_function", "train_tf_function"):
     if name in vars(model):
       vars(model)[name] = None
+
+
+def steps_per_execution(model: Model) -> int:
+  """Returns how many batches the next call of the model's function must run."""
+  counter = vars(model).get("_steps_per_execution")  # Keras 2 has a variable.
+  return int(
+    model.steps_per_execution or 1 if counter is None else counter.numpy()
+  )
+
+
+def make_single_step(model: Model, name: str, make: OriginalFn) -> Any:
+  """Has Keras make the function `name` for one batch, and leaves no trace."""
+  state = vars(model)
+  changes = {"_steps_per_execution": None, "steps_per_execution": 1, name: None}
+  before = {key: state[key] for key in changes if key in state}
+  state.update((key, changes[key]) for key in before)
+  try:
+    make(force=True)
+    return getattr(model, name)
+  finally:
+    state.update(before)
+
+
+def convert_input(value: Any) -> Any:
+  """Returns a tensor for one of a batch's items, or None for a missing one."""
+  if value is None or tf_compat.is_instance_by_name(value, "Optional"):
+    return None
+  return value if tensor_util.is_tensor(value) else ops.convert_to_tensor(value)
+
+
+def convert_arrays(data: Any, keras: Any) -> Any:
+  """Casts NumPy's floats to Keras's default type, as `fit` does."""
+
+  def convert(x: Any) -> Any:
+    is_float = isinstance(x, np.ndarray) and x.dtype.kind == "f"
+    return convert_input(x.astype(keras.backend.floatx()) if is_float else x)
+
+  return nest.map_structure(convert, data)
+
+
+def count_examples(data: Any) -> int:
+  sizes = (
+    x.shape[0] for x in nest.flatten(data) if x is not None and x.shape.ndims
+  )
+  return next(sizes, 1)
+
+
+def take_rows(data: Any, count: int) -> Any:
+  """Returns the first examples of a batch."""
+
+  def take(x: Any) -> Any:
+    if x is None or not x.shape.ndims or x.shape[0] == count:
+      return x
+    if isinstance(x, sparse_tensor.SparseTensor):
+      return sparse_ops.sparse_slice(
+        x, [0] * x.shape.ndims, [count, *x.shape[1:]]
+      )
+    return x[:count]
+
+  return nest.map_structure(take, data)
 
 
 def list_weight_keepers() -> List[Any]:

@@ -8,14 +8,14 @@ the step is written.
 import contextlib
 import functools
 import re
-from typing import Callable, FrozenSet, List, NamedTuple, Optional, Set
+from typing import Callable, FrozenSet, List, NamedTuple, Optional
 
-from tensorflow.python.platform import tf_logging
 from tensorflow.python.util import nest
 
 from ..compat.type_aliases import Nest, Tensor
 from ..graph import placement
-from ..microbatching import all_replicas, batches, splitting, tracing
+from ..microbatching import all_replicas, batches, planning, splitting, tracing
+from ..microbatching.copying import Size
 from . import batch_norm, compat
 
 Step = Callable[[Nest], object]
@@ -28,20 +28,27 @@ _REMEDY = (
 
 
 class Options(NamedTuple):
-  """The arguments of `enable_microbatching`, and what has been logged."""
+  """The arguments of `enable_microbatching` but for the size."""
 
-  micro_batch_size: int
-  batch_norm: str
-  assumed_types: FrozenSet[str]
-  logged: Set[str]
+  batch_norm: str = "refuse"
+  assumed_types: FrozenSet[str] = frozenset()
 
 
 def run(
-  model: compat.Model, step: Step, data: Nest, options: Options
+  model: compat.Model,
+  step: Step,
+  data: Nest,
+  size: Size,
+  options: Options,
+  log: Callable[[str], None],
+  note_plan: Callable[[planning.Plan, bool], None],
 ) -> object:
-  """Returns what `step(data)` would return, and has the same effects."""
+  """Returns what `step(data)` would return, and has the same effects.
+
+  The last two arguments are those of `splitting.Options`.
+  """
   leaves = nest.flatten(data, expand_composites=True)
-  shard = _make_shard(data, options.micro_batch_size)
+  shard = _make_shard(data, size)
 
   def run_step(inputs: List[Tensor]) -> object:
     stand_ins = dict(zip(map(id, shard.tensors), inputs))
@@ -56,22 +63,18 @@ def run(
         nest.pack_sequence_as(data, own_leaves, expand_composites=True)
       )
 
-  def log_once(message: str) -> None:
-    if message not in options.logged:
-      options.logged.add(message)
-      tf_logging.info("%s", message)
-
   split_options = splitting.Options(
-    options.micro_batch_size,
+    size,
     options.assumed_types,
     _REMEDY,
-    log_once,
+    log,
     functools.partial(_find_layer, model),
+    note_plan=note_plan,
   )
   return all_replicas.split(run_step, shard, split_options, only_if_needed=True)
 
 
-def _make_shard(data: Nest, micro_size: int) -> tracing.Shard:
+def _make_shard(data: Nest, micro_size: Size) -> tracing.Shard:
   # A sparse or ragged input stays whole, up to the first op that is dense.
   cut = [
     x

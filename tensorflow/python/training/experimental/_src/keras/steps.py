@@ -5,7 +5,7 @@ model's class, its config and its saved files stay as they were.
 """
 
 import functools
-from typing import Any, Callable, NamedTuple, Optional
+from typing import Any, Callable, NamedTuple, Optional, Union
 
 from tensorflow.python.eager import backprop, context
 from tensorflow.python.platform import tf_logging
@@ -13,32 +13,56 @@ from tensorflow.python.util import nest
 
 from ..compat import tf_graphs, tf_tracing
 from ..compat.type_aliases import Nest, Tensor
+from ..diagnostics.memory import report
+from ..microbatching import planning
 from ..recompute import recomputation
-from . import compat, patches, split_step
+from ..utils import warn
+from . import compat, dispatch, meter, patches, sizing, split_step
+from .meter import Setting
 
-_STEP_NAMES = ("train_step", "test_step")
+AUTO = "auto"
+_WRAPPED_NAMES = (
+  "train_step",
+  "test_step",
+  "make_train_function",
+  "make_test_function",
+)
 
 
 class Options(NamedTuple):
-  """The features that are enabled for a model."""
+  """The features that are enabled for a model.
 
-  splitting: Optional[split_step.Options] = None
-  recomputes: bool = False
+  Attributes:
+    size: The size of a micro-batch, `AUTO`, or None for no split.
+    memory_budget: For `AUTO`, the bytes that a step may take.
+    splitting: How to split.
+    recomputes: Whether activations are recomputed at any size.
+    activation_budget: The `memory_budget` of `enable_recomputation`.
+  """
+
+  size: Union[int, str, None] = None
   memory_budget: Optional[int] = None
+  splitting: split_step.Options = split_step.Options()
+  recomputes: bool = False
+  activation_budget: Optional[int] = None
 
 
 def enable(model: compat.Model, **changes: Any) -> None:
   """Changes some of the model's `Options`, and keeps the others."""
-  current_step = vars(model).get("train_step")
-  options = getattr(current_step, "headroom_options", Options())
+  current = _find_train_step(model)
   disable(model)
-  for name in _STEP_NAMES:
-    vars(model)[name] = _wrap_step(model, name, options._replace(**changes))
+  options, log = current.options._replace(**changes), warn.Log()
+  train = _Step(model, "train", options, log)
+  for step in train, _Step(model, "test", options, log, train.settings):
+    _wrap(model, step.kind + "_step", step.make_wrapper())
+    if options.size == AUTO:
+      maker = dispatch.make_maker(model, step.kind, step.settings)
+      _wrap(model, f"make_{step.kind}_function", maker)
 
 
 def disable(model: compat.Model) -> None:
   """Gives the model its own steps back."""
-  for name in _STEP_NAMES:
+  for name in _WRAPPED_NAMES:
     replaced = getattr(vars(model).get(name), "headroom_replaced", None)
     if replaced is not None:
       del vars(model)[name]
@@ -46,37 +70,121 @@ def disable(model: compat.Model) -> None:
   compat.clear_traces(model)
 
 
-def _wrap_step(
-  model: compat.Model, name: str, options: Options
-) -> Callable[[Nest], object]:
-  original_step = getattr(model, name)
+def measure(model: compat.Model, data: Nest) -> report.PeakMemory:
+  """Reports on the model's training step, as it is enabled now."""
+  return _find_train_step(model).measure(data)
 
-  def step(data: Nest) -> object:
-    if options.splitting is None and name == "test_step":
-      return original_step(data)  # It has no backward pass to recompute for.
-    if context.executing_eagerly():
-      raise RuntimeError(
-        "Micro-batching and recomputation work on the traced step, and this one"
-        " runs eagerly. Compile with run_eagerly=False, or call "
-        "`hr.keras.disable(model)` to debug."
-      )
-    traced_step = tf_tracing.inline_function(original_step)
-    if options.recomputes and name == "train_step":
-      traced_step = functools.partial(
-        _run_recomputed, model, traced_step, options
-      )
-    if options.splitting is None:
-      return traced_step(data)
-    return split_step.run(model, traced_step, data, options.splitting)
 
-  # If the instance had a step of its own, `disable` must put that back.
+def _wrap(model: compat.Model, name: str, wrapper: Callable[..., Any]) -> None:
+  # If the instance had a method of its own, `disable` must put that back.
   replaced = {name: vars(model)[name]} if name in vars(model) else {}
-  vars(step).update(headroom_options=options, headroom_replaced=replaced)
-  return tf_tracing.skip_autograph(step)
+  vars(wrapper)["headroom_replaced"] = replaced
+  vars(model)[name] = wrapper
+
+
+def _find_train_step(model: compat.Model) -> "_Step":
+  step = getattr(vars(model).get("train_step"), "headroom_step", None)
+  return step or _Step(model, "train", Options(), warn.Log())
+
+
+class _Step:
+  """A model's own `train_step` or `test_step`, and how it is to run."""
+
+  def __init__(
+    self,
+    model: compat.Model,
+    kind: str,
+    options: Options,
+    log: warn.Log,
+    training_settings: Optional[dispatch.Settings] = None,
+  ) -> None:
+    self.kind, self.options = kind, options
+    self.settings = dispatch.Settings(self._choose, training_settings)
+    self._model, self._log = model, log
+    self._original = getattr(model, kind + "_step")
+
+  def make_wrapper(self) -> Callable[[Nest], object]:
+    def step(data: Nest) -> object:
+      if self.options.size is None and self.kind == "test":
+        return self._original(data)  # It has no backward pass to recompute for.
+      _check_traced(context.executing_eagerly())
+      return self._trace(data, self._find_setting(), lambda *_: None)
+
+    vars(step)["headroom_step"] = self
+    return tf_tracing.skip_autograph(step)
+
+  def measure(self, data: Nest) -> report.PeakMemory:
+    step_meter, size = self._make_meter(data), self.options.size
+    setting = Setting(
+      size if isinstance(size, int) else None, self.options.recomputes
+    )
+    if size == AUTO:
+      shapes = dispatch.list_shapes(self._model, data)
+      setting = self.settings.find(data, shapes).setting
+    return step_meter.report_on(setting)
+
+  def _find_setting(self) -> Setting:
+    size = self.options.size
+    if not isinstance(size, str):
+      return Setting(size, self.options.recomputes)
+    if self.settings.current is None:
+      raise ValueError(
+        'The size "auto" is chosen by `fit`, `evaluate` and their `_on_batch` '
+        "forms. To call the step yourself, pass a number as the size."
+      )
+    return self.settings.current
+
+  def _make_meter(self, data: Nest) -> meter.Meter:
+    _check_traced(self._model.run_eagerly)
+    return meter.Meter(self._model, self._trace, data, self.kind == "train")
+
+  def _choose(self, data: Nest) -> sizing.Choice:
+    recomputes = self.options.recomputes and self.kind == "train"
+    budget = self.options.memory_budget
+    choice = sizing.choose(self._make_meter(data), budget, recomputes)
+    tf_logging.info("%s", choice.description)
+    return choice
+
+  def _trace(
+    self,
+    data: Nest,
+    setting: Setting,
+    note_plan: Callable[[planning.Plan, bool], None],
+  ) -> object:
+    model, options = self._model, self.options
+    step = tf_tracing.inline_function(self._original)
+    if setting.recomputes and self.kind == "train":
+      choose_budget = functools.partial(
+        _choose_budget, options.activation_budget, setting.size is not None
+      )
+      step = functools.partial(_run_recomputed, model, step, choose_budget)
+    if setting.size is None:
+      return step(data)
+    return split_step.run(
+      model,
+      step,
+      data,
+      setting.size,
+      options.splitting,
+      self._log.info_once,
+      note_plan,
+    )
+
+
+def _check_traced(runs_eagerly: bool) -> None:
+  if runs_eagerly:
+    raise RuntimeError(
+      "Micro-batching and recomputation work on the traced step, and this one"
+      " runs eagerly. Compile with run_eagerly=False, or call "
+      "`hr.keras.disable(model)` to debug."
+    )
 
 
 def _run_recomputed(
-  model: compat.Model, step: split_step.Step, options: Options, data: Nest
+  model: compat.Model,
+  step: split_step.Step,
+  choose_budget: Callable[[Nest], Optional[int]],
+  data: Nest,
 ) -> object:
   """Runs a step whose tapes recompute activations when they differentiate."""
   passes = []
@@ -92,7 +200,7 @@ def _run_recomputed(
     flat_sources = nest.flatten(sources)
     if not any(map(compat.is_variable, flat_sources)):
       return original(tape, target, sources, *args, **kwargs)
-    budget = _choose_budget(options, data)
+    budget = choose_budget(data)
     passes.append(recomputation.begin(target, memory_budget=budget))
     gradients = passes[-1].finish(
       original(tape, target, flat_sources, *args, **kwargs),
@@ -110,19 +218,21 @@ def _run_recomputed(
   return logs
 
 
-def _choose_budget(options: Options, data: Nest) -> Optional[int]:
+def _choose_budget(
+  budget: Optional[int], is_split: bool, data: Nest
+) -> Optional[int]:
   """Returns the user's budget, or None if the inputs' sizes are unknown.
 
   With None, as much as possible is recomputed.
   """
   # Micro-batches have a known size even if the batch has none.
-  first_axis = 0 if options.splitting is None else 1
-  if options.memory_budget is None or all(
+  first_axis = int(is_split)
+  if budget is None or all(
     tf_graphs.is_symbolic(x) and x.shape[first_axis:].is_fully_defined()
     for x in nest.flatten(data)
     if x is not None
   ):
-    return options.memory_budget
+    return budget
   tf_logging.warning(
     "`memory_budget` cannot be checked for batches of unknown shape, so as "
     "much as possible is recomputed. Batch a `tf.data.Dataset` with "

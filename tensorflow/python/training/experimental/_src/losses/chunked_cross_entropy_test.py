@@ -31,9 +31,11 @@ class ChunkedCrossEntropyTest(lib.TestCase):
 
     self.enter(lib.graph())
     inputs = chunked_cross_entropy.Inputs(*map(tf.constant, arrays))
-    options = chunked_cross_entropy.Options(smoothing, chunk_size, training)
-    loss = chunked_cross_entropy.sum_losses(
-      inputs, tf.constant(labels), options
+    options = chunked_cross_entropy.Options(
+      smoothing, None, 0.0, "sum", chunk_size, training
+    )
+    loss = tf.reduce_sum(
+      chunked_cross_entropy.weigh_losses(inputs, tf.constant(labels), options)
     )
     fetches = [loss, *tf.gradients(loss, inputs.tensors())]
     for got, wanted in zip(self.enter(lib.start()).run(fetches), want):

@@ -46,10 +46,10 @@ def count_passes(plan: planning.Plan) -> int:
   return sum(any(x.runs_model() for x in stage.loops) for stage in plan.stages)
 
 
-def check_saves_memory(
+def find_refusal(
   plan: planning.Plan, find_layer: FindLayer, remedy: str
-) -> None:
-  """Raises a ValueError if most of the model would run on the whole batch.
+) -> Optional[ValueError]:
+  """Returns an error if most of the model would run on the whole batch.
 
   The measure is a share of the forward pass, without the loss. So it is the
   same for a toy model as at a real size.
@@ -81,7 +81,7 @@ def check_saves_memory(
   ]
   share = flow.count_bytes(held) / max(flow.count_bytes(activations), 1)
   if share <= _MAX_WHOLE_SHARE:
-    return
+    return None
   cause = _find_barrier(plan, [flow.producers[x] for x in held])
   cause = cause or min(
     (flow.producers[x] for x in held), key=lambda x: x.node.position
@@ -93,7 +93,7 @@ def check_saves_memory(
       "If it treats each row of its first axis by itself, pass "
       f'assume_per_example=["{node.type}"]. Otherwise: {remedy}'
     )
-  raise ValueError(
+  return ValueError(
     "Micro-batches would save little memory, since "
     f"{_describe(plan, cause, find_layer)}. For the whole batch's weights, "
     f"{share:.0%} of the model's activations would have to stay whole. {remedy}"

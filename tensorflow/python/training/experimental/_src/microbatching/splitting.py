@@ -53,6 +53,7 @@ class Options(NamedTuple):
     log: Takes the sentence that says how many passes there are.
     find_layer: Names the layer that holds an op.
     keeps_trace: Whether the results are gradients, which a window may read.
+    note_plan: Takes the plan, and whether it saves memory.
   """
 
   micro_size: Size
@@ -61,6 +62,7 @@ class Options(NamedTuple):
   log: Callable[[str], None]
   find_layer: explaining.FindLayer = lambda name: None
   keeps_trace: bool = False
+  note_plan: Callable[[planning.Plan, bool], None] = lambda *_: None
 
 
 def needs_no_split(shards: Sequence[tracing.Shard], micro_size: Size) -> bool:
@@ -85,8 +87,10 @@ def run(
   )
   plan = planning.make_plan(modes.Dataflow(proof, static_size))
   explaining.check_cuts(plan)
-  if not needs_no_split(shards, options.micro_size):
-    explaining.check_saves_memory(plan, options.find_layer, options.remedy)
+  refusal = explaining.find_refusal(plan, options.find_layer, options.remedy)
+  options.note_plan(plan, refusal is None)
+  if refusal is not None and not needs_no_split(shards, options.micro_size):
+    raise refusal
   options.log(explaining.describe_passes(plan, options.find_layer))
   awaited = (
     list(trace.program.awaited_ops) if tf_graphs.in_session_graph() else []

@@ -64,7 +64,8 @@ def _use_extreme(
       Findings(mixing=Finding(known.source, TAKES_EXTREME))
     )
   is_mask = source.dtype.is_bool and not context.is_in_loop
-  if has_data and (is_mask or node.type in op_types.SLICES):
+  is_slice = node.type in op_types.SLICES and context.fact(value).layout
+  if is_slice or (has_data and is_mask):
     finding = Finding(known.source, steps.LONGEST_LENGTH)
     return state.add_findings(Findings(unknown=finding))
   only_shapes = value.dtype.is_floating and not (

@@ -163,6 +163,7 @@ class Subgraph:
       ]
 
     cuts: Set[Operation] = set()
+    has_whole_input = False
     for source in sources.values():
       uses = [
         (op, view)
@@ -171,12 +172,16 @@ class Subgraph:
         if not (_is_view(op, view) or op.type in op_types.SHAPE_OPS)
       ]
       if source.shape.ndims != 0 and all(
-        _cuts_first_axis(op, view)
-        and op.outputs[0].shape.ndims != 0
-        and not self._is_inner(op)
+        _cuts_first_axis(op, view) and not self._is_inner(op)
         for op, view in uses
       ):
         cuts.update(op for op, _ in uses)
+      elif source.shape.ndims != 0:
+        has_whole_input = True
+    if (
+      has_whole_input
+    ):  # A scalar then belongs to one of that input's examples.
+      cuts = {op for op in cuts if op.outputs[0].shape.ndims != 0}
     return cuts if _are_separate_batches(cuts, readers) else set()
 
 

@@ -24,7 +24,7 @@ def plans():
 
 def never_refusing():
   """In the block, a plan is built even if it saves no memory."""
-  return mock.patch.object(explaining, "check_saves_memory")
+  return mock.patch.object(explaining, "find_refusal", return_value=None)
 
 
 count_passes = explaining.count_passes

@@ -106,15 +106,8 @@ def format_table(
 ) -> str:
   """Returns a table of the peak by category, and then by name scope."""
   total = peak.total_bytes
-
-  def format_rows(rows: _Rows) -> List[str]:
-    return [
-      f"{format_bytes(size)}  {size / total:4.0%}  {label}"
-      for label, size in rows
-    ]
-
   lines = [f"{format_bytes(total)}  at the peak on {peak.buffers[0].device}"]
-  lines += format_rows(sum_by_category(peak, categorizer))
+  lines += format_rows(sum_by_category(peak, categorizer), total)
   by_op = [(x.producer.name, x.size) for x in peak.buffers if x.is_temporary]
   allocated = sum(size for _, size in by_op)
   if allocated:
@@ -125,8 +118,15 @@ def format_table(
     lines.append(
       f"{format_bytes(allocated)}  of that was made in the run, by name scope"
     )
-    lines += format_rows(by_scope)
+    lines += format_rows(by_scope, total)
   return "\n".join(lines)
+
+
+def format_rows(rows: _Rows, total: int) -> List[str]:
+  return [
+    f"{format_bytes(size)}  {size / total:4.0%}  {label}"
+    for label, size in rows
+  ]
 
 
 def format_bytes(size: float) -> str:
