@@ -1357,6 +1357,7 @@ py_library(
         "_src/accumulation/exactness.py",
         "_src/accumulation/extra_writes.py",
         "_src/accumulation/graph_state.py",
+        "_src/accumulation/large_sums.py",
         "_src/accumulation/layer_statistics.py",
         "_src/accumulation/locking.py",
         "_src/accumulation/micro_batch.py",
@@ -1680,6 +1681,7 @@ py_library(
     name = "src_graph",
     srcs = [
         "_src/graph/assertions.py",
+        "_src/graph/buffer_reuse.py",
         "_src/graph/control_deps.py",
         "_src/graph/control_flow.py",
         "_src/graph/cycle_guard.py",

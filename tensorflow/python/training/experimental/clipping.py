@@ -29,13 +29,7 @@ def clip_by_global_norm(clip_norm: float) -> Transform:
     A transform, for `AccumulatingOptimizer` or to call on pairs.
   """
   clip_norm = arguments.check_positive_number("clip_norm", clip_norm)
-  return clip_transforms.make_group_transform(
-    "clip_by_global_norm",
-    group_key=lambda variable: "all",
-    clip_group=lambda gradients, _: clip_transforms.limit_norm(
-      gradients, clip_norm, None
-    ),
-  )
+  return clip_transforms.make_global_norm_transform(clip_norm)
 
 
 def clip_by_norm(clip_norm: float) -> Transform:

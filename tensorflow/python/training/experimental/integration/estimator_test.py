@@ -1,5 +1,6 @@
 """The window under `tf.estimator`, alone and with MirroredStrategy."""
 
+import functools
 import os
 import re
 import unittest
@@ -52,12 +53,14 @@ def scalars(*values):
   return lambda: tf.data.Dataset.from_tensor_slices(np.float32(values)).batch(1)
 
 
-def window(steps=2):
-  return AccumulatingOptimizer(lib.SGD(1.0), steps, loss_scale="dynamic")
+def window(steps=2, **options):
+  return AccumulatingOptimizer(
+    lib.SGD(1.0), steps, loss_scale="dynamic", **options
+  )
 
 
-def scale_outside():
-  inner = AccumulatingOptimizer(lib.SGD(1.0), 2)
+def scale_outside(**options):
+  inner = AccumulatingOptimizer(lib.SGD(1.0), 2, **options)
   return MixedPrecisionLossScaleOptimizer(inner, "dynamic")
 
 
@@ -170,6 +173,7 @@ class EstimatorTest(lib.TestCase):
     (scale_outside, True, False, -2),
   )
   def test_division_by_the_replica_count(self, make, weighted, total, want):
+    make = functools.partial(make, reduction="mean" if total else "auto")
     model = estimator(scalar_model(make, weighted, total=total), self.path(), 2)
     model.train(scalars(1, 3, 1, 3))
     self.assertEqual(model.get_variable_value("w"), want)
@@ -232,10 +236,17 @@ class EstimatorTest(lib.TestCase):
     bias = model.get_variable_value("linear/linear_model/bias_weights")
     self.assertEqual(bias, [0.5])
 
+    def train_combined(**options):
+      opt = AccumulatingOptimizer(lib.SGD(0.1), 4, **options)
+      model = tf.estimator.DNNLinearCombinedRegressor(
+        self.path(), [column], opt
+      )
+      model.train(input_fn, max_steps=1)
+
+    with self.assertRaisesRegex(ValueError, "the loss is summed"):
+      train_combined()
     with lib.warnings() as logged:
-      tf.estimator.DNNLinearCombinedRegressor(
-        self.path(), [column], AccumulatingOptimizer(lib.SGD(0.1), 4)
-      ).train(input_fn, max_steps=1)
+      train_combined(reduction="sum")
     self.assertLen(logged, 1)
     self.assertIn("it counts micro-batches", logged[0])
 

@@ -170,6 +170,74 @@ class GroupsTest(lib.TestCase):
       for name in names:
         self.assertAllClose(model[name].numpy(), want[name], 1e-5, 1e-5)
 
+  @parameterized.parameters(False, True)
+  def test_in_a_function_with_a_hand_written_optimizer(self, clips_itself):
+    class Momentum(tf.train.Optimizer):
+      def apply_gradients(self, pairs, global_step=None, name=None):
+        gradients = [g for g, _ in pairs]
+        if clips_itself:
+          gradients, _ = tf.clip_by_global_norm(gradients, 0.5)
+        writes = []
+        for g, w, m in zip(gradients, weights, slots):
+          new_m = 0.5 * m + g
+          writes += [m.assign(new_m), w.assign(w - new_m)]
+        return tf.group(writes)
+
+    fed = np.random.RandomState(0).randn(3, 2, 3, 4).astype(np.float32)
+    with context.eager_mode():
+      weights, slots = ([tf.Variable(tf.zeros(4)) for _ in "abc"] for _ in "wm")
+      opt = AccumulatingOptimizer(Momentum(False, "Momentum"), 2)
+
+      @tf.function
+      def train(x):
+        opt.apply_gradients(zip(tf.unstack(x), weights))
+
+      want = momentum = np.zeros([3, 4])
+      for parts in fed:
+        before = weights[2].read_value()
+        for part in parts:
+          train(part)
+        self.assertAllClose(before, want[2])  # Its buffer has not been reused.
+        mean = parts.mean(0)
+        mean *= 0.5 / np.linalg.norm(mean) if clips_itself else 1
+        momentum = 0.5 * momentum + mean
+        want = want - momentum
+      self.assertAllClose([w.numpy() for w in weights], want)
+
+  @parameterized.parameters(
+    (1e-25, 1e-26, 1), (1e25, 5, 1), (1, 5, 1e-3), (1, 1e3, 1e6), (0, 5, 1)
+  )
+  def test_a_global_clip_at_any_magnitude(self, magnitude, limit, weight):
+    with lib.graph():
+      weights = [tf.Variable(tf.zeros([4])) for _ in range(2)]
+      x = tf.placeholder(tf.float32, [2, 4])
+      clip = clipping.clip_by_global_norm(limit)
+      opt = AccumulatingOptimizer(lib.SGD(1.0), 2, transform=clip)
+      train_op = opt.apply_gradients(zip(tf.unstack(x), weights), weight=weight)
+      fed = np.random.RandomState(0).randn(2, 2, 4) * 10 * magnitude
+      with lib.start() as session:
+        for each in fed:
+          session.run(train_op, {x: each})
+        mean = fed.mean(0)
+        want = -mean * limit / max(np.linalg.norm(mean), limit)
+        self.assertAllClose(session.run(weights), want, 1e-5, 0)
+
+  def test_finite_sums_whose_mean_overflows_are_skipped(self):
+    with lib.graph():
+      weights = [tf.Variable(tf.zeros([4])) for _ in range(2)]
+      x = tf.placeholder(tf.float32, [4])
+      opt = AccumulatingOptimizer(
+        lib.SGD(1.0),
+        2,
+        all_reduce=lambda totals: [*totals[:-1], totals[-1] * 1e-30],
+      )
+      opt.apply_gradients([(x, v) for v in weights])
+      with lib.start() as session:
+        for _ in range(2):
+          status = session.run(opt.status, {x: [1e10] * 4})
+        self.assertTrue(status.skipped)
+        self.assertAllEqual(session.run(weights), np.zeros([2, 4]))
+
   @parameterized.named_parameters(lib.MAIN_MODES)
   def test_a_transform_may_swap_and_keep_gradients(self, *mode):
     def transform(pairs):
@@ -212,9 +280,9 @@ class GroupsTest(lib.TestCase):
         self.assertAllEqual(session.run([a, b]), [[-4] * 4, [-12] * 4])
 
 
-def wide_loss(x):
-  """A model with 128 MiB of weights."""
-  for i in range(32):
+def wide_loss(x, layers=32):
+  """A model with 4 MiB of weights in each layer."""
+  for i in range(layers):
     x += tf.tanh(tf.matmul(x, tf.get_variable(f"w{i}", [1024, 1024])))
   return tf.reduce_mean(tf.square(x))
 
@@ -232,6 +300,35 @@ class MemoryTest(lib.TestCase):
         self.assertEqual(session.run(opt.counters.updates), 1)
     for report in reports:
       self.assertBetween(sum(report.total_bytes.values()) / MIB / 128, 4, 5)
+
+  def test_sums_weights_and_slots_stay_in_their_buffers(self, *mode):
+    with lib.graph(*mode):
+      opt = window(HandWritten, 2)
+      train_op = opt.minimize(wide_loss(tf.random.normal([4, 1024]), 6))
+      large = [v for v in tf.global_variables() if v.shape == [1024, 1024]]
+      reads = [tf.raw_ops.EnsureShape(input=v, shape=v.shape) for v in large]
+      names = {x.op.name for x in reads}
+
+      def find_addresses():
+        trace = lib.trace(session, [tf.reduce_sum(x) for x in reads])
+        return {
+          (
+            x.node_name,
+            x.output[0].tensor_description.allocation_description.ptr,
+          )
+          for x in lib.executed(trace)
+          if x.node_name in names
+        }
+
+      with lib.start() as session:
+        addresses = []
+        for _ in range(2):
+          session.run(train_op)
+          session.run(train_op)
+          addresses.append(find_addresses())
+    self.assertLen(addresses[0], 4 * 6)
+    # The two sums of the first group are stored, and so may move.
+    self.assertLessEqual(len(addresses[0] - addresses[1]), 2)
 
   def test_no_constant_is_as_large_as_a_weight(self, *mode):
     with lib.graph(*mode):

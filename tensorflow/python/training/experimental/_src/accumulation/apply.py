@@ -5,7 +5,7 @@ increment the global step or ignore it, and the step must rise by exactly 1 in
 either case.
 """
 
-from typing import Any, Callable, List, Optional, Sequence
+from typing import Any, Callable, List, Optional, Sequence, Set, Tuple
 
 from tensorflow.python.framework import tensor_util
 from tensorflow.python.ops import control_flow_ops, math_ops, state_ops
@@ -22,7 +22,14 @@ from ..compat.type_aliases import (
 )
 from ..distribute import replicas as replicas_lib
 from ..gradients import gradient_pairs
-from ..graph import control_deps, op_types, ordering, traversal, variable_access
+from ..graph import (
+  buffer_reuse,
+  control_deps,
+  op_types,
+  ordering,
+  traversal,
+  variable_access,
+)
 
 # Maps (gradient, variable) pairs and the global step to the update's op.
 ApplyFn = Callable[[List[GradAndVar], Optional[Variable]], MaybeOp]
@@ -39,6 +46,8 @@ def run_transforms(
       pairs = gradient_pairs.drop_missing(gradient_pairs.convert_pairs(result))
       if not variable_ids.issuperset(id(variable) for _, variable in pairs):
         raise ValueError("It returned a variable that it was not given.")
+      if len({id(variable) for _, variable in pairs}) < len(pairs):
+        raise ValueError("It returned a variable twice.")
     except (TypeError, ValueError) as error:
       raise ValueError(
         "`transform` must map (gradient, variable) pairs to such pairs, and "
@@ -52,17 +61,28 @@ def apply_gradients(
   pairs: List[GradAndVar],
   global_step: Optional[Variable],
   replicas: replicas_lib.Replicas,
-) -> MaybeOp:
-  """Applies gradients that are summed already, and adds 1 to `global_step`."""
+  start: Optional[Operation] = None,
+) -> Tuple[Operation, Set[Operation]]:
+  """Applies gradients that are summed already, and adds 1 to `global_step`.
+
+  A few variables are updated at a time. If `start` marks a position before the
+  ops that make the gradients, those ops are put in that order too.
+
+  Returns:
+    The op, and the result of `ordering.stagger_updates`.
+  """
+  delayed: Set[Operation] = set()
 
   def build_update() -> Operation:
-    start = ordering.mark_position()
+    position = start or ordering.mark_position()
     applied = replicas.apply_once(lambda: apply_fn(list(pairs), global_step))
     copies = [copy for _, v in pairs for copy in tf_variables.components(v)]
-    ordering.stagger_updates(start, copies)
-    return applied
+    delayed.update(ordering.stagger_updates(position, copies))
+    moves = buffer_reuse.keep_buffers(position, applied)
+    return control_deps.group([applied, moves]) if moves else applied
 
-  return update_and_count(build_update, global_step, replicas.uses_servers)
+  op = update_and_count(build_update, global_step, replicas.uses_servers)
+  return op, delayed
 
 
 def check_global_step(global_step: object) -> None:

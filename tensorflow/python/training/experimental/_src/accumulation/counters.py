@@ -7,7 +7,7 @@ and the counter `micro_step` afterwards.
 """
 
 import contextlib
-from typing import Any, Iterator, Optional, Sequence, Union
+from typing import Any, Iterable, Iterator, Optional, Sequence, Union
 
 import numpy as np
 from tensorflow.python.framework import constant_op, dtypes, errors, ops
@@ -140,7 +140,7 @@ class Counters:
       return control_deps.identity_after([_increment(self._begun, 1)], weight)
 
   def update_loss_scale(
-    self, is_usable: Tensor, is_finite: Tensor, gradients: Sequence[Gradient]
+    self, is_usable: Tensor, is_finite: Tensor, gradients: Iterable[Gradient]
   ) -> Tensor:
     """Updates any loss scale, and returns whether the update may go ahead.
 
@@ -153,12 +153,11 @@ class Counters:
     loss_scale = self._loss_scale
     if loss_scale is None:
       return is_usable
+    values = subclassing.attach_metadata(
+      map(gradient_ops.values, gradients), finiteness.KnownFiniteness(is_finite)
+    )
 
     def update() -> Tensor:
-      values = subclassing.attach_metadata(
-        map(gradient_ops.values, gradients),
-        finiteness.KnownFiniteness(is_finite),
-      )
       updated, should_apply = loss_scale.update(values)
       return control_deps.identity_after(
         [control_deps.group(updated)], should_apply

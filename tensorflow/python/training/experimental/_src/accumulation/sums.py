@@ -229,17 +229,19 @@ class WindowSums:
     ]
     return gradients, math_ops.add_n([totals.weight for totals in per_replica])
 
-  def clear(self) -> List[List[MaybeOp]]:
-    """Returns the ops that empty each local replica's sums."""
+  def clear(self, empty: Sequence[Variable] = ()) -> List[List[MaybeOp]]:
+    """Returns the ops that empty each replica's sums, but those in `empty`."""
+    empty_ids = set(map(id, empty))
     dense = [x for x in self._gradients if isinstance(x, DenseSum)]
     dense += [*self._statistics, self._weight]
     sparse = [x for x in self._gradients if isinstance(x, SparseSum)]
 
     def clear_replica(replica: int) -> List[MaybeOp]:
       filler = fills.Filler()
+      full = [x for x in dense if id(x.variable(replica)) not in empty_ids]
       cleared = ordering.build_in_groups(
-        [total.variable(replica) for total in dense],
-        lambda index: dense[index].clear(replica, filler),
+        [total.variable(replica) for total in full],
+        lambda index: full[index].clear(replica, filler),
       )
       return cleared + [total.clear(replica) for total in sparse]
 

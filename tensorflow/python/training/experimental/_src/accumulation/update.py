@@ -1,22 +1,35 @@
 """Builds the update that ends a window of micro-batches.
 
-The update runs these stages in order: sum over replicas, divide, test for
-finiteness, `transform`, apply, `on_update`, and clear the sums.
+The update runs these stages in order: sum over replicas, test for finiteness,
+divide, `transform`, apply, `on_update`, and clear the sums.
 """
 
 import contextlib
-from typing import Callable, Dict, Iterator, List, Optional, Sequence
+from typing import (
+  Callable,
+  Dict,
+  Iterator,
+  List,
+  NamedTuple,
+  Optional,
+  Sequence,
+  Set,
+  Tuple,
+)
 
+import numpy as np
 from tensorflow.python.framework import dtypes
 from tensorflow.python.ops import array_ops, math_ops
 
 from ..compat import tf_compat, tf_variables
 from ..compat.type_aliases import (
+  GradAndVar,
   Gradient,
   MaybeOp,
   MaybeOps,
   Operation,
   Tensor,
+  Transform,
   Variable,
 )
 from ..distribute import all_reduce
@@ -29,11 +42,18 @@ from ..graph import (
   graph_collections,
   name_scopes,
   ordering,
-  placement,
 )
-from . import apply, dynamic_embedding, status, sums
+from . import apply, dynamic_embedding, large_sums, status, sums
 from . import counters as counters_lib
 from . import settings as settings_lib
+
+
+class _Step(NamedTuple):
+  """What an update needs beside the gradients."""
+
+  transforms: Sequence[Transform]
+  statistics: List[Tensor]
+  global_step: Optional[Variable]
 
 
 class Update:
@@ -60,7 +80,7 @@ class Update:
     self._reducer = reducer
     self._counters = counters
     self._sums = window_sums
-    self._buffers = _GradientBuffers(
+    self._large_sums = large_sums.LargeSums(
       window_sums.dense_variables() if window_sums else []
     )
     self._name = name
@@ -72,21 +92,25 @@ class Update:
     """Updates by the local replicas' sums, and returns the result vector."""
     with self._reducer.replicas.on_device(0):
       totals = self._sum_over_replicas(per_replica)
-      gradients = self._reduce_gradients(totals)
+      totals = totals._replace(gradients=self._merge_gradients(totals))
+      divisor = totals.weight if self._settings.takes_mean else None
 
       has_weight = math_ops.not_equal(totals.weight, 0)
-      overflows, norm = finiteness.compute_stats(gradients, totals.statistics)
+      overflows, norm = finiteness.compute_stats(
+        totals.gradients, totals.statistics, divisor
+      )
+      divide = weighting.make_divider(divisor)
       may_apply = self._counters.update_loss_scale(
         has_weight & math_ops.is_finite(totals.weight),
-        _none_true(overflows[: len(gradients)]),
-        gradients,
+        _none_true(overflows[: len(totals.gradients)]),
+        map(divide, totals.gradients),
       )
       faults = control_flow.cond(
         may_apply & _none_true(overflows),
-        lambda: self._transform_and_apply(
-          gradients, totals.statistics, global_step
+        lambda: self._apply_sums(totals, norm, divisor, global_step),
+        lambda: control_deps.identity_after(
+          self._large_sums.clear(), overflows
         ),
-        lambda: array_ops.identity(overflows),
         large=True,
       )
       applied = may_apply & _none_true(faults)
@@ -95,7 +119,7 @@ class Update:
       # A run may fail for too many skips only once the window is empty again.
       with control_deps.wait_for([self._finish_window(applied, skipped)]):
         too_many_skips = skipped & self._counters.is_at_skip_limit()
-        norm = array_ops.where_v2(has_weight, norm, array_ops.zeros_like(norm))
+        norm = array_ops.where_v2(has_weight, divide(norm), np.float64(0))
         outcome = status.Outcome(applied, skipped, totals.weight, norm)
         scalars = tf_compat.stack(
           [math_ops.cast(x, dtypes.float64) for x in (*outcome, too_many_skips)]
@@ -121,77 +145,156 @@ class Update:
       [first, *others], self._name, self._sums is not None
     )
 
-  def _reduce_gradients(self, totals: Totals) -> List[Gradient]:
-    """Merges duplicate rows, and divides by the weight if a mean is wanted."""
+  def _merge_gradients(self, totals: Totals) -> List[Gradient]:
+    """Merges duplicate rows, and stores the large sums over all replicas."""
     gradients = list(map(gradient_ops.merge_duplicate_rows, totals.gradients))
-    if self._settings.takes_mean:
-      divide = weighting.make_divider(totals.weight)
-      return self._buffers.map_in_place(divide, gradients)
+    if self._reducer.is_identity:
+      return gradients
     # No sum may be overwritten before the update has been counted as begun.
     with control_deps.wait_for([totals.weight]):
-      return self._buffers.map_in_place(lambda total: total, gradients)
+      return self._large_sums.map_and_store(lambda total: total, gradients)
 
-  def _transform_and_apply(
-    self,
-    gradients: List[Gradient],
-    statistics: List[Tensor],
-    global_step: Optional[Variable],
-  ) -> Tensor:
-    """Applies finite gradients, unless `transform` or a cast overflows them.
+  def _make_divider(
+    self, totals: Sequence[Gradient], norm: Tensor, divisor: Optional[Tensor]
+  ) -> Tuple[Callable[[Gradient], Gradient], Sequence[Transform]]:
+    """Returns a function from a sum to its gradient, and the transforms left.
 
-    Returns:
-      For each gradient and statistic, whether it has overflowed.
+    A clip by the global norm that comes first becomes a part of the division.
     """
     transforms = self._settings.transform
-    gradients = self._buffers.reread(gradients)
-    pairs = list(
-      map(
-        dynamic_embedding.to_trainable_pair, gradients, self._layout.variables
-      )
+    limit = None
+    if transforms:
+      limit = clip_transforms.find_global_norm_limit(transforms[0])
+    if limit is None or len({x.dtype for x in totals}) > 1:
+      return weighting.make_divider(divisor), transforms
+    divide = clip_transforms.make_clipping_divider(totals, norm, divisor, limit)
+    return divide, transforms[1:]
+
+  def _apply_sums(
+    self,
+    totals: Totals,
+    norm: Tensor,
+    divisor: Optional[Tensor],
+    global_step: Optional[Variable],
+  ) -> Tensor:
+    """Applies finite sums, and empties the large ones.
+
+    Returns:
+      For each gradient and statistic, whether `transform` or a cast has
+      overflowed it. Nothing is applied then.
+    """
+    variables = self._layout.variables
+    gradients = self._large_sums.reread(totals.gradients)
+    divide, transforms = self._make_divider(gradients, norm, divisor)
+    step = _Step(transforms, totals.statistics, global_step)
+    stays_finite = all(
+      map(clip_transforms.preserves_finiteness, transforms)
+    ) and all(
+      g.dtype == v.dtype.base_dtype for g, v in zip(gradients, variables)
     )
-    index_of = {id(variable): i for i, (_, variable) in enumerate(pairs)}
-    finite_ids = {id(gradient_ops.values(g)) for g, _ in pairs}
     start = ordering.mark_position()
-    with self._user_code_scope():
-      pairs = apply.run_transforms(transforms, pairs)
-    stored = self._buffers.replace(
-      gradients,
-      {index_of[id(v)]: g for g, v in pairs if id(g) not in finite_ids},
-      start,
+    if start is not None and stays_finite:
+      return self._apply_in_turns(gradients, divide, step, start)
+    gradients = self._large_sums.map_and_store(divide, gradients)
+    faults = self._test_and_apply(gradients, step)
+    with control_deps.wait_for([faults]):
+      return control_deps.identity_after(self._large_sums.clear(), faults)
+
+  def _apply_in_turns(
+    self,
+    totals: List[Gradient],
+    divide: Callable[[Gradient], Gradient],
+    step: _Step,
+    start: Operation,
+  ) -> Tensor:
+    """Divides and clips each sum only when its variable is next to change."""
+    gradients = list(map(divide, totals))
+    pairs = self._transform(gradients, step)
+    applied, delayed = self._apply(list(pairs.values()), step, start)
+    # An optimizer that clips by the global norm needs all gradients at once.
+    early = {
+      index: gradient
+      for index, (gradient, _) in pairs.items()
+      if gradient is not totals[index]
+      and gradient_ops.values(gradients[index]).op not in delayed
+    }
+    stored = self._large_sums.store(early, gradients)
+    intact = set(pairs).difference(early) if self._reducer.is_identity else ()
+    with control_deps.wait_for([applied, *stored]):
+      cleared = self._large_sums.clear(finite=intact)
+    return control_deps.identity_after(
+      [applied, *cleared], array_ops.zeros([self._count_sums()], dtypes.bool)
     )
-    if all(map(clip_transforms.preserves_finiteness, transforms)):
-      finite_ids = {id(gradient_ops.values(g)) for g, _ in pairs}
-    pairs = [(gradient_ops.cast(g, v.dtype), v) for g, v in pairs]
+
+  def _test_and_apply(self, gradients: List[Gradient], step: _Step) -> Tensor:
+    """Transforms and casts the gradients; if all are finite, applies them."""
+    finite_ids = {id(gradient_ops.values(g)) for g in gradients}
+    start = ordering.mark_position()
+    transformed = self._transform(gradients, step)
+    stored = self._large_sums.store(
+      {i: g for i, (g, _) in transformed.items() if id(g) not in finite_ids},
+      gradients,
+    )
+    self._large_sums.stagger_stores(start)
+    if all(map(clip_transforms.preserves_finiteness, step.transforms)):
+      finite_ids = {id(gradient_ops.values(g)) for g, _ in transformed.values()}
+    pairs = {
+      index: (gradient_ops.cast(gradient, variable.dtype), variable)
+      for index, (gradient, variable) in transformed.items()
+    }
 
     def apply_all() -> MaybeOp:
-      local_pairs = [(gradient_ops.capture_locally(g), v) for g, v in pairs]
-      with self._user_code_scope():
-        applied = apply.apply_gradients(
-          self._apply_fn, local_pairs, global_step, self._reducer.replicas
-        )
-      with control_deps.wait_for([applied]):
-        layer_updates = [
-          statistic.apply(total)
-          for statistic, total in zip(self._layout.statistics, statistics)
-        ]
-      return control_deps.group([applied, layer_updates])
+      return self._apply(list(pairs.values()), step)[0]
 
-    untested = [
-      (g, v) for g, v in pairs if id(gradient_ops.values(g)) not in finite_ids
-    ]
-    num_sums = len(gradients) + len(statistics)
+    untested = {
+      index: gradient
+      for index, (gradient, _) in pairs.items()
+      if id(gradient_ops.values(gradient)) not in finite_ids
+    }
     if not untested:
       return control_deps.identity_after(
-        [apply_all(), *stored], array_ops.zeros([num_sums], dtypes.bool)
+        [apply_all(), *stored],
+        array_ops.zeros([self._count_sums()], dtypes.bool),
       )
-    overflows = finiteness.compute_stats([g for g, _ in untested]).is_nonfinite
+    overflows = finiteness.compute_stats(list(untested.values())).is_nonfinite
     overflow_counts = math_ops.unsorted_segment_sum(
-      math_ops.cast(overflows, dtypes.int32),
-      [index_of[id(variable)] for _, variable in untested],
-      num_sums,
+      math_ops.cast(overflows, dtypes.int32), list(untested), self._count_sums()
     )
     applied = control_flow.run_if(_none_true(overflows), apply_all, large=True)
     return control_deps.identity_after([applied, *stored], overflow_counts > 0)
+
+  def _transform(
+    self, gradients: List[Gradient], step: _Step
+  ) -> Dict[int, GradAndVar]:
+    """Returns the transformed pairs, each under the index of its sum."""
+    variables = self._layout.variables
+    pairs = list(map(dynamic_embedding.to_trainable_pair, gradients, variables))
+    index_of = {id(variable): i for i, (_, variable) in enumerate(pairs)}
+    with self._user_code_scope():
+      pairs = apply.run_transforms(step.transforms, pairs)
+    return {index_of[id(pair[1])]: pair for pair in pairs}
+
+  def _apply(
+    self,
+    pairs: List[GradAndVar],
+    step: _Step,
+    start: Optional[Operation] = None,
+  ) -> Tuple[MaybeOp, Set[Operation]]:
+    """Like `apply.apply_gradients`, but then updates the layers' statistics."""
+    pairs = [(gradient_ops.capture_locally(g), v) for g, v in pairs]
+    with self._user_code_scope():
+      applied, delayed = apply.apply_gradients(
+        self._apply_fn, pairs, step.global_step, self._reducer.replicas, start
+      )
+    with control_deps.wait_for([applied]):
+      layer_updates = [
+        statistic.apply(total)
+        for statistic, total in zip(self._layout.statistics, step.statistics)
+      ]
+    return control_deps.group([applied, layer_updates]), delayed
+
+  def _count_sums(self) -> int:
+    return len(self._layout.owners())
 
   def _finish_window(self, applied: Tensor, skipped: Tensor) -> MaybeOp:
     """Counts the update, runs `on_update`, and empties the window."""
@@ -205,7 +308,10 @@ class Update:
         finished, lambda: self._build_on_update(on_update)
       )
     with control_deps.wait_for([finished]):
-      return self._counters.clear(self._sums.clear() if self._sums else None)
+      cleared = None
+      if self._sums:
+        cleared = self._sums.clear(self._large_sums.list_variables())
+      return self._counters.clear(cleared)
 
   def _build_on_update(self, on_update: Callable[[], MaybeOps]) -> MaybeOp:
     # A caching device would hand `on_update` the values from before the update.
@@ -221,87 +327,6 @@ class Update:
     with graph_collections.hide_enclosing_cond(self._name_scope):
       with fills.fill_initial_values():
         yield
-
-
-class _GradientBuffers:
-  """Takes large gradients through the update without a second copy of them.
-
-  A sum's variable holds on to its memory, so each stage of the update would add
-  one more copy of all gradients. Instead, a stage's result is assigned to the
-  sum's variable at once, which frees the result of the stage before. A run that
-  fails in between leaves no sums, but its window is skipped anyway.
-  """
-
-  def __init__(self, sum_variables: Sequence[Optional[Variable]]) -> None:
-    """Takes the variable of each dense sum, and None for each sparse sum."""
-    dense = [(i, v) for i, v in enumerate(sum_variables) if v is not None]
-    groups = ordering.group_large_tensors([v for _, v in dense])
-    # The variables of the large sums, by the index of their gradient.
-    self._variables = dict(dense[k] for group in groups for k in group)
-
-  def map_in_place(
-    self, fn: Callable[[Gradient], Gradient], gradients: Sequence[Gradient]
-  ) -> List[Gradient]:
-    """Returns `fn` of each gradient. Large results overwrite their sums."""
-    indices = list(self._variables)
-
-    def compute_and_store(position: int) -> Tensor:
-      index = indices[position]
-      result = gradient_ops.values(fn(gradients[index]))
-      with placement.on_device_of(result):
-        return control_deps.identity_after([self._store(index, result)], result)
-
-    results = ordering.build_in_groups(
-      list(self._variables.values()), compute_and_store
-    )
-    large = dict(zip(indices, results))
-    return [large[i] if i in large else fn(g) for i, g in enumerate(gradients)]
-
-  def reread(self, gradients: Sequence[Gradient]) -> List[Gradient]:
-    """Returns the results of `map_in_place` again, inside a branch.
-
-    An `If` op keeps its inputs in memory, so large gradients are read from
-    their variables instead of being passed in.
-    """
-    return [
-      self._read(i) if i in self._variables else gradient_ops.capture_locally(g)
-      for i, g in enumerate(gradients)
-    ]
-
-  def replace(
-    self,
-    old_gradients: Sequence[Gradient],
-    new_gradients: Dict[int, Gradient],
-    start: Optional[Operation],
-  ) -> List[MaybeOp]:
-    """Returns ops that store new gradients, and so free the old ones.
-
-    Args:
-      old_gradients: The gradients that the variables hold.
-      new_gradients: The gradients that replace them, by index.
-      start: Marks the position in the graph before the new gradients' ops.
-    """
-    stored = []
-    for index, variable in self._variables.items():
-      gradient = new_gradients.get(index)
-      if (
-        isinstance(gradient, Tensor)
-        and gradient.dtype == variable.dtype
-        and gradient.shape.is_fully_defined()
-        and gradient.shape == variable.shape
-      ):
-        with control_deps.wait_for([gradient_ops.values(old_gradients[index])]):
-          stored.append(self._store(index, gradient))
-    ordering.stagger_updates(start, list(self._variables.values()))
-    return stored
-
-  def _read(self, index: int) -> Tensor:
-    with placement.on_device_of(self._variables[index]):
-      return self._variables[index].read_value()
-
-  def _store(self, index: int, value: Tensor) -> MaybeOp:
-    with placement.on_device_of(self._variables[index]):
-      return self._variables[index].assign(value, read_value=False)
 
 
 def _none_true(flags: Tensor) -> Tensor:

@@ -38,6 +38,7 @@ class Reducer:
 
   Attributes:
     replicas: The replicas of the current strategy.
+    is_identity: Whether there is one replica in all, so that nothing is summed.
   """
 
   def __init__(
@@ -61,6 +62,7 @@ class Reducer:
         "over processes. Train them in one process."
       )
     self.replicas = replicas
+    self.is_identity = replicas.count == 1 and not all_reduce
     self._all_reduce = all_reduce
 
   def wait_for_workers(self, has_met: Variable) -> Tensor:
@@ -87,7 +89,7 @@ class Reducer:
       are_stored: Whether the totals are read from variables.
     """
     lists = [totals.flatten() for totals in per_replica]
-    if self.replicas.count > 1 or self._all_reduce:
+    if not self.is_identity:
       lists = [list(map(gradient_ops.merge_duplicate_rows, x)) for x in lists]
     summed = per_replica[0].unflatten(self.replicas.sum(lists))
     if self._all_reduce is None:

@@ -21,6 +21,7 @@ from typing import (
 )
 import weakref
 
+import numpy as np
 from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, math_ops, nn_ops
 
@@ -35,13 +36,19 @@ from ..compat.type_aliases import (
   Transform,
   Variable,
 )
-from ..graph import ordering, placement
+from ..graph import control_flow, ordering, placement
 from . import gradient_ops
 
 # The axes that a norm spans, or None for one norm of all values.
 Axes = Optional[Sequence[int]]
 
+# Above this norm, the squares that underflow in float32 are too small to count.
+_SMALLEST_PLAIN_NORM = 1e-9
+
 _clip_transforms: "weakref.WeakSet[Transform]" = weakref.WeakSet()
+_global_norm_limits: "weakref.WeakKeyDictionary[Transform, float]" = (
+  weakref.WeakKeyDictionary()
+)
 
 
 def preserves_finiteness(transform: Transform) -> bool:
@@ -83,6 +90,65 @@ def make_group_transform(
 
   _clip_transforms.add(transform)
   return transform
+
+
+def make_global_norm_transform(max_norm: float) -> Transform:
+  """Makes the transform that limits the norm of all gradients together."""
+  transform = make_group_transform(
+    "clip_by_global_norm",
+    group_key=lambda variable: "all",
+    clip_group=lambda gradients, _: limit_norm(gradients, max_norm, None),
+  )
+  _global_norm_limits[transform] = max_norm
+  return transform
+
+
+def find_global_norm_limit(transform: Transform) -> Optional[float]:
+  """Returns the limit if `make_global_norm_transform` has made `transform`."""
+  is_clip = preserves_finiteness(transform)
+  return _global_norm_limits.get(transform) if is_clip else None
+
+
+def make_clipping_divider(
+  sums: Sequence[Gradient],
+  norm: Tensor,
+  total_weight: Optional[Tensor],
+  max_norm: float,
+) -> Callable[[Gradient], Gradient]:
+  """Returns a function from a sum to its mean, clipped by the global norm.
+
+  Unlike the transform, it does not need all the means in memory at once.
+
+  Args:
+    sums: All the sums, which are finite, of one type, and hold each row once.
+    norm: Their global norm from a plain sum of squares, in float64. If that has
+      overflowed or underflowed, the norm is computed again.
+    total_weight: The divisor of the means, or None for 1.
+    max_norm: The limit for the global norm of the means.
+  """
+  values = [gradient_ops.values(x) for x in sums]
+  with ops.name_scope("clip_by_global_norm"):
+    factors = control_flow.cond(
+      math_ops.is_finite(norm) & (norm > _SMALLEST_PLAIN_NORM),
+      lambda: tf_compat.stack([norm, np.float64(1)]),
+      lambda: math_ops.cast(
+        tf_compat.stack(norm_factors(values, None)), dtypes.float64
+      ),
+      large=True,
+    )
+    magnitude, relative_norm = factors[0], factors[1]
+    one = array_ops.ones_like(magnitude)
+    weight = one
+    if total_weight is not None:
+      weight = math_ops.cast(total_weight, dtypes.float64)
+    is_too_large = magnitude / weight * relative_norm > max_norm
+    divisor, factor = (
+      math_ops.cast(array_ops.where_v2(is_too_large, *x), values[0].dtype)
+      for x in [(magnitude, weight), (max_norm / relative_norm, one)]
+    )
+  return lambda total: gradient_ops.map_values(
+    lambda x: x / divisor * factor, total
+  )
 
 
 def partition_key(variable: Variable) -> Hashable:

@@ -8,8 +8,8 @@ from tensorflow.python.ops import array_ops, math_ops, nn_ops
 
 from ..compat import tf_compat
 from ..compat.type_aliases import Gradient, Tensor
-from ..graph import control_flow, placement
-from . import gradient_ops
+from ..graph import control_flow, ordering, placement
+from . import gradient_ops, weighting
 
 # Up to this many elements, an op's fixed cost outweighs its work. So such
 # tensors are stacked, and tested together.
@@ -37,7 +37,9 @@ class GradientStats(NamedTuple):
 
 
 def compute_stats(
-  gradients: Sequence[Gradient], others: Sequence[Tensor] = ()
+  gradients: Sequence[Gradient],
+  others: Sequence[Tensor] = (),
+  divisor: Optional[Tensor] = None,
 ) -> GradientStats:
   """Finds the gradients that are not finite, and computes the global norm.
 
@@ -49,6 +51,8 @@ def compute_stats(
     gradients: Dense or sparse gradients.
     others: More tensors to test, which are no part of the norm. Their results
       follow those of `gradients`.
+    divisor: If given, a gradient counts as finite only if it stays so when it
+      is divided by this scalar. The norm is of the undivided gradients.
   """
   num_gradients = len(gradients)
   values = [
@@ -62,17 +66,31 @@ def compute_stats(
   l2_losses = list(map(_compute_l2_loss, groups))
   gradient_l2_loss = math_ops.add_n(l2_losses[:num_gradient_groups])
   total = math_ops.add_n([gradient_l2_loss, *l2_losses[num_gradient_groups:]])
+  norm = math_ops.sqrt(2 * gradient_l2_loss)
+  if divisor is not None:  # No value is larger than twice the rounded norm.
+    bound = math_ops.cast(2 * norm, dtypes.float32)
+    bound /= math_ops.cast(divisor, dtypes.float32)
+    total += math_ops.cast(bound, dtypes.float64)
 
   def test_each_tensor() -> Tensor:
+    divide = weighting.make_divider(divisor)
+
+    def take(index: int) -> Tensor:
+      with placement.on_device_of(groups[index][0]):
+        x = _stack_group(groups[index])
+        return divide(x) if index < num_gradient_groups else x
+
     stacked = [i for i, group in enumerate(groups) if len(group) > 1]
     single = [i for i, group in enumerate(groups) if len(group) == 1]
-    is_finite = [_are_finite(groups[i]) for i in stacked]
+    is_finite = [_are_finite(take(i)) for i in stacked]
     if single:
       # This is made here, since a branch cannot see an outer constant's value.
       all_axes = gradient_ops.AllAxes()
-      is_finite.append(
-        tf_compat.stack([_is_finite(groups[i][0], all_axes) for i in single])
+      flags = ordering.build_in_groups(
+        [groups[i][0] for i in single],
+        lambda k: _is_finite(take(single[k]), all_axes),
       )
+      is_finite.append(tf_compat.stack(flags))
     indices = np.concatenate([index_groups[i] for i in stacked + single])
     order = np.argsort(indices)
     return ~array_ops.gather(array_ops.concat(is_finite, 0), order)
@@ -83,7 +101,7 @@ def compute_stats(
     test_each_tensor,
     large=True,
   )
-  return GradientStats(faults, math_ops.sqrt(2 * gradient_l2_loss))
+  return GradientStats(faults, norm)
 
 
 def all_finite(gradients: Sequence[Optional[Gradient]]) -> Tensor:
@@ -117,14 +135,17 @@ def _group_small_tensors(
 def _compute_l2_loss(group: List[Tensor]) -> Tensor:
   """Returns half the sum of squares of tensors of one shape, as float64."""
   with placement.on_device_of(group[0]):
-    x = tf_compat.stack(group) if len(group) > 1 else group[0]
-    return math_ops.cast(nn_ops.l2_loss(x), dtypes.float64)
+    return math_ops.cast(nn_ops.l2_loss(_stack_group(group)), dtypes.float64)
 
 
-def _are_finite(group: List[Tensor]) -> Tensor:
-  """Returns a bool vector with an entry for each tensor, all of one shape."""
-  with placement.on_device_of(group[0]):
-    is_finite = math_ops.is_finite(tf_compat.stack(group))
+def _stack_group(group: List[Tensor]) -> Tensor:
+  return tf_compat.stack(group) if len(group) > 1 else group[0]
+
+
+def _are_finite(stacked: Tensor) -> Tensor:
+  """Returns a bool vector with an entry for each tensor of a stack."""
+  with placement.on_device_of(stacked):
+    is_finite = math_ops.is_finite(stacked)
     inner_axes = math_ops.range(1, array_ops.rank(is_finite))
     return math_ops.reduce_all(is_finite, inner_axes)
 

@@ -215,8 +215,10 @@ class Totals(NamedTuple):
     return Totals(list(items[:num_gradients]), statistics, weight)
 
 
-def make_divider(total_weight: Tensor) -> Callable[[Gradient], Gradient]:
-  """Returns a function from a weighted sum to the mean."""
+def make_divider(total_weight: Optional[Tensor]) -> Callable[[G], G]:
+  """Returns a function from a weighted sum to the mean. None keeps the sum."""
+  if total_weight is None:
+    return lambda total: total
   divisors = {
     dtype: math_ops.cast(total_weight, dtype)
     for dtype in (dtypes.float32, dtypes.float64)

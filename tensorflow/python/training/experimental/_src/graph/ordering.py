@@ -9,7 +9,17 @@ more time than it saves memory.
 """
 
 import collections
-from typing import Callable, Dict, List, NamedTuple, Optional, Sequence, TypeVar
+from typing import (
+  Callable,
+  Dict,
+  List,
+  NamedTuple,
+  Optional,
+  Sequence,
+  Set,
+  Tuple,
+  TypeVar,
+)
 
 from tensorflow.python.ops import control_flow_ops
 
@@ -74,7 +84,7 @@ class _Group(NamedTuple):
 
 def stagger_updates(
   start: Optional[Operation], variables: Sequence[Variable]
-) -> None:
+) -> Set[Operation]:
   """Orders an update that other code has built, by adding control edges.
 
   Each op belongs to the first group of variables whose update needs it, and
@@ -84,10 +94,13 @@ def stagger_updates(
   Args:
     start: The result of `mark_position`, from just before the update was built.
     variables: The variables that it writes: single ones, not mirrored ones.
+
+  Returns:
+    The ops that now wait for an earlier group.
   """
   groups = _group_by_device(variables)
   if start is None or not groups:
-    return
+    return set()
   new_ops = traversal.ops_created_since(start)
   parents = {op: traversal.parents(op) for op in new_ops}
   writers = [
@@ -126,18 +139,25 @@ def stagger_updates(
       work[group_of[op]].append(op)
   # An op in a v1 branch, or in the gradient of one, may never run.
   all_ops_run = not any(op.type in op_types.MERGE for op in new_ops)
+  add_edge = _make_edge_adder(new_ops, parents)
+  delayed: Set[Operation] = set()
   for index, (device, group) in enumerate(groups):
     if index and groups[index - 1].device == device:
       own_work = set(work[index])
       for op in work[index]:
         if own_work.isdisjoint(parents[op]):
-          _add_control_edges(op, first_writers[index - 1])
+          delayed.update(
+            op for x in first_writers[index - 1] if add_edge(x, op)
+          )
+        elif not delayed.isdisjoint(parents[op]):
+          delayed.add(op)
     size = tensor_sizes.static_bytes(group[0].shape, group[0].dtype)
     if all_ops_run and size > _GROUP_BYTES:
       # A variable that is a group by itself has its ops run one at a time.
       for earlier, op in zip(work[index], work[index][1:]):
         if earlier not in parents[op]:
-          _add_control_edges(op, [earlier])
+          add_edge(earlier, op)
+  return delayed
 
 
 def _group_by_device(variables: Sequence[Variable]) -> List[_Group]:
@@ -151,14 +171,32 @@ def _group_by_device(variables: Sequence[Variable]) -> List[_Group]:
   ]
 
 
-def _add_control_edges(op: Operation, sources: Sequence[Operation]) -> None:
-  """Makes `op` wait for each of `sources`, unless that may make a cycle."""
-  for source in sources:
-    # A tf.function adds edges of its own, from older ops to younger ones.
-    is_older = tf_graphs.op_id(source) < tf_graphs.op_id(op)
-    may_wait = is_older or tf_graphs.in_session_graph()
-    if may_wait and not fusions.may_fuse_with_its_reader(source):
-      tf_graphs.add_control_input(op, source)
+def _make_edge_adder(
+  new_ops: Sequence[Operation], parents: Dict[Operation, List[Operation]]
+) -> Callable[[Operation, Operation], bool]:
+  """Returns a function that makes an op wait for another, if that is safe.
+
+  A tf.function adds edges of its own, from older stateful ops to younger ones.
+  So each op is ranked by the oldest stateful op that needs it, and an edge that
+  follows the ranks makes no cycle.
+  """
+  in_session = tf_graphs.in_session_graph()
+  deadlines = traversal.first_reached_by(
+    ([op] for op in new_ops if not in_session and tf_graphs.is_stateful(op)),
+    lambda op: [parent for parent in parents[op] if parent in parents],
+  )
+
+  def rank(op: Operation) -> Tuple[int, int]:
+    return deadlines.get(op, len(new_ops)), tf_graphs.op_id(op)
+
+  def add_edge(source: Operation, op: Operation) -> bool:
+    may_wait = in_session or rank(source) < rank(op)
+    if not may_wait or fusions.may_fuse_with_its_reader(source):
+      return False
+    tf_graphs.add_control_input(op, source)
+    return True
+
+  return add_edge
 
 
 def _allocates_large_tensor(op: Operation) -> bool:
