@@ -166,6 +166,37 @@ cuda_py_test(
 )
 
 py_library(
+    name = "distilgpt2_distilgpt2_tuning",
+    srcs = ["distilgpt2/distilgpt2_tuning.py"],
+    deps = [
+        ":shared_memory_cap",
+        ":shared_pretrained",
+        ":shared_text_corpus",
+        "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "//third_party/py/numpy",
+        "@absl_py//absl:app",
+        "@absl_py//absl/flags",
+        "@absl_py//absl/logging",
+    ],
+)
+
+py_test(
+    name = "distilgpt2_distilgpt2_tuning_test",
+    size = "large",
+    srcs = ["distilgpt2/distilgpt2_tuning_test.py"],
+    tags = ["models"],
+    deps = [
+        ":distilgpt2_distilgpt2_tuning",
+        ":shared_pretrained",
+        ":shared_recipe_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:flagsaver",
+    ],
+)
+
+py_library(
     name = "google_bert_bert_accumulation",
     srcs = ["google_bert/bert_accumulation.py"],
     deps = [
@@ -377,8 +408,6 @@ py_test(
     tags = ["newest"],
     deps = [
         ":shared_memory_cap",
-        "//tensorflow:tensorflow_py",
-        "//tensorflow/python/training/experimental:tf_headroom",
         "@absl_py//absl/testing:absltest",
     ],
 )

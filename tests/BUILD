@@ -55,6 +55,19 @@ py_library(
 )
 
 py_test(
+    name = "language_models_test",
+    size = "large",
+    srcs = ["language_models_test.py"],
+    data = ["//:manual"],
+    tags = ["models"],
+    deps = [
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+py_test(
     name = "messages_test",
     srcs = ["messages_test.py"],
     data = ["//:manual"],

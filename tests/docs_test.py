@@ -14,10 +14,14 @@ import tf_headroom as hr
 
 ROOT = pathlib.Path(os.path.abspath(__file__)).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# These pages need other people's models, and have tests of their own.
+TESTED_ELSEWHERE = {"language_models.md"}
 
 
 def code_of(page, of_keras=False):
   """The page's blocks that use `hr.keras`, which runs eagerly, or the rest."""
+  if page.name in TESTED_ELSEWHERE:
+    return ""
   blocks = re.findall(
     r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M
   )

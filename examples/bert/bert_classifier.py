@@ -304,7 +304,6 @@ def fine_tune() -> None:
 
 def main() -> None:
   logging.set_verbosity(logging.WARNING)  # The hub's client logs each request.
-  memory_cap.return_freed_blocks()
   remedy = "Leave out --stock" if FLAGS.stock else "Lower --micro_batch_size"
   advice = f"{remedy}, or raise --memory_cap."
   try:

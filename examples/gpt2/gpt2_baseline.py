@@ -41,7 +41,6 @@ if __name__ == "__main__":
   if len(sys.argv) != 3:
     sys.exit(__doc__)
   tf.logging.set_verbosity(tf.logging.ERROR)
-  memory_cap.return_freed_blocks()
   with tf.Graph().as_default():
     run_update(gpt2_model.Pretrained(sys.argv[1]), int(sys.argv[2]))
   print(memory_cap.peak_mib())

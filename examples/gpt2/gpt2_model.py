@@ -9,8 +9,6 @@ import tensorflow.compat.v1 as tf
 
 from examples.shared import pretrained
 
-PADDING = -1  # The id of padding, which the loss ignores.
-
 _REQUIRED_SETTINGS = {
   "model_type": "gpt2",
   "activation_function": "gelu_new",
@@ -48,20 +46,9 @@ class Pretrained:
     self._tokenizer = files.load_tokenizer()
 
   def encode_rows(self, lines: Sequence[str], length: int) -> np.ndarray:
-    """Tokenizes the lines, and cuts the ids into rows of `length + 1`.
-
-    A row's last id is also the next row's first id, so that every token but the
-    first is a label once. The last row is padded.
-    """
-    ids = [i for line in lines for i in self._tokenizer.encode(line + "\n").ids]
-    if max(ids) >= self.config.vocab_size:
-      raise pretrained.ModelError(
-        f"tokenizer.json gives the id {max(ids)}, but config.json has a "
-        f"vocab_size of {self.config.vocab_size}."
-      )
-    starts = range(0, len(ids) - 1, length)
-    ids += [PADDING] * length
-    return np.array([ids[i : i + length + 1] for i in starts], np.int32)
+    return pretrained.encode_rows(
+      self._tokenizer, self.config.vocab_size, lines, length
+    )
 
 
 class Gpt2:

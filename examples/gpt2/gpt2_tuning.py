@@ -105,7 +105,7 @@ class Trainer:
       model.compute_hidden_states(self._rows[:, :-1]),
       model.token_embeddings,
       labels,
-      tf.not_equal(labels, gpt2_model.PADDING),
+      tf.not_equal(labels, pretrained.PADDING),
     )
     step = tf.train.get_or_create_global_step()  # Counts updates.
     rate = tf.train.polynomial_decay(job.learning_rate, step, job.updates, 0)
@@ -259,7 +259,6 @@ def fine_tune(job: Job, corpus: text_corpus.Corpus) -> None:
   if not (len(rows) and len(test_rows)):
     sys.exit("The text has too few tokens. Give a longer one.")
   print(f"{len(rows)} rows of {job.length} tokens, {len(test_rows)} held out.")
-  memory_cap.return_freed_blocks()
   initial_checkpoint = tf.train.latest_checkpoint(job.folder)
   with memory_cap.enforce(
     job.budget_mib, "Raise --memory_budget.", "Run this example on Linux."

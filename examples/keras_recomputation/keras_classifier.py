@@ -105,7 +105,6 @@ def max_difference(
 def main(argv: Sequence[str] = ()) -> None:
   if argv[1:]:
     raise app.UsageError(f"Only flags are taken, got {argv[1:]}. See --help.")
-  memory_cap.return_freed_blocks()
   images, labels, *held_out = mnist.load()
   advice = "Pass --recompute, or lower --batch_size."
   with memory_cap.enforce(FLAGS.memory_cap, advice):

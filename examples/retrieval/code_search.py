@@ -157,7 +157,6 @@ def main(argv: Sequence[str] = ()) -> None:
   if argv[1:]:
     raise app.UsageError(f"Only flags are taken, got {argv[1:]}. See --help.")
   logging.set_verbosity(logging.WARNING)  # The hub's client logs each request.
-  memory_cap.return_freed_blocks()
   advice = "Drop --plain." if FLAGS.plain else "Lower --micro_batch_size."
   try:
     with memory_cap.enforce(FLAGS.memory_cap, advice):

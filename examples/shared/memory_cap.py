@@ -18,7 +18,6 @@ import subprocess
 import sys
 from typing import Iterator, Optional, Union
 
-_M_MMAP_THRESHOLD = -3  # The number of this `mallopt` option in malloc.h.
 # The watcher polls often enough to catch memory that grows at this rate.
 _MAX_MIB_PER_SECOND = 50_000
 
@@ -41,26 +40,6 @@ def _read_status_mib(process: Union[int, str], field: bytes) -> Optional[float]:
   except OSError:
     return None
   return int(match.group(1)) / 1024 if match else None
-
-
-def return_freed_blocks() -> None:
-  """Configures the allocators to return freed tensors' memory to the system.
-
-  By default, two allocators keep freed memory resident. glibc keeps freed
-  blocks of up to 32 MiB. With oneDNN on, TensorFlow takes large tensors from a
-  pool that never shrinks, even when a session closes. This function does not
-  override environment variables that the user has set.
-
-  Call it before the first tensor is made, when TensorFlow picks its allocator.
-  """
-  os.environ.setdefault("TF_ONEDNN_USE_SYSTEM_ALLOCATOR", "1")
-  if sys.platform == "linux" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "mallopt"):
-      libc.mallopt(_M_MMAP_THRESHOLD, 128 * 1024)
-      # glibc cannot report the threshold. This variable tells
-      # `hr.measure_peak_memory` that the threshold is set and must be kept.
-      os.environ["MALLOC_MMAP_THRESHOLD_"] = str(128 * 1024)
 
 
 def trim() -> None:

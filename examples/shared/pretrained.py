@@ -10,6 +10,7 @@ import safetensors
 import tensorflow.compat.v1 as tf
 import tokenizers
 
+PADDING = -1
 _WEIGHTS = "model.safetensors"
 ConfigT = TypeVar("ConfigT", bound=Any)
 
@@ -25,6 +26,25 @@ class ModelError(Exception):
 def compile_tokenizer(tokenizer: tokenizers.Tokenizer) -> Any:
   """Returns a tokenizer that can encode: `tokenizers` 1.0 needs it compiled."""
   return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
+def encode_rows(
+  tokenizer: Any, vocab_size: int, lines: Sequence[str], length: int
+) -> np.ndarray:
+  """Tokenizes the lines, and cuts the ids into rows of `length + 1`.
+
+  A row's last id is also the next row's first id, so that every token but the
+  first is a label once. The last row is filled with `PADDING`.
+  """
+  ids = [i for line in lines for i in tokenizer.encode(line + "\n").ids]
+  if max(ids) >= vocab_size:
+    raise ModelError(
+      f"tokenizer.json gives the id {max(ids)}, but config.json has a "
+      f"vocab_size of {vocab_size}."
+    )
+  starts = range(0, len(ids) - 1, length)
+  ids += [PADDING] * length
+  return np.array([ids[i : i + length + 1] for i in starts], np.int32)
 
 
 class Files:

@@ -506,7 +506,9 @@ cuda_py_test(
 
 cuda_py_test(
     name = "integration_keras_budget_test",
+    size = "large",
     srcs = ["integration/keras_budget_test.py"],
+    tags = ["newest"],
     deps = [
         ":keras_api",
         ":src_diagnostics",
@@ -1126,6 +1128,7 @@ cuda_py_test(
     srcs = ["micro_batch_size_test.py"],
     deps = [
         ":micro_batch_size",
+        ":peak_memory",
         ":src_testing_budget_testlib",
         ":src_testing_recompute_testlib",
         "//tensorflow:tensorflow_py",
@@ -1532,6 +1535,7 @@ py_library(
         "_src/diagnostics/memory/bfc_model.py",
         "_src/diagnostics/memory/categories.py",
         "_src/diagnostics/memory/compiled.py",
+        "_src/diagnostics/memory/compiled_graph.py",
         "_src/diagnostics/memory/devices.py",
         "_src/diagnostics/memory/dry_function.py",
         "_src/diagnostics/memory/extrapolation.py",

@@ -1,5 +1,6 @@
 """Tests the search on small models. See `integration/budget_test.py` too."""
 
+import contextlib
 from unittest import mock
 
 from absl.testing import parameterized
@@ -17,6 +18,7 @@ from ._src.testing.budget_testlib import (
   window,
 )
 from .micro_batch_size import find_micro_batch_size
+from .peak_memory import measure_peak_memory
 
 
 class FindTest(budget_testlib.TestCase):
@@ -132,6 +134,40 @@ class FindTest(budget_testlib.TestCase):
     self.assertGreater(plan.peak_bytes, mib * MIB)
     self.assertRegex(str(plan), f"(?s)Not even one.*would help.*{remedy}")
 
+  @parameterized.parameters("scope", "function", "clusters")
+  def test_under_xla_the_compiler_is_asked(self, way):
+    if tuple(map(int, tf.__version__.split(".")[:2])) < (2, 15):
+      self.skipTest("This TensorFlow does not hand out XLA's buffers.")
+    x = tf.placeholder(tf.float32, [None, 64])
+    kernels = [models.weight(64, 64) for _ in range(6)]
+
+    def compute_loss(h):
+      for kernel in kernels:
+        h = tf.tanh(tf.matmul(h, kernel))
+      return tf.reduce_mean(h)
+
+    if way == "function":
+      compute_loss = tf.function(compute_loss, jit_compile=True)
+    with (
+      tf.xla.experimental.jit_scope()
+      if way == "scope"
+      else contextlib.ExitStack()
+    ):
+      loss = compute_loss(x)
+    pairs, train_op = applied(Adam(), loss)
+    options = tf.GraphOptions()
+    if way == "clusters":
+      options.optimizer_options.global_jit_level = 1
+      options.optimizer_options.cpu_global_jit = True
+    session = self.start(graph_options=options)
+    sample = {x: models.normal(1, 64)}
+    plan = find_micro_batch_size(session, pairs, sample, 16 * MIB)
+    # The input and six activations must be kept, and a gradient or two.
+    self.assertBetween(16 * MIB / plan.size / (64 * 4), 8, 16)
+    self.assertIn("XLA", str(plan))
+    reports = [measure_peak_memory(session, train_op, sample) for _ in range(2)]
+    self.assertFalse(all(report.complete for report in reports))
+
   def test_bad_input(self):
     x, fixed, other = (
       tf.placeholder(tf.float32, [n, 8]) for n in (None, 2, None)
@@ -139,13 +175,12 @@ class FindTest(budget_testlib.TestCase):
     pairs, _ = applied(Adam(), dense(x))
     untrained = Adam().compute_gradients(dense(x), tf.trainable_variables()[8:])
     with tf.xla.experimental.jit_scope():
-      compiled = Adam().compute_gradients(
-        dense(x), tf.trainable_variables()[16:]
-      )
+      factor = tf.reshape(tf.py_func(float, [], tf.float64), [])
+      compiled, _ = applied(Adam(), dense(x * tf.cast(factor, tf.float32)))
     session, rows = tf.Session(), np.ones([2, 8])
     for message, arguments, options in [
       ("Build the train op first", (untrained, {x: rows}, MIB), {}),
-      ("compiled with XLA", (compiled, {x: rows}, MIB), {}),
+      ("compiler cannot tell", (compiled, {x: rows}, MIB), {}),
       ("fixed batch size", (pairs, {fixed: rows}, MIB), {}),
       ("need the input", (pairs, {other: rows}, MIB), {}),
       ("`memory_budget` must be", (pairs, {x: rows}, "1G"), {}),

@@ -348,7 +348,9 @@ class RefusalTest(TestCase):
     self.start()
     x = self.x
     for _ in range(2):
-      x = tf.ensure_shape(tf.numpy_function(np.abs, [x], tf.float32), [None])
+      x = tf.ensure_shape(
+        tf.numpy_function(lambda x: np.abs(x), [x], tf.float32), [None]
+      )
     train_op = Acc(lib.SGD(1.0), 2).minimize(mean(self.w, x))
     self.assertEqual(self.train(train_op, [4], [0, 0, 0]), -1)
     self.assertLen(self.warnings, 1)

@@ -493,7 +493,13 @@ class WindowLossesTest(lib.TestCase):
       with self.subTest(name), lib.warnings() as warnings:
         got = windows.accumulate(model, style, arrays)
         self.assertAllClose(got, want, 1e-5, 1e-5)
-        self.assertLen(warnings, model in WARNED)
+        # In a tf.function, TensorFlow 1.15 loses shapes that these proofs need.
+        lacks_shapes = model in (
+          a_branch_that_a_weight_chooses,
+          a_convolution_and_pooling,
+        )
+        if not (lib.IS_TF1 and style.uses_tape and lacks_shapes):
+          self.assertLen(warnings, model in WARNED)
 
   @parameterized.named_parameters((x, *y) for x, y in REFUSED.items())
   def test_refused(self, model, message):

@@ -173,12 +173,13 @@ class RunChecks:
       x for x in weights if x is not None and not weighting.is_constant(x)
     ]
     self.weights_valid: Optional[Tensor] = None
-    if not tf_graphs.in_xla_function():  # XLA drops assertions.
-      for weight in dynamic_weights:
-        is_valid = rule.holds(weight)
-        if self.weights_valid is not None:
-          is_valid = self.weights_valid & is_valid
-        self.weights_valid = is_valid
+    # XLA drops assertions, and that of TensorFlow 2.3 refuses their messages.
+    checked_weights = [] if tf_graphs.in_xla_function() else dynamic_weights
+    for weight in checked_weights:
+      is_valid = rule.holds(weight)
+      if self.weights_valid is not None:
+        is_valid = self.weights_valid & is_valid
+      self.weights_valid = is_valid
 
     to_copy = [*dynamic_weights, *(x for counts in used_rows for x in counts)]
     if steps is not None:
@@ -193,7 +194,7 @@ class RunChecks:
       if isinstance(steps, Tensor):
         steps = settings.STEPS_RULE.enforce(on_host[id(steps)])
         self.steps_check = steps
-      weight_checks = [rule.enforce(on_host[id(x)]) for x in dynamic_weights]
+      weight_checks = [rule.enforce(on_host[id(x)]) for x in checked_weights]
       self.all_checks = control_deps.group([weight_checks, self.steps_check])
       self.fills_window: Optional[Tensor] = None
       if steps is not None:

@@ -128,7 +128,8 @@ def _agree_with_workers(strategy: Any, choose: Callable[[], Choice]) -> Choice:
   Workers pair their collective ops by their order, so all must run the same
   function. If one worker has no setting, all raise, so that none waits forever.
   """
-  if strategy.num_replicas_in_sync == len(strategy.extended.worker_devices):
+  num_replicas = strategy.num_replicas_in_sync
+  if num_replicas == 1 or num_replicas == len(strategy.extended.worker_devices):
     return choose()
 
   def gather(size: float, recomputes: bool) -> np.ndarray:

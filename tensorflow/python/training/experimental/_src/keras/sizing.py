@@ -81,6 +81,8 @@ class _Search:
     # The temporaries' bytes by size, in the last search.
     self._measured: Dict[int, float] = {}
     self._least_need = float("inf")
+    # Of those, the bytes that are known to be the same at every size.
+    self._fixed = 0
 
   def find_largest_size(self, recomputes: bool, is_split: bool) -> int:
     """Returns the most examples that fit at a time, or 0."""
@@ -89,6 +91,7 @@ class _Search:
     per_example = max(costs.estimate_example(recomputes) if costs else 0, 1)
     fixed = meter.count_trained() * meter.is_training * is_split
     fixed += costs.estimate_whole(meter.batch_size) if costs and is_split else 0
+    self._fixed = fixed
     needed = 1 if is_split else meter.batch_size
     if fixed + needed * per_example > self._room and not meter.is_compiled:
       self._least_need = min(self._least_need, fixed + needed * per_example)
@@ -125,7 +128,8 @@ class _Search:
     )
     near = sorted(sizes, key=lambda x: abs(self._measured[x] - self._room))[:2]
     if len(near) < 2:
-      return max([per_example] + [self._measured[x] / x for x in near])
+      slopes = [(self._measured[x] - self._fixed) / x for x in near]
+      return max([per_example, *slopes])
     slope = (self._measured[near[1]] - self._measured[near[0]]) / (
       near[1] - near[0]
     )

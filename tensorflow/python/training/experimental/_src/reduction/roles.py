@@ -64,7 +64,9 @@ def _use_extreme(
       Findings(mixing=Finding(known.source, TAKES_EXTREME))
     )
   is_mask = source.dtype.is_bool and not context.is_in_loop
-  is_slice = node.type in op_types.SLICES and context.fact(value).layout
+  # A batch of 1 broadcasts, so its tensors need not show their examples' axis.
+  may_have_rows = context.fact(value).layout or context.static_size == 1
+  is_slice = node.type in op_types.SLICES and (has_data or may_have_rows)
   if is_slice or (has_data and is_mask):
     finding = Finding(known.source, steps.LONGEST_LENGTH)
     return state.add_findings(Findings(unknown=finding))

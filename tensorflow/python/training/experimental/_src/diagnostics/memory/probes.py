@@ -1,7 +1,8 @@
 """Finds the buffers of a training step at one size, without training.
 
 A *probe* is a traced run of the gradients and the loss. The variables and the
-update are added from the graph, so that no weight changes.
+update are added from the graph, so that no weight changes. No trace shows XLA's
+buffers, so under XLA a probe asks the compiler instead.
 """
 
 import contextlib
@@ -29,13 +30,19 @@ from ...graph import (
   variable_access,
 )
 from .. import samples, sessions
-from . import devices, simulation, timeline, traces, update_estimate
-from .timeline import Buffer, Timeline
-
-_XLA_MESSAGE = (
-  "The gradients are compiled with XLA, whose buffers no trace shows. Find the "
-  "size without XLA, and leave some of the budget spare."
+from . import (
+  compiled_graph,
+  devices,
+  simulation,
+  timeline,
+  traces,
+  update_estimate,
 )
+from .timeline import Buffer, OpRun, Timeline
+
+# Several clusters take more than one would, since each holds its inputs until
+# it ends.
+_XLA_MARGIN = 1.25
 
 
 class Probe(NamedTuple):
@@ -94,8 +101,7 @@ class Prober:
     self._losses = find_losses(needed, fed)
     needed |= samples.find_needed_ops([x.op for x in self._losses], fed)
     self.ops = traversal.topological_order(needed)
-    if any(map(_is_marked_for_xla, self.ops)):
-      raise ValueError(_XLA_MESSAGE)
+    self._uses_xla = any(traces.is_marked_for_xla(x.node_def) for x in self.ops)
     self._update = update_estimate.UpdateEstimator(
       grads_and_vars, needed, accumulation_steps
     )
@@ -118,12 +124,15 @@ class Prober:
     feeds = self._sample.make_feeds(indices)
     if self._size_tensor is not None:
       feeds[self._size_tensor] = size
+    if self._uses_xla:
+      return Probe(self._ask_compiler(size, feeds), {})
     # The gradients are fetched as ops, so that each is freed once it is made.
     fetches = [x.op for x in self._update.gradient_tensors] + self._losses
     with sessions.preserve_variables(self._session, self._written_variable_ops):
       trace = self._trace(fetches, feeds)
-    if traces.ran_xla(trace):
-      raise ValueError(_XLA_MESSAGE)
+    if traces.has_xla_clusters(trace):
+      self._uses_xla = True
+      return self.run(size)
     traced = traces.read_timeline(trace, self._graph)
     traced = timeline.split_in_place_ops(traced)
     op_devices = traces.find_op_devices(trace)
@@ -136,11 +145,36 @@ class Prober:
 
   def simulate_one_example(self) -> List[Buffer]:
     """Returns a step's buffers with no run, if one op runs at a time."""
-    times = {op: float(i) for i, op in enumerate(self.ops)}
     placer = devices.Placer(self._session_devices, {})
-    bytes_of = self._infer_sizes_for_one_example()
-    simulated = simulation.simulate(times, bytes_of, placer)
-    return self._add_rest_of_step(simulated, placer)
+    return self._add_rest_of_step(self._simulate(1, placer), placer)
+
+  def _simulate(self, size: int, placer: devices.Placer) -> Timeline:
+    times = {op: float(i) for i, op in enumerate(self.ops)}
+    return simulation.simulate(times, self._infer_sizes(size), placer)
+
+  def _ask_compiler(self, size: int, feeds: FeedDict) -> List[Buffer]:
+    """Returns the buffers of a compiled step, followed by a simulated one.
+
+    TensorFlow runs a cluster's own ops until it has compiled that cluster for
+    the inputs' shapes. So a size must fit both ways.
+    """
+    placer = devices.Placer(self._session_devices, {})
+    results = [*self._update.gradient_tensors, *self._losses]
+    device = placer.device_of(results[0].op)
+    needed = compiled_graph.count_temporaries(self.ops, feeds, results, device)
+    step = self._simulate(size, placer)
+    launch = OpRun("XLA", "XlaLaunch", -1)
+    for op_run in step.op_runs.values():
+      op_run.parents = op_run.parents or [launch]
+    scratch = Buffer(launch, device, int(_XLA_MARGIN * needed), -2)
+    scratch.end, scratch.is_scratch = launch.end, True
+    fed_bytes = sum(
+      tensor_sizes.num_bytes(np.size(value), x.dtype)
+      for x, value in feeds.items()
+    )
+    fed = Buffer(OpRun("_arg_feeds", "_Arg", -2), device, fed_bytes)
+    step = step._replace(buffers=[fed, scratch, *step.buffers])
+    return self._add_rest_of_step(step, placer)
 
   def _trace(self, fetches: object, feeds: FeedDict) -> config_pb2.RunMetadata:
     try:
@@ -159,7 +193,7 @@ class Prober:
     )
     return buffers + self._update.estimate(probe, placer)
 
-  def _infer_sizes_for_one_example(self) -> Callable[[Tensor], int]:
+  def _infer_sizes(self, size: int) -> Callable[[Tensor], int]:
     """Returns a map from tensor to bytes, by Grappler's inference of shapes.
 
     A length that Grappler cannot infer counts as 1.
@@ -169,7 +203,7 @@ class Prober:
       for tensor, value in self._sample.other_feeds.items()
     }
     for tensor, array in self._sample.arrays.items():
-      fed_shapes[tensor] = (self.count_fed_examples(1), *array.shape[1:])
+      fed_shapes[tensor] = (self.count_fed_examples(size), *array.shape[1:])
     # Grappler does not trust the shapes of placeholders, so these replace them.
     with ops.Graph().as_default() as graph, ops.name_scope("stand_in_for_size"):
       stand_ins = {
@@ -199,12 +233,6 @@ class Prober:
       return tensor_sizes.num_bytes(int(num_elements), tensor.dtype)
 
     return bytes_of
-
-
-def _is_marked_for_xla(op: Operation) -> bool:
-  attrs = op.node_def.attr
-  marks = "_XlaCompile", "_XlaMustCompile"
-  return any(mark in attrs and attrs[mark].b for mark in marks)
 
 
 def find_losses(needed: Set[Operation], fed: Sequence[Tensor]) -> List[Tensor]:

@@ -95,7 +95,7 @@ def build_report(
     if peak.buffers:
       total_bytes[device] = peak.total_bytes
       tables.append(format_table(peak, categorizer))
-  is_complete = not traces.ran_xla(trace)
+  is_complete = not traces.ran_xla(trace, graph)
   return PeakMemory(
     results, total_bytes, peak_bytes, largest, is_complete, tables
   )

@@ -6,6 +6,7 @@ import math
 import re
 from typing import Dict, List, Optional, Sequence, Set, Tuple
 
+from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.core.framework.step_stats_pb2 import NodeExecStats, NodeOutput
 from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.framework import dtypes
@@ -49,11 +50,29 @@ def run(
   return results, trace
 
 
-def ran_xla(trace: config_pb2.RunMetadata) -> bool:
+def ran_xla(trace: config_pb2.RunMetadata, graph: Optional[Graph]) -> bool:
   """Whether a trace lacks buffers, since XLA does not report its own."""
+  compiled_calls = {
+    op.name
+    for op in (graph.get_operations() if graph else ())
+    if op.type in op_types.RUNS_FUNCTION and is_marked_for_xla(op.node_def)
+  }
   return any(
-    _parse_label(node)[0] in op_types.RUNS_XLA for _, node in _list_nodes(trace)
+    _parse_label(node)[0] in op_types.RUNS_XLA
+    or node.node_name in compiled_calls
+    for _, node in _list_nodes(trace)
   )
+
+
+def has_xla_clusters(trace: config_pb2.RunMetadata) -> bool:
+  """Whether XLA ran, or will once it has seen the same shapes again."""
+  types = {_parse_label(node)[0] for _, node in _list_nodes(trace)}
+  return not types.isdisjoint({*op_types.RUNS_XLA, "_XlaCompile"})
+
+
+def is_marked_for_xla(node: NodeDef) -> bool:
+  marks = "_XlaCompile", "_XlaMustCompile"
+  return any(mark in node.attr and node.attr[mark].b for mark in marks)
 
 
 def find_op_devices(trace: config_pb2.RunMetadata) -> Dict[str, str]:
