@@ -62,6 +62,7 @@ py_test(
     tags = ["models"],
     deps = [
         "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:tf_headroom",
         "//third_party/py/numpy",
         "@absl_py//absl/testing:parameterized",
     ],

@@ -12,6 +12,8 @@ import tensorflow as tf
 import tf_keras
 import transformers
 
+import tf_headroom as hr
+
 ROOT = pathlib.Path(os.path.abspath(__file__)).parents[1]
 PAGE = (ROOT / "docs/language_models.md").read_text("utf-8")
 HUB_RECIPE, TRANSFORMERS_RECIPE = re.findall(
@@ -81,6 +83,14 @@ class RecipesTest(tf.test.TestCase, parameterized.TestCase):
           for x in (model, loaded)
         )
       )
+
+  def test_the_meter_points_to_the_recipe_if_the_logits_are_the_peak(self):
+    backbone = keras_hub.models.GPT2Backbone(50_000, 1, 2, 8, 16, 0.0, 64)
+    model = keras_hub.models.GPT2CausalLM(backbone)
+    ids = np.ones([8, 64], np.int32)
+    inputs = dict(token_ids=ids, padding_mask=ids)
+    report = hr.keras.measure_peak_memory(model, inputs, ids)
+    self.assertIn("chunked_softmax_cross_entropy", str(report))
 
   def test_transformers(self):
     tf_keras.utils.set_random_seed(0)

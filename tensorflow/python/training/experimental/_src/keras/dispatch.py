@@ -142,8 +142,9 @@ def _agree_with_workers(strategy: Any, choose: Callable[[], Choice]) -> Choice:
   except ValueError:
     gather(0, False)
     raise
+  own = choice.setting
   sizes, recomputes = gather(
-    choice.setting.size or np.inf, choice.setting.recomputes
+    own.size if isinstance(own.size, int) else np.inf, own.recomputes
   )
   if not sizes.min():
     raise ValueError(

@@ -4,7 +4,7 @@ A Session shows neither its XLA clusters nor their buffers. So the whole part is
 compiled anew, as one function.
 """
 
-from typing import Any, Dict, List, Sequence
+from typing import List, Sequence
 
 import numpy as np
 from tensorflow.core.framework import graph_pb2
@@ -13,7 +13,7 @@ from tensorflow.python.framework import dtypes, errors, importer, ops
 from tensorflow.python.ops import gen_array_ops, resource_variable_ops
 
 from ...compat import tf_tracing
-from ...compat.type_aliases import Operation, Tensor
+from ...compat.type_aliases import FeedDict, Operation, Tensor
 from ...graph import op_types, tensor_sizes
 from . import compiled
 
@@ -26,7 +26,7 @@ _CANNOT_COMPILE = (
 
 def count_temporaries(
   needed: Sequence[Operation],
-  feeds: Dict[Tensor, Any],
+  feeds: FeedDict,
   results: Sequence[Tensor],
   device: str,
 ) -> int:

@@ -169,7 +169,7 @@ class Prober:
     scratch = Buffer(launch, device, int(_XLA_MARGIN * needed), -2)
     scratch.end, scratch.is_scratch = launch.end, True
     fed_bytes = sum(
-      tensor_sizes.num_bytes(np.size(value), x.dtype)
+      tensor_sizes.num_bytes(np.asarray(value).size, x.dtype)
       for x, value in feeds.items()
     )
     fed = Buffer(OpRun("_arg_feeds", "_Arg", -2), device, fed_bytes)
