@@ -38,13 +38,14 @@ flags.DEFINE_list("works", list(WORKLOADS), "The workloads to measure.")
 flags.DEFINE_enum(
   "package", "keras", ["keras", "tf_keras"], "The Keras package to use."
 )
-flags.DEFINE_integer("rounds", 7, "Timed updates of each method.", 1)
+flags.DEFINE_integer("rounds", 7, "Timed updates of each method, or 0.", 0)
+flags.DEFINE_bool("onednn", False, "Measure the memory with oneDNN on.")
 flags.DEFINE_bool("quick", False, "Tiny sizes, to check that all of it runs.")
 
 
 def measure_in_new_process(*job: object) -> Dict[str, float]:
   """Returns the result of `keras_jobs.measure(*job)` from a new process."""
-  environment = dict(os.environ, MALLOC_MMAP_THRESHOLD_="131072")
+  environment = dict(os.environ, TF_ENABLE_ONEDNN_OPTS=str(int(FLAGS.onednn)))
   command = [sys.executable, keras_jobs.__file__, json.dumps(job)]
   output = subprocess.check_output(command, env=environment)
   return json.loads(output.splitlines()[-1])
@@ -70,19 +71,24 @@ def measure_workload(name: str) -> List[List[str]]:
     method: measure_in_new_process(*job) for method, job in jobs.items()
   }
   plain = results["plain"]
-  seconds = timing.time_interleaved(
-    {method: keras_jobs.make_update_fn(*job) for method, job in jobs.items()},
-    1 if FLAGS.quick else FLAGS.rounds,
-    warm_up=1,
-  )
+  times = dict.fromkeys(jobs, ["", ""])
+  if FLAGS.rounds:
+    seconds = timing.time_interleaved(
+      {method: keras_jobs.make_update_fn(*job) for method, job in jobs.items()},
+      1 if FLAGS.quick else FLAGS.rounds,
+      warm_up=1,
+    )
+    times = {
+      method: [f"{np.median(x):.2f}", timing.format_ratio(x, seconds["plain"])]
+      for method, x in seconds.items()
+    }
   return [
     [
       name,
       method,
       f"{result['growth']:,.0f}",
       f"{plain['growth'] / max(result['growth'], 1):.1f}×",
-      f"{np.median(seconds[method]):.2f}",
-      timing.format_ratio(seconds[method], seconds["plain"]),
+      *times[method],
       f"{result['first']:.1f} ({result['first'] / plain['first']:.2f}×)",
     ]
     for method, result in results.items()

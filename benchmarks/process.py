@@ -2,7 +2,8 @@
 
     python benchmarks/process.py [--parts=update,start]
 
-Every job runs in a fresh process with a default `ConfigProto`. In the tables, W
+Every job runs in a fresh process with a default `ConfigProto`, and with the
+allocators' defaults unless its row says otherwise. In the tables, W
 is the size of the model's weights, and a "window" is the micro-batches of one
 update. "ours" is tf-headroom, and "stock" is TensorFlow alone. The benchmark
 needs Linux.
@@ -29,7 +30,7 @@ _THRESHOLD = "MALLOC_MMAP_THRESHOLD_"
 _JOB_TITLES = {
   "adam": "Adam in a window, with a loss scale and a global clip",
   "stock_adam": "stock: Adam and a global clip",
-  "hand_written": "a hand-written Adam in a window, with `weight` and a clip",
+  "hand_written": "a hand-written Adam in a window, with a clip",
   "stock_hand": "stock: a hand-written Adam and a global clip",
   "microbatch": "`microbatch_gradients` and bare Adam",
   "microbatch_wrapped": "the same, with Adam in a `RecomputingOptimizer`",
@@ -38,7 +39,10 @@ Measurements = Dict[str, float]
 
 
 def run_job(
-  *job: object, set_mmap_threshold: bool = True, trace_memory: bool = False
+  *job: object,
+  set_mmap_threshold: bool = False,
+  uses_onednn: bool = False,
+  trace_memory: bool = False,
 ) -> Measurements:
   """Runs `process_jobs.measure` in a new process, and returns its result.
 
@@ -46,10 +50,12 @@ def run_job(
     *job: A key of `process_jobs.JOBS`, followed by that function's arguments.
     set_mmap_threshold: Whether to make glibc return freed tensors' memory to
       the system at once.
+    uses_onednn: Whether to turn oneDNN on. TensorFlow 1.15 ignores that.
     trace_memory: Whether to call `hr.measure_peak_memory` after training.
   """
   environment = {k: v for k, v in os.environ.items() if k != _THRESHOLD}
   environment["TF_CPP_MIN_LOG_LEVEL"] = "2"
+  environment["TF_ENABLE_ONEDNN_OPTS"] = str(int(uses_onednn))
   if set_mmap_threshold:
     environment[_THRESHOLD] = "131072"
   command = [sys.executable, _JOBS_SCRIPT, json.dumps([trace_memory, *job])]
@@ -67,17 +73,16 @@ def report_update() -> None:
   """Reports how much training a 288 MiB model grows the process."""
   rows = []
   for kind in ["hand_written"] if FLAGS.quick else _JOB_TITLES:
-    result = run_dense_job(kind, trace_memory=True)
-    growth = result["growth"]
-    ratios = growth / result["weights"], result["meter"] / growth
+    results = [run_dense_job(kind, uses_onednn=x) for x in (False, True)]
+    ratios = [result["growth"] / result["weights"] for result in results]
     rows.append([_JOB_TITLES[kind], *(f"{ratio:.2f}" for ratio in ratios)])
-  timing.print_table(["work", "growth, W", "`total_bytes` over that"], rows)
+  timing.print_table(["work", "growth, W", "with oneDNN"], rows)
 
 
 def report_allocator() -> None:
   """Reports memory and time with and without MALLOC_MMAP_THRESHOLD_=131072."""
   rows = []
-  for kind in "adam", "hand_written", "stock_hand":
+  for kind in "adam", "hand_written":
     for set_mmap_threshold in True, False:
       runs = [
         run_dense_job(kind, set_mmap_threshold=set_mmap_threshold)
@@ -99,9 +104,7 @@ def report_meter() -> None:
   default settings.
   """
   sizes = (1, 32, 24) if FLAGS.quick else (12, 1024, 768)
-  result = run_job(
-    "recomputed", *sizes, set_mmap_threshold=False, trace_memory=True
-  )
+  result = run_job("recomputed", *sizes, trace_memory=True)
   before, after = result["peak"], result["metered_peak"]
   timing.print_table(
     ["process, MiB", "after measuring", "ratio"],
@@ -115,18 +118,15 @@ def report_bert() -> None:
     print("This part needs `bert-tensorflow` and TensorFlow 1.15.\n")
     return
   rows = []
-  for size, set_mmap_threshold in (4, True), (1, True), (4, False):
+  for size in 4, 1:
     for stock in False, True:
       layers = 1 if FLAGS.quick else 12
-      job = "bert", size, stock, layers, FLAGS.bert_checkpoint
-      result = run_job(*job, set_mmap_threshold=set_mmap_threshold)
+      result = run_job("bert", size, stock, layers, FLAGS.bert_checkpoint)
       figures = [f"{result[key]:.1f}" for key in ("build", "first_run")]
       label = "stock" if stock else "ours"
-      rows.append(
-        [label, size, set_mmap_threshold, f"{result['peak']:,.0f}", *figures]
-      )
-  header = ["", "micro-batch", "variable set", "peak, MiB"]
-  timing.print_table([*header, "build, CPU-s", "first run, CPU-s"], rows)
+      rows.append([label, size, f"{result['peak']:,.0f}", *figures])
+  header = ["", "micro-batch", "peak, MiB", "build, CPU-s", "first run, CPU-s"]
+  timing.print_table(header, rows)
 
 
 def report_start() -> None:
