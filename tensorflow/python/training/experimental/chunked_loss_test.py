@@ -61,6 +61,19 @@ class ChunkedLossTest(chunked_loss_testlib.TestCase):
     ]
     self.assertAlike(*both, {labels: ids(*leading)})
 
+  def test_a_z_loss_with_a_word_that_the_bias_rules_out(self):
+    random = np.random.RandomState(0)
+    hidden, table = (tf.constant(random.randn(n, 3)) for n in (4, 6))
+    bias = tf.constant([0, 0, 0, 0, 0, -np.inf], tf.float64)
+    losses = [
+      chunked(hidden, table[:n], [0, 1, 2, 4], bias=bias[:n], z_loss=0.1)[0]
+      for n in (5, 6)
+    ]
+    with tf.Session() as session:
+      self.assertAllClose(
+        *session.run([[x, *tf.gradients(x, [hidden, table])] for x in losses])
+      )
+
   def test_weights_that_cancel_have_a_sum_and_no_mean(self):
     table = variable(np.zeros([2, 1]))
     inputs = np.ones([2, 1]), table, [0, 1], [1, -1]

@@ -13,7 +13,7 @@ from tensorflow.python.platform import tf_logging
 
 from .. import keras_api
 from .._src.diagnostics.memory import gauges
-from .._src.keras import meter
+from .._src.keras import meter, sizing
 from .._src.testing import keras_testlib as lib
 from .._src.testing import training_testlib
 
@@ -126,6 +126,58 @@ class AutoTest(TestCase):
     batches = tf.data.Dataset.from_tensors((X, Y))
     (choice,) = self.train(keras, 48 * MIB, make, dict(x=batches), loss)
     self.assertLess(self.find_size(choice), 64)
+
+  @lib.main_keras_and([make_model])
+  def test_a_step_with_a_constant_of_the_batchs_size(self, keras, make):
+    def loss(y, predicted):
+      scores = tf.matmul(predicted, y, transpose_b=True)
+      return tf.nn.softmax_cross_entropy_with_logits(tf.eye(64), scores)
+
+    data = dict(x=tf.data.Dataset.from_tensors((X[:, :8], Y)))
+    self.assertLen(self.train(keras, None, make, data, loss), 1)
+
+  @lib.each_keras
+  def test_the_search_leaves_a_generator_and_a_shared_input(self, keras):
+    class Noisy(keras.Model):
+      def __init__(self):
+        super().__init__()
+        self.dense = keras.layers.Dense(2)
+        self.generator = tf.random.Generator.from_seed(1)
+
+      def call(self, x):
+        return self.dense(x["rows"] * x["factors"] + self.generator.normal([3]))
+
+    x = dict(factors=lib.normal(3), rows=X[:, 0])
+    data = dict(x=tf.data.Dataset.from_tensors((x, Y)), epochs=2)
+    self.assertLen(self.train(keras, None, lambda _: Noisy(), data), 1)
+
+  @lib.each_keras
+  def test_a_step_whose_trial_would_take_data_is_refused(self, keras):
+    iterator = iter(tf.data.Dataset.range(9, output_type=tf.float32))
+
+    def read(y, predicted):
+      return (y - predicted) ** 2 * next(iterator)
+
+    def call_python(y, predicted):
+      factor = tf.py_function(lambda: next(iterator), [], tf.float32)
+      return (y - predicted) ** 2 * tf.reshape(factor, [])
+
+    for loss, op in (read, "IteratorGetNext"), (call_python, "EagerPyFunc"):
+      model = lib.compiled(make_model(keras), keras, loss)
+      keras_api.enable_microbatching(model, "auto")
+      with self.assertRaisesRegex(ValueError, op + ".*a number as the size"):
+        model.fit(X[:, :8], Y, verbose=0)
+    self.assertEqual(next(iterator).numpy(), 0)
+
+  @lib.each_keras
+  def test_compiling_again_starts_a_new_search(self, keras):
+    model = keras_api.enable_microbatching(make_model(keras), "auto")
+    with mock.patch.object(sizing, "choose", wraps=sizing.choose) as choose:
+      for count in 1, 2:
+        lib.compiled(model, keras, "mse")
+        for _ in range(2):
+          model.train_on_batch(X[:4, :8], Y[:4])
+        self.assertEqual(choose.call_count, count)
 
   @lib.each_keras
   def test_what_does_not_fit_is_refused_before_anything_moves(self, keras):

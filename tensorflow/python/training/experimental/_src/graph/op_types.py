@@ -135,6 +135,7 @@ READS_VARIABLE = _types(
 # These ops give the state of a random generator. The second also advances it.
 READS_SEED = _types("ReadVariableOp RngReadAndSkip")
 READS_TABLE = _types("LookupTableFindV2 LookupTableSizeV2")
+RUNS_STATEFUL_PYTHON = _types("EagerPyFunc PyFunc")
 # A run may be given a value for the output of these ops.
 FEEDABLE = _types("Placeholder PlaceholderWithDefault")
 # These ops are stateful only so that a function does not prune them.

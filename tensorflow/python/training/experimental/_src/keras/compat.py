@@ -331,11 +331,9 @@ def convert_arrays(data: Any, keras: Any) -> Any:
   return nest.map_structure(convert, data)
 
 
-def count_examples(data: Any) -> int:
-  sizes = (
-    x.shape[0] for x in nest.flatten(data) if x is not None and x.shape.ndims
-  )
-  return next(sizes, 1)
+def list_first_dimensions(data: Any) -> List[int]:
+  leaves = nest.flatten(data)
+  return [x.shape[0] for x in leaves if x is not None and x.shape.ndims]
 
 
 def take_rows(data: Any, count: int) -> Any:

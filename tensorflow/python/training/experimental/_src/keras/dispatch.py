@@ -57,6 +57,9 @@ class Settings:
       self._chosen.append((shapes, choice))
     return choice
 
+  def forget(self) -> None:
+    self._chosen.clear()
+
   def _look_up(self, shapes: Shapes) -> Optional[Choice]:
     # No batch is within an earlier one, so the first that fits is the tightest.
     return next(

@@ -9,7 +9,7 @@ import collections
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Tuple
 
 from tensorflow.python.eager import def_function
-from tensorflow.python.framework import dtypes, ops, tensor_spec
+from tensorflow.python.framework import dtypes, errors, ops, tensor_spec
 from tensorflow.python.util import nest
 
 from ..compat import tf_functions, tf_tracing, tf_variables
@@ -64,6 +64,7 @@ class Meter:
     gauge: Measures the device, after `warm_up`.
     costs: The estimates from the step's shapes, once it has been split.
     can_split: Whether micro-batches save memory, as far as is known.
+    refusal: If they do not, the cause and the remedy.
   """
 
   def __init__(
@@ -77,13 +78,15 @@ class Meter:
       self.num_local_replicas = len(self._strategy.extended.worker_devices)
     self._variables: Dict[int, Variable] = {}
     self._dry_steps: Dict[Tuple[bool, bool], Callable[[int], object]] = {}
-    self._takes_any_size = True
-    self.batch_size = compat.count_examples(self._data)
+    # A tensor with another first dimension is shared by all the examples.
+    sizes = compat.list_first_dimensions(self._data)
+    self._takes_any_size = len(set(sizes)) <= 1
+    self.batch_size = max(sizes, key=lambda x: (sizes.count(x), x), default=1)
     self.is_compiled = (
       bool(model.jit_compile) and self._strategy.num_replicas_in_sync == 1
     )
     self.costs: Optional[step_costs.Costs] = None
-    self.can_split = True
+    self.can_split, self.refusal = True, ""
     self.gauge: gauges.Gauge
 
   @property
@@ -107,9 +110,9 @@ class Meter:
         self._trace_function(recomputes, True)
       else:
         self._find_dry_step(recomputes, True)
-    except Exception:
-      if self.can_split:
-        raise
+    except Exception as error:
+      # A fault of the step itself will show again in `prepare_whole`.
+      self.can_split, self.refusal = False, str(error).strip()
 
   def prepare_whole(self, recomputes: bool) -> None:
     """Like `prepare`, for a step that cannot be split."""
@@ -230,9 +233,19 @@ class Meter:
       )
 
       def run(size: int) -> object:
-        data = compat.take_rows(self._data, self._count_rows(size, is_split))
+        data = self._data
+        if self._takes_any_size:
+          data = compat.take_rows(data, self._count_rows(size, is_split))
         leaves = nest.flatten([data, ops.convert_to_tensor(size)], True)
-        return dry_step(*(x for x in leaves if x is not None))
+        try:
+          return dry_step(*(x for x in leaves if x is not None))
+        except errors.InvalidArgumentError:
+          if not self._takes_any_size:
+            raise
+        # The step may hold a constant of the batch's size, as `tf.eye` makes.
+        self._takes_any_size = False
+        self._dry_steps.clear()
+        return self._find_dry_step(recomputes, is_split)(size)
 
       self._dry_steps[recomputes, is_split] = run
     return self._dry_steps[recomputes, is_split]

@@ -195,10 +195,7 @@ class _Search:
         "slots, such as Adafactor."
       )
     if not meter.can_split:
-      remedies.append(
-        "The batch must stay whole, as batch norm in training mode demands. "
-        'Freeze that layer, or pass batch_norm="per_micro_batch".'
-      )
+      remedies.append(f"The batch must stay whole. {meter.refusal}")
     remedies.append("Use shorter or smaller examples, or mixed precision.")
     subject = "one example" if meter.can_split else f"a batch of {num_examples}"
     return ValueError(

@@ -15,6 +15,7 @@ class FakeMeter:
   """An example takes `per_example` bytes, or a quarter if it is recomputed."""
 
   device, num_local_replicas, is_training = "CPU:0", 1, True
+  refusal = "Freeze batch norm."
   gauge = types.SimpleNamespace(resident_bytes=None)
 
   def __init__(self, per_example, batch_size=1000, **changes):
@@ -102,7 +103,7 @@ class SizingTest(parameterized.TestCase):
       (dict(per_example=90_000), "one example.*even with recomputation"),
       (
         dict(per_example=90, can_split=False),
-        "a batch of 1000.*per_micro_batch",
+        "a batch of 1000.*Freeze batch norm",
       ),
     ]:
       fake = FakeMeter(**options)

@@ -22,6 +22,7 @@ from .meter import Setting
 
 AUTO = "auto"
 _WRAPPED_NAMES = (
+  "compile",
   "train_step",
   "test_step",
   "make_train_function",
@@ -53,7 +54,10 @@ def enable(model: compat.Model, **changes: Any) -> None:
   disable(model)
   options, log = current.options._replace(**changes), warn.Log()
   train = _Step(model, "train", options, log)
-  for step in train, _Step(model, "test", options, log, train.settings):
+  test = _Step(model, "test", options, log, train.settings)
+  if options.size == AUTO:
+    _wrap(model, "compile", _forget_at_compile(model.compile, train, test))
+  for step in train, test:
     _wrap(model, step.kind + "_step", step.make_wrapper())
     if options.size == AUTO:
       maker = dispatch.make_maker(model, step.kind, step.settings)
@@ -80,6 +84,20 @@ def _wrap(model: compat.Model, name: str, wrapper: Callable[..., Any]) -> None:
   replaced = {name: vars(model)[name]} if name in vars(model) else {}
   vars(wrapper)["headroom_replaced"] = replaced
   vars(model)[name] = wrapper
+
+
+def _forget_at_compile(
+  compile_model: Callable[..., Any], *steps: "_Step"
+) -> Callable[..., Any]:
+  """Other trainable weights, losses or optimizers need a new search."""
+
+  @functools.wraps(compile_model, updated=())
+  def compile_anew(*args: object, **kwargs: object) -> Any:
+    for step in steps:
+      step.settings.forget()
+    return compile_model(*args, **kwargs)
+
+  return compile_anew
 
 
 def _find_train_step(model: compat.Model) -> "_Step":

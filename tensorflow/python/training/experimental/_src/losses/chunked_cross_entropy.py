@@ -263,22 +263,27 @@ class _ChunkLoop:
     self, logits: Tensor, labels: Tensor
   ) -> Tuple[Tensor, Tensor]:
     smoothing, z_loss = self._options.label_smoothing, self._options.z_loss
-    if not (smoothing or z_loss):
-      return gen_nn_ops.sparse_softmax_cross_entropy_with_logits(logits, labels)
     off_value = smoothing / math_ops.cast(self._vocab_size, self._sum_dtype)
     on_value = off_value + (1 - smoothing)
-    targets = array_ops.one_hot(labels, self._vocab_size, on_value, off_value)
+    targets = None
+    if smoothing or z_loss:
+      targets = array_ops.one_hot(labels, self._vocab_size, on_value, off_value)
+
+    def compute_cross_entropy() -> Tuple[Tensor, Tensor]:
+      if smoothing:
+        return gen_nn_ops.softmax_cross_entropy_with_logits(logits, targets)
+      # Unlike the dense op, this one takes logits of minus infinity.
+      return gen_nn_ops.sparse_softmax_cross_entropy_with_logits(logits, labels)
+
     if not z_loss:
-      return gen_nn_ops.softmax_cross_entropy_with_logits(logits, targets)
+      return compute_cross_entropy()
     # The cross-entropy is `logsumexp` minus the logit that the targets expect.
     chosen = array_ops.gather(logits, labels[:, None], axis=1, batch_dims=1)
     expected = (1 - smoothing) * chosen[:, 0]
     if smoothing:
       expected += smoothing * math_ops.reduce_mean(logits, 1)
     with control_deps.wait_for([expected]):
-      losses, grads = gen_nn_ops.softmax_cross_entropy_with_logits(
-        logits, targets
-      )
+      losses, grads = compute_cross_entropy()
     log_sums = losses + expected
     # `grads + targets` are the probabilities, the gradient of `logsumexp`.
     factors = 2 * z_loss * log_sums[:, None]

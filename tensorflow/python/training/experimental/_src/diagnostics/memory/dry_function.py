@@ -14,6 +14,14 @@ from ...compat import tf_functions
 from ...compat.type_aliases import Tensor
 from ...graph import op_types
 
+# These ops take a resource, and leave it as it is.
+_KEEPS_STATE = (
+  op_types.READS_VARIABLE
+  | op_types.READS_TABLE
+  | {"Identity", "IdentityN", "MutexLock", "OptionalFromValue", "ZerosLike"}
+  | {"LookupTableExportV2"}
+)
+_GENERATOR_STATE_SIZE = 3
 _serial_numbers = itertools.count()
 
 
@@ -21,6 +29,9 @@ def remove_writes(traced: Any, num_replicas: int) -> Callable[..., object]:
   """Returns a function of a concrete function's flat inputs.
 
   It waits for no other worker, so workers need not call it equally often.
+
+  Raises:
+    ValueError: If the function needs a result of an op that may change state.
   """
   graph_def = traced.graph.as_graph_def()
   functions = {x.signature.name for x in graph_def.library.function}
@@ -46,12 +57,40 @@ def _rewrite_nodes(
       _replace_collective(node, nodes, num_replicas, suffix)
       continue
     input_types, output_types = tf_functions.list_types(node)
-    is_read = node.op in op_types.READS_VARIABLE | op_types.READS_TABLE
-    if is_read or types_pb2.DT_RESOURCE not in input_types:
-      if op_types.prints_or_logs(node.op):
-        _replace_by_reader(node, nodes, input_types, suffix)
-    elif not output_types:
+    may_write = node.op in op_types.RUNS_STATEFUL_PYTHON or (
+      types_pb2.DT_RESOURCE in input_types and node.op not in _KEEPS_STATE
+    )
+    if node.op == "RngReadAndSkip":
+      _replace_generator(node, nodes, suffix)
+    elif op_types.prints_or_logs(node.op) or (may_write and not output_types):
       _replace_by_reader(node, nodes, input_types, suffix)
+    elif may_write:
+      raise ValueError(
+        f"The step's memory cannot be measured, since a trial would run the op "
+        f"`{node.name}` ({node.op}), which may advance an iterator or change "
+        "other state. Move that op into the input pipeline, or give "
+        "`enable_microbatching` a number as the size."
+      )
+
+
+def _replace_generator(node: NodeDef, nodes: Any, suffix: str) -> None:
+  """Gives a `tf.random.Generator`'s draws a constant state."""
+  state = _add_constant(nodes, node.name + "/state", types_pb2.DT_INT64)
+  state.attr["value"].tensor.tensor_shape.dim.add(size=_GENERATOR_STATE_SIZE)
+  _replace(node, "Identity", [state.name + suffix])
+  node.attr["T"].type = types_pb2.DT_INT64
+  _rename_result(node, nodes, "value", suffix)
+
+
+def _rename_result(
+  node: NodeDef, nodes: Any, old_name: str, suffix: str
+) -> None:
+  """In a function, a result is known by a name that the op's type gives it."""
+  for reader in nodes:
+    reader.input[:] = [
+      node.name + suffix if x == f"{node.name}:{old_name}:0" else x
+      for x in reader.input
+    ]
 
 
 def _replace_by_reader(
@@ -84,11 +123,7 @@ def _replace_collective(
   else:
     _replace(node, "Identity", [own])
   node.attr["T"].type = dtype
-  for reader in nodes:  # In a function, a result is known by its name.
-    reader.input[:] = [
-      node.name + suffix if x == node.name + ":data:0" else x
-      for x in reader.input
-    ]
+  _rename_result(node, nodes, "data", suffix)
 
 
 def _add_constant(nodes: Any, name: str, dtype: int) -> NodeDef:
