@@ -1,6 +1,6 @@
 """Fine-tunes GPT-2 on a text file, within a memory budget for the process.
 
-    python -m examples.gpt2.gpt2_tuning --text=book.txt --memory_budget=3400
+    python -m examples.gpt2.gpt2_tuning --text=book.txt --memory_budget=4200
 
 The example finds the largest micro-batch that fits the budget, and trains with
 gradient accumulation, recomputation and a chunked cross-entropy loss. It needs
@@ -40,7 +40,7 @@ flags.DEFINE_string(
   "Where checkpoints and summaries go. A run that is there is resumed.",
 )
 flags.DEFINE_integer(
-  "memory_budget", 3400, "The process is killed above this many MiB.", 1
+  "memory_budget", 4200, "The process is killed above this many MiB.", 1
 )
 flags.DEFINE_integer(
   "max_length", None, "Tokens per row. Default: the model's context length.", 1
@@ -61,6 +61,8 @@ MIB = 2**20
 # An estimate of the memory that sessions hold in addition to tensors. Most of
 # it is their copies of the graph.
 _SESSION_BYTES, _SESSION_BYTES_PER_OP = 100 * MIB, 16 * 1024
+# The rest of the free memory is for the gaps that the allocator leaves.
+_USABLE_SHARE = 0.8
 
 
 class Job(NamedTuple):
@@ -129,13 +131,13 @@ class Trainer:
     session_mib = (_SESSION_BYTES + op_count * _SESSION_BYTES_PER_OP) / MIB
     overhead_mib = math.ceil((memory_cap.resident_mib() or 0) + session_mib)
     print(f"{overhead_mib:,} MiB of the budget go to TensorFlow and the graph.")
-    tensor_budget = (self._job.budget_mib - overhead_mib) * MIB
-    weight_bytes = sum(v.shape.num_elements() * 4 for v in self._weights)
     # Training holds the weights, Adam's two moments and the gradient sums.
-    if tensor_budget < 4 * weight_bytes:
-      _exit_with_required_budget(
-        overhead_mib + 4 * weight_bytes / MIB, ", plus room for a row."
-      )
+    held_bytes = 4 * sum(v.shape.num_elements() * 4 for v in self._weights)
+    held_mib = overhead_mib + held_bytes / MIB
+    if self._job.budget_mib < held_mib:
+      _exit_with_required_budget(held_mib, ", plus room for a row.")
+    free_bytes = (self._job.budget_mib - held_mib) * MIB
+    tensor_budget = held_bytes + int(_USABLE_SHARE * free_bytes)
     with tf.Session() as session:
       # Initialize only the weights. The search counts Adam's moments and the
       # gradient sums, but does not need them allocated.
@@ -149,21 +151,11 @@ class Trainer:
       )
     print(plan, flush=True)
     if not plan.size:
-      if plan.usual_peak_bytes > tensor_budget:
-        needed_mib = overhead_mib + plan.usual_peak_bytes / MIB
-        _exit_with_required_budget(needed_mib, ", or lower --max_length.")
-      # One row fits unless TensorFlow schedules the ops in an unlucky order.
-      # That risk is acceptable, because a run that the cap kills can resume.
-      safe_mib = _add_margin(overhead_mib + plan.peak_bytes / MIB)
-      print(
-        "Training goes on with micro-batches of 1 row, which fit in the usual "
-        f"order of the ops. Every order fits with --memory_budget={safe_mib}.",
-        flush=True,
-      )
-    size = max(plan.size, 1)
+      row_mib = (plan.peak_bytes - held_bytes) / MIB / _USABLE_SHARE
+      _exit_with_required_budget(held_mib + row_mib, ", or lower --max_length.")
     with open(path, "w") as file:
-      json.dump(size, file)
-    return size
+      json.dump(plan.size, file)
+    return plan.size
 
   def train(self, size: int) -> training_loop.Report:
     """Trains, or resumes training, with micro-batches of `size` rows."""
@@ -197,14 +189,9 @@ class Trainer:
       return float(np.exp(np.average(losses, weights=tokens)))
 
 
-def _add_margin(mib: float) -> int:
-  """Adds 2%, because resident memory varies from run to run."""
-  return math.ceil(1.02 * mib)
-
-
 def _exit_with_required_budget(mib: float, ending: str) -> None:
-  """Exits with a message that asks for `mib` MiB and ends with `ending`."""
-  sys.exit(f"Raise --memory_budget to at least {_add_margin(mib)}{ending}")
+  """Asks for `mib` MiB and 2% more, since resident memory varies among runs."""
+  sys.exit(f"Raise --memory_budget to at least {math.ceil(1.02 * mib)}{ending}")
 
 
 def measure_baseline(job: Job) -> str:

@@ -136,20 +136,11 @@ class Gpt2Test(tf.test.TestCase):
     self.assertIn("A micro-batch of 4 fits", output)
     self.assertIn("Try a lower --learning_rate", output)
 
-  def test_a_row_that_fits_only_in_the_usual_order_is_tried(self):
-    flags = dict(memory_budget=9999, max_length=64, updates=1, compare=False)
-    plan = types.SimpleNamespace(
-      size=0, peak_bytes=2**34, usual_peak_bytes=2**34
-    )
+  def test_a_row_that_does_not_fit_gets_the_budget_that_it_needs(self):
+    plan = types.SimpleNamespace(size=0, peak_bytes=2**34)
     with mock.patch.object(hr, "find_micro_batch_size", return_value=plan):
-      with self.assertRaisesRegex(SystemExit, r"least 1[78]\d{3}, or lower"):
-        self.run_example(**flags)
-      plan.usual_peak_bytes = 2**20
-      output = self.run_example(**flags)
-    self.assertRegex(
-      output, r"Every order fits with --memory_budget=1[78]\d{3}"
-    )
-    self.assertIn("Peak memory of the process", output)
+      with self.assertRaisesRegex(SystemExit, r"least 2[12]\d{3}, or lower"):
+        self.run_example(memory_budget=9999, max_length=64)
 
   def test_a_tokenizer_saved_with_truncation_and_padding(self):
     want = gpt2_model.Pretrained(self.folder).encode_rows(LINES[:9], 8)
