@@ -3,6 +3,8 @@
 See `rules_testlib` for the form of a table, and for the arguments' shapes.
 """
 
+import importlib
+
 from absl.testing import parameterized
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -779,6 +781,19 @@ class RulesTest(lib.TestCase, parameterized.TestCase):
   @both_sizes
   def test_ops_that_mix_examples(self, is_static):
     self.assertRunsWhole(MIXING + UNPROVED, is_static)
+
+  @both_sizes
+  def test_the_gradient_of_a_slice_under_xla(self, is_static):
+    if tuple(map(int, tf.__version__.split(".")[:2])) < (2, 15):
+      self.skipTest("This TensorFlow may have no kernel for XLA's own op.")
+    xla = importlib.import_module("tensorflow.compiler.tf2xla.ops.gen_xla_ops")
+
+    def update(x, part):
+      whole, part = tf.stop_gradient(x), tf.stop_gradient(2 * part)
+      return x * xla.xla_dynamic_update_slice(whole, part, [1, 1])
+
+    self.assertSplits([("", lambda x: update(x, x[:, :2]))], is_static)
+    self.assertRunsWhole([("", lambda x: update(x, x[:2]))], is_static)
 
   def test_each_rule_has_a_case(self):
     # Control flow, containers and declarations have tests of their own.

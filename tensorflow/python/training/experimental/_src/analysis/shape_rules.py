@@ -299,6 +299,16 @@ def _pad(call: Call) -> None:
   call.connect([labels], [call.axes(0)], known={a: sizes[a] for a in padded})
 
 
+@rule("XlaDynamicUpdateSlice")
+def _update_slice(call: Call) -> None:
+  """This is a slice's gradient under XLA. A whole axis always starts at 0."""
+  shape, axes = call.shape(0), call.axes(0)
+  is_whole = [x is not None and x == y for x, y in zip(shape, call.shape(1))]
+  labels = [a if is_whole[a] else None for a in axes]
+  known = {a: shape[a] for a in axes if not is_whole[a]}
+  call.connect([labels, labels], [axes], known=known)
+
+
 # Ops that cut tensors.
 
 

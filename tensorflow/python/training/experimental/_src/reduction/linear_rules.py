@@ -24,7 +24,7 @@ _ADDITIVE = frozenset(
   ReverseV2 Roll ScatterNd SegmentSum Select SelectV2 Slice SpaceToBatchND
   SpaceToDepth Split SplitV Squeeze StridedSlice StridedSliceGrad Sub Sum
   TensorScatterAdd TensorScatterSub TensorScatterUpdate Tile Transpose Unpack
-  UnsortedSegmentSum
+  UnsortedSegmentSum XlaDynamicUpdateSlice
   """.split()
 )
 # These ops are linear in each of their floating inputs.
