@@ -27,7 +27,7 @@ REMEDY = re.compile(
 )
 # These only pass on a cause, or repeat stock TensorFlow's words.
 NEEDS_NO_REMEDY = re.compile(
-  "It returned a variable that|cannot be read as a number|is already disabled"
+  "It returned a variable|cannot be read as a number|is already disabled"
   "|The weights are not affected"
 )
 VALUE = "\0"  # Stands for what is filled in.

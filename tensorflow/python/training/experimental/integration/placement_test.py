@@ -25,8 +25,8 @@ def sgd():
   return lib.SGD(0.1)
 
 
-def batch():
-  return tf.placeholder(tf.float32, [None, WIDTH])
+def batch(size=None):
+  return tf.placeholder(tf.float32, [size, WIDTH])
 
 
 def tokens(x):
@@ -46,8 +46,8 @@ def loss_of(x, tables=0, layers=2, dtype=tf.float32, between=None):
   return tf.reduce_mean(tf.square(tf.cast(h, tf.float32)))
 
 
-def train(opt, weighted=False, **model):
-  x, step = batch(), tf.train.get_or_create_global_step()
+def train(opt, weighted=False, size=None, **model):
+  x, step = batch(size), tf.train.get_or_create_global_step()
   extra = {"weight": tokens(x)} if weighted else {}
   return opt.minimize(loss_of(x, **model), step, **extra)
 
@@ -336,23 +336,24 @@ class PlacementTest(lib.TestCase):
     (4, False, 0, 1),
     (4, True, 2, 1),
     (scheduled, True, 1, 1),
-    (None, False, 0, 0),
+    (None, False, 0, 0, 8),
+    (None, False, 0, 1),  # The batch size is the weight, which is checked.
     (None, True, 0, 1),
     (None, True, 1, 1),
   )
   def test_copies_to_the_host_in_a_run_that_does_not_update(
-    self, steps, weighted, tables, count
+    self, steps, weighted, tables, count, size=None
   ):
     with lib.graph(), tf.device("/GPU:0"):
       steps = steps() if callable(steps) else steps
       opt = hr.AccumulatingOptimizer(sgd(), steps, loss_scale="dynamic")
-      layout = gpu.lay_out(train(opt, weighted, tables=tables))
+      layout = gpu.lay_out(train(opt, weighted, size, tables=tables))
     self.assertLen(layout.copies_to_host(), count)
 
   def test_the_hook_fetches_from_the_host_what_came_in_one_copy(self):
     with lib.graph(), tf.device("/GPU:0"):
       opt = hr.AccumulatingOptimizer(sgd(), None, loss_scale="dynamic")
-      train_op = train(opt)
+      train_op = train(opt, size=8)
       hook = hr.StatusHook(opt)
       hook.begin()
       asked = tf.train.SessionRunContext(

@@ -135,6 +135,15 @@ READS_VARIABLE = _types(
 # These ops give the state of a random generator. The second also advances it.
 READS_SEED = _types("ReadVariableOp RngReadAndSkip")
 READS_TABLE = _types("LookupTableFindV2 LookupTableSizeV2")
+# These ops may take any resource, and leave it as it is.
+KEEPS_RESOURCE = (
+  READS_VARIABLE
+  | READS_TABLE
+  | _types(
+    "Identity IdentityN LookupTableExportV2 MutexLock OptionalFromValue "
+    "ZerosLike"
+  )
+)
 RUNS_STATEFUL_PYTHON = _types("EagerPyFunc PyFunc")
 # A run may be given a value for the output of these ops.
 FEEDABLE = _types("Placeholder PlaceholderWithDefault")

@@ -151,8 +151,8 @@ def _agree_with_workers(strategy: Any, choose: Callable[[], Choice]) -> Choice:
   )
   if not sizes.min():
     raise ValueError(
-      "Another worker found no micro-batch size for its batch. Its own error "
-      "gives the cause and the remedy."
+      "Another worker found no micro-batch size for its batch. Read its own "
+      "error for the cause and the remedy."
     )
   size = None if np.isinf(sizes.min()) else int(sizes.min())
   return choice._replace(setting=Setting(size, bool(recomputes.any())))

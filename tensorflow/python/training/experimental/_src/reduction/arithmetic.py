@@ -78,6 +78,8 @@ def _combine(
   is_simple = all(
     x.is_simple for x in inputs if x.has_data or x in floats
   ) and not (node.draws or node.reads or op_types.is_random(node.type))
+  if is_simple and node.type == "Unpack" and value.tensor.shape.ndims == 0:
+    found = constants.forget_spread(found)
   state = State(
     found,
     is_simple=is_simple

@@ -114,6 +114,17 @@ def note_spread(context: Context, node: Node, found: Terms) -> Terms:
   return frozenset(x._replace(powers=mark(x.powers)) for x in found)
 
 
+def forget_spread(found: Terms) -> Terms:
+  """Unmarks the terms of a sum of stacked losses, as many as the examples."""
+
+  def unmark(powers: Powers) -> Powers:
+    if _list_keys(powers, terms.STATED_SIZE, -1):
+      return powers  # It may be a mean of each example's own loss.
+    return frozenset(x for x in powers if x[0].kind != terms.SPREAD)
+
+  return frozenset(x._replace(powers=unmark(x.powers)) for x in found)
+
+
 def find_constant_count(powers: Powers, sizes: Sequence[int]) -> Optional[int]:
   """Returns the constant divisor that stands for the batch's count, if any.
 

@@ -19,7 +19,7 @@ from . import compiled
 
 _CANNOT_COMPILE = (
   "The gradients use XLA, whose buffers no trace shows, and the compiler "
-  "cannot tell their memory: {}\nFind the size without XLA, and leave some of "
+  "cannot tell their memory: {}. Find the size without XLA, and leave some of "
   "the budget spare."
 )
 

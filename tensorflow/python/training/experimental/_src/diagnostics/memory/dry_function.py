@@ -14,13 +14,6 @@ from ...compat import tf_functions
 from ...compat.type_aliases import Tensor
 from ...graph import op_types
 
-# These ops take a resource, and leave it as it is.
-_KEEPS_STATE = (
-  op_types.READS_VARIABLE
-  | op_types.READS_TABLE
-  | {"Identity", "IdentityN", "MutexLock", "OptionalFromValue", "ZerosLike"}
-  | {"LookupTableExportV2"}
-)
 _GENERATOR_STATE_SIZE = 3
 _serial_numbers = itertools.count()
 
@@ -58,7 +51,7 @@ def _rewrite_nodes(
       continue
     input_types, output_types = tf_functions.list_types(node)
     may_write = node.op in op_types.RUNS_STATEFUL_PYTHON or (
-      types_pb2.DT_RESOURCE in input_types and node.op not in _KEEPS_STATE
+      types_pb2.DT_RESOURCE in input_types and node.op not in op_types.KEEPS_RESOURCE
     )
     if node.op == "RngReadAndSkip":
       _replace_generator(node, nodes, suffix)
