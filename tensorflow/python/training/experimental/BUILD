@@ -57,6 +57,7 @@ py_library(
         ":src_keras",
         ":src_losses",
         ":src_microbatching",
+        ":src_offloading",
         ":src_optimizers",
         ":src_recompute",
         ":src_reduction",
@@ -77,6 +78,7 @@ py_library(
         ":src_distribute",
         ":src_gradients",
         ":src_graph",
+        ":src_offloading",
         ":src_optimizers",
         "//tensorflow:tensorflow_py",
     ],
@@ -544,6 +546,18 @@ cuda_py_test(
         ":keras_api",
         ":src_testing_keras_testlib",
         ":src_testing_splitting_testlib",
+        ":src_testing_training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+    ],
+)
+
+cuda_py_test(
+    name = "integration_keras_offload_test",
+    srcs = ["integration/keras_offload_test.py"],
+    deps = [
+        ":keras_api",
+        ":src_testing_keras_testlib",
         ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -1377,6 +1391,7 @@ py_library(
         ":src_distribute",
         ":src_gradients",
         ":src_graph",
+        ":src_offloading",
         ":src_optimizers",
         ":src_reduction",
         ":src_utils",
@@ -1499,6 +1514,7 @@ py_library(
         "_src/compat/tf_functions.py",
         "_src/compat/tf_graphs.py",
         "_src/compat/tf_optimizers.py",
+        "_src/compat/tf_redirection.py",
         "_src/compat/tf_sessions.py",
         "_src/compat/tf_tracing.py",
         "_src/compat/tf_variables.py",
@@ -1758,6 +1774,7 @@ py_library(
         ":src_gradients",
         ":src_graph",
         ":src_microbatching",
+        ":src_offloading",
         ":src_recompute",
         ":src_utils",
         "//tensorflow:tensorflow_py",
@@ -1914,6 +1931,32 @@ cuda_py_test(
         ":src_analysis",
         ":src_testing_fuzz_testlib",
         ":src_testing_splitting_testlib",
+        ":src_testing_training_testlib",
+        "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
+        "@absl_py//absl/testing:parameterized",
+    ],
+)
+
+py_library(
+    name = "src_offloading",
+    srcs = [
+        "_src/offloading/host_update.py",
+        "_src/offloading/stand_in.py",
+    ],
+    deps = [
+        ":src_compat",
+        ":src_gradients",
+        ":src_graph",
+        "//tensorflow:tensorflow_py",
+    ],
+)
+
+cuda_py_test(
+    name = "src_offloading_host_update_test",
+    srcs = ["_src/offloading/host_update_test.py"],
+    deps = [
+        ":headroom",
         ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",
@@ -2201,6 +2244,7 @@ py_library(
     name = "src_testing_training_testlib",
     srcs = ["_src/testing/training_testlib.py"],
     deps = [
+        ":src_graph",
         ":src_utils",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",

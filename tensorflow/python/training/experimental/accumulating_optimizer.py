@@ -47,6 +47,7 @@ from ._src.distribute import all_reduce as all_reduce_lib
 from ._src.distribute import replicas
 from ._src.gradients import gradient_pairs
 from ._src.graph import control_flow
+from ._src.offloading import host_update
 from ._src.optimizers import nesting, scaling, subclassing, wrapper
 
 
@@ -83,6 +84,9 @@ class AccumulatingOptimizer(by_object.WindowTrackable, wrapper.Wrapper):
     exact: Whether to read the gradients' graph, and to refuse what would not
       give the large batch's weights. With False, each micro-batch is taken as
       it is, and counts equally unless it has a `weight`.
+    offload: "slots" keeps the inner optimizer's state, and runs its update, on
+      the host's CPU. "all" keeps the gradient sums there too. The weights come
+      out the same.
     all_reduce: Maps a list of tensors and `IndexedSlices` to their sums over
       all processes. It runs once per window.
     on_update: Builds and returns an op that runs after each applied update.
@@ -100,6 +104,7 @@ class AccumulatingOptimizer(by_object.WindowTrackable, wrapper.Wrapper):
     transform: settings.Transforms = None,
     reduction: str = "auto",
     exact: bool = True,
+    offload: Optional[str] = None,
     all_reduce: Optional[all_reduce_lib.AllReduceFn] = None,
     on_update: Optional[Callable[[], MaybeOps]] = None,
     max_consecutive_skips: Optional[int] = 100,
@@ -115,6 +120,7 @@ class AccumulatingOptimizer(by_object.WindowTrackable, wrapper.Wrapper):
       transform=transform,
       reduction=reduction,
       exact=exact,
+      offload=offload,
       all_reduce=all_reduce,
       on_update=on_update,
       max_consecutive_skips=max_consecutive_skips,
@@ -214,6 +220,10 @@ class AccumulatingOptimizer(by_object.WindowTrackable, wrapper.Wrapper):
     )
     registry = self._states.statistics.current()
     statistics = registry.collect(pairs)
+    if self._settings.offload and tf_graphs.outermost_graph() is None:
+      host_update.move_state(
+        self.inner_optimizer.variables(), [v for _, v in pairs]
+      )
     run = self._get_window(state).add(
       pairs,
       weight=chosen_weight,

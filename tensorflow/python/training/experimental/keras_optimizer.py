@@ -89,6 +89,9 @@ class AccumulatingOptimizer:
     exact: Whether to read the gradients' graph, and to refuse what would not
       give the large batch's weights. With False, each micro-batch is taken as
       it is, and counts equally unless it has a `weight`.
+    offload: "slots" keeps the inner optimizer's state, and runs its update, on
+      the host's CPU. "all" keeps the gradient sums there too. The weights come
+      out the same.
     max_consecutive_skips: The step fails at this many skipped windows in a row.
       None means no limit.
     name: The optimizer's name.
@@ -110,6 +113,7 @@ class AccumulatingOptimizer:
     transform: settings.Transforms = None,
     reduction: str = "auto",
     exact: bool = True,
+    offload: Optional[str] = None,
     max_consecutive_skips: Optional[int] = 100,
     name: Optional[str] = None,
   ) -> None:
@@ -119,6 +123,7 @@ class AccumulatingOptimizer:
       transform=transform,
       reduction=reduction,
       exact=exact,
+      offload=offload,
       max_consecutive_skips=max_consecutive_skips,
       name=name,
     )
@@ -275,6 +280,7 @@ class AccumulatingOptimizer:
       "loss_scale": scale,
       "reduction": options.reduction,
       "exact": options.exact,
+      "offload": options.offload,
       "max_consecutive_skips": options.max_consecutive_skips,
       "name": options.name,
       "lost": lost,

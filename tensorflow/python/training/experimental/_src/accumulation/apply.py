@@ -30,6 +30,7 @@ from ..graph import (
   traversal,
   variable_access,
 )
+from ..offloading import host_update
 
 # Maps (gradient, variable) pairs and the global step to the update's op.
 ApplyFn = Callable[[List[GradAndVar], Optional[Variable]], MaybeOp]
@@ -62,11 +63,13 @@ def apply_gradients(
   global_step: Optional[Variable],
   replicas: replicas_lib.Replicas,
   start: Optional[Operation] = None,
+  on_host: Optional[host_update.HostUpdate] = None,
 ) -> Tuple[Operation, Set[Operation]]:
   """Applies gradients that are summed already, and adds 1 to `global_step`.
 
   A few variables are updated at a time. If `start` marks a position before the
-  ops that make the gradients, those ops are put in that order too.
+  ops that make the gradients, those ops are put in that order too. With
+  `on_host`, the optimizer runs there.
 
   Returns:
     The op, and the result of `ordering.stagger_updates`.
@@ -75,9 +78,15 @@ def apply_gradients(
 
   def build_update() -> Operation:
     position = start or ordering.mark_position()
-    applied = replicas.apply_once(lambda: apply_fn(list(pairs), global_step))
-    copies = [copy for _, v in pairs for copy in tf_variables.components(v)]
-    delayed.update(ordering.stagger_updates(position, copies))
+    if on_host is None:
+      applied = replicas.apply_once(lambda: apply_fn(list(pairs), global_step))
+      copies = [copy for _, v in pairs for copy in tf_variables.components(v)]
+      waiting = ordering.stagger_updates(position, copies)
+    else:
+      applied, waiting = on_host.apply(
+        lambda moved: apply_fn(moved, global_step), pairs, global_step, position
+      )
+    delayed.update(waiting)
     moves = buffer_reuse.keep_buffers(position, applied)
     return control_deps.group([applied, moves]) if moves else applied
 

@@ -29,6 +29,7 @@ class Settings(NamedTuple):
   transform: Sequence[Transform]
   reduction: str
   exact: bool
+  offload: Optional[str]
   all_reduce: Optional[all_reduce_lib.AllReduceFn]
   on_update: Optional[Callable[[], MaybeOps]]
   max_consecutive_skips: Optional[int]
@@ -49,6 +50,10 @@ class Settings(NamedTuple):
     """Whether the gradients' graph is read, to weigh them or to refuse them."""
     return self.exact and self.accumulates
 
+  @property
+  def offloads_sums(self) -> bool:
+    return self.offload == "all" and self.accumulates
+
   def read_steps(self) -> Steps:
     """Returns `steps` for one run. Check a tensor with `STEPS_RULE` later."""
     if self.steps is None or isinstance(self.steps, int):
@@ -63,6 +68,7 @@ def make_settings(
   transform: Transforms = None,
   reduction: str = "auto",
   exact: bool = True,
+  offload: Optional[str] = None,
   all_reduce: Optional[all_reduce_lib.AllReduceFn] = None,
   on_update: Optional[Callable[[], MaybeOps]] = None,
   max_consecutive_skips: Optional[int] = 100,
@@ -73,6 +79,8 @@ def make_settings(
     max_consecutive_skips = arguments.check_positive_int(
       "max_consecutive_skips", max_consecutive_skips, " or None"
     )
+  if offload is not None:
+    offload = arguments.check_choice("offload", offload, "slots", "all")
   transforms: Sequence = (
     transform if isinstance(transform, (list, tuple)) else [transform]
   )
@@ -81,6 +89,7 @@ def make_settings(
     transform=[_check_transform(t) for t in transforms if t is not None],
     reduction=arguments.check_choice("reduction", reduction, *REDUCTIONS),
     exact=arguments.check_bool("exact", exact),
+    offload=offload,
     all_reduce=arguments.check_callable("all_reduce", all_reduce),
     on_update=arguments.check_callable("on_update", on_update),
     max_consecutive_skips=max_consecutive_skips,

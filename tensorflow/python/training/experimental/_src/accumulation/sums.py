@@ -97,24 +97,30 @@ class Layout:
 
 
 class WindowSums:
-  """One running sum for each gradient and statistic, and one for the weight."""
+  """One running sum for each gradient and statistic, and one for the weight.
+
+  Attributes:
+    device: The device of all gradients' sums, if they are offloaded.
+  """
 
   def __init__(
     self,
     variables: WindowVariables,
     replicas: replicas_lib.Replicas,
     layout: Layout,
+    device: Optional[str],
   ) -> None:
-    self._replicas = replicas
+    self._replicas, self.device = replicas, device
     # The gradients of unweighted replicas add up, so together they weigh 1.
     unit = format_1.UNWEIGHTED_UNIT if variables.is_saved else 1
     self._default_weight = unit / replicas.count
-    self._gradients: List[Union[DenseSum, SparseSum]] = [
-      _create_sparse_sum(variables, v)
-      if layout.is_sparse(v)
-      else _create_dense_sum(variables, v)
-      for v in layout.variables
-    ]
+    with variables.place_copies(device):
+      self._gradients: List[Union[DenseSum, SparseSum]] = [
+        _create_sparse_sum(variables, v)
+        if layout.is_sparse(v)
+        else _create_dense_sum(variables, v)
+        for v in layout.variables
+      ]
     self._statistics = [
       DenseSum(
         variables,

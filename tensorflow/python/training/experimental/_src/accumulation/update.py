@@ -7,6 +7,7 @@ divide, `transform`, apply, `on_update`, and clear the sums.
 import contextlib
 from typing import (
   Callable,
+  ContextManager,
   Dict,
   Iterator,
   List,
@@ -42,7 +43,9 @@ from ..graph import (
   graph_collections,
   name_scopes,
   ordering,
+  variable_access,
 )
+from ..offloading import host_update
 from . import apply, dynamic_embedding, large_sums, status, sums
 from . import counters as counters_lib
 from . import settings as settings_lib
@@ -72,8 +75,11 @@ class Update:
     reducer: all_reduce.Reducer,
     counters: counters_lib.Counters,
     window_sums: Optional[sums.WindowSums],
+    on_host: Optional[host_update.HostUpdate],
     name: str,
   ) -> None:
+    self._on_host = on_host
+    self._sums_device = window_sums and window_sums.device
     self._settings = settings
     self._apply_fn = apply_fn
     self._layout = layout
@@ -92,14 +98,19 @@ class Update:
     """Updates by the local replicas' sums, and returns the result vector."""
     with self._reducer.replicas.on_device(0):
       totals = self._sum_over_replicas(per_replica)
-      totals = totals._replace(gradients=self._merge_gradients(totals))
       divisor = totals.weight if self._settings.takes_mean else None
-
+      with self._beside_sums():
+        totals = totals._replace(gradients=self._merge_gradients(totals))
+        overflows, norm = finiteness.compute_stats(
+          totals.gradients, totals.statistics, divisor
+        )
       has_weight = math_ops.not_equal(totals.weight, 0)
-      overflows, norm = finiteness.compute_stats(
-        totals.gradients, totals.statistics, divisor
-      )
       divide = weighting.make_divider(divisor)
+
+      def apply_sums() -> Tensor:
+        with self._beside_sums():
+          return self._apply_sums(totals, norm, divisor, global_step)
+
       may_apply = self._counters.update_loss_scale(
         has_weight & math_ops.is_finite(totals.weight),
         _none_true(overflows[: len(totals.gradients)]),
@@ -107,7 +118,7 @@ class Update:
       )
       faults = control_flow.cond(
         may_apply & _none_true(overflows),
-        lambda: self._apply_sums(totals, norm, divisor, global_step),
+        apply_sums,
         lambda: control_deps.identity_after(
           self._large_sums.clear(), overflows
         ),
@@ -142,8 +153,14 @@ class Update:
     first, *others = per_replica
     first = first._replace(weight=self._counters.begin_update(first.weight))
     return self._reducer.sum(
-      [first, *others], self._name, self._sums is not None
+      [first, *others], self._name, self._sums is not None, self._sums_device
     )
+
+  def _beside_sums(self) -> ContextManager[None]:
+    """Keeps the work on the gradients on the host, if their sums are there."""
+    if not self._sums_device:
+      return contextlib.nullcontext()
+    return variable_access.compute_on(self._sums_device)
 
   def _merge_gradients(self, totals: Totals) -> List[Gradient]:
     """Merges duplicate rows, and stores the large sums over all replicas."""
@@ -284,7 +301,12 @@ class Update:
     pairs = [(gradient_ops.capture_locally(g), v) for g, v in pairs]
     with self._user_code_scope():
       applied, delayed = apply.apply_gradients(
-        self._apply_fn, pairs, step.global_step, self._reducer.replicas, start
+        self._apply_fn,
+        pairs,
+        step.global_step,
+        self._reducer.replicas,
+        start,
+        self._on_host,
       )
     with control_deps.wait_for([applied]):
       layer_updates = [

@@ -10,6 +10,7 @@ no optimizer. Its caller gives it gradients, and a function that applies them:
     run = window.add(pairs, weight=count, scale=scaled.factor)
 """
 
+import functools
 from typing import Dict, Iterable, List, Optional, Sequence, Set, Tuple, Union
 
 from absl import logging
@@ -37,6 +38,7 @@ from ..graph import (
   ordering,
   shared_variables,
 )
+from ..offloading import host_update
 from ..optimizers import scaling
 from . import (
   apply,
@@ -172,9 +174,17 @@ class Window:
     self._reducer = all_reduce.Reducer(
       self._replicas, self._settings.all_reduce, bool(tables)
     )
-    self._create_variables()
+    host = self._choose_host(bool(tables))
+    self._create_variables(host if self._settings.offloads_sums else None)
+    prefix, on_host = self._variables.prefix, None
     if self._settings.accumulates:
-      self._lock = locking.Lock(self._variables.prefix, self._counters.device)
+      self._lock = locking.Lock(prefix, self._counters.device)
+    elif host is not None:  # Two runs must not share the stand-ins.
+      self._lock = locking.Lock(prefix, host)
+    if host is not None:
+      on_host = host_update.HostUpdate(host, prefix)
+      control_flow.rule_out_functional_if()
+    self._is_offloaded = host is not None
     self._update = update.Update(
       self._settings,
       self._apply_fn,
@@ -182,7 +192,8 @@ class Window:
       self._reducer,
       self._counters,
       self._sums,
-      self._variables.prefix,
+      on_host,
+      prefix,
     )
     self.built = True
     with control_flow.at_top_level():
@@ -190,7 +201,23 @@ class Window:
     if self._owner is not None:
       by_object.track_window(self._owner, self._variables)
 
-  def _create_variables(self) -> None:
+  def _choose_host(self, has_hash_tables: bool) -> Optional[str]:
+    """Returns the device to offload to, if there is anything to offload."""
+    if self._settings.offload is None:
+      return None
+    if has_hash_tables or self._replicas.uses_servers:
+      raise ValueError(
+        "Dynamic embeddings and parameter servers keep the optimizer's state "
+        "where the weights are. Leave `offload` out."
+      )
+    if self._settings.offloads_sums and self._replicas.spans_workers:
+      raise ValueError(
+        "This strategy adds up the workers' sums on their accelerators, so the "
+        'sums cannot be offloaded. Pass `offload="slots"`.'
+      )
+    return host_update.find_host(self._layout.variables)
+
+  def _create_variables(self, sums_device: Optional[str]) -> None:
     """Creates the sums and the counters."""
     settings = self._settings
     spans_processes = bool(
@@ -205,7 +232,7 @@ class Window:
       self.open_window.max_steps = settings.steps
     if settings.accumulates:
       self._sums = sums.WindowSums(
-        self._variables, self._replicas, self._layout
+        self._variables, self._replicas, self._layout, sums_device
       )
       if self._replicas.spans_workers:
         self._met_workers = self._variables.create_scalar(
@@ -325,6 +352,13 @@ class Window:
           global_step,
         )
         batch.sort_like(self._layout.owners())
+      if self._is_offloaded and tf_graphs.in_xla_function():
+        raise ValueError(
+          "XLA cannot reach the host's variables, so a step with `offload` "
+          "cannot be compiled as a whole. Pass `jit_compile=False` to `compile` "
+          "or `tf.function`. To have XLA compile the rest of the step, call "
+          '`tf.config.optimizer.set_jit("autoclustering")`.'
+        )
       start = ordering.mark_position()
       if self._sums is None:
         outcome = self._update_directly(batches)
@@ -389,8 +423,13 @@ class Window:
     for replica, batch in enumerate(batches):
       with self._replicas.on_device(replica):
         totals.append(batch.as_whole_window(1 / self._replicas.count))
+    build = functools.partial(self._update.build, totals, self._global_step)
     with self._shared_variables.building():
-      result = self._update.build(totals, self._global_step)
+      if self._is_offloaded:
+        inputs = [batch.input_tensors() for batch in batches]
+        result = self._lock.hold(control_deps.group(inputs), build)
+      else:
+        result = build()
     if self._settings.max_consecutive_skips is not None:
       format_1.skip_cond_name()
     return self._update.check_outcome(result)

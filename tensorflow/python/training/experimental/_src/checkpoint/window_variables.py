@@ -4,8 +4,9 @@ A window is the group of micro-batches that add up to one update. Its variables
 are a sum for each gradient and a few scalars. `format_1.py` has their names.
 """
 
+import contextlib
 import functools
-from typing import Callable, List, Optional, Sequence, Set
+from typing import Any, Callable, Iterator, List, Optional, Sequence, Set
 
 from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import array_ops, resource_variable_ops, variables
@@ -14,7 +15,7 @@ from tensorflow.python.training.saving import saveable_object
 from ..compat import tf_checkpoints, tf_compat, tf_graphs, tf_variables
 from ..compat.type_aliases import DType, MaybeOp, Tensor, TensorShape, Variable
 from ..distribute import replicas as replicas_lib
-from ..graph import control_deps, control_flow
+from ..graph import control_deps, control_flow, placement
 from . import by_name, format_1, restoring
 
 # This key is not a string, so that a MetaGraph leaves the collection out.
@@ -45,11 +46,21 @@ class WindowVariables(tf_checkpoints.SlotKeeper):
     self.all_variables: List[Variable] = []
     self.open_window = restoring.OpenWindow(is_saved, is_weighted)
     self._replicas = replicas
+    self._device_of_copies: Optional[str] = None
     self._guard = by_name.StockRestoreGuard(self.open_window)
     graph = tf_graphs.outermost_graph()
     prefixes = [] if graph is None else graph.get_collection_ref(_PREFIXES)
     self.prefix = format_1.choose_prefix(name, prefixes)
     prefixes.append(self.prefix)
+
+  @contextlib.contextmanager
+  def place_copies(self, device: Optional[str]) -> Iterator[None]:
+    """In the block, the copies of all replicas go to `device`, if given."""
+    self._device_of_copies = device
+    try:
+      yield
+    finally:
+      self._device_of_copies = None
 
   def create_lasting_counter(self, name: str, device: str) -> Variable:
     """Creates a counter that outlasts the window, and is always saved."""
@@ -99,7 +110,9 @@ class WindowVariables(tf_checkpoints.SlotKeeper):
       scope: The middle part of the name.
     """
     path = f"{scope}/{name}" if scope else name
-    devices = self._choose_devices(device)
+    devices = [
+      self._device_of_copies or x for x in self._choose_devices(device)
+    ]
     if not self.is_saved:
       copies = [
         self._create(path, make_empty, x, False, shape) for x in devices
@@ -170,7 +183,15 @@ class WindowVariables(tf_checkpoints.SlotKeeper):
     shape: TensorShape,
     merge_replicas: Callable[[], Tensor],
   ) -> Variable:
-    with control_flow.at_top_level():
+    def create_copy(create: Callable[..., Variable], **kwargs: Any) -> Variable:
+      if self._device_of_copies is None:
+        return create(**kwargs)
+      with placement.on_device(self._device_of_copies):
+        return create(**{**kwargs, "initial_value": make_empty})
+
+    with control_flow.at_top_level(), tf_variables.variable_creator_scope(
+      ops.get_default_graph(), create_copy, is_innermost=True
+    ):
       variable = tf_compat.VariableV1(
         make_empty,
         trainable=False,

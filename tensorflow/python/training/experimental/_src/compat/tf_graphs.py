@@ -25,6 +25,13 @@ def outermost_graph() -> Optional[Graph]:
     return None if context.executing_eagerly() else ops.get_default_graph()
 
 
+def list_creating_graphs() -> List[Graph]:
+  """Returns the default graph, and the one that `init_scope` would enter."""
+  inner = ops.get_default_graph()
+  with ops.init_scope():
+    return list(dict.fromkeys([ops.get_default_graph(), inner]))
+
+
 def current_control_flow() -> Any:
   """Returns the branch or loop that is being built, v1 or v2, or else None."""
   if context.executing_eagerly():
@@ -255,6 +262,12 @@ def add_control_input(op: Operation, before: Operation) -> None:
 def set_control_inputs(op: Any, inputs: List[Operation]) -> None:
   op._remove_all_control_inputs()
   op._add_control_inputs(inputs)
+
+
+def clear_placement(op: Operation) -> None:
+  """Lets the placer put `op` anywhere."""
+  op._set_device("")
+  op._clear_attr("_class")
 
 
 def set_original_op(op: Any, original: Operation) -> None:

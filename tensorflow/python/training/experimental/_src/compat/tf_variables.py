@@ -128,10 +128,13 @@ def bypass_snapshots(variables: Iterable[Variable]) -> Iterator[None]:
 
 
 def variable_creator_scope(
-  graph: Graph, creator: Callable[..., Variable]
+  graph: Graph, creator: Callable[..., Variable], is_innermost: bool = False
 ) -> ContextManager[None]:
-  """Like `tf.variable_creator_scope`, for a graph that is not the default."""
-  return graph._variable_creator_scope(creator)
+  """Like `tf.variable_creator_scope`, for a graph that is not the default.
+
+  A strategy calls an innermost creator once for each copy.
+  """
+  return graph._variable_creator_scope(creator, 0 if is_innermost else 100)
 
 
 def scope_counts() -> Dict[str, int]:

@@ -5,6 +5,7 @@ own micro-batches, so the replicas communicate only once per update.
 """
 
 import contextlib
+import functools
 from typing import Callable, Iterator, List, Optional, Sequence
 
 from tensorflow.python.eager import context
@@ -79,7 +80,11 @@ class Reducer:
     return control_flow.run_if(is_first_run, wait_for_workers)
 
   def sum(
-    self, per_replica: Sequence[Totals], name: str, are_stored: bool
+    self,
+    per_replica: Sequence[Totals],
+    name: str,
+    are_stored: bool,
+    host: Optional[str],
   ) -> Totals:
     """Adds up the totals of the local replicas and of all other processes.
 
@@ -87,17 +92,23 @@ class Reducer:
       per_replica: The totals of each local replica.
       name: A name that no other window of this graph has.
       are_stored: Whether the totals are read from variables.
+      host: The device of all replicas' gradient sums, if they are offloaded.
     """
     lists = [totals.flatten() for totals in per_replica]
     if not self.is_identity:
       lists = [list(map(gradient_ops.merge_duplicate_rows, x)) for x in lists]
-    summed = per_replica[0].unflatten(self.replicas.sum(lists))
+    num_on_host = len(per_replica[0].gradients) if host else 0
+    with placement.on_device(host) if host else contextlib.nullcontext():
+      on_host = list(map(_add_up, zip(*(x[:num_on_host] for x in lists))))
+    others = self.replicas.sum([x[num_on_host:] for x in lists])
+    summed = per_replica[0].unflatten(on_host + others)
     if self._all_reduce is None:
       return summed
     # Horovod groups only tensors of one type.
     weight = math_ops.cast(summed.weight, summed.gradients[0].dtype)
     totals = summed._replace(weight=weight).flatten()
-    with _all_reduce_scope(name):
+    device_scope = ops.device(host) if host else contextlib.nullcontext()
+    with _all_reduce_scope(name), device_scope:
       reduced = self._all_reduce(_hide_from_grappler(totals, are_stored))
     if not isinstance(reduced, (list, tuple)) or len(reduced) != len(totals):
       raise ValueError(
@@ -105,6 +116,13 @@ class Reducer:
         f"return a list of their sums over all processes, not {reduced!r}."
       )
     return summed.unflatten(list(map(_check_result, reduced, totals)))
+
+
+def _add_up(parts: Sequence[Gradient]) -> Gradient:
+  """Adds the replicas' gradients in the order in which a strategy does."""
+  if len(parts) == 1 or gradient_ops.is_sparse(parts[0]):
+    return functools.reduce(gradient_ops.add, parts)
+  return math_ops.add_n(list(parts))
 
 
 @contextlib.contextmanager

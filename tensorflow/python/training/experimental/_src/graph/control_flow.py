@@ -40,6 +40,7 @@ _PLAIN_VARIABLE_CLASSES = (
 )
 # The graphs of the branches that `functional_cond` has built.
 _functional_branches: Any = weakref.WeakSet()
+_graphs_across_devices: Any = weakref.WeakSet()
 # For each graph, its number of variables, and whether they suited an `If`.
 _variable_checks: Any = weakref.WeakKeyDictionary()
 
@@ -117,8 +118,14 @@ def can_use_functional_if() -> bool:
     and tf_compat.resource_variables_enabled()
     and tf_graphs.current_control_flow() is None
     and placement.has_only_cpus()
+    and graph not in _graphs_across_devices
     and _variables_suit_functional_if(graph)
   )
+
+
+def rule_out_functional_if() -> None:
+  """Notes that the default graph's branches are going to span devices."""
+  _graphs_across_devices.add(ops.get_default_graph())
 
 
 def functional_cond(

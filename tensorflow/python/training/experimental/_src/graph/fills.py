@@ -12,7 +12,7 @@ from typing import Any, Callable, Iterator, Optional
 
 import numpy as np
 from tensorflow.python.eager import context
-from tensorflow.python.framework import constant_op, dtypes, ops, tensor_util
+from tensorflow.python.framework import constant_op, dtypes, tensor_util
 from tensorflow.python.ops import array_ops, gen_random_ops, math_ops
 
 from ..compat import tf_graphs, tf_variables
@@ -61,11 +61,10 @@ def fill_initial_values() -> Iterator[None]:
 
   That keeps an optimizer's slots from leaving their initial zeros in memory.
   """
-  outer_graph = tf_graphs.outermost_graph()
   with contextlib.ExitStack() as scopes:
-    if outer_graph is not None:
+    if tf_graphs.outermost_graph() is not None:
       # Slots are made under `init_scope`, in the graph around any branch.
-      for graph in dict.fromkeys([outer_graph, ops.get_default_graph()]):
+      for graph in tf_graphs.list_creating_graphs():
         scopes.enter_context(
           tf_variables.variable_creator_scope(graph, _create_variable)
         )

@@ -11,11 +11,17 @@ RUNNING_SUM = "running_sum"
 RECOMPUTE = "recompute"
 # The library vouches that a window may take the ops in this scope as they are.
 PER_MICRO_BATCH = "per_micro_batch"
+# The name of a weight's copy on the host, and of the ops that fill and free it.
+STAND_IN = "offloaded_stand_in"
 
 # These patterns find a scope in an op's name. A repeated scope gets a number.
 BACKWARD_PATTERN = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/")
 PER_MICRO_BATCH_PATTERN = re.compile(rf"(^|/){PER_MICRO_BATCH}(_\d+)?/")
 RECOMPUTE_PATTERN = re.compile(rf"(^|/){RECOMPUTE}(_\d+)?/")
+
+
+def is_stand_in(op_name: str) -> bool:
+  return op_name.rpartition("/")[2].startswith(STAND_IN)
 
 
 def current_scope() -> str:

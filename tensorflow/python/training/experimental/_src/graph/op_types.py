@@ -171,6 +171,12 @@ def takes_variable_handle(op_type: str) -> bool:
   return op_type.startswith(("Assign", "Resource", "Rng", "Stateful"))
 
 
+def takes_only_indexed_rows(op_type: str) -> bool:
+  """Whether the op uses its first input only at the rows of its `indices`."""
+  pattern = "(Resource)?(SparseApply.*|Scatter(Add|Div|Max|Min|Mul|Sub|Update))"
+  return op_type == "ResourceGather" or bool(re.fullmatch(pattern, op_type))
+
+
 def applies_update(op_type: str) -> bool:
   """Whether the op is an optimizer's fused update of its first input."""
   return bool(re.match("(Resource)?(Sparse)?Apply", op_type))

@@ -37,6 +37,8 @@ from . import (
 ResultT = TypeVar("ResultT", bound=MaybeOp)
 
 _GROUP_BYTES = 2**23
+# One group can then be on its way between devices while another is at work.
+_OVERLAPPING_TURNS = 2
 
 
 def group_large_tensors(tensors: Sequence[Tensor]) -> List[List[int]]:
@@ -157,6 +159,54 @@ def stagger_updates(
       for earlier, op in zip(work[index], work[index][1:]):
         if earlier not in parents[op]:
           add_edge(earlier, op)
+  return delayed
+
+
+def take_turns(
+  start: Operation, ends: Sequence[Operation], senders: Sequence[Operation]
+) -> Set[Operation]:
+  """Orders the ops since `start` in turns, of which two may overlap.
+
+  Each op belongs to the first turn that needs it, so no edge makes a cycle.
+
+  Args:
+    start: A result of `mark_position`.
+    ends: The last op of each turn.
+    senders: Ops that are to wait for their turn, although they allocate nothing
+      on their own device.
+
+  Returns:
+    The ops that now wait for an earlier turn.
+  """
+  new_ops = traversal.ops_created_since(start)
+  parents = {op: traversal.parents(op) for op in new_ops}
+  if not tf_graphs.in_session_graph():
+    # A tf.function will order the users of each resource, and all other
+    # stateful ops, by their age.
+    last_users: Dict[Optional[int], Operation] = {}
+    for op in new_ops:
+      keys: List[Optional[int]] = [
+        id(x) for x in op.inputs if variable_access.is_handle(x)
+      ]
+      for key in set(keys or [None] * tf_graphs.is_stateful(op)):
+        parents[op] += [last_users[key]] if key in last_users else []
+        last_users[key] = op
+  turn_of = traversal.first_reached_by(
+    ([end] for end in ends), lambda op: [x for x in parents[op] if x in parents]
+  )
+  branch, sending = tf_graphs.control_flow_context(start), set(senders)
+  delayed: Set[Operation] = set()
+  for op in new_ops:
+    turn = turn_of.get(op, 0)
+    if turn < _OVERLAPPING_TURNS:
+      continue
+    if any(x in delayed and turn_of[x] == turn for x in parents[op]):
+      delayed.add(op)
+    elif tf_graphs.control_flow_context(op) is branch and (
+      op in sending or _allocates_large_tensor(op)
+    ):
+      tf_graphs.add_control_input(op, ends[turn - _OVERLAPPING_TURNS])
+      delayed.add(op)
   return delayed
 
 

@@ -1,7 +1,7 @@
 """Places new ops on the device of their data, or on the host's CPU."""
 
 import contextlib
-from typing import ContextManager, Iterator, List, Sequence
+from typing import Callable, ContextManager, Iterator, List, Sequence, Union
 
 from tensorflow.python.eager import context
 from tensorflow.python.framework import config, dtypes, ops
@@ -9,7 +9,7 @@ from tensorflow.python.framework import device as device_lib
 from tensorflow.python.ops import control_flow_ops, gen_array_ops, math_ops
 
 from ..compat import tf_compat, tf_graphs
-from ..compat.type_aliases import Tensor
+from ..compat.type_aliases import Operation, Tensor
 
 
 def current_device() -> str:
@@ -24,6 +24,17 @@ def is_accelerator(device: str) -> bool:
   return device_type not in (None, "CPU", "XLA_CPU")
 
 
+def host_of(device: str) -> str:
+  """Returns the first CPU of a device's task."""
+  spec = device_lib.DeviceSpec.from_string(device)
+  return spec.replace(device_type="CPU", device_index=0).to_string()
+
+
+def is_host(device: str) -> bool:
+  spec = device_lib.DeviceSpec.from_string(device)
+  return spec.device_type == "CPU" and not spec.device_index
+
+
 def has_only_cpus() -> bool:
   """Whether neither this machine nor the current scope has an accelerator."""
   device_types = {x.device_type for x in config.list_physical_devices()}
@@ -32,8 +43,12 @@ def has_only_cpus() -> bool:
 
 
 @contextlib.contextmanager
-def on_device(device: str) -> Iterator[None]:
+def on_device(device: Union[str, Callable[[Operation], str]]) -> Iterator[None]:
   """Like `tf.device`, but overrides all enclosing scopes and colocations."""
+  if context.executing_eagerly():
+    with ops.device(device):
+      yield
+    return
   graph = ops.get_default_graph()
   with graph.colocate_with(None, ignore_existing=True):
     with graph.device(None), graph.device(device):
@@ -46,6 +61,12 @@ def on_device_of(value: object) -> ContextManager[None]:
   if not device or context.executing_eagerly():
     return contextlib.nullcontext()
   return ops.device(device)
+
+
+def send(tensor: Tensor, device: str) -> Tensor:
+  """Returns a tensor's value on `device`."""
+  with on_device(device):
+    return gen_array_ops.identity(tensor)
 
 
 def on_host() -> ContextManager[None]:

@@ -9,6 +9,7 @@ output of its op.
 
 from typing import (
   Callable,
+  ContextManager,
   Dict,
   Iterable,
   Iterator,
@@ -19,17 +20,45 @@ from typing import (
 )
 
 from tensorflow.core.framework import node_def_pb2
+from tensorflow.python.eager import context
 from tensorflow.python.framework import dtypes, ops
 
 from ..compat import tf_graphs, tf_tracing, tf_variables
 from ..compat.type_aliases import DType, Graph, Operation, Tensor, Variable
-from . import op_types, traversal
+from . import op_types, placement, traversal
 
 
 def is_reference(value: object) -> bool:
   """Whether `value` is a reference variable, or the tensor of one."""
   dtype = getattr(value, "dtype", None)
   return isinstance(dtype, DType) and dtype != dtype.base_dtype
+
+
+def is_handle(tensor: Tensor) -> bool:
+  """Whether a tensor refers to a resource, or to a reference variable."""
+  return tensor.dtype == dtypes.resource or is_reference(tensor)
+
+
+def find_root_handle(tensor: Tensor) -> Tensor:
+  """Like `find_outermost_handles`, also for the result of an assignment."""
+  while is_reference(tensor) and tensor.op.inputs:
+    tensor = tensor.op.inputs[0]
+  return find_outermost_handles([tensor])[0]
+
+
+def compute_on(device: str) -> ContextManager[None]:
+  """Places new ops on `device`, except those that take another's variable.
+
+  A plain `tf.device` would pull a variable that names no device along.
+  """
+
+  def choose(op: Operation) -> str:
+    # A strategy asks for the current device with an op that has no inputs.
+    handles = filter(is_handle, getattr(op, "inputs", ()))
+    homes = [find_root_handle(x).device for x in handles]
+    return op.device or next(iter(homes), device)
+
+  return placement.on_device(device if context.executing_eagerly() else choose)
 
 
 def writers_since(start: Operation, variable: Variable) -> List[Operation]:
@@ -55,7 +84,7 @@ def handles_needed_by(tensors: Iterable[Tensor]) -> List[Tensor]:
     x
     for op in sorted(owners, key=tf_graphs.op_id)
     for x in op.outputs
-    if x.dtype == dtypes.resource or is_reference(x)
+    if is_handle(x)
   )
 
 
@@ -206,19 +235,19 @@ def _may_write(
     return takes_reference and op.type not in op_types.READS_VARIABLE
   if tensor.dtype != dtypes.resource:
     return False  # This is the value of a reference variable.
-  is_handle = [x is tensor for x in op.inputs]
-  return _node_may_write(op.graph, op.node_def, is_handle, may_be_writer)
+  marks = [x is tensor for x in op.inputs]
+  return _node_may_write(op.graph, op.node_def, marks, may_be_writer)
 
 
 def _node_may_write(
   graph: Graph,
   node: node_def_pb2.NodeDef,
-  is_handle: List[bool],
+  is_marked: List[bool],
   may_be_writer: Callable[[str], bool],
 ) -> bool:
   """Whether a node, or a function that it calls, may write a marked input."""
   if (
-    not any(is_handle)
+    not any(is_marked)
     or node.op in op_types.READS_VARIABLE
     or node.op in op_types.FORWARDS_HANDLE
   ):
@@ -229,8 +258,8 @@ def _node_may_write(
   for name in function_names:
     function = tf_graphs.function_definition(graph, name)
     # Pair them from the end, since a `cond` does not pass its predicate on.
-    arguments = zip(reversed(function.signature.input_arg), reversed(is_handle))
-    handles = {argument.name for argument, is_marked in arguments if is_marked}
+    arguments = zip(reversed(function.signature.input_arg), reversed(is_marked))
+    handles = {argument.name for argument, mark in arguments if mark}
     for inner in function.node_def:
       marks = [x in handles for x in inner.input if not x.startswith("^")]
       if _node_may_write(graph, inner, marks, may_be_writer):

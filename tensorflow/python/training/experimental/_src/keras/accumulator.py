@@ -5,7 +5,16 @@ first gradients, since only they tell which sums are needed and which are
 sparse. `checkpoint/keras_files.py` keeps a file's contents until then.
 """
 
-from typing import Callable, Dict, List, Mapping, Optional, Sequence
+import contextlib
+from typing import (
+  Callable,
+  ContextManager,
+  Dict,
+  List,
+  Mapping,
+  Optional,
+  Sequence,
+)
 
 from tensorflow.python.framework import dtypes, ops
 from tensorflow.python.ops import math_ops
@@ -32,6 +41,7 @@ from ..compat.type_aliases import (
 )
 from ..distribute import replicas
 from ..gradients import gradient_ops, gradient_pairs
+from ..offloading import host_update
 from . import compat
 
 
@@ -46,6 +56,7 @@ class Accumulator(by_object.WindowTrackable):
   ) -> None:
     super().__init__()
     self._inner = inner
+    self._is_offloaded = False
     self._loss_scale = loss_scale
     self._options = options
     self._window = self._make_window()
@@ -70,13 +81,28 @@ class Accumulator(by_object.WindowTrackable):
     if self._variables:
       return
     with ops.init_scope():
-      compat.build_optimizer(self._inner, variables)
+      self._build_inner(variables)
       self._variables = list(variables)
       self._index_by_id = {
         id(compat.unwrap_variable(variable)): i
         for i, variable in enumerate(variables)
       }
       self._pending_inner.restore(self._inner_variables())
+
+  def _build_inner(self, variables: Sequence[Variable]) -> None:
+    weights = list(map(compat.unwrap_variable, variables))
+    if not (self._options.offload and host_update.find_host(weights)):
+      compat.build_optimizer(self._inner, variables)
+      return
+    self._is_offloaded = True
+    with host_update.create_state_on_host(weights), self._inner_scope():
+      compat.build_optimizer(self._inner, variables)
+    host_update.move_state(self._inner_variables(), weights)
+
+  def _inner_scope(self) -> ContextManager[None]:
+    if self._is_offloaded:
+      return compat.run_on_one_device(self._inner)
+    return contextlib.nullcontext()
 
   def scale_loss(self, loss: Tensor) -> Tensor:
     self._scaled_graph_id = id(ops.get_default_graph())
@@ -321,7 +347,8 @@ class Accumulator(by_object.WindowTrackable):
   ) -> MaybeOp:
     del global_step  # A Keras optimizer counts in its own `iterations`.
     # Only the Keras variables have the constraints.
-    self._inner.apply_gradients(
-      [(g, self._variables[self._find_index(v)]) for g, v in pairs]
-    )
+    with self._inner_scope():
+      self._inner.apply_gradients(
+        [(g, self._variables[self._find_index(v)]) for g, v in pairs]
+      )
     return None

@@ -5,6 +5,7 @@ Only this module and `batch_norm` test Keras's version or use its private names.
 function takes Keras from the object that it is given.
 """
 
+import contextlib
 import importlib
 import inspect
 import sys
@@ -12,6 +13,7 @@ from types import ModuleType
 from typing import (
   Any,
   Callable,
+  Iterator,
   List,
   NamedTuple,
   Optional,
@@ -385,6 +387,25 @@ def build_optimizer(
     optimizer._create_all_weights(list(variables))
   elif not any(getattr(optimizer, x, False) for x in ("built", "_built")):
     optimizer.build(list(variables))
+
+
+@contextlib.contextmanager
+def run_on_one_device(optimizer: Optimizer) -> Iterator[None]:
+  """Has an optimizer forget the strategy that it was made in, and use no XLA.
+
+  Keras 2 compiles each variable's update if the machine has a GPU.
+  """
+  state = vars(optimizer)
+  changes = {
+    "_distribution_strategy": tf_compat.distribute.get_strategy(),
+    "jit_compile": False,
+  }
+  before = {key: state[key] for key in changes if key in state}
+  state.update((key, changes[key]) for key in before)
+  try:
+    yield
+  finally:
+    state.update(before)
 
 
 def optimizer_variables(optimizer: Optimizer) -> List[Variable]:

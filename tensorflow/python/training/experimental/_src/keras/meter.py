@@ -23,7 +23,7 @@ from ..diagnostics.memory import (
   report,
   step_costs,
 )
-from ..graph import tensor_sizes
+from ..graph import placement, tensor_sizes
 from ..microbatching import planning
 from ..microbatching.copying import Size
 from . import compat
@@ -37,6 +37,10 @@ _NOTABLE_SHARE = 1 / 3
 CHUNK_LOGITS = (
   "The logits are much of the peak. Compute the loss with "
   "`hr.chunked_softmax_cross_entropy`."
+)
+OFFLOAD = (
+  "The optimizer's state is much of the peak. Keep it on the host, with "
+  '`hr.keras.AccumulatingOptimizer(optimizer, steps, offload="all")`.'
 )
 
 
@@ -91,7 +95,8 @@ class Meter:
 
   @property
   def device(self) -> str:
-    sizes = self._sum_by_device(self._list_variables())
+    # An optimizer with `offload` may keep more on the host than that.
+    sizes = self._sum_by_device(self._model.weights or self._list_variables())
     return max(
       sizes, key=sizes.__getitem__, default=ops.convert_to_tensor(0.0).device
     )
@@ -191,6 +196,8 @@ class Meter:
     ]
     if self.are_logits_notable(temporaries, num_examples):
       lines.append(CHUNK_LOGITS)
+    if self.is_state_notable(peak):
+      lines.append(OFFLOAD)
     return report.PeakMemory(
       None,
       {device: peak},
@@ -203,6 +210,11 @@ class Meter:
   def are_logits_notable(self, temporaries: int, num_examples: int) -> bool:
     logits = self.costs.logits * num_examples if self.costs else 0
     return _COPIES_OF_LOGITS * logits > _NOTABLE_SHARE * temporaries
+
+  def is_state_notable(self, peak: float) -> bool:
+    """Whether offloading the optimizer's state would lower the peak much."""
+    state = dict(self.list_held())[_OPTIMIZER]
+    return state > _NOTABLE_SHARE * peak and not placement.is_host(self.device)
 
   def _ask_compiler(self, setting: Setting) -> int:
     step = def_function.function(

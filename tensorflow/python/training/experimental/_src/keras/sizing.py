@@ -194,6 +194,8 @@ class _Search:
         " Train fewer weights, as LoRA does, or use an optimizer with fewer "
         "slots, such as Adafactor."
       )
+    if meter.is_state_notable(need):
+      remedies.append(meter_lib.OFFLOAD)
     if not meter.can_split:
       remedies.append(f"The batch must stay whole. {meter.refusal}")
     remedies.append("Use shorter or smaller examples, or mixed precision.")

@@ -11,6 +11,7 @@ from absl.testing import parameterized
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from ..graph import placement
 from ..utils import warn
 
 SGD = tf.train.GradientDescentOptimizer
@@ -238,6 +239,18 @@ def bytes_sent(metadata, is_transfer=lambda node: node.op == "_Send"):
     if is_transfer(node)
   ]
   return [made[name] for name in sent if name in made]
+
+
+def copying_transfers():
+  """Has offloading copy what it sends, since logical CPUs share buffers."""
+
+  def send(tensor, device):
+    with placement.on_device(device):
+      if not tensor.shape.ndims:
+        return tf.identity(tensor)
+      return tf.gather(tensor, tf.range(tf.shape(tensor)[0]))
+
+  return mock.patch.object(placement, "send", send)
 
 
 def mirrored():

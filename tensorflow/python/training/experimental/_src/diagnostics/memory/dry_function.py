@@ -12,7 +12,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from ...compat import tf_functions
 from ...compat.type_aliases import Tensor
-from ...graph import op_types
+from ...graph import name_scopes, op_types
 
 _GENERATOR_STATE_SIZE = 3
 _serial_numbers = itertools.count()
@@ -46,12 +46,15 @@ def _rewrite_nodes(
   for node in list(nodes):
     if node.op in functions or node.op in op_types.RUNS_FUNCTION:
       continue
+    if name_scopes.is_stand_in(node.name):  # It holds nothing between updates.
+      continue
     if op_types.waits_for_other_replicas(node.op):
       _replace_collective(node, nodes, num_replicas, suffix)
       continue
     input_types, output_types = tf_functions.list_types(node)
     may_write = node.op in op_types.RUNS_STATEFUL_PYTHON or (
-      types_pb2.DT_RESOURCE in input_types and node.op not in op_types.KEEPS_RESOURCE
+      types_pb2.DT_RESOURCE in input_types
+      and node.op not in op_types.KEEPS_RESOURCE
     )
     if node.op == "RngReadAndSkip":
       _replace_generator(node, nodes, suffix)

@@ -20,7 +20,14 @@ from tensorflow.python.framework import dtypes, tensor_shape
 
 from ...compat import tf_graphs
 from ...compat.type_aliases import Graph, Operation, Tensor
-from ...graph import fills, op_types, tensor_sizes, traversal, variable_access
+from ...graph import (
+  fills,
+  name_scopes,
+  op_types,
+  tensor_sizes,
+  traversal,
+  variable_access,
+)
 from . import devices, schedules, timeline
 from .timeline import Buffer, OpRun, Timeline
 
@@ -116,7 +123,8 @@ class _Simulator:
     for size in _estimate_branch_temporaries(op, self._placer):
       self._allocate(op_run, device, size)
 
-    if op.type == "AssignVariableOp" and inputs[1] is not None:
+    is_stored = op.type == "AssignVariableOp" and inputs[1] is not None
+    if is_stored and not name_scopes.is_stand_in(op.name):
       # Nothing need wait for the assignment, so the next ops may come first.
       inputs[1].assigned_at = min(inputs[1].assigned_at, time + 2 * OP_DURATION)
     for buffer in op_run.inputs:
@@ -221,6 +229,10 @@ def add_persistent_buffers(
     if op.type not in op_types.VARIABLE:
       continue
     buffer = touched.get(op.name)
+    if name_scopes.is_stand_in(op.name):  # Its values count as temporaries.
+      if buffer is not None:
+        buffer.size = 0
+      continue
     if buffer is None:
       producer = OpRun(op.name, op.type, -math.inf)
       buffer = Buffer(producer, placer.device_of(op), 0)

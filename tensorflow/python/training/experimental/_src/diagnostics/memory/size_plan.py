@@ -3,7 +3,7 @@
 from typing import List, Sequence
 
 from ...compat.type_aliases import Operation, Variable
-from ...graph import op_types
+from ...graph import op_types, placement
 from . import categories, report, search, timeline
 
 # A category with this share of the peak is worth a remedy.
@@ -22,6 +22,13 @@ _REMEDIES = {
     "Wrap the optimizer in an AccumulatingOptimizer, which updates a few "
     "variables at a time, and clip in its `transform`."
   ),
+}
+# On an accelerator, these come before the others.
+_OFFLOADS = {
+  categories.SLOTS: (
+    'Keep the slots on the host: pass an AccumulatingOptimizer offload="slots".'
+  ),
+  categories.GRADIENT_SUMS: 'Keep the sums on the host too: pass offload="all".',
 }
 _SHORTEN_EXAMPLES = "Use shorter examples, or compute in float16."
 _CHUNK_LOGITS = "Never hold all the logits: use chunked_softmax_cross_entropy."
@@ -109,6 +116,12 @@ def _suggest_remedies(
   remedies = []
   if sum(x.size for x in peak.buffers if _holds_logits(x)) >= notable_bytes:
     remedies.append(_CHUNK_LOGITS)
+  if not all(placement.is_host(x.device) for x in peak.buffers):
+    remedies += [
+      remedy
+      for category, remedy in _OFFLOADS.items()
+      if by_category.get(category, 0) >= notable_bytes
+    ]
   for category, size in by_category.items():
     has_remedy = category in _REMEDIES and category not in already_applied
     if has_remedy and size >= notable_bytes:

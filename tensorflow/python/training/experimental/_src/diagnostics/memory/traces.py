@@ -12,7 +12,7 @@ from tensorflow.core.protobuf import config_pb2
 from tensorflow.python.framework import dtypes
 
 from ...compat.type_aliases import FeedDict, Graph, Session
-from ...graph import op_types, tensor_sizes
+from ...graph import name_scopes, op_types, tensor_sizes
 from .. import heap_trimmer
 from . import devices, timeline
 from .timeline import Buffer, OpRun, Timeline
@@ -145,7 +145,8 @@ class _TraceReader:
       assigned = list(non_outputs)
     else:
       assigned = []
-    for buffer in assigned:
+    # A stand-in has no buffer of its own, which the new one would replace.
+    for buffer in [] if name_scopes.is_stand_in(op_run.name) else assigned:
       if buffer is not None and buffer.is_temporary:
         buffer.assigned_at = min(buffer.assigned_at, op_run.end)
 

@@ -1,0 +1,175 @@
+"""Points a variable object at other storage, with TensorFlow's private names.
+
+The object keeps its identity, its names and its constraint. So an optimizer
+finds the variable's slots, and its exclusions from decay, by whichever key it
+uses.
+"""
+
+import contextlib
+import functools
+from typing import Any, Callable, Dict, Iterator, NamedTuple, Optional
+import uuid
+
+from tensorflow.python.eager import context
+from tensorflow.python.framework import ops
+from tensorflow.python.ops import (
+  control_flow_util,
+  gen_resource_variable_ops,
+  resource_variable_ops,
+  state_ops,
+)
+
+from . import tf_graphs, tf_variables
+from .type_aliases import Tensor, Variable
+
+_ABSENT = object()
+
+
+class Storage(NamedTuple):
+  """Where a redirected variable is read and written.
+
+  Attributes:
+    handle: A resource handle, or the output of a reference variable's op.
+    snapshot: For a reference variable, the read that all its uses share.
+    is_visible: Tells whether an op that is built now is to use this storage.
+  """
+
+  handle: Tensor
+  snapshot: Optional[Tensor]
+  is_visible: Callable[[], bool]
+
+
+def find_first_copy(variable: Variable) -> Variable:
+  """Returns the plain variable in a distributed or an autocast variable."""
+  inner = vars(variable).get("_variable")
+  return tf_variables.components(
+    inner if isinstance(inner, Variable) else variable
+  )[0]
+
+
+def create_handle(like: Variable, name: str) -> Tensor:
+  """Returns storage of the kind, type and shape of `like`, without a value."""
+  dtype, shape = like.dtype.base_dtype, like.shape
+  if not resource_variable_ops.is_resource_variable(like):
+    return state_ops.variable_op_v2(shape, dtype, name)
+  if not context.executing_eagerly():
+    unique_name = ops.get_default_graph().unique_name(name, mark_as_used=False)
+    return gen_resource_variable_ops.var_handle_op(
+      dtype, shape, shared_name=unique_name, name=name
+    )
+  # Unlike an anonymous resource, a named one can be destroyed and made again.
+  handle = gen_resource_variable_ops.var_handle_op(
+    dtype, shape, shared_name=f"{name}_{uuid.uuid4().hex}"
+  )
+  handle._handle_data = like.handle._handle_data
+  return handle
+
+
+def watch_branch() -> Callable[[], bool]:
+  """Returns a test of whether ops are still built inside the current branch.
+
+  They are not under `init_scope`, where a slot may take its initial value from
+  the variable.
+  """
+  if context.executing_eagerly():
+    return lambda: True
+  branch_graph = ops.get_default_graph()
+  v1_branch = branch_graph._get_control_flow_context()
+
+  def is_inside() -> bool:
+    if context.executing_eagerly():
+      return False
+    graph = ops.get_default_graph()
+    while graph is not branch_graph and graph.building_function:
+      graph = graph.outer_graph
+    return graph is branch_graph and control_flow_util.IsContainingContext(
+      graph._get_control_flow_context(), v1_branch
+    )
+
+  return is_inside
+
+
+@contextlib.contextmanager
+def redirect(variable: Variable, storage: Optional[Storage]) -> Iterator[None]:
+  """In the block, `variable` is a plain variable that uses `storage`.
+
+  Where that is not visible, or is None, it uses its own first copy.
+  """
+  first, state = find_first_copy(variable), vars(variable)
+  changes: Dict[str, object] = {
+    **vars(first),
+    "_storage": storage,
+    "_own_name": first.name,
+    "_distribute_strategy": None,
+    "_caching_device": None,
+    "_cached_value": None,
+    "_values": _ABSENT,
+    "_distributed_container": _ABSENT,
+  }
+  before = {key: state.get(key, _ABSENT) for key in changes}
+  own_class = type(variable)
+  _update(state, changes)
+  object.__setattr__(variable, "__class__", _make_subclass(type(first)))
+  try:
+    yield
+  finally:
+    object.__setattr__(variable, "__class__", own_class)
+    _update(state, before)
+
+
+def _update(state: Dict[str, object], changes: Dict[str, object]) -> None:
+  for key, value in changes.items():
+    if value is _ABSENT:
+      state.pop(key, None)
+    else:
+      state[key] = value
+
+
+@functools.lru_cache(maxsize=None)
+def _make_subclass(base: type) -> type:
+  is_resource = issubclass(base, resource_variable_ops.BaseResourceVariable)
+  handle_field = "_handle" if is_resource else "_variable"
+
+  def redirect_field(field: str, replacement: str) -> property:
+    def get(variable: Any) -> Tensor:
+      storage = variable._storage
+      if storage is not None and storage.is_visible():
+        return getattr(storage, replacement)
+      return vars(variable)[field]
+
+    return property(get)
+
+  members = {
+    handle_field: redirect_field(handle_field, "handle"),
+    "op": property(lambda variable: vars(variable)[handle_field].op),
+    "name": property(lambda variable: variable._own_name),
+  }
+  if not is_resource:
+    members["_snapshot"] = redirect_field("_snapshot", "snapshot")
+  return type(base)(base.__name__, (base,), members)
+
+
+@contextlib.contextmanager
+def outside_strategy() -> Iterator[None]:
+  """Runs the block as if no `tf.distribute` strategy had been entered."""
+  with contextlib.ExitStack() as undo:
+    for graph in tf_graphs.list_creating_graphs():
+      for field in "_distribution_strategy_stack", "_variable_creator_stack":
+        undo.callback(setattr, graph, field, getattr(graph, field))
+      graph._distribution_strategy_stack = []
+      graph._variable_creator_stack = [
+        (priority, creator)
+        for priority, creator in graph._variable_creator_stack
+        if getattr(creator, "__name__", "") != "creator_with_resource_vars"
+      ]
+    yield
+
+
+def move_variable(variable: Variable, device: str) -> None:
+  """Moves an eager variable for good. A trace that has used it will fail."""
+  with ops.device(device):
+    moved = resource_variable_ops.ResourceVariable(variable.read_value())
+  tf_variables.destroy(variable)
+  for field in "_handle", "_handle_deleter":
+    if field in vars(moved):
+      vars(variable)[field] = vars(moved)[field]

@@ -1,0 +1,1 @@
+"""Keeps an optimizer's state, and its update, on the host's CPU."""

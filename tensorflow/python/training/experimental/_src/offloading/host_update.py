@@ -1,0 +1,237 @@
+"""Runs any optimizer's update on the host, with the result that it would have.
+
+The optimizer is called once, on the user's own variable objects. For that call
+each of them is redirected to a stand-in on the host. A few stand-ins at a time
+are filled from their weights, updated, copied back and freed.
+"""
+
+import collections
+import contextlib
+from typing import (
+  Any,
+  Callable,
+  Dict,
+  Iterable,
+  Iterator,
+  List,
+  Optional,
+  Sequence,
+  Set,
+  Tuple,
+)
+
+from tensorflow.python.eager import context
+
+from ..compat import tf_graphs, tf_redirection, tf_variables
+from ..compat.type_aliases import (
+  GradAndVar,
+  MaybeOp,
+  Operation,
+  Tensor,
+  Variable,
+)
+from ..graph import (
+  control_deps,
+  control_flow,
+  name_scopes,
+  ordering,
+  placement,
+  traversal,
+  variable_access,
+)
+from . import stand_in as stand_in_lib
+
+
+def find_host(variables: Sequence[Variable]) -> Optional[str]:
+  """Returns the first CPU of the variables' task, unless they all are there."""
+  away = [v for v in variables if _is_away(v)]
+  return placement.host_of(_first_device(away[0])) if away else None
+
+
+def _first_device(variable: Variable) -> str:
+  return tf_redirection.find_first_copy(variable).device
+
+
+def _is_away(variable: Variable) -> bool:
+  """A variable that names no device will be on a GPU, if there is one."""
+  first = tf_redirection.find_first_copy(variable)
+  copies = tf_variables.components(tf_variables.distributed_container(first))
+  return not all(placement.is_host(copy.device) for copy in copies)
+
+
+@contextlib.contextmanager
+def create_state_on_host(variables: Sequence[Variable]) -> Iterator[None]:
+  """In the block, an optimizer makes one copy of its slots, on the host."""
+  host = find_host(variables)
+  with contextlib.ExitStack() as scopes:
+    if host is not None:
+      scopes.enter_context(_leave_accelerator(host))
+      for variable in filter(_is_away, variables):
+        scopes.enter_context(tf_redirection.redirect(variable, None))
+    yield
+
+
+def move_state(state: Iterable[Variable], weights: Sequence[Variable]) -> None:
+  """Moves the eager slots to the host that a restore or a build has made."""
+  host = find_host(weights)
+  if host is None:
+    return
+  for variable in state:
+    if not (variable.shape.ndims and _is_away(variable)):
+      continue
+    if tf_redirection.find_first_copy(variable) is not variable:
+      raise ValueError(
+        f"With `offload`, {variable.name} must be on the host, and the inner "
+        "optimizer has mirrored it already. Pass an optimizer that has not "
+        "been built, and restore after the wrapper has been built."
+      )
+    with control_flow.at_top_level():
+      tf_redirection.move_variable(variable, host)
+
+
+@contextlib.contextmanager
+def _leave_accelerator(host: str) -> Iterator[None]:
+  def create(next_creator: Callable[..., Variable], **kwargs: Any) -> Variable:
+    start = ordering.mark_position()
+    with placement.on_device(host), context.device(host):
+      variable = next_creator(**kwargs)
+    if start is not None and variable_access.is_reference(variable):
+      _release_weights(variable, start)
+    return variable
+
+  with contextlib.ExitStack() as scopes:
+    scopes.enter_context(tf_redirection.outside_strategy())
+    for graph in tf_graphs.list_creating_graphs():
+      scopes.enter_context(tf_variables.variable_creator_scope(graph, create))
+    yield
+
+
+def _release_weights(slot: Variable, start: Operation) -> None:
+  """Keeps a slot that starts at its weight's value from pulling that along.
+
+  A reference variable copies the ops of its initial value beside itself.
+  """
+
+  def list_new_parents(op: Operation) -> List[Operation]:
+    first = tf_graphs.op_id(start)
+    return [x for x in traversal.parents(op) if tf_graphs.op_id(x) > first]
+
+  for op in traversal.walk([slot.initializer], list_new_parents):
+    handles = filter(variable_access.is_handle, op.inputs)
+    owners = {variable_access.find_root_handle(x).op for x in handles}
+    groups = {x.decode()[len("loc:@") :] for x in op.colocation_groups()}
+    if owners - {slot.op} or groups - {op.name, slot.op.name}:
+      tf_graphs.clear_placement(op)
+
+
+class HostUpdate:
+  """Builds the offloaded updates of one window.
+
+  Attributes:
+    host: The device of the optimizer's state.
+  """
+
+  def __init__(self, host: str, name: str) -> None:
+    self.host, self._name = host, name
+    self._handles: Dict[int, Tensor] = {}
+
+  def apply(
+    self,
+    apply_fn: Callable[[List[GradAndVar]], MaybeOp],
+    pairs: Sequence[GradAndVar],
+    global_step: Optional[Variable],
+    start: Optional[Operation],
+  ) -> Tuple[MaybeOp, Set[Operation]]:
+    """Applies the gradients, in cross-replica context and inside a branch.
+
+    Args:
+      apply_fn: Calls the optimizer.
+      pairs: The gradients, which are summed over the replicas already.
+      global_step: The step that the optimizer is given, or None.
+      start: A position before the ops that make the gradients; eagerly, None.
+
+    Returns:
+      The update's op, and the ops that wait for another variable's update.
+    """
+    moved: List[Tuple[Any, Variable]] = [x for x in pairs if _is_away(x[1])]
+    if (
+      global_step is not None and len(tf_variables.components(global_step)) > 1
+    ):
+      moved.append((None, global_step))
+    with tf_graphs.outside_xla():
+      stand_ins = {
+        id(v): stand_in_lib.StandIn(v, g, self._find_handle(v))
+        for g, v in moved
+      }
+      host_pairs = [
+        (stand_ins[id(v)].gradient if id(v) in stand_ins else g, v)
+        for g, v in pairs
+      ]
+      position = ordering.mark_position()
+      with contextlib.ExitStack() as scopes:
+        for stand_in in stand_ins.values():
+          scopes.enter_context(stand_in.redirect_weight())
+        scopes.enter_context(_leave_accelerator(self.host))
+        scopes.enter_context(variable_access.compute_on(self.host))
+        applied = control_deps.group(apply_fn(host_pairs))
+      each = list(stand_ins.values())
+      if position is None:
+        return control_deps.group([x.finish(None, []) for x in each]), set()
+      finished = _finish_all(each, position, applied)
+      with placement.on_device(self.host):
+        turns = [
+          control_deps.group([finished[i] for i in group])
+          for group in ordering.group_large_tensors([x.copies[0] for x in each])
+        ]
+    sources = [tensor.op for x in each for tensor in x.sources]
+    delayed = ordering.take_turns(start or position, turns, sources)
+    return control_deps.group([applied, finished]), delayed
+
+  def _find_handle(self, variable: Variable) -> Tensor:
+    if id(variable) not in self._handles:
+      with control_flow.at_top_level(), placement.on_device(self.host):
+        self._handles[id(variable)] = tf_redirection.create_handle(
+          tf_redirection.find_first_copy(variable),
+          f"{self._name}/{name_scopes.STAND_IN}",
+        )
+    return self._handles[id(variable)]
+
+
+def _finish_all(
+  stand_ins: Sequence[stand_in_lib.StandIn],
+  start: Operation,
+  applied: Operation,
+) -> List[MaybeOp]:
+  """Puts the optimizer's ops between each stand-in's fill and its copy back."""
+  new_ops = traversal.ops_created_since(start)
+  if (
+    tf_graphs.in_session_graph()
+  ):  # There, an op that is not needed never runs.
+    needed = traversal.ancestors([applied])
+    new_ops = [op for op in new_ops if op in needed]
+  users: Dict[int, List[Operation]] = collections.defaultdict(list)
+  first_users: Dict[int, List[Operation]] = collections.defaultdict(list)
+  for op in new_ops:
+    for tensor in filter(variable_access.is_handle, op.inputs):
+      key = id(variable_access.find_root_handle(tensor))
+      users[key].append(op)
+      if tf_graphs.op_id(tensor.op) < tf_graphs.op_id(start):
+        first_users[key].append(op)
+
+  finished = []
+  for stand_in in stand_ins:
+    for copy in stand_in.copies:
+      for op in users[id(variable_access.handle_of(copy))]:
+        raise ValueError(
+          f"With `offload`, the inner optimizer must use {copy.name} through "
+          f"the variable that it is given, and the op `{op.name}` uses it in "
+          "another way. Make a new optimizer, or leave `offload` out."
+        )
+    own = users[id(stand_in.handle)]
+    for op in first_users[id(stand_in.handle)]:
+      tf_graphs.add_control_input(op, stand_in.fill)
+    # An op in a v1 branch of the optimizer's own may never run.
+    branch = tf_graphs.control_flow_context(start)
+    all_run = all(tf_graphs.control_flow_context(x) is branch for x in own)
+    finished.append(stand_in.finish(own, own if all_run else [applied]))
+  return finished

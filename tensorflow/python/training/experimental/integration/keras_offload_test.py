@@ -1,0 +1,185 @@
+"""Offloading under `fit`, against the same training without it.
+
+The second logical CPU stands for the accelerator.
+"""
+
+import numpy as np
+import tensorflow as tf
+
+from .. import keras_api
+from .._src.testing import keras_testlib as lib
+from .._src.testing import training_testlib
+
+Accumulating = keras_api.AccumulatingOptimizer
+IDS, TAGS = lib.tokens()
+
+# Each case takes Keras and the model, and returns the inner optimizer.
+
+
+def adamw_with_exclusions_and_a_clip(keras, model):
+  opt = keras.optimizers.AdamW(0.1, 0.5, global_clipnorm=0.1)
+  opt.exclude_from_weight_decay([model.layers[1].kernel], ["bias"])
+  return opt
+
+
+def sgd_with_an_average(keras, model):
+  return keras.optimizers.SGD(
+    0.5, use_ema=True, ema_momentum=0.5, ema_overwrite_frequency=2
+  )
+
+
+def plain_sgd(keras, model):
+  return keras.optimizers.SGD(0.5)
+
+
+def nadam_with_a_schedule(keras, model):
+  schedule = keras.optimizers.schedules.ExponentialDecay(0.1, 2, 0.5)
+  return keras.optimizers.Nadam(schedule)
+
+
+def adafactor_that_is_built(keras, model):
+  opt = keras.optimizers.Adafactor(0.1)
+  opt.build(model.trainable_weights)
+  return opt
+
+
+def adam(keras, model):
+  return keras.optimizers.Adam(0.1)
+
+
+def legacy_adam(keras, model):
+  return keras.optimizers.legacy.Adam(0.1)
+
+
+def build(keras, inner, steps=2, jit_compile=False, **options):
+  keras.utils.set_random_seed(1)
+  limit = keras.constraints.MaxNorm(1.0)
+  model = lib.tagger(
+    keras, keras.layers.Dense(4, "tanh", kernel_constraint=limit)
+  )
+  opt = Accumulating(inner(keras, model), steps, **options)
+  model.compile(opt, lib.entropy(keras), jit_compile=jit_compile)
+  return model
+
+
+def fit(model):
+  model.fit(IDS, TAGS, 4, verbose=0, shuffle=False)
+  return model
+
+
+def list_state(model):
+  state = model.optimizer.variables
+  return list(state() if callable(state) else state)
+
+
+def list_slot_devices(model):
+  slots = [x for x in list_state(model) if len(x.shape)]
+  return {x.handle.device[-5:] for x in slots}
+
+
+@training_testlib.cpu_only("The bits are the same only between CPUs.")
+class OffloadTest(lib.TestCase):
+  def assertSameBits(self, got, want):
+    self.assertSameWeights(got, want, tolerance=0)
+    for a, b in zip(list_state(got), list_state(want)):
+      self.assertAllEqual(a.numpy(), b.numpy())
+
+  @lib.main_keras_and(
+    [
+      adamw_with_exclusions_and_a_clip,
+      sgd_with_an_average,
+      plain_sgd,
+      nadam_with_a_schedule,
+      adafactor_that_is_built,
+    ]
+  )
+  def test_weights_and_slots_have_the_same_bits(self, keras, inner):
+    with tf.device("CPU:1"):
+      want = fit(build(keras, inner))
+      for offload in "slots", "all":
+        got = fit(build(keras, inner, offload=offload))
+        self.assertSameBits(got, want)
+        self.assertContainsSubset(list_slot_devices(got), ["CPU:0"])
+
+  @lib.each_keras
+  def test_float16_and_micro_batches(self, keras):
+    inner = adam if lib.is_3(keras) else legacy_adam
+    with tf.device("CPU:1"), lib.policy(keras, "mixed_float16"):
+      got, want = (
+        fit(
+          keras_api.enable_microbatching(build(keras, inner, 1, offload=x), 2)
+        )
+        for x in ("slots", None)
+      )
+    self.assertSameBits(got, want)
+    self.assertGreater(got.optimizer.counters.updates, 1)
+    self.assertEqual(list_slot_devices(got), {"CPU:0"})
+
+  @lib.each_keras
+  def test_replicas_share_one_copy_of_the_slots(self, keras):
+    strategy = lib.strategy()
+    with strategy.scope(), lib.policy(keras, "mixed_bfloat16"):
+      want, got = (build(keras, adam, offload=x) for x in (None, "all"))
+    self.assertSameBits(fit(got), fit(want))
+    kernel, slot = got.layers[1].kernel, list_state(got)[-1]
+    kernels, slots = (
+      strategy.experimental_local_results(x.value if lib.is_3(keras) else x)
+      for x in (kernel, slot)
+    )
+    self.assertAllEqual(*(x.numpy() for x in kernels))
+    self.assertLen(slots, 1)
+
+  @lib.each_keras
+  def test_a_file_in_mid_window_opens_either_way(self, keras):
+    with tf.device("CPU:1"):
+      want, got = build(keras, adam), build(keras, adam, offload="all")
+      for rows in np.split(np.arange(12), 3):
+        want.train_on_batch(IDS[rows], TAGS[rows])
+      plain_file, own_file = self.path("a.weights.h5"), self.path("b.keras")
+      want.save_weights(plain_file)
+      got.optimizer.build(got.trainable_weights)
+      got.load_weights(plain_file)
+      got.save(own_file)
+      got = keras.saving.load_model(own_file)
+      self.assertSameBits(fit(got), fit(want))
+    self.assertEqual(list_slot_devices(got), {"CPU:0"})
+
+  @lib.each_keras
+  def test_xla_is_refused_only_if_something_is_offloaded(self, keras):
+    with tf.device("CPU:1"):
+      model = build(keras, plain_sgd, jit_compile=True, offload="slots")
+      with self.assertRaisesRegex(ValueError, "Pass `jit_compile=False`"):
+        fit(model)
+    got = fit(build(keras, plain_sgd, jit_compile=True, offload="slots"))
+    self.assertSameWeights(got, fit(build(keras, plain_sgd)))
+
+  @lib.each_keras
+  def test_the_meter_and_the_search_count_it(self, keras):
+    weights, x = 2**23, lib.normal(4, 1024)
+
+    def make(offload):
+      layers = [keras.layers.Dense(1024, use_bias=False) for _ in range(2)]
+      model = keras.Sequential([keras.Input([1024]), *layers])
+      opt = Accumulating(keras.optimizers.Adam(), 2, offload=offload)
+      return lib.compiled(model, keras, optimizer=opt)
+
+    def count_held(model):
+      before = model.get_weights()
+      report = keras_api.measure_peak_memory(model, x, x)
+      self.assertAllEqual(model.get_weights()[0], before[0])
+      ((device, total),) = report.total_bytes.items()
+      self.assertEndsWith(device, "CPU:1")
+      return round((total - report.peak_bytes[device]) / weights)
+
+    with tf.device("CPU:1"):
+      self.assertEqual([count_held(make(x)) for x in ("slots", "all")], [2, 1])
+      model = keras_api.enable_microbatching(
+        make(None), "auto", memory_budget=3 * weights
+      )
+      with self.assertRaisesRegex(ValueError, 'offload="all"'):
+        model.fit(x, x, verbose=0)
+
+
+if __name__ == "__main__":
+  training_testlib.use_two_cpus()
+  tf.test.main()
