@@ -117,6 +117,22 @@ cuda_py_test(
 )
 
 py_library(
+    name = "offload",
+    srcs = ["offload.py"],
+    deps = [
+        ":process_jobs",
+        ":timing",
+        "//tensorflow:tensorflow_py",
+        "//tensorflow/python/training/experimental:src_testing_keras_testlib",
+        "//tensorflow/python/training/experimental:src_testing_training_testlib",
+        "//tensorflow/python/training/experimental:tf_headroom",
+        "//third_party/py/numpy",
+        "@absl_py//absl:app",
+        "@absl_py//absl/flags",
+    ],
+)
+
+py_library(
     name = "packing",
     srcs = ["packing.py"],
     deps = [
@@ -165,8 +181,10 @@ cuda_py_test(
     data = [
         ":exchange",
         ":growth",
+        ":keras_budget",
         ":keras_fit",
         ":long_contexts",
+        ":offload",
         ":process",
         ":window",
     ],

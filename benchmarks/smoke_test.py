@@ -15,6 +15,7 @@ class SmokeTest(parameterized.TestCase):
     ("exchange.py", 1, "| 16 | every micro-batch |"),
     ("keras_fit.py", 1, "| dense | recompute |", "--works=dense"),
     ("keras_budget.py", 1, "| dense | plain |"),
+    ("offload.py", 1, "| Session, Adam | all |"),
     ("long_contexts.py", 2, "| 512 |"),
     ("process.py", 2, "| a hand-written Adam in a", "--parts=update,meter"),
   )

@@ -2181,6 +2181,7 @@ py_library(
     name = "src_testing_keras_testlib",
     srcs = ["_src/testing/keras_testlib.py"],
     deps = [
+        ":src_graph",
         ":src_testing_training_testlib",
         "//tensorflow:tensorflow_py",
         "//third_party/py/numpy",

@@ -101,6 +101,20 @@ class OffloadTest(lib.TestCase):
         self.assertSameBits(got, want)
         self.assertContainsSubset(list_slot_devices(got), ["CPU:0"])
 
+  @lib.main_keras_and([adamw_with_exclusions_and_a_clip])
+  def test_weights_that_take_turns_are_rounded_alike(self, keras, inner):
+    def train(offload):
+      keras.utils.set_random_seed(1)
+      layers = [keras.layers.Dense(1100, "tanh") for _ in range(4)]
+      model = keras.Sequential([keras.Input([1100]), *layers])
+      opt = Accumulating(inner(keras, model), 2, offload=offload)
+      x = lib.normal(8, 1100)
+      lib.compiled(model, keras, optimizer=opt).fit(x, x, 2, verbose=0)
+      return model
+
+    with tf.device("CPU:1"):
+      self.assertSameBits(train("slots"), train(None))
+
   @lib.each_keras
   def test_float16_and_micro_batches(self, keras):
     inner = adam if lib.is_3(keras) else legacy_adam

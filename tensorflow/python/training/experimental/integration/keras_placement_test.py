@@ -15,8 +15,7 @@ from .._src.testing import keras_testlib as lib
 from .._src.testing import training_testlib
 
 training_testlib.use_two_cpus()
-v1 = tf.compat.v1
-STAND_IN = training_testlib.CPUS[1]
+ACCELERATOR = training_testlib.CPUS[1]
 BATCH = tf.TensorSpec([None, 4], tf.int32), tf.TensorSpec([None, 4, 2])
 
 
@@ -39,12 +38,13 @@ def text_model(keras, optimizer, *extra):
   return model
 
 
-def window(keras):
+def window(keras, **options):
   opt = hr.keras.AccumulatingOptimizer(
     keras.optimizers.Adam(),
     4,
     loss_scale="dynamic",
     transform=hr.clip_by_global_norm(1.0),
+    **options,
   )
   return text_model(keras, opt)
 
@@ -70,34 +70,8 @@ def renamed(device):
   return device.replace("CPU:1", "GPU:0")
 
 
-def imported_on_gpu(step):
-  """Builds the traced `step` in the default graph, and returns its ends."""
-  graph_def = step.graph.as_graph_def()
-  inside = [n for f in graph_def.library.function for n in f.node_def]
-  for node in [*graph_def.node, *inside]:
-    node.device = renamed(node.device).replace("/job:localhost", "/job:worker")
-  variables = {id(v.handle): v for v in step.variables}
-  nodes = {node.name: node for node in graph_def.node}
-  for outer, inner in step.graph.captures:
-    name, variable = inner.op.name, variables.get(id(outer))
-    with tf.Graph().as_default(), tf.device("/GPU:0"):
-      if variable is None:
-        source = tf.constant(outer.numpy())
-      else:
-        source = tf.raw_ops.VarHandleOp(
-          dtype=variable.dtype, shape=variable.shape, shared_name=name
-        )
-    nodes[name].CopyFrom(source.op.node_def)
-    nodes[name].name = name
-  ends = [x.name for x in (*step.outputs, *step.graph.control_outputs)]
-  return v1.import_graph_def(graph_def, return_elements=ends)
-
-
 class PlacementTest(lib.TestCase):
-  @lib.each_keras_and(
-    [window, micro_batches, batch_norm_per_micro_batch, recomputation, both]
-  )
-  def test_pinned(self, keras, build):
+  def lay_out(self, keras, build):
     self.assertTrue(gpu.gpu_kernels("MatMul"), "This is no GPU build.")
     # The library then sends to the host what it would send there from a GPU.
     real_device = placement.current_device
@@ -106,21 +80,43 @@ class PlacementTest(lib.TestCase):
         placement, "current_device", lambda: renamed(real_device())
       )
     )
-    with tf.device(STAND_IN):
+    with tf.device(ACCELERATOR):
       model = build(keras)
 
       @tf.function
       def step(data):
-        with tf.device(STAND_IN):
+        with tf.device(ACCELERATOR):
           return model.train_step(data)
 
       traced = step.get_concrete_function(BATCH)
     with tf.Graph().as_default():
-      layout = gpu.lay_out(imported_on_gpu(traced))
-    self.assertEmpty(layout.variables_on_cpu())
+      _, ends, _ = lib.import_step(
+        traced, lambda x: renamed(x).replace("/job:localhost", "/job:worker")
+      )
+      layout = gpu.lay_out(ends)
     self.assertEmpty(layout.large_constants())
     products = layout.of_type("MatMul", "BatchMatMulV2")
     self.assertEqual({node.device[-5:] for node in products}, {"GPU:0"})
+    return model, layout
+
+  @lib.each_keras_and(
+    [window, micro_batches, batch_norm_per_micro_batch, recomputation, both]
+  )
+  def test_pinned(self, keras, build):
+    _, layout = self.lay_out(keras, build)
+    self.assertEmpty(layout.variables_on_cpu())
+
+  @lib.each_keras
+  def test_offloaded_slots(self, keras):
+    model, layout = self.lay_out(keras, lambda x: window(x, offload="slots"))
+    # Each weight has two slots and a stand-in there.
+    self.assertLen(layout.variables_on_cpu(), 3 * len(model.trainable_weights))
+    _, plain = self.lay_out(keras, window)
+    got, want = (
+      [name for name in x.copies_to_host() if not name.startswith("^")]
+      for x in (layout, plain)
+    )
+    self.assertLen(got, len(want))
 
 
 if __name__ == "__main__":

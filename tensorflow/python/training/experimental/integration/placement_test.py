@@ -362,6 +362,40 @@ class PlacementTest(lib.TestCase):
       layout = gpu.lay_out([train_op, hook.before_run(asked).fetches])
     self.assertLen(layout.copies_to_host(), 1)
 
+  @parameterized.product(
+    offload=["slots", "all"], device=["/GPU:0", None], resource=[False, True]
+  )
+  def test_offloading(self, offload, device, resource):
+    with lib.graph(resource, resource), tf.device(device):
+      opt = hr.AccumulatingOptimizer(
+        tf.train.AdagradOptimizer(0.1) if resource else ADAM(),
+        4,
+        loss_scale="dynamic",
+        transform=CLIPS,
+        offload=offload,
+      )
+      train_op = train(opt, tables=1)
+      layout = gpu.lay_out([train_op, tf.global_variables_initializer()])
+      for variable in tf.trainable_variables():
+        self.assertIn("GPU", layout.nodes[variable.op.name].device)
+        slot = opt.get_slot(variable, opt.get_slot_names()[0])
+        self.assertIn("CPU", layout.nodes[slot.op.name].device)
+      sums = [x for x in layout.nodes.values() if x.name.endswith("/sum")]
+      self.assertEqual({"CPU" in x.device for x in sums}, {offload == "all"})
+      if offload == "slots" and device:
+        self.assertLen(gpu.lay_out(train_op).copies_to_host(), 1)
+
+  def test_offloading_under_a_strategy(self):
+    with lib.graph():
+      train_op = mirrored(
+        lambda: hr.AccumulatingOptimizer(ADAM(), 4, offload="slots"), tables=1
+      )
+      layout = gpu.lay_out(train_op)
+    held = layout.of_type("VarHandleOp")
+    slots = [x.device[-5:] for x in held if "/Adam" in x.name]
+    self.assertEqual(slots, ["CPU:0"] * 10)
+    self.assertLen(layout.copies_to_host(), 1)
+
   def test_replicas_share_that_one_copy(self):
     with lib.graph():
       train_op = mirrored(

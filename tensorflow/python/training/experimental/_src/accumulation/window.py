@@ -355,9 +355,9 @@ class Window:
       if self._is_offloaded and tf_graphs.in_xla_function():
         raise ValueError(
           "XLA cannot reach the host's variables, so a step with `offload` "
-          "cannot be compiled as a whole. Pass `jit_compile=False` to `compile` "
-          "or `tf.function`. To have XLA compile the rest of the step, call "
-          '`tf.config.optimizer.set_jit("autoclustering")`.'
+          "cannot be compiled as a whole. Pass `jit_compile=False` to "
+          "`compile` or `tf.function`. To have XLA compile the rest of the "
+          'step, call `tf.config.optimizer.set_jit("autoclustering")`.'
         )
       start = ordering.mark_position()
       if self._sums is None:

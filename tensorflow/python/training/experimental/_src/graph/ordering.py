@@ -21,7 +21,7 @@ from typing import (
   TypeVar,
 )
 
-from tensorflow.python.ops import control_flow_ops
+from tensorflow.python.ops import control_flow_ops, gen_array_ops
 
 from ..compat import tf_graphs
 from ..compat.type_aliases import MaybeOp, Operation, Tensor, Variable
@@ -29,6 +29,7 @@ from . import (
   control_deps,
   fusions,
   op_types,
+  placement,
   tensor_sizes,
   traversal,
   variable_access,
@@ -195,6 +196,7 @@ def take_turns(
     ([end] for end in ends), lambda op: [x for x in parents[op] if x in parents]
   )
   branch, sending = tf_graphs.control_flow_context(start), set(senders)
+  gates: Dict[Operation, Operation] = {}
   delayed: Set[Operation] = set()
   for op in new_ops:
     turn = turn_of.get(op, 0)
@@ -205,7 +207,7 @@ def take_turns(
     elif tf_graphs.control_flow_context(op) is branch and (
       op in sending or _allocates_large_tensor(op)
     ):
-      tf_graphs.add_control_input(op, ends[turn - _OVERLAPPING_TURNS])
+      _make_wait(op, ends[turn - _OVERLAPPING_TURNS], gates)
       delayed.add(op)
   return delayed
 
@@ -231,6 +233,7 @@ def _make_edge_adder(
   follows the ranks makes no cycle.
   """
   in_session = tf_graphs.in_session_graph()
+  gates: Dict[Operation, Operation] = {}
   deadlines = traversal.first_reached_by(
     ([op] for op in new_ops if not in_session and tf_graphs.is_stateful(op)),
     lambda op: [parent for parent in parents[op] if parent in parents],
@@ -243,10 +246,30 @@ def _make_edge_adder(
     may_wait = in_session or rank(source) < rank(op)
     if not may_wait or fusions.may_fuse_with_its_reader(source):
       return False
-    tf_graphs.add_control_input(op, source)
+    _make_wait(op, source, gates)
     return True
 
   return add_edge
+
+
+def _make_wait(
+  op: Operation, source: Operation, gates: Dict[Operation, Operation]
+) -> None:
+  """Makes `op` wait for `source`, and leaves its rounding as it is.
+
+  Grappler reorders a product such as `weight * decay * rate` only if its ops
+  have no control input. So the edge goes to a *gate*, which is an identity of
+  the op's large input. `gates` holds the gate of each op.
+  """
+  if op not in gates:
+    gates[op] = op
+    large = [i for i, x in enumerate(op.inputs) if _may_be_large(x)]
+    if large and op.type not in op_types.IDENTITY:
+      with placement.on_device(op.device):
+        gate = gen_array_ops.identity(op.inputs[large[0]])
+      tf_graphs.replace_input(op, large[0], gate)
+      gates[op] = gate.op
+  tf_graphs.add_control_input(gates[op], source)
 
 
 def _allocates_large_tensor(op: Operation) -> bool:
@@ -254,11 +277,12 @@ def _allocates_large_tensor(op: Operation) -> bool:
     return False
   if tf_graphs.is_stateful(op) and not op_types.is_random(op.type):
     return False
-  return any(
-    x.dtype.is_floating
-    and not variable_access.is_reference(x)
-    and (
-      not x.shape.is_fully_defined() or tensor_sizes.is_large(x.shape, x.dtype)
-    )
-    for x in op.outputs
+  return any(map(_may_be_large, op.outputs))
+
+
+def _may_be_large(x: Tensor) -> bool:
+  if not x.dtype.is_floating or variable_access.is_reference(x):
+    return False
+  return not x.shape.is_fully_defined() or tensor_sizes.is_large(
+    x.shape, x.dtype
   )

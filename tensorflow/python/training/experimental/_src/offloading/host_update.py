@@ -34,6 +34,7 @@ from ..graph import (
   control_deps,
   control_flow,
   name_scopes,
+  op_types,
   ordering,
   placement,
   traversal,
@@ -228,6 +229,7 @@ def _finish_all(
           "another way. Make a new optimizer, or leave `offload` out."
         )
     own = users[id(stand_in.handle)]
+    _read_before_writing(first_users[id(stand_in.handle)], start)
     for op in first_users[id(stand_in.handle)]:
       tf_graphs.add_control_input(op, stand_in.fill)
     # An op in a v1 branch of the optimizer's own may never run.
@@ -235,3 +237,23 @@ def _finish_all(
     all_run = all(tf_graphs.control_flow_context(x) is branch for x in own)
     finished.append(stand_in.finish(own, own if all_run else [applied]))
   return finished
+
+
+def _read_before_writing(users: Sequence[Operation], start: Operation) -> None:
+  """Has a read that waits for nothing see the old value, as it would in place.
+
+  There it runs at once, long before any write has its gradient.
+  """
+  if not tf_graphs.in_session_graph():
+    return
+  first = tf_graphs.op_id(start)
+  early_reads = [
+    op
+    for op in users
+    if op.type == "ReadVariableOp"
+    and all(tf_graphs.op_id(x) < first for x in op.control_inputs)
+  ]
+  for op in users:
+    if op.type not in op_types.READS_VARIABLE | op_types.FORWARDS_HANDLE:
+      for read in early_reads:
+        tf_graphs.add_control_input(op, read)

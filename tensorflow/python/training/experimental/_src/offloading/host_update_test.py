@@ -320,8 +320,10 @@ class EagerTest(TestCase):
   def test_training_goes_on_from_a_checkpoint(self, offload, wrap):
     all_ids = tf.unstack([[0, 1], [1, 1], [2, 0], [1, 2], [0, 0], [2, 2]])
     step, want = self.make_step(None, wrap)
-    for i, ids in enumerate(all_ids):
-      path = want.write(self.path()) if i == 3 else None if i < 3 else path
+    for ids in all_ids[:3]:
+      step(ids)
+    path = want.write(self.path())
+    for ids in all_ids[3:]:
       step(ids)
     step, got = self.make_step(offload, wrap)
     got.restore(path)  # It makes the slots, beside their weights.

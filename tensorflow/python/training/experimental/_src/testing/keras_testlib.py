@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.platform import tf_logging
 
+from ..graph import name_scopes
 from . import training_testlib
 
 _RELEASE = tuple(map(int, tf.__version__.split(".")[:2]))
@@ -151,6 +152,45 @@ def deep(keras, *extra):
 def step_graph(model, size=7):
   specs = tuple(tf.TensorSpec([size, width]) for width in (3, 2))
   return tf.function(model.train_step).get_concrete_function(specs).graph
+
+
+def import_step(step, rename=lambda device: device):
+  """Builds a concrete function in the default graph, with new variables.
+
+  Returns:
+    Its inputs, the ops to run, and each new handle by the `id` of the old one.
+  """
+  graph_def = step.graph.as_graph_def()
+  nodes = {node.name: node for node in graph_def.node}
+  trained = {id(v.handle) for v in step.variables}
+  new_names = {}
+  for outer, inner in step.graph.captures:
+    name = inner.op.name
+    with tf.Graph().as_default(), tf.device(outer.device):
+      if outer.dtype == tf.resource:
+        (held,) = outer._handle_data.shape_and_type
+        source = tf.raw_ops.VarHandleOp(
+          dtype=held.dtype, shape=tf.TensorShape(held.shape), shared_name=name
+        )
+        if id(outer) not in trained:
+          new_names[name] = f"{name}/{name_scopes.STAND_IN}"
+      else:
+        source = tf.constant(outer.numpy())
+    nodes[name].CopyFrom(source.op.node_def)
+    nodes[name].name = new_names.get(name, name)
+  for node in graph_def.node:
+    node.input[:] = [new_names.get(x, x) for x in node.input]
+  inside = [n for f in graph_def.library.function for n in f.node_def]
+  for node in [*graph_def.node, *inside]:
+    node.device = rename(node.device)
+  tf.import_graph_def(graph_def, name="")
+  find = tf.compat.v1.get_default_graph().as_graph_element
+  num_inputs = len(step.inputs) - len(step.captured_inputs)
+  return (
+    [find(x.name) for x in step.inputs[:num_inputs]],
+    [find(x.name) for x in (*step.outputs, *step.graph.control_outputs)],
+    {id(a): find(b.name) for a, b in step.graph.captures if id(a) in trained},
+  )
 
 
 def recomputed(graph):

@@ -28,7 +28,7 @@ _OFFLOADS = {
   categories.SLOTS: (
     'Keep the slots on the host: pass an AccumulatingOptimizer offload="slots".'
   ),
-  categories.GRADIENT_SUMS: 'Keep the sums on the host too: pass offload="all".',
+  categories.GRADIENT_SUMS: 'Keep the sums there too: pass offload="all".',
 }
 _SHORTEN_EXAMPLES = "Use shorter examples, or compute in float16."
 _CHUNK_LOGITS = "Never hold all the logits: use chunked_softmax_cross_entropy."
