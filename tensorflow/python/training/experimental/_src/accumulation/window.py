@@ -10,7 +10,6 @@ no optimizer. Its caller gives it gradients, and a function that applies them:
     run = window.add(pairs, weight=count, scale=scaled.factor)
 """
 
-import functools
 from typing import Dict, Iterable, List, Optional, Sequence, Set, Tuple, Union
 
 from absl import logging
@@ -35,6 +34,7 @@ from ..graph import (
   control_deps,
   control_flow,
   graph_collections,
+  locking,
   ordering,
   shared_variables,
 )
@@ -46,7 +46,6 @@ from . import (
   dynamic_embedding,
   extra_writes,
   layer_statistics,
-  locking,
   micro_batch,
   status,
   sums,
@@ -179,8 +178,6 @@ class Window:
     prefix, on_host = self._variables.prefix, None
     if self._settings.accumulates:
       self._lock = locking.Lock(prefix, self._counters.device)
-    elif host is not None:  # Two runs must not share the stand-ins.
-      self._lock = locking.Lock(prefix, host)
     if host is not None:
       on_host = host_update.HostUpdate(host, prefix)
       control_flow.rule_out_functional_if()
@@ -423,13 +420,8 @@ class Window:
     for replica, batch in enumerate(batches):
       with self._replicas.on_device(replica):
         totals.append(batch.as_whole_window(1 / self._replicas.count))
-    build = functools.partial(self._update.build, totals, self._global_step)
     with self._shared_variables.building():
-      if self._is_offloaded:
-        inputs = [batch.input_tensors() for batch in batches]
-        result = self._lock.hold(control_deps.group(inputs), build)
-      else:
-        result = build()
+      result = self._update.build(totals, self._global_step)
     if self._settings.max_consecutive_skips is not None:
       format_1.skip_cond_name()
     return self._update.check_outcome(result)

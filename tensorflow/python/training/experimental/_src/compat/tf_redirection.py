@@ -7,6 +7,7 @@ uses.
 
 import contextlib
 import functools
+import threading
 from typing import Any, Callable, Dict, Iterator, NamedTuple, Optional
 import uuid
 
@@ -72,7 +73,8 @@ def watch_branch() -> Callable[[], bool]:
   the variable.
   """
   if context.executing_eagerly():
-    return lambda: True
+    thread = threading.get_ident()
+    return lambda: threading.get_ident() == thread
   branch_graph = ops.get_default_graph()
   v1_branch = branch_graph._get_control_flow_context()
 

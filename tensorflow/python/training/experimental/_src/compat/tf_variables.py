@@ -171,4 +171,8 @@ def register_alias_with_layer(variable: Any, alias: Tensor) -> None:
 def destroy(variable: Variable) -> None:
   """Frees an eager variable at once, so that any later use of it fails."""
   for copy in components(variable):
-    resource_variable_ops.destroy_resource_op(copy.handle)
+    # Since TensorFlow 2.7, a trace keeps a destroyed variable alive and usable.
+    with ops.device(copy.device):
+      nothing = ops.convert_to_tensor([], copy.dtype)
+      resource_variable_ops.assign_variable_op(copy.handle, nothing)
+      resource_variable_ops.destroy_resource_op(copy.handle)

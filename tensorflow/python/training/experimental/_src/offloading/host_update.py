@@ -7,6 +7,7 @@ are filled from their weights, updated, copied back and freed.
 
 import collections
 import contextlib
+import threading
 from typing import (
   Any,
   Callable,
@@ -33,6 +34,7 @@ from ..compat.type_aliases import (
 from ..graph import (
   control_deps,
   control_flow,
+  locking,
   name_scopes,
   op_types,
   ordering,
@@ -41,6 +43,9 @@ from ..graph import (
   variable_access,
 )
 from . import stand_in as stand_in_lib
+
+# One thread at a time may redirect variables, or update them eagerly.
+_PYTHON_LOCK = threading.RLock()
 
 
 def find_host(variables: Sequence[Variable]) -> Optional[str]:
@@ -134,6 +139,9 @@ class HostUpdate:
 
   def __init__(self, host: str, name: str) -> None:
     self.host, self._name = host, name
+    # Two updates of one weight must not overlap, since each overwrites it. So
+    # all windows share this lock.
+    self._lock = locking.Lock("tf_headroom/offload", host)
     self._handles: Dict[int, Tensor] = {}
 
   def apply(
@@ -159,34 +167,33 @@ class HostUpdate:
       global_step is not None and len(tf_variables.components(global_step)) > 1
     ):
       moved.append((None, global_step))
-    with tf_graphs.outside_xla():
+    with _PYTHON_LOCK, tf_graphs.outside_xla():
+      locks = [] if start is None else self._lock.acquire(None)
       stand_ins = {
-        id(v): stand_in_lib.StandIn(v, g, self._find_handle(v))
+        id(v): stand_in_lib.StandIn(v, g, self._find_handle(v), locks[-1:])
         for g, v in moved
       }
       host_pairs = [
         (stand_ins[id(v)].gradient if id(v) in stand_ins else g, v)
         for g, v in pairs
       ]
-      position = ordering.mark_position()
+      each, position = list(stand_ins.values()), ordering.mark_position()
       with contextlib.ExitStack() as scopes:
-        for stand_in in stand_ins.values():
+        for stand_in in each:
           scopes.enter_context(stand_in.redirect_weight())
         scopes.enter_context(_leave_accelerator(self.host))
         scopes.enter_context(variable_access.compute_on(self.host))
         applied = control_deps.group(apply_fn(host_pairs))
-      each = list(stand_ins.values())
-      if position is None:
-        return control_deps.group([x.finish(None, []) for x in each]), set()
+      if start is None or position is None:
+        return _finish_eagerly(each), set()
       finished = _finish_all(each, position, applied)
+      groups = ordering.group_large_tensors([x.copies[0] for x in each])
       with placement.on_device(self.host):
-        turns = [
-          control_deps.group([finished[i] for i in group])
-          for group in ordering.group_large_tensors([x.copies[0] for x in each])
-        ]
+        turns = [control_deps.group([finished[i] for i in x]) for x in groups]
+        released = self._lock.release(locks, control_deps.group(finished))
     sources = [tensor.op for x in each for tensor in x.sources]
-    delayed = ordering.take_turns(start or position, turns, sources)
-    return control_deps.group([applied, finished]), delayed
+    delayed = ordering.take_turns(start, turns, sources)
+    return control_deps.group([applied, released]), delayed
 
   def _find_handle(self, variable: Variable) -> Tensor:
     if id(variable) not in self._handles:
@@ -196,6 +203,21 @@ class HostUpdate:
           f"{self._name}/{name_scopes.STAND_IN}",
         )
     return self._handles[id(variable)]
+
+
+def _bypass_error(weight: Variable, finding: str) -> ValueError:
+  return ValueError(
+    f"With `offload`, the inner optimizer must use {weight.name} through the "
+    f"variable that it is given, and {finding} in another way. Make a new "
+    "optimizer, or leave `offload` out."
+  )
+
+
+def _finish_eagerly(stand_ins: Sequence[stand_in_lib.StandIn]) -> MaybeOp:
+  for stand_in in stand_ins:
+    if stand_in.has_weight_changed():
+      raise _bypass_error(stand_in.copies[0], "it has been written")
+  return control_deps.group([x.finish(None, []) for x in stand_ins])
 
 
 def _finish_all(
@@ -223,11 +245,7 @@ def _finish_all(
   for stand_in in stand_ins:
     for copy in stand_in.copies:
       for op in users[id(variable_access.handle_of(copy))]:
-        raise ValueError(
-          f"With `offload`, the inner optimizer must use {copy.name} through "
-          f"the variable that it is given, and the op `{op.name}` uses it in "
-          "another way. Make a new optimizer, or leave `offload` out."
-        )
+        raise _bypass_error(copy, f"the op `{op.name}` uses it")
     own = users[id(stand_in.handle)]
     _read_before_writing(first_users[id(stand_in.handle)], start)
     for op in first_users[id(stand_in.handle)]:

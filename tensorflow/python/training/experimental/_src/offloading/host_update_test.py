@@ -3,6 +3,8 @@
 The second logical CPU stands for the accelerator.
 """
 
+from concurrent import futures
+
 from absl.testing import parameterized
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -117,6 +119,10 @@ def build_wide_loss():
   for i in range(DEPTH):
     h += tf.tanh(tf.matmul(h, tf.get_variable(f"w{i}", [WIDTH, WIDTH])))
   return tf.reduce_mean(h * h), {x: np.ones([4, WIDTH])}
+
+
+def descend(opt, weight):
+  opt.apply_gradients([(tf.ones(weight.shape), weight)])
 
 
 class TestCase(lib.TestCase):
@@ -254,6 +260,20 @@ class SessionTest(TestCase):
     self.assertLess(updating[host] / LAYER_BYTES, 2 * DEPTH + 28)
     self.assertLess(updating[accelerator] / LAYER_BYTES, 2 * DEPTH + 9)
 
+  def test_two_windows_on_one_weight_in_one_run_lose_no_update(self):
+    with lib.graph(), tf.device(ACCELERATOR):
+      weight = tf.Variable(tf.zeros([500_000]))
+      train_ops = [
+        hr.AccumulatingOptimizer(lib.SGD(1.0), 1, offload="slots").minimize(
+          tf.reduce_sum(weight * slope)
+        )
+        for slope in (1.0, 2.0)
+      ]
+      with lib.start() as session:
+        for _ in range(50):
+          session.run(train_ops)
+        self.assertEqual(set(session.run(weight)), {-150})
+
   def test_the_finder_suggests_offloading(self):
     def plan(device):
       with lib.graph(), tf.device(device):
@@ -333,6 +353,41 @@ class EagerTest(TestCase):
     self.assertAllEqual(got.table, want.table)
     slots = got.opt.inner_optimizer.variables()
     self.assertEqual([x.device[-5:] for x in slots], ["CPU:0"] * 2)
+
+  def make_descent(self, inner):
+    """Returns a weight, and a function that has `inner` lower it."""
+    with tf.device(ACCELERATOR):
+      weight = tf.Variable(tf.zeros([50_000]))
+    opt = hr.AccumulatingOptimizer(inner, 1, offload="slots")
+    return weight, lambda: descend(opt, weight)
+
+  @parameterized.parameters([lambda f: f], [tf.function])
+  def test_threads_lose_no_update(self, wrap):
+    weight, step = self.make_descent(lib.SGD(1.0))
+    step = wrap(step)
+    step()
+    with futures.ThreadPoolExecutor(3) as pool:
+      list(pool.map(lambda _: step(), range(60)))
+    self.assertEqual(set(weight.numpy()), {-61})
+
+  def test_an_earlier_trace_neither_is_lost_nor_trains_old_slots(self):
+    inner = tf.train.MomentumOptimizer(1.0, 0.5)
+    weight, step = self.make_descent(inner)
+    bare = tf.function(lambda: descend(inner, weight))
+    bare()
+    step()
+    with self.assertRaises(tf.errors.OpError):
+      bare()
+
+    class Cached(tf.train.GradientDescentOptimizer):
+      def apply_gradients(self, *args, **kwargs):
+        traced()
+
+    weight, step = self.make_descent(Cached(1.0))
+    traced = tf.function(lambda: weight.assign_sub(tf.ones([50_000])))
+    traced()
+    with self.assertRaisesRegex(ValueError, "has been written in another way"):
+      step()
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from tensorflow.python.ops import (
   gen_array_ops,
   gen_resource_variable_ops,
   gen_state_ops,
+  math_ops,
   state_ops,
 )
 
@@ -41,8 +42,13 @@ class StandIn:
   """
 
   def __init__(
-    self, weight: Variable, gradient: Optional[Gradient], handle: Tensor
+    self,
+    weight: Variable,
+    gradient: Optional[Gradient],
+    handle: Tensor,
+    ready: Sequence[MaybeOp],
   ) -> None:
+    """The weight is read once the ops in `ready` have run."""
     self._weight, self.handle, self._host = weight, handle, handle.device
     first = tf_redirection.find_first_copy(weight)
     self.copies = tf_variables.components(
@@ -55,8 +61,8 @@ class StandIn:
     if isinstance(self.gradient, IndexedSlices) and tf_graphs.is_symbolic(
       self.gradient.indices
     ):
-      self._touched_rows = self._fetch_rows(self.gradient.indices)
-    with placement.on_device(first.device):
+      self._touched_rows = self._fetch_rows(self.gradient.indices, ready)
+    with placement.on_device(first.device), control_deps.wait_for(ready):
       value = first.read_value()
     self.sources.append(value)
     with placement.on_device(self._host):
@@ -73,6 +79,12 @@ class StandIn:
       self.handle, snapshot, tf_redirection.watch_branch()
     )
     return tf_redirection.redirect(self._weight, storage)
+
+  def has_weight_changed(self) -> bool:
+    """Eagerly, whether the weight differs from the value that was sent."""
+    with placement.on_device(self.copies[0].device):
+      change = self.copies[0].read_value() - self.sources[-1]
+      return bool(math_ops.reduce_any(math_ops.abs(change) > 0))
 
   def finish(
     self, users: Optional[Sequence[Operation]], after: Sequence[MaybeOp]
@@ -112,10 +124,10 @@ class StandIn:
       return values
     return IndexedSlices(values, move(gradient.indices), gradient.dense_shape)
 
-  def _fetch_rows(self, ids: Tensor) -> Tensor:
+  def _fetch_rows(self, ids: Tensor, ready: Sequence[MaybeOp]) -> Tensor:
     """Returns a table on the host in which only these rows are set."""
     first = self.copies[0]
-    with placement.on_device(first.device):
+    with placement.on_device(first.device), control_deps.wait_for(ready):
       rows = array_ops.gather(first, ids)
     self.sources.append(rows)
     with placement.on_device(self._host):

@@ -5,14 +5,14 @@ several threads must add to it in turn, and one run must not race a flush
 against the train op.
 """
 
-from typing import Callable, Optional
+from typing import Callable, List, Optional
 
 from tensorflow.python.framework import dtypes
 from tensorflow.python.ops import gen_resource_variable_ops, gen_state_ops
 
 from ..compat import tf_graphs
 from ..compat.type_aliases import MaybeOp, Tensor
-from ..graph import control_deps, placement
+from . import control_deps, placement
 
 # Cancelling a run that waits for a TensorFlow mutex, as a timeout does, wrongly
 # releases that mutex. Each run therefore holds five mutexes, so that the lock
@@ -30,21 +30,30 @@ class Lock:
 
   def hold(self, ready: MaybeOp, build: Callable[[], Tensor]) -> Tensor:
     """Runs the ops of `build()` after `ready`, while no other run does."""
+    locks = self.acquire(ready) if _needs_lock() else []
+    with control_deps.wait_for([locks[-1] if locks else ready]):
+      result = build()
+    if not locks:
+      return result
+    with placement.on_device(self._device):
+      return control_deps.identity_after(self.release(locks, result), result)
+
+  def acquire(self, ready: MaybeOp) -> List[Tensor]:
+    """Returns the tensors that hold the lock. Wait for the last of them."""
     locks = []
-    for i in range(_NUM_MUTEXES if _needs_lock() else 0):
+    for i in range(_NUM_MUTEXES):
       with placement.on_device(self._device):
         shared_name = f"{self._name}/lock_{i}"
         mutex = gen_resource_variable_ops.mutex_v2(shared_name=shared_name)
         with control_deps.wait_for([ready]):
           ready = gen_resource_variable_ops.mutex_lock(mutex)
       locks.append(ready)
-    with control_deps.wait_for([ready]):
-      result = build()
-    if not locks:
-      return result
-    with placement.on_device(self._device), control_deps.wait_for([result]):
-      released = map(gen_resource_variable_ops.consume_mutex_lock, locks)
-      return control_deps.identity_after(list(released), result)
+    return locks
+
+  def release(self, locks: List[Tensor], done: MaybeOp) -> List[MaybeOp]:
+    """Returns the ops that let go of the lock after `done`, in a graph."""
+    with placement.on_device(self._device), control_deps.wait_for([done]):
+      return list(map(gen_resource_variable_ops.consume_mutex_lock, locks))
 
   def claim_run(self) -> Optional[Tensor]:
     """Claims the window for this run, and fails if the run has another claim.
