@@ -104,6 +104,10 @@ class _Search:
     while size and size not in self._measured:
       self._measured[size] = self._measure(size, recomputes, is_split)
       size = self._choose_next(per_example, needed)
+      if 0 < size < max(self._measured) and meter.gauge.remembers_peak:
+        # No smaller size can be measured now, so it is interpolated.
+        predicted = self._predict(size, per_example)
+        self._measured[size] = min(predicted, self._room)
     best = max(self._list_fitting(), default=0)
     if best < needed:
       self._least_need = min(

@@ -16,7 +16,7 @@ class FakeMeter:
 
   device, num_local_replicas, is_training = "CPU:0", 1, True
   refusal = "Freeze batch norm."
-  gauge = types.SimpleNamespace(resident_bytes=None)
+  gauge = types.SimpleNamespace(resident_bytes=None, remembers_peak=False)
 
   def __init__(self, per_example, batch_size=1000, **changes):
     self.per_example, self.batch_size = per_example, batch_size
@@ -42,7 +42,7 @@ class FakeMeter:
     self.peaks.append(self.count_peak(setting, size))
     if self.peaks[-1] > self.limit:
       raise errors.ResourceExhaustedError(None, None, "Out of memory.")
-    return self.peaks[-1]
+    return max(self.peaks) if self.gauge.remembers_peak else self.peaks[-1]
 
   def list_held(self):
     return [("variables", HELD), (meter.BATCH, 0)]
@@ -53,8 +53,7 @@ class FakeMeter:
   def count_trained(self):
     return TRAINED
 
-  def are_logits_notable(self, *_):
-    return False
+  are_logits_notable = is_state_notable = lambda *_: False
 
   prepare = prepare_whole = warm_up = make_report = lambda *_: None
 
@@ -92,6 +91,16 @@ class SizingTest(parameterized.TestCase):
       self.assertEqual(
         choose(FakeMeter(is_compiled=is_compiled, **options)), want
       )
+
+  def test_a_pool_that_keeps_a_trials_memory_hides_no_smaller_size(self):
+    fake = FakeMeter(10, 5000)
+    fake.gauge = types.SimpleNamespace(resident_bytes=None, remembers_peak=True)
+    linear = fake.count_peak
+    fake.count_peak = lambda setting, n: linear(setting, n) + n * n // 600
+    setting = choose(fake)
+    self.assertGreater(fake.peaks[-1], HELD + 0.8 * (BUDGET - HELD))
+    self.assertBetween(fake.count_peak(setting, setting.size), 8800, 9000)
+    self.assertLess(len(fake.peaks), 7)
 
   def test_an_allocation_that_fails_lowers_the_size(self):
     fake = FakeMeter(10, limit=5000)

@@ -39,10 +39,12 @@ class Gauge:
 
   Attributes:
     resident_bytes: The process's size now, or None unless the device is a CPU.
+    remembers_peak: Whether the process has been seen to keep freed tensors in a
+      pool, so that no call seems to take less than an earlier one.
   """
 
   def __init__(self, device: str) -> None:
-    self._device = device
+    self._device, self.remembers_peak = device, False
     self.resident_bytes: Optional[int] = None
     if devices.is_cpu(device):
       heap_trimmer.trim()
@@ -58,6 +60,7 @@ class Gauge:
     if self.resident_bytes is None:
       call()
     else:
+      self.remembers_peak = pooled is not None
       growth = _measure_resident_peak(call) - self.resident_bytes
     if pooled is None:
       return max(growth, 0)
