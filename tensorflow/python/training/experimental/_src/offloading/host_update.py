@@ -186,6 +186,7 @@ class HostUpdate:
         applied = control_deps.group(apply_fn(host_pairs))
       if start is None or position is None:
         return _finish_eagerly(each), set()
+      _separate_gradients(position)
       finished = _finish_all(each, position, applied)
       groups = ordering.group_large_tensors([x.copies[0] for x in each])
       with placement.on_device(self.host):
@@ -203,6 +204,20 @@ class HostUpdate:
           f"{self._name}/{name_scopes.STAND_IN}",
         )
     return self._handles[id(variable)]
+
+
+def _separate_gradients(start: Operation) -> None:
+  """Keeps each gradient from waiting for all others in a custom gradient's op.
+
+  Keras sends them through one to sum over the replicas, even if there is one.
+  """
+  for op in traversal.ops_created_since(start):
+    if op.type == "IdentityN" and "_gradient_op_type" in op.node_def.attr:
+      for source, result in zip(op.inputs, op.outputs):
+        for reader in [] if op.control_inputs else set(result.consumers()):
+          for index, tensor in enumerate(list(reader.inputs)):
+            if tensor is result:
+              tf_graphs.replace_input(reader, index, source)
 
 
 def _bypass_error(weight: Variable, finding: str) -> ValueError:
