@@ -555,6 +555,7 @@ cuda_py_test(
 cuda_py_test(
     name = "integration_keras_offload_test",
     srcs = ["integration/keras_offload_test.py"],
+    tags = ["newest"],
     deps = [
         ":keras_api",
         ":src_testing_keras_testlib",
@@ -875,6 +876,7 @@ cuda_py_test(
     name = "integration_thresholds_test",
     size = "large",
     srcs = ["integration/thresholds_test.py"],
+    tags = ["newest"],
     deps = [
         ":headroom",
         ":src_gradients",

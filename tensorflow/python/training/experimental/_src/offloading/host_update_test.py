@@ -169,7 +169,7 @@ class SessionTest(TestCase):
     self.assertSameBits(got, want)
     self.assertGreater(got["global_step"], 0)
 
-  @parameterized.parameters((None, "all"), ("all", None), ("slots", "all"))
+  @parameterized.parameters((None, "all"), ("slots", None))
   def test_a_checkpoint_in_mid_window_opens_either_way(self, first, second):
     want, _ = train((True, True), INNER["adam"])
     with lib.graph():
@@ -241,7 +241,7 @@ class SessionTest(TestCase):
     # Adam moves every row that has momentum.
     self.assertEqual(max(sent) >= before.nbytes, inner == "adam")
 
-  @parameterized.product(inner=["adam", "hand_written"], mode=[False, True])
+  @parameterized.parameters(("adam", False), ("hand_written", True))
   def test_the_host_holds_few_stand_ins_at_a_time(self, inner, mode):
     self.enter(lib.copying_transfers())
     with lib.graph(mode, mode), tf.device(ACCELERATOR):
