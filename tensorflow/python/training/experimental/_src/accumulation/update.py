@@ -79,7 +79,7 @@ class Update:
     name: str,
   ) -> None:
     self._on_host = on_host
-    self._sums_device = window_sums and window_sums.device
+    self._sums_device = window_sums.device if window_sums else None
     self._settings = settings
     self._apply_fn = apply_fn
     self._layout = layout

@@ -8,7 +8,7 @@ uses.
 import contextlib
 import functools
 import threading
-from typing import Any, Callable, Dict, Iterator, NamedTuple, Optional
+from typing import Any, Callable, Dict, Iterator, NamedTuple, Optional, Sequence
 import uuid
 
 from tensorflow.python.eager import context
@@ -154,8 +154,9 @@ def _make_subclass(base: type) -> type:
 @contextlib.contextmanager
 def outside_strategy() -> Iterator[None]:
   """Runs the block as if no `tf.distribute` strategy had been entered."""
+  graphs: Sequence[Any] = tf_graphs.list_creating_graphs()
   with contextlib.ExitStack() as undo:
-    for graph in tf_graphs.list_creating_graphs():
+    for graph in graphs:
       for field in "_distribution_strategy_stack", "_variable_creator_stack":
         undo.callback(setattr, graph, field, getattr(graph, field))
       graph._distribution_strategy_stack = []

@@ -40,14 +40,13 @@ class Lock:
 
   def acquire(self, ready: MaybeOp) -> List[Tensor]:
     """Returns the tensors that hold the lock. Wait for the last of them."""
-    locks = []
+    locks: List[Tensor] = []
     for i in range(_NUM_MUTEXES):
       with placement.on_device(self._device):
         shared_name = f"{self._name}/lock_{i}"
         mutex = gen_resource_variable_ops.mutex_v2(shared_name=shared_name)
-        with control_deps.wait_for([ready]):
-          ready = gen_resource_variable_ops.mutex_lock(mutex)
-      locks.append(ready)
+        with control_deps.wait_for([locks[-1] if locks else ready]):
+          locks.append(gen_resource_variable_ops.mutex_lock(mutex))
     return locks
 
   def release(self, locks: List[Tensor], done: MaybeOp) -> List[MaybeOp]:

@@ -150,7 +150,7 @@ class HostUpdate:
     pairs: Sequence[GradAndVar],
     global_step: Optional[Variable],
     start: Optional[Operation],
-  ) -> Tuple[MaybeOp, Set[Operation]]:
+  ) -> Tuple[Operation, Set[Operation]]:
     """Applies the gradients, in cross-replica context and inside a branch.
 
     Args:
@@ -173,7 +173,7 @@ class HostUpdate:
         id(v): stand_in_lib.StandIn(v, g, self._find_handle(v), locks[-1:])
         for g, v in moved
       }
-      host_pairs = [
+      host_pairs: List[Tuple[Any, Variable]] = [
         (stand_ins[id(v)].gradient if id(v) in stand_ins else g, v)
         for g, v in pairs
       ]
@@ -228,7 +228,7 @@ def _bypass_error(weight: Variable, finding: str) -> ValueError:
   )
 
 
-def _finish_eagerly(stand_ins: Sequence[stand_in_lib.StandIn]) -> MaybeOp:
+def _finish_eagerly(stand_ins: Sequence[stand_in_lib.StandIn]) -> Operation:
   for stand_in in stand_ins:
     if stand_in.has_weight_changed():
       raise _bypass_error(stand_in.copies[0], "it has been written")

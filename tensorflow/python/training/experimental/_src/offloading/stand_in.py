@@ -194,7 +194,7 @@ class StandIn:
           )
     return written
 
-  def _assign(self, handle: Tensor, value: Tensor) -> MaybeOp:
+  def _assign(self, handle: Tensor, value: Tensor) -> Operation:
     name = name_scopes.STAND_IN if handle is self.handle else None
     if self._is_reference:
       return gen_state_ops.assign(handle, value, False, name=name).op

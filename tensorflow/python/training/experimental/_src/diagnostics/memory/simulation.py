@@ -123,8 +123,8 @@ class _Simulator:
     for size in _estimate_branch_temporaries(op, self._placer):
       self._allocate(op_run, device, size)
 
-    is_stored = op.type == "AssignVariableOp" and inputs[1] is not None
-    if is_stored and not name_scopes.is_stand_in(op.name):
+    is_kept = not name_scopes.is_stand_in(op.name)
+    if op.type == "AssignVariableOp" and inputs[1] is not None and is_kept:
       # Nothing need wait for the assignment, so the next ops may come first.
       inputs[1].assigned_at = min(inputs[1].assigned_at, time + 2 * OP_DURATION)
     for buffer in op_run.inputs:
