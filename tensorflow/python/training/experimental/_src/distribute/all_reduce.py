@@ -84,7 +84,7 @@ class Reducer:
     per_replica: Sequence[Totals],
     name: str,
     are_stored: bool,
-    host: Optional[str],
+    host: Optional[str] = None,
   ) -> Totals:
     """Adds up the totals of the local replicas and of all other processes.
 

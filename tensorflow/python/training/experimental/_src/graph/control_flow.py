@@ -24,13 +24,15 @@ from tensorflow.python.framework import constant_op, ops, tensor_shape
 from tensorflow.python.ops import (
   control_flow_ops,
   control_flow_util,
+  gen_array_ops,
+  gen_control_flow_ops,
   resource_variable_ops,
 )
 from tensorflow.python.util import nest
 
 from ..compat import tf_checkpoints, tf_compat, tf_graphs, tf_variables
 from ..compat.type_aliases import Graph, MaybeOp, Tensor
-from . import control_deps, placement
+from . import control_deps, placement, traversal, variable_access
 
 T = TypeVar("T")
 
@@ -146,7 +148,9 @@ def functional_cond(
   def build_branch(fn: Callable[[], Tensor]) -> Tensor:
     branches.append(ops.get_default_graph())
     _functional_branches.add(branches[-1])
-    return fn()
+    result = fn()
+    _disable_unused_writes(branches[-1], result)
+    return result
 
   # Under a persistent tape, TensorFlow would wrap the `If` in a function call,
   # from which a Session drops the writes to variables.
@@ -161,6 +165,15 @@ def functional_cond(
   tf_graphs.prevent_lowering(if_op)
   tf_graphs.remember_branch_graphs(if_op, branches)
   return result
+
+
+def _disable_unused_writes(branch: Graph, result: Tensor) -> None:
+  """An `If` runs every write, where a Session runs only those that it needs."""
+  needed = traversal.ancestors([ops.convert_to_tensor(result).op])
+  for op in branch.get_operations():
+    if op not in needed and variable_access.handles_written_by([op]):
+      _, never = gen_control_flow_ops.switch(False, False)
+      tf_graphs.add_control_input(op, gen_array_ops.identity(never).op)
 
 
 def _variables_suit_functional_if(graph: Graph) -> bool:

@@ -36,8 +36,7 @@ class HandWritten(tf.train.Optimizer):
       step = new_m / (tf.sqrt(new_v) + 1e-6)
       if w is not undecayed and "table" not in w.name:
         step += 0.5 * w
-      if not tf.control_flow_v2_enabled():
-        w.assign(w + 1)  # Nothing waits for this op, so it must never run.
+      w.assign(w + 1)  # Nothing waits for this op, so it must never run.
       updates += [w.assign(w - 0.1 * step), m.assign(new_m), v.assign(new_v)]
     return tf.group(updates)
 

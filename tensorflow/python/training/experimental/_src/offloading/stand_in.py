@@ -177,7 +177,7 @@ class StandIn:
         value = gen_resource_variable_ops.read_variable_op(self.handle, dtype)
       if takes_rows:
         value = array_ops.gather(value, ids)
-    written = []
+    written: List[MaybeOp] = []
     for copy in self.copies:
       received = placement.send(value, copy.device)
       handle = variable_access.handle_of(copy)
