@@ -8,7 +8,16 @@ uses.
 import contextlib
 import functools
 import threading
-from typing import Any, Callable, Dict, Iterator, NamedTuple, Optional, Sequence
+from typing import (
+  Any,
+  Callable,
+  Dict,
+  Iterator,
+  List,
+  NamedTuple,
+  Optional,
+  Sequence,
+)
 import uuid
 
 from tensorflow.python.eager import context
@@ -46,6 +55,12 @@ def find_first_copy(variable: Variable) -> Variable:
   return tf_variables.components(
     inner if isinstance(inner, Variable) else variable
   )[0]
+
+
+def list_copies(variable: Variable) -> List[Variable]:
+  """Returns the plain variable of each local replica."""
+  container = tf_variables.distributed_container(find_first_copy(variable))
+  return tf_variables.components(container)
 
 
 def create_handle(like: Variable, name: str) -> Tensor:

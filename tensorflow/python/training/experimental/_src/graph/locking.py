@@ -1,4 +1,4 @@
-"""Keeps two uses of one window in a Session from overlapping.
+"""Keeps two uses of one window, or two offloaded updates, from overlapping.
 
 A window is the group of micro-batches that add up to one update. Runs from
 several threads must add to it in turn, and one run must not race a flush

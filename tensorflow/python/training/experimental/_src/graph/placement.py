@@ -76,10 +76,9 @@ def on_host() -> ContextManager[None]:
   """
   if context.executing_eagerly() or tf_graphs.in_xla_function():
     return contextlib.nullcontext()
-  spec = device_lib.DeviceSpec.from_string(current_device())
-  if spec.device_type != "CPU":
-    spec = spec.replace(device_type="CPU", device_index=0)
-  return on_device(spec.to_string())
+  device = current_device()
+  is_cpu = device_lib.DeviceSpec.from_string(device).device_type == "CPU"
+  return on_device(device if is_cpu else host_of(device))
 
 
 def copy_to_host(scalars: Sequence[Tensor]) -> List[Tensor]:

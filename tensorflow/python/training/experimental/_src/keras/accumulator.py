@@ -91,11 +91,12 @@ class Accumulator(by_object.WindowTrackable):
 
   def _build_inner(self, variables: Sequence[Variable]) -> None:
     weights = list(map(compat.unwrap_variable, variables))
-    if not (self._options.offload and host_update.find_host(weights)):
+    host = host_update.find_host(weights) if self._options.offload else None
+    if host is None:
       compat.build_optimizer(self._inner, variables)
       return
     self._is_offloaded = True
-    with host_update.create_state_on_host(weights), self._inner_scope():
+    with host_update.create_state_on_host(weights, host), self._inner_scope():
       compat.build_optimizer(self._inner, variables)
     host_update.move_state(self._inner_variables(), weights)
 

@@ -13,8 +13,10 @@ from types import ModuleType
 from typing import (
   Any,
   Callable,
+  ContextManager,
   Iterator,
   List,
+  Mapping,
   NamedTuple,
   Optional,
   Sequence,
@@ -305,13 +307,22 @@ def steps_per_execution(model: Model) -> int:
 
 def make_single_step(model: Model, name: str, make: OriginalFn) -> Any:
   """Has Keras make the function `name` for one batch, and leaves no trace."""
-  state = vars(model)
   changes = {"_steps_per_execution": None, "steps_per_execution": 1, name: None}
+  with _replace_attributes(model, changes):
+    make(force=True)
+    return getattr(model, name)
+
+
+@contextlib.contextmanager
+def _replace_attributes(
+  owner: object, changes: Mapping[str, object]
+) -> Iterator[None]:
+  """In the block, those of the attributes that `owner` has take new values."""
+  state = vars(owner)
   before = {key: state[key] for key in changes if key in state}
   state.update((key, changes[key]) for key in before)
   try:
-    make(force=True)
-    return getattr(model, name)
+    yield
   finally:
     state.update(before)
 
@@ -389,23 +400,16 @@ def build_optimizer(
     optimizer.build(list(variables))
 
 
-@contextlib.contextmanager
-def run_on_one_device(optimizer: Optimizer) -> Iterator[None]:
+def run_on_one_device(optimizer: Optimizer) -> ContextManager[None]:
   """Has an optimizer forget the strategy that it was made in, and use no XLA.
 
   Keras 2 compiles each variable's update if the machine has a GPU.
   """
-  state = vars(optimizer)
   changes = {
     "_distribution_strategy": tf_compat.distribute.get_strategy(),
     "jit_compile": False,
   }
-  before = {key: state[key] for key in changes if key in state}
-  state.update((key, changes[key]) for key in before)
-  try:
-    yield
-  finally:
-    state.update(before)
+  return _replace_attributes(optimizer, changes)
 
 
 def optimizer_variables(optimizer: Optimizer) -> List[Variable]:

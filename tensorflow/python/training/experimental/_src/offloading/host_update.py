@@ -50,30 +50,26 @@ _PYTHON_LOCK = threading.RLock()
 
 def find_host(variables: Sequence[Variable]) -> Optional[str]:
   """Returns the first CPU of the variables' task, unless they all are there."""
-  away = [v for v in variables if _is_away(v)]
-  return placement.host_of(_first_device(away[0])) if away else None
-
-
-def _first_device(variable: Variable) -> str:
-  return tf_redirection.find_first_copy(variable).device
+  away = next(filter(_is_away, variables), None)
+  if away is None:
+    return None
+  return placement.host_of(tf_redirection.find_first_copy(away).device)
 
 
 def _is_away(variable: Variable) -> bool:
   """A variable that names no device will be on a GPU, if there is one."""
-  first = tf_redirection.find_first_copy(variable)
-  copies = tf_variables.components(tf_variables.distributed_container(first))
+  copies = tf_redirection.list_copies(variable)
   return not all(placement.is_host(copy.device) for copy in copies)
 
 
 @contextlib.contextmanager
-def create_state_on_host(variables: Sequence[Variable]) -> Iterator[None]:
+def create_state_on_host(
+  variables: Sequence[Variable], host: str
+) -> Iterator[None]:
   """In the block, an optimizer makes one copy of its slots, on the host."""
-  host = find_host(variables)
-  with contextlib.ExitStack() as scopes:
-    if host is not None:
-      scopes.enter_context(_leave_accelerator(host))
-      for variable in filter(_is_away, variables):
-        scopes.enter_context(tf_redirection.redirect(variable, None))
+  with _leave_accelerator(host), contextlib.ExitStack() as scopes:
+    for variable in filter(_is_away, variables):
+      scopes.enter_context(tf_redirection.redirect(variable, None))
     yield
 
 
@@ -242,9 +238,8 @@ def _finish_all(
 ) -> List[MaybeOp]:
   """Puts the optimizer's ops between each stand-in's fill and its copy back."""
   new_ops = traversal.ops_created_since(start)
-  if (
-    tf_graphs.in_session_graph()
-  ):  # There, an op that is not needed never runs.
+  if tf_graphs.in_session_graph():
+    # A Session never runs an op that is not needed.
     needed = traversal.ancestors([applied])
     new_ops = [op for op in new_ops if op in needed]
   users: Dict[int, List[Operation]] = collections.defaultdict(list)

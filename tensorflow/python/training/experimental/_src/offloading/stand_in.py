@@ -11,7 +11,7 @@ from tensorflow.python.ops import (
   state_ops,
 )
 
-from ..compat import tf_graphs, tf_redirection, tf_variables
+from ..compat import tf_graphs, tf_redirection
 from ..compat.type_aliases import (
   Gradient,
   IndexedSlices,
@@ -50,10 +50,8 @@ class StandIn:
   ) -> None:
     """The weight is read once the ops in `ready` have run."""
     self._weight, self.handle, self._host = weight, handle, handle.device
-    first = tf_redirection.find_first_copy(weight)
-    self.copies = tf_variables.components(
-      tf_variables.distributed_container(first)
-    )
+    self.copies = tf_redirection.list_copies(weight)
+    first = self.copies[0]
     self._is_reference = variable_access.is_reference(handle)
     self.sources: List[Tensor] = []
     self.gradient = None if gradient is None else self._receive(gradient)
