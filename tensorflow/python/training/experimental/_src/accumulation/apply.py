@@ -78,15 +78,15 @@ def apply_gradients(
 
   def build_update() -> Operation:
     position = start or ordering.mark_position()
-    if on_host is None:
-      applied = replicas.apply_once(lambda: apply_fn(list(pairs), global_step))
-      copies = [copy for _, v in pairs for copy in tf_variables.components(v)]
-      waiting = ordering.stagger_updates(position, copies)
-    else:
+    if on_host is not None:
       applied, waiting = on_host.apply(
         lambda moved: apply_fn(moved, global_step), pairs, global_step, position
       )
-    delayed.update(waiting)
+      delayed.update(waiting)
+      return applied
+    applied = replicas.apply_once(lambda: apply_fn(list(pairs), global_step))
+    copies = [copy for _, v in pairs for copy in tf_variables.components(v)]
+    delayed.update(ordering.stagger_updates(position, copies))
     moves = buffer_reuse.keep_buffers(position, applied)
     return control_deps.group([applied, moves]) if moves else applied
 

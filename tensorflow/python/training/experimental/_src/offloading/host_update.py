@@ -32,6 +32,7 @@ from ..compat.type_aliases import (
   Variable,
 )
 from ..graph import (
+  buffer_reuse,
   control_deps,
   control_flow,
   locking,
@@ -187,10 +188,13 @@ class HostUpdate:
       groups = ordering.group_large_tensors([x.copies[0] for x in each])
       with placement.on_device(self.host):
         turns = [control_deps.group([finished[i] for i in x]) for x in groups]
-        released = self._lock.release(locks, control_deps.group(finished))
     sources = [tensor.op for x in each for tensor in x.sources]
     delayed = ordering.take_turns(start, turns, sources)
-    return control_deps.group([applied, released]), delayed
+    done = control_deps.group([applied, finished])
+    # These ops write the weights again, so they must hold the lock too.
+    moves = buffer_reuse.keep_buffers(start, done)
+    released = self._lock.release(locks, control_deps.group([done, moves]))
+    return control_deps.group(released), delayed
 
   def _find_handle(self, variable: Variable) -> Tensor:
     if id(variable) not in self._handles:
