@@ -1510,6 +1510,7 @@ py_library(
     srcs = [
         "_src/compat/call_stack.py",
         "_src/compat/dry_runs.py",
+        "_src/compat/patches.py",
         "_src/compat/tf_checkpoints.py",
         "_src/compat/tf_compat.py",
         "_src/compat/tf_functions.py",
@@ -1761,7 +1762,6 @@ py_library(
         "_src/keras/compat.py",
         "_src/keras/dispatch.py",
         "_src/keras/meter.py",
-        "_src/keras/patches.py",
         "_src/keras/sizing.py",
         "_src/keras/split_step.py",
         "_src/keras/steps.py",

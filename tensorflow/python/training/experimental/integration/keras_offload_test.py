@@ -144,6 +144,24 @@ class OffloadTest(lib.TestCase):
     self.assertLen(slots, 1)
 
   @lib.each_keras
+  def test_the_rule_for_one_weight_is_given_a_replicas_copy(self, keras):
+    class Recording(keras.optimizers.SGD):
+      def update_step(self, gradient, variable, *args):
+        given.append(variable)
+        super().update_step(gradient, variable, *args)
+
+    strategy = lib.strategy()
+    for offload in None, "slots":
+      given = []
+      with strategy.scope():
+        model = build(keras, lambda *_: Recording(0.1), offload=offload)
+      kernel = fit(model).layers[1].kernel
+      mirrored = kernel.value if lib.is_3(keras) else kernel
+      first = strategy.experimental_local_results(mirrored)[0]
+      self.assertIn(id(first), list(map(id, given)))
+      self.assertNotIn(id(mirrored), list(map(id, given)))
+
+  @lib.each_keras
   def test_a_file_in_mid_window_opens_either_way(self, keras):
     with tf.device("CPU:1"):
       want, got = build(keras, adam), build(keras, adam, offload="all")

@@ -28,11 +28,10 @@ from tensorflow.python.ops import (
   resource_variable_ops,
   state_ops,
 )
+from tensorflow.python.training import optimizer
 
-from . import tf_graphs, tf_variables
+from . import patches, tf_compat, tf_graphs, tf_variables
 from .type_aliases import Tensor, Variable
-
-_ABSENT = object()
 
 
 class Storage(NamedTuple):
@@ -110,36 +109,57 @@ def watch_branch() -> Callable[[], bool]:
 def redirect(variable: Variable, storage: Optional[Storage]) -> Iterator[None]:
   """In the block, `variable` is a plain variable that uses `storage`.
 
-  Where that is not visible, or is None, it uses its own first copy.
+  Where that is not visible, or is None, it uses its own first copy. The first
+  copy of a mirrored variable is redirected with it.
   """
-  first, state = find_first_copy(variable), vars(variable)
-  changes: Dict[str, object] = {
+  first = find_first_copy(variable)
+  fields: Dict[str, object] = {
     **vars(first),
     "_storage": storage,
     "_own_name": first.name,
     "_distribute_strategy": None,
     "_caching_device": None,
     "_cached_value": None,
-    "_values": _ABSENT,
-    "_distributed_container": _ABSENT,
+    "_values": patches.ABSENT,
+    "_distributed_container": patches.ABSENT,
   }
-  before = {key: state.get(key, _ABSENT) for key in changes}
-  own_class = type(variable)
-  _update(state, changes)
-  object.__setattr__(variable, "__class__", _make_subclass(type(first)))
-  try:
+  subclass = _make_subclass(type(first))
+  is_mirrored = tf_variables.distributed_container(first) is not first
+  with contextlib.ExitStack() as undo:
+    for each in [variable, first] if is_mirrored else [variable]:
+      undo.enter_context(patches.override_attributes(each, **fields))
+      undo.callback(object.__setattr__, each, "__class__", type(each))
+      object.__setattr__(each, "__class__", subclass)
     yield
-  finally:
-    object.__setattr__(variable, "__class__", own_class)
-    _update(state, before)
 
 
-def _update(state: Dict[str, object], changes: Dict[str, object]) -> None:
-  for key, value in changes.items():
-    if value is _ABSENT:
-      state.pop(key, None)
-    else:
-      state[key] = value
+@contextlib.contextmanager
+def pass_first_copies(variables: Sequence[Variable]) -> Iterator[None]:
+  """Gives an optimizer's rule for one variable the first replica's copy.
+
+  A strategy does the same, and an optimizer may look that copy up in a list.
+  Enter this before `redirect`.
+  """
+  copies = {id(x): find_first_copy(x) for x in variables}
+  copies = {
+    key: copy
+    for key, copy in copies.items()
+    if tf_variables.distributed_container(copy) is not copy
+  }
+
+  def get_processor(original: Any, variable: Variable) -> object:
+    return original(copies.get(id(variable), variable))
+
+  def update(
+    original: Any, self: object, var: Variable, *args: Any, **kwargs: Any
+  ) -> object:
+    return original(self, copies.get(id(var), var), *args, **kwargs)
+
+  with outside_strategy():
+    extended = type(tf_compat.distribute.get_strategy().extended)
+  with patches.intercept(optimizer, "_get_processor", get_processor):
+    with patches.intercept(extended, "update", update):
+      yield
 
 
 @functools.lru_cache(maxsize=None)

@@ -18,10 +18,11 @@ from tensorflow.python.ops import (
 )
 
 from ..analysis import declarations
+from ..compat import patches
 from ..compat.type_aliases import Tensor
 from ..distribute import replicas
 from ..gradients import moments as moments_lib
-from . import compat, patches
+from . import compat
 from .compat import Layer, OriginalFn
 
 

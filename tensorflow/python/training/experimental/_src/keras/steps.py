@@ -11,13 +11,13 @@ from tensorflow.python.eager import backprop, context
 from tensorflow.python.platform import tf_logging
 from tensorflow.python.util import nest
 
-from ..compat import tf_graphs, tf_tracing
+from ..compat import patches, tf_graphs, tf_tracing
 from ..compat.type_aliases import Nest, Tensor
 from ..diagnostics.memory import report
 from ..microbatching import planning
 from ..recompute import recomputation
 from ..utils import warn
-from . import compat, dispatch, meter, patches, sizing, split_step
+from . import compat, dispatch, meter, sizing, split_step
 from .meter import Setting
 
 AUTO = "auto"

@@ -1,4 +1,4 @@
-"""Enabling and disabling, the memory budget, batch norm, and the patches."""
+"""Enabling and disabling, the memory budget, and batch norm."""
 
 import threading
 from unittest import mock

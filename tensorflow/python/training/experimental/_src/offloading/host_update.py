@@ -176,6 +176,8 @@ class HostUpdate:
       ]
       each, position = list(stand_ins.values()), ordering.mark_position()
       with contextlib.ExitStack() as scopes:
+        weights = [variable for _, variable in moved]
+        scopes.enter_context(tf_redirection.pass_first_copies(weights))
         for stand_in in each:
           scopes.enter_context(stand_in.redirect_weight())
         scopes.enter_context(_leave_accelerator(self.host))

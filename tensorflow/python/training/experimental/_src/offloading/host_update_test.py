@@ -225,6 +225,34 @@ class SessionTest(TestCase):
       want, _ = train((True, True), HandWritten, order, steps=4)
       self.assertAllClose(got["kernel"][1], want["kernel"], atol=1e-5)
 
+  @parameterized.parameters(True, False)
+  def test_a_rule_finds_the_same_objects_in_its_list(self, lists_copies):
+    """Under a strategy, the rule for one variable is given a replica's copy."""
+
+    class Decaying(tf.train.GradientDescentOptimizer):
+      def _resource_apply_dense(self, gradient, variable):
+        is_listed = any(variable is x for x in self.decayed)
+        return variable.assign_sub(0.1 * gradient + is_listed * 0.5 * variable)
+
+    def train_mirrored(offload):
+      with lib.graph():
+        strategy, inner = lib.mirrored(), Decaying(0.1)
+        with strategy.scope():
+          weight = tf.get_variable("w", initializer=[1.0, -2.0])
+          opt = hr.AccumulatingOptimizer(inner, 1, offload=offload)
+        copies = strategy.experimental_local_results(weight)
+        inner.decayed = copies if lists_copies else [weight]
+        train_op = lib.on_replicas(
+          strategy, lambda i: opt.minimize(tf.reduce_mean(weight**2) * (i + 1))
+        )
+        with lib.start() as session:
+          session.run(train_op)
+          return session.run(copies)
+
+    want = np.array([1.0, -2.0]) * (0.2 if lists_copies else 0.7)
+    self.assertAllClose(train_mirrored(None), [want, want])
+    self.assertAllClose(train_mirrored("slots"), [want, want])
+
   @parameterized.product(inner=["sgd", "adagrad", "adam"], mode=[False, True])
   def test_only_touched_rows_travel_if_the_optimizer_allows(self, inner, mode):
     with lib.graph(mode, mode), tf.device(ACCELERATOR):

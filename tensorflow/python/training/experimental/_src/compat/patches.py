@@ -11,12 +11,14 @@ import functools
 import threading
 from typing import Callable, Counter, Dict, Iterator, Tuple
 
-from ..compat import tf_tracing
+from . import tf_tracing
 
 # The id of a patch's owner, and the patched name.
 _Key = Tuple[int, str]
 
-_ABSENT = object()
+# The value of an attribute that an object does not have.
+ABSENT = object()
+
 _lock = threading.Lock()
 _num_users: Counter[_Key] = collections.Counter()
 _originals: Dict[_Key, object] = {}
@@ -26,11 +28,12 @@ _thread_state = threading.local()
 
 @contextlib.contextmanager
 def intercept(
-  owner: type, name: str, handler: Callable[..., object]
+  owner: object, name: str, handler: Callable[..., object]
 ) -> Iterator[None]:
-  """Makes this thread's calls of a method call `handler(original, ...)`.
+  """Makes this thread's calls of a function call `handler(original, ...)`.
 
-  The calls that the handler itself makes are not intercepted.
+  `owner` is a class or a module. The calls that the handler itself makes are
+  not intercepted.
   """
   key = id(owner), name
   with _lock:
@@ -91,17 +94,17 @@ def _make_hook(
 def _swap_attribute(owner: object, name: str, value: object) -> object:
   """Sets an attribute without Keras's tracking, and returns the old value.
 
-  Either value may be `_ABSENT`, which means that `owner` itself has no such
+  Either value may be `ABSENT`, which means that `owner` itself has no such
   attribute.
   """
-  old_value = vars(owner).get(name, _ABSENT)
+  old_value = vars(owner).get(name, ABSENT)
   is_class = isinstance(owner, type)
-  if is_class and value is _ABSENT:
+  if is_class and value is ABSENT:
     delattr(owner, name)
   elif is_class:
     setattr(owner, name, value)
-  elif value is _ABSENT:
-    del vars(owner)[name]
+  elif value is ABSENT:
+    vars(owner).pop(name, None)
   else:
     vars(owner)[name] = value
   return old_value
