@@ -4,7 +4,7 @@
 
 The model is KerasHub's own. `enable_microbatching` chooses the micro-batch that
 fits the budget, and the chunked loss does without the logits. At the end, a
-second process measures one update by plain `fit`. See docs/language_models.md.
+second process measures two updates by plain `fit`. See docs/language_models.md.
 """
 
 import os

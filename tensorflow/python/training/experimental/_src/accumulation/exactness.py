@@ -28,16 +28,26 @@ class Api(NamedTuple):
     micro_batches: The name of the tool that splits a step.
     recomputation: The name of the tool for gradient checkpointing.
     is_batch_major: Whether inputs have their examples on the first axis.
+    has_on_update: Whether the optimizer takes `on_update`.
   """
 
   micro_batches: str
   recomputation: str
   is_batch_major: bool
+  has_on_update: bool
 
 
-SESSION_API = Api("hr.microbatch_gradients", "hr.RecomputingOptimizer", False)
+SESSION_API = Api(
+  "hr.microbatch_gradients",
+  "hr.RecomputingOptimizer",
+  is_batch_major=False,
+  has_on_update=True,
+)
 KERAS_API = Api(
-  "hr.keras.enable_microbatching", "hr.keras.enable_recomputation", True
+  "hr.keras.enable_microbatching",
+  "hr.keras.enable_recomputation",
+  is_batch_major=True,
+  has_on_update=False,
 )
 
 
@@ -176,11 +186,13 @@ def find_refusal(
     reading.operations, gradients, reading.static_size
   )
   if writer is not None:
+    remedy = f"Use `{api.micro_batches}`"
+    if api.has_on_update:
+      remedy += ", or change it once per update, in `on_update`"
     return Refusal(
       f"the op `{writer.name}` ({writer.type}) changes a variable with each "
       "micro-batch, and the next one's gradients depend on it",
-      "Change it once per update, in `on_update`, or use "
-      f"`{api.micro_batches}`. {_ON_PURPOSE}",
+      f"{remedy}. {_ON_PURPOSE}",
       [writer.name],
     )
   if reading.form is not Form.SUM:
