@@ -131,6 +131,7 @@ py_library(
         ":keras_models_testlib",
         ":session_models_testlib",
         "//tensorflow/python/training/experimental:src_compat",
+        "//tensorflow/python/training/experimental:src_offloading",
         "//tensorflow/python/training/experimental:src_recompute",
         "//tensorflow/python/training/experimental:src_testing_splitting_testlib",
         "//tensorflow/python/training/experimental:src_testing_training_testlib",

@@ -313,10 +313,11 @@ class Trainer:
     start: The trainable variables by name, before training.
   """
 
-  def __init__(self, build, rate, compiles):
+  def __init__(self, build, rate, compiles, device):
     keras.utils.set_random_seed(0)
     tf_keras.utils.set_random_seed(0)
-    self._model, self._loss, self._data = build()
+    with tf.device(device):
+      self._model, self._loss, self._data = build()
     self._rate, self._compiles = rate, compiles
     random = np.random.RandomState(0)
     for variable in self._model.trainable_weights:
@@ -332,7 +333,8 @@ class Trainer:
     package = keras if isinstance(model, keras.Model) else tf_keras
     optimizer, size = package.optimizers.SGD(self._rate), BATCH
     if "window" in tools:
-      optimizer, size = hr.keras.AccumulatingOptimizer(optimizer, 2), 5
+      offload, size = "all" if "offload" in tools else None, 5
+      optimizer = hr.keras.AccumulatingOptimizer(optimizer, 2, offload=offload)
     loss = {} if self._loss is None else {"loss": self._loss}
     model.compile(optimizer=optimizer, jit_compile=self._compiles, **loss)
     if "micro" in tools:

@@ -7,24 +7,24 @@ os.environ["TF_ENABLE_ONEDNN_OPTS"] = "1"
 from absl.testing import absltest
 import keras_models_testlib as keras_models
 import real_models_testlib as lib
-from real_models_testlib import BOTH, EVERY_TOOL, MICRO, RECOMPUTE
+from real_models_testlib import BOTH, EVERY_TOOL, MICRO, OFFLOAD, RECOMPUTE
 import session_models_testlib as session_models
 
 TOOLS = {
-  keras_models.hub_gpt2: EVERY_TOOL,
+  keras_models.hub_gpt2: [*EVERY_TOOL, OFFLOAD],
   keras_models.hub_llama_with_lora: EVERY_TOOL,
   keras_models.hub_bert_classifier: EVERY_TOOL,
   keras_models.hub_vit: EVERY_TOOL,
   keras_models.hub_bart: EVERY_TOOL,
   keras_models.transformers_gpt2: EVERY_TOOL,
   keras_models.transformers_bert_classifier: EVERY_TOOL,
-  keras_models.recommenders_dlrm: EVERY_TOOL,
+  keras_models.recommenders_dlrm: [*EVERY_TOOL, OFFLOAD],
   keras_models.vgg16: EVERY_TOOL,
   keras_models.resnet_with_frozen_batch_norm: EVERY_TOOL,
   keras_models.u_net: EVERY_TOOL,
   session_models.convnet_with_biases: EVERY_TOOL,
   session_models.slim_resnet_with_frozen_batch_norm: EVERY_TOOL,
-  session_models.bert: EVERY_TOOL,
+  session_models.bert: [*EVERY_TOOL, OFFLOAD],
   # Accumulation is not exact for a loss that couples examples.
   keras_models.recommenders_retrieval: [MICRO],
   keras_models.simclr: [MICRO],

@@ -13,11 +13,14 @@ import numpy as np
 import session_models_testlib as session_models
 
 from tf_headroom._src.compat import tf_compat
+from tf_headroom._src.offloading import stand_in
 from tf_headroom._src.recompute import rewire
 from tf_headroom._src.testing import splitting_testlib, training_testlib
 
+training_testlib.use_two_cpus()
 WINDOW, MICRO, RECOMPUTE = ("window",), ("micro",), ("recompute",)
 BOTH = MICRO + RECOMPUTE
+OFFLOAD = WINDOW + ("offload",)
 EVERY_TOOL = [WINDOW, MICRO, RECOMPUTE, BOTH]
 _RATE, _UPDATES = 0.05, 2
 # A bias of attention's keys adds one number to all scores that a softmax sees.
@@ -39,6 +42,10 @@ _COUPLES_EXAMPLES = (
 )
 
 
+def _spy_on(module, name):
+  return mock.patch.object(module, name, wraps=getattr(module, name))
+
+
 def each_of(tools_by_model):
   """Runs `test(self, build, tools)` for each model."""
   return parameterized.named_parameters(
@@ -51,7 +58,9 @@ class TestCase(parameterized.TestCase):
     self.assertEqual(tf_compat.onednn_is_on(), onednn)
     in_session = build.__module__ == session_models.__name__
     front_end = session_models if in_session else keras_models
-    trainer = front_end.Trainer(build, _RATE, xla)
+    # The second logical CPU stands for the accelerator.
+    device = training_testlib.CPUS[1] if OFFLOAD in each_tools else None
+    trainer = front_end.Trainer(build, _RATE, xla, device)
     if build in _LARGE:
       self.assertGreater(sum(x.nbytes for x in trainer.start.values()), 2**25)
     want = trainer.train((), _UPDATES)
@@ -59,7 +68,9 @@ class TestCase(parameterized.TestCase):
     tolerance = _TOLERANCE_WITH_KINKS if has_kinks else _TOLERANCE
     for tools in each_tools:
       with self.subTest("_and_".join(tools)):
-        with mock.patch.object(rewire, "rewire", wraps=rewire.rewire) as spy:
+        with _spy_on(rewire, "rewire") as spy, _spy_on(
+          stand_in, "StandIn"
+        ) as stand_ins:
           with splitting_testlib.plans() as splits:
             with training_testlib.warnings() as warnings:
               got = trainer.train(tools, _UPDATES)
@@ -67,6 +78,7 @@ class TestCase(parameterized.TestCase):
         self.assertEmpty([x for x in warnings if not x.startswith("Recomp")])
         plans = [call.args[2] for call in spy.call_args_list]
         self.assertEqual(any(plans), "recompute" in tools)
+        self.assertEqual(stand_ins.called, "offload" in tools)
         self.assertEqual(bool(splits), "micro" in tools)
         for split in splits:
           self.assertTakesPasses(split, 2 if build in _COUPLES_EXAMPLES else 1)

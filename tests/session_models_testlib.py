@@ -112,10 +112,10 @@ class Trainer:
     op_types: Those that the last training ran, after TensorFlow's rewrites.
   """
 
-  def __init__(self, build, rate, compiles):
+  def __init__(self, build, rate, compiles, device):
     self._loss_of, self._data = build()
-    self._rate = rate
-    self._config = tf.ConfigProto()
+    self._rate, self._device = rate, device
+    self._config = tf.ConfigProto(device_count={"CPU": 2})
     if compiles:
       options = self._config.graph_options.optimizer_options
       options.global_jit_level = tf.OptimizerOptions.ON_1
@@ -124,7 +124,7 @@ class Trainer:
 
   def train(self, tools, updates):
     """The trainable variables by name, after training with these tools."""
-    with tf.Graph().as_default():
+    with tf.Graph().as_default(), tf.device(self._device):
       tf.set_random_seed(0)
       batch = tuple(
         tf.placeholder(x.dtype, [None, *x.shape[1:]]) for x in self._data
@@ -156,5 +156,6 @@ class Trainer:
       )
       return optimizer.apply_gradients(pairs)
     if "window" in tools:
-      optimizer = hr.AccumulatingOptimizer(optimizer, 2)
+      offload = "all" if "offload" in tools else None
+      optimizer = hr.AccumulatingOptimizer(optimizer, 2, offload=offload)
     return optimizer.minimize(self._loss_of(*batch))

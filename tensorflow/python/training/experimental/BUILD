@@ -1378,8 +1378,10 @@ py_library(
         "_src/accumulation/graph_state.py",
         "_src/accumulation/large_sums.py",
         "_src/accumulation/layer_statistics.py",
+        "_src/accumulation/layout.py",
         "_src/accumulation/micro_batch.py",
         "_src/accumulation/settings.py",
+        "_src/accumulation/sparse_sums.py",
         "_src/accumulation/status.py",
         "_src/accumulation/sums.py",
         "_src/accumulation/update.py",
@@ -2276,6 +2278,7 @@ py_library(
     deps = [
         ":src_compat",
         "//tensorflow:tensorflow_py",
+        "//third_party/py/numpy",
     ],
 )
 

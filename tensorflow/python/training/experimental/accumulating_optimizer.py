@@ -221,6 +221,7 @@ class AccumulatingOptimizer(by_object.WindowTrackable, wrapper.Wrapper):
     registry = self._states.statistics.current()
     statistics = registry.collect(pairs)
     if self._settings.offload and tf_graphs.outermost_graph() is None:
+      # A restore, or the bare optimizer, may have made slots at any time.
       host_update.move_state(
         self.inner_optimizer.variables(), [v for _, v in pairs]
       )
@@ -231,6 +232,7 @@ class AccumulatingOptimizer(by_object.WindowTrackable, wrapper.Wrapper):
       loss=None if from_minimize is None else from_minimize.loss,
       statistics=statistics,
       global_step=global_step,
+      static_size=state.weigher.static_size,
       name=name,
     )
     registry.freeze(statistics)
@@ -257,7 +259,6 @@ class AccumulatingOptimizer(by_object.WindowTrackable, wrapper.Wrapper):
       accumulates=self._settings.accumulates,
       record_drop=self._record_drop,
       base_class=AccumulatingOptimizer,
-      get_loss_scale=lambda: self._get_loss_scale(self._states.current()),
     )
 
   def _with_loss_scale(self, loss_scale: LossScaleSpec) -> wrapper.Wrapper:

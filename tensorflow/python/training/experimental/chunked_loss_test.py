@@ -64,10 +64,13 @@ class ChunkedLossTest(chunked_loss_testlib.TestCase):
   def test_a_z_loss_with_a_word_that_the_bias_rules_out(self):
     random = np.random.RandomState(0)
     hidden, table = (tf.constant(random.randn(n, 3)) for n in (4, 6))
-    bias = tf.constant([0, 0, 0, 0, 0, -np.inf], tf.float64)
+    bias = tf.constant([-np.inf, 0, 0, 0, 0, 0], tf.float64)
+    labels = np.array([1, -100, 3, 5])
     losses = [
-      chunked(hidden, table[:n], [0, 1, 2, 4], bias=bias[:n], z_loss=0.1)[0]
-      for n in (5, 6)
+      chunked(
+        hidden, table[n:], labels - n, labels > 0, bias=bias[n:], z_loss=0.1
+      )[0]
+      for n in (0, 1)
     ]
     with tf.Session() as session:
       self.assertAllClose(

@@ -239,7 +239,7 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
       should_apply if static_value is None else bool(static_value),
       apply,
       large=True,
-      is_lowered=record_drop is not None,
+      force_lowering=record_drop is not None,
     )
     updates = [result.applied, scale_update]
     if record_drop is not None:
@@ -251,7 +251,7 @@ class MixedPrecisionLossScaleOptimizer(wrapper.Wrapper):
       with ops.name_scope("drop"):
         updates.append(
           control_flow.run_if(
-            is_stuck, lambda: record_drop(result.pairs), is_lowered=True
+            is_stuck, lambda: record_drop(result.pairs), force_lowering=True
           )
         )
     result.op = control_deps.group(updates, name=name or self.get_name())

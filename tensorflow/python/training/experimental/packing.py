@@ -58,7 +58,7 @@ def pack_sequences(
   max_length = arguments.check_positive_int("max_length", max_length)
   if not isinstance(pad_id, numbers.Integral) or isinstance(pad_id, bool):
     raise ValueError(f"`pad_id` must be an integer, got {pad_id!r}.")
-  _check_bool("split", split)
+  arguments.check_bool("split", split)
   # A longer row has more lengths of gap, so it needs more sequences to match.
   buffer_size = min(max(2 * max_length, 256), 1024)
   buffer_size = min(buffer_size, 1 + 2**28 // max_length)  # Offsets are int32.
@@ -73,7 +73,7 @@ def pack_sequences(
       _bind_without_autograph(_cut_into_chunks, max_length, split)
     ).unbatch()
     # The scan does the buffering, since a batch would drop what it holds at a
-    # bad record. These stages name the keys of an iterator's checkpoint.
+    # bad record. Changing these stages breaks saved iterators.
     singles = chunks.padded_batch(1, ({key: [None] for key in types}, []))
     # An empty batch tells the scan that the input has ended.
     end_marker = {key: _zeros([0, 0], dtype) for key, dtype in types.items()}
@@ -111,7 +111,7 @@ def packed_attention_mask(
   Returns:
     Booleans of shape `[..., query, key]`, true where attention is allowed.
   """
-  _check_bool("causal", causal)
+  arguments.check_bool("causal", causal)
   with ops.name_scope("packed_attention_mask"):
     ids = ops.convert_to_tensor(segment_ids)
     if not ids.dtype.is_integer or ids.shape.ndims == 0:
@@ -127,11 +127,6 @@ def packed_attention_mask(
     if causal:
       mask &= key_positions <= query_positions
     return mask | math_ops.equal(key_positions, query_positions)
-
-
-def _check_bool(name: str, value: object) -> None:
-  if not isinstance(value, (bool, np.bool_)):
-    raise ValueError(f"`{name}` must be True or False, got {value!r}.")
 
 
 def _bind_without_autograph(

@@ -166,6 +166,20 @@ class TiedModelTest(chunked_loss_testlib.TestCase):
         session.run(second)
 
 
+class StaticSizeTest(chunked_loss_testlib.TestCase):
+  @parameterized.parameters(3, 8, WIDTH)
+  def test_a_batch_as_long_as_an_axis_of_the_tables_sum(self, size):
+    """Micro-batches must not share the buffer to which they add in place."""
+    self.enter(few_blocks())
+    table = variable(normal(VOCAB_SIZE, WIDTH))
+    batch = tf.constant(normal(size, 2, WIDTH)), tf.constant(ids(size, 2))
+    _, [(got, _)], _ = microbatch.microbatch_gradients(
+      lambda part: chunked(part[0], table, part[1])[0], batch, 2
+    )
+    want = tf.gradients(plain(batch[0], table, batch[1])[0], table)[0]
+    self.assertAlike(got, want)
+
+
 class LargeVocabularyTest(chunked_loss_testlib.TestCase):
   @parameterized.parameters(tf.float16, tf.float32)
   def test_float16_with_a_loss_scale(self, table_type):

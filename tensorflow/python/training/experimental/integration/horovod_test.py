@@ -15,11 +15,12 @@ def all_reduce(tensors):
   return [hvd.allreduce(tensor, op=hvd.Sum) for tensor in tensors]
 
 
-def whole_job():
+def whole_job(offload=None):
   batch = lib.placeholders()
-  opt = job.optimizer(all_reduce=all_reduce)
+  opt = job.optimizer(all_reduce=all_reduce, offload=offload)
   step = tf.train.get_or_create_global_step()
-  loss = job.loss(batch, lib.weights())
+  with tf.device(lib.CPUS[1] if offload else None):
+    loss = job.loss(batch, lib.weights())
   train_op = opt.minimize(loss, step, weight=tf.size(batch[2]))
   flush = opt.flush()
   with lib.start() as session:
@@ -116,7 +117,25 @@ def rank():
   return results
 
 
+def offloading_rank():
+  tf.disable_eager_execution()
+  hvd.init()
+  results = []
+  for offload in "slots", "all":
+    with lib.graph():
+      results.append(whole_job(offload))
+  hvd.shutdown()
+  return results
+
+
 class HorovodTest(job.TestCase):
+  def test_offloading(self):
+    with horovod_testlib.two_ranks() as environments:
+      ranks = [self.spawn(offloading_rank, env=env) for env in environments]
+      for values, counters in ranks[0].result() + ranks[1].result():
+        self.assertSameValues(values, job.whole_batches())
+        self.assertEqual(counters, job.LAST_COUNTERS)
+
   def test_two_ranks(self):
     want = job.whole_batches()
     with horovod_testlib.two_ranks() as environments:

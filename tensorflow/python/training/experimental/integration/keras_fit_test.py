@@ -317,7 +317,12 @@ class ChunkedLossTest(lib.TestCase):
 
     x, y = np.random.RandomState(0).randint(9, size=[2, 17, 5])
     self.assertFitsAlike(
-      keras, make, lambda m: keras_api.enable_microbatching(m, 2), x, y - 3
+      keras,
+      make,
+      lambda m: keras_api.enable_microbatching(m, 2),
+      x,
+      y - 3,
+      batch_size=8,
     )
 
 
@@ -371,6 +376,68 @@ class RecomputationTest(lib.TestCase):
     self.assertFitsAlike(keras, make, both, *data, batch_size=14)
     _, in_loop = lib.recomputed(lib.step_graph(both(lib.deep(keras))))
     self.assertGreater(in_loop, 0)
+
+  @lib.each_keras
+  def test_it_composes_with_micro_batches_of_an_rnn(self, keras):
+    def make():
+      layers = [keras.Input([2, 2]), keras.layers.SimpleRNN(2)]
+      return lib.compiled(keras.Sequential(layers), keras)
+
+    def both(model):
+      return split(keras_api.enable_recomputation(model))
+
+    self.assertFitsAlike(keras, make, both, lib.normal(7, 2, 2), Y)
+
+
+class RandomnessTest(lib.TestCase):
+  @lib.each_keras
+  def test_inner_functions_that_share_a_seed_by_chance(self, keras):
+    """With a global seed, each function's ops are numbered from the start."""
+
+    def compare_masks(x, copies):
+      first, second = (
+        tf.function(lambda x: tf.nn.dropout(x, 0.5))(tf.tile(x, [1, count]))
+        for count in (1, copies)
+      )
+      return first - second[:, :64]
+
+    def find_loss(copies, jit_compile):
+      class Model(keras.Model):
+        def call(self, x):
+          return compare_masks(x * self.scale, copies)
+
+      keras.utils.set_random_seed(1)
+      model, x = Model(), np.ones([8, 64], np.float32)
+      model.scale = model.add_weight(shape=[64], initializer="ones")
+      lib.compiled(model, keras, jit_compile=jit_compile)
+      return keras_api.enable_microbatching(model, 1).train_on_batch(x, 0 * x)
+
+    # Independent masks differ by 2 in half of their items.
+    self.assertNear(find_loss(1, True), 2, 0.4)
+    self.assertNear(find_loss(2, False), 2, 0.4)
+
+  @lib.each_keras
+  def test_a_seeded_run_with_dropout_in_a_loop_repeats(self, keras):
+    class Cell(keras.layers.Layer):
+      state_size = 4
+
+      def __init__(self):
+        super().__init__()
+        self.drop = keras.layers.Dropout(0.5)
+
+      def call(self, x, states):
+        h = self.drop(x + states[0], training=True)
+        return h, [h]
+
+    def train():
+      keras.utils.set_random_seed(1)
+      layers = [keras.layers.Dense(4), keras.layers.RNN(Cell())]
+      model = keras.Sequential([keras.Input([2, 2]), *layers])
+      split(lib.compiled(model, keras))
+      model.train_on_batch(lib.normal(7, 2, 2), lib.normal(7, 4))
+      return model
+
+    self.assertSameWeights(train(), train())
 
 
 class BatchNormTest(lib.TestCase):

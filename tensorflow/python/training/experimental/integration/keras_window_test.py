@@ -126,6 +126,24 @@ class KnownValuesTest(lib.TestCase):
     self.assertEqual(fit(model, [1, 3, 10], callbacks=[stop]), -1 - 12)
 
   @lib.each_keras
+  def test_an_average_that_is_swapped_in_at_each_epochs_end(self, keras):
+    if not lib.is_3(keras):
+      self.skipTest("Keras 2 has no SwapEMAWeights.")
+    inner = keras.optimizers.SGD(1.0, use_ema=True, ema_momentum=0.0)
+    model = one_weight(keras, Accumulating(inner, 2))
+
+    def fit_with_swap(values):
+      swap = keras.callbacks.SwapEMAWeights(swap_on_epoch=True)
+      return fit(model, values, callbacks=[swap])
+
+    with self.assertRaisesRegex(ValueError, "a multiple of `steps`"):
+      fit_with_swap([1, 3, 10])
+    model.compile(model.optimizer, identity_loss)
+    self.assertEqual(fit_with_swap([1, 3]), -2)
+    with self.assertRaisesRegex(ValueError, "a multiple of `steps`"):
+      fit_with_swap([1, 3, 10])  # The step is not traced again.
+
+  @lib.each_keras
   def test_freezing_a_layer_and_compiling_again(self, keras):
     def train_twice(wrap, batch_size):
       keras.utils.set_random_seed(1)

@@ -64,7 +64,7 @@ def worker(rank, addresses, folder, restore=False):
   return result
 
 
-def two_device_worker(rank, addresses, folder, sparse):
+def two_device_worker(rank, addresses, folder, sparse, offload):
   """The same job, with each micro-batch cut in two."""
   sparse_reduce._CHUNK_VALUES = 12
   tf.disable_eager_execution()
@@ -72,7 +72,8 @@ def two_device_worker(rank, addresses, folder, sparse):
   with strategy.scope():
     model = lib.weights(sparse=sparse)
     step = tf.train.get_or_create_global_step()
-  opt, batches = job.optimizer(), [lib.placeholders() for _ in range(2)]
+  opt = job.optimizer(offload=offload)
+  batches = [lib.placeholders() for _ in range(2)]
   train_op = lib.on_replicas(
     strategy,
     lambda i: opt.minimize(
@@ -115,12 +116,12 @@ class MultiWorkerTest(job.TestCase):
       self.assertEqual(result["resumed"], dict(job.LAST_COUNTERS, updates=1))
       self.assertSameValues(result["values"], want)
 
-  @parameterized.parameters(False, True)
+  @parameterized.parameters((False, None), (True, None), (True, "slots"))
   @lib.cpu_only("Logical CPUs stand in for the devices of each worker.")
-  def test_two_devices_a_worker(self, sparse):
+  def test_two_devices_a_worker(self, sparse, offload):
     want = job.whole_batches(sparse=sparse)
     results = self.run_workers(
-      two_device_worker, folder=self.folder(), sparse=sparse
+      two_device_worker, folder=self.folder(), sparse=sparse, offload=offload
     )
     for values, counters, copies in results:
       self.assertSameValues(values, want)

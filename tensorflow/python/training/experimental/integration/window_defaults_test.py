@@ -180,6 +180,15 @@ class WeightTest(TestCase):
       session.run(train_op, {self.x: [0, 0, 0]})
       self.assertEqual(session.run(self.w), -1)
 
+  def test_a_count_below_its_threshold_fails_the_run(self):
+    self.start()
+    count = tf.reduce_sum(self.x)
+    loss = tf.where(count >= 1, total(self.w, self.x**2) / count, 0.0)
+    train_op = Acc(lib.SGD(1.0), 2).minimize(loss)
+    self.assertEqual(self.train(train_op, [1], [3]), -10 / 4)
+    with self.assertRaisesRegex(tf.errors.OpError, "microbatch_gradients"):
+      self.train(train_op, [0.5])
+
   def test_an_explicit_weight_is_obeyed(self):
     self.start()
     loss, weight = mean(self.w, self.x), self.x[0] + 1
@@ -421,10 +430,13 @@ class RefusalTest(TestCase):
     with self.assertRaisesRegex(ValueError, "changes Variable:0 with every"):
       self.train(decayed, [1])
 
-  @in_main_modes
-  def test_a_schedule_that_counts_micro_batches(self, *mode):
+  @parameterized.product(
+    mode=[x[1:] for x in lib.MAIN_MODES],
+    make_step=[tf.train.create_global_step, lambda: tf.Variable(0, False)],
+  )
+  def test_a_schedule_that_counts_micro_batches(self, mode, make_step):
     self.start(*mode)
-    step = tf.train.get_or_create_global_step()
+    step = make_step()
     rate = tf.train.polynomial_decay(1.0, step, 10)
     train_op = Acc(lib.SGD(rate), 2).minimize(mean(self.w, self.x))
     with self.assertRaisesRegex(ValueError, "schedule that reads it"):
@@ -436,6 +448,47 @@ class RefusalTest(TestCase):
     baseline = tf.Variable(0.0, False).assign_add(0.1, name="advance")
     with self.assertRaisesRegex(ValueError, "`advance`.*on_update"):
       Acc(lib.SGD(1.0), 2).minimize(mean(self.w, self.x - baseline))
+
+  @parameterized.product(
+    mode=[x[1:] for x in lib.MAIN_MODES], is_awaited=[False, True]
+  )
+  def test_the_centers_of_a_center_loss(self, mode, is_awaited):
+    self.start(*mode)
+    centers, labels = tf.Variable([1.0, 2.0], False), tf.to_int32(self.x > 0)
+    offsets = tf.gather(centers, labels) - self.w * self.x
+    moved = tf.scatter_sub(centers, labels, offsets / 2, name="move")
+    with self.assertRaisesRegex(ValueError, "`move`.*on_update"):
+      with tf.control_dependencies([moved] if is_awaited else []):
+        train_op = Acc(lib.SGD(1.0), 2).minimize(tf.reduce_mean(offsets**2))
+      self.train([train_op, moved], [1])
+
+  @in_main_modes
+  def test_state_of_one_row_is_taken_only_if_the_example_gives_it(self, *mode):
+    self.start(*mode, size=1)
+    state = tf.Variable([[1.0]], False)
+    loss = mean(self.w, self.x * state[0])
+    train_op = Acc(lib.SGD(1.0), 2).minimize(loss)
+    with tf.control_dependencies([train_op]):
+      carried = state.assign(state + self.x)
+      iterated = state.assign(tf.tanh(state), name="iterate")
+    self.assertEqual(self.train(carried, [2], [4]), -(2 * 1 + 4 * 3) / 2)
+    with self.assertRaisesRegex(ValueError, "`iterate`.*on_update"):
+      self.train(iterated, [1])
+
+  def test_a_step_that_is_only_a_seed_may_count_micro_batches(self):
+    self.start()
+    step = tf.Variable(0, False)
+    noise = tf.random.stateless_uniform([], [step, 0])
+    loss = mean(self.w, self.x * tf.sign(noise + 1))
+    train_op = Acc(lib.SGD(1.0), 2).minimize(loss)
+    self.assertEqual(self.train([train_op, step.assign_add(1)], [1], [3]), -2)
+
+  def test_noise_on_the_gradients(self):
+    self.start()
+    (gradient,) = tf.gradients(mean(self.w, self.x), self.w)
+    pairs = [(gradient + tf.random.normal([], stddev=0.1), self.w)]
+    with self.assertRaisesRegex(ValueError, "adds noise.*`transform`"):
+      Acc(lib.SGD(1.0), 2).apply_gradients(pairs)
 
 
 if __name__ == "__main__":

@@ -301,6 +301,25 @@ def a_branch_that_a_weight_chooses(b):
 
 
 @exact
+def a_mean_in_a_branch_that_a_weight_chooses(b):
+  errors, h, scale = b.errors(), b.hidden(), b.weight(4)
+  extra = tf.cond(scale[0] < 9, lambda: tf.reduce_mean(h * scale), lambda: 0.0)
+  return tf.reduce_mean(errors) + extra
+
+
+@exact
+def a_selection_behind_a_test_of_its_mask(b):
+  losses = tf.boolean_mask(b.token_losses(), b.mask > 0)
+  return tf.where(tf.reduce_sum(b.mask) > 0, tf.reduce_mean(losses), 0.0)
+
+
+@exact
+def a_sum_over_the_static_size_and_two(b):
+  size = b.x.shape.as_list()[0] or batch_size(b)
+  return tf.reduce_sum(b.errors()) / size / 2
+
+
+@exact
 def a_reversed_gradient(b):
   @tf.custom_gradient
   def reverse(x):
@@ -367,6 +386,46 @@ def a_summed_activity_penalty(b):
 @refused(MIXING)
 def a_count_with_a_large_epsilon(b):
   return b.token_sum() / (tf.reduce_sum(b.mask) + 1)
+
+
+@refused('reduction="sum"')
+def a_sum_in_a_branch_that_a_weight_chooses(b):
+  h, scale = b.hidden(), b.weight(4)
+  return tf.cond(scale[0] < 9, lambda: tf.reduce_sum(h * scale), lambda: 0.0)
+
+
+@refused(MIXING)
+def a_term_only_if_the_batch_has_positives(b):
+  has_positives = tf.reduce_sum(to_float(b.y > 0)) > 0
+  return b.mse() + to_float(has_positives) * b.mse()
+
+
+@refused(MIXING)
+def a_masked_mean_behind_a_test_of_another_count(b):
+  mean = b.token_sum() / tf.reduce_sum(b.mask)
+  return tf.cond(
+    tf.count_nonzero(b.ids > 3) > 0, lambda: mean, lambda: 2 * mean
+  )
+
+
+@refused(MIXING)
+def a_factor_that_a_mean_chooses(b):
+  mean = b.token_sum() / tf.reduce_sum(b.mask)
+  return mean * tf.where(tf.reduce_mean(b.mask) > 0.5, 1.0, 3.0)
+
+
+@refused(MIXING)
+def a_floor_on_a_mean(b):
+  mean = tf.reduce_mean(b.token_losses() * b.mask)
+  return mean / tf.maximum(tf.reduce_mean(b.mask), 0.5)
+
+
+@refused(DIVISORS)
+def shares_and_their_inverses(b):
+  first = tf.reduce_sum(b.errors() * b.shares) / tf.reduce_sum(b.shares)
+  return first + tf.reduce_sum(b.errors() / b.shares) / tf.reduce_sum(
+    1 / b.shares
+  )
 
 
 @refused(MIXING)

@@ -55,7 +55,7 @@ class Refusal(NamedTuple):
   """Why a window would not give the large batch's weights.
 
   Attributes:
-    cause: A sentence without its ends.
+    cause: A clause, with no capital letter or full stop.
     remedy: Whole sentences.
     op_names: The names of the ops that `cause` speaks of.
   """
@@ -72,10 +72,15 @@ class Refusal(NamedTuple):
 
 
 class Weigher:
-  """Reads the gradients that one optimizer gets, each time they are traced."""
+  """Reads the gradients that one optimizer gets, each time they are traced.
+
+  Attributes:
+    static_size: The static size of the last micro-batch, if it has one.
+  """
 
   def __init__(self, api: Api) -> None:
     self._api = api
+    self.static_size: Optional[int] = None
     self._static_sizes: Set[int] = set()
     self._log = warn.Log()
 
@@ -119,6 +124,7 @@ class Weigher:
     )
     if refusal is not None:
       raise refusal.make_error()
+    self.static_size = reading.static_size
     self._static_sizes.update(filter(None, [reading.static_size]))
     self._warn_of_doubts(reading)
     return self._read_weight(reading) if needs_weight else weight

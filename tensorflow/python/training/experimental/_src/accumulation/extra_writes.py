@@ -8,7 +8,7 @@ with the large batch, and so does a schedule whose step is counted there.
 from typing import Dict, Iterable, List, NamedTuple, Optional, Sequence, Set
 
 from tensorflow.python.framework import dtypes, ops
-from tensorflow.python.training import moving_averages, training_util
+from tensorflow.python.training import moving_averages
 
 from ..compat import (
   tf_functions,
@@ -50,54 +50,59 @@ def find_state_update(
     candidates = traversal.ancestors(
       gradient_ops.values(x).op for x in gradients
     )
-  writers = [
-    op
-    for op in candidates
-    if (op.type in op_types.ASSIGN | op_types.ASSIGN_IN_PLACE)
-    and op.inputs[1].dtype.is_floating
-    and _runs_always(op)
-    and not _has_rows(op.inputs[1], static_size)
-  ]
+  writers = [op for op in candidates if _writes_floats(op) and _runs_always(op)]
   if not writers:
     return None
-  read = {
-    id(x)
-    for x in variable_access.find_outermost_handles(_list_handles(operations))
-  }
+  read = set(map(id, _list_used_handles(operations)))
   for op in sorted(writers, key=tf_graphs.op_id):
-    (handle,) = variable_access.find_outermost_handles(op.inputs[:1])
-    if id(handle) in read and _carries_state(op, handle):
+    is_read = id(variable_access.find_root_handle(op.inputs[0])) in read
+    if is_read and _advances_state(op, static_size):
       return op
   return None
 
 
-def _has_rows(tensor: Tensor, count: Optional[int]) -> bool:
-  shape = tensor.shape.as_list() if tensor.shape.ndims else []
-  return len(shape) > 1 and shape[0] == count
+def _writes_floats(op: Operation) -> bool:
+  is_write = op.type in op_types.ASSIGN | op_types.ASSIGN_IN_PLACE or (
+    op_types.writes_part_of_variable(op.type)
+  )
+  return is_write and op.inputs[-1].dtype.is_floating
 
 
-def _list_handles(operations: Iterable[Operation]) -> List[Tensor]:
-  return [
-    x
-    for op in operations
-    for x in op.inputs
-    if x.dtype == dtypes.resource or variable_access.is_reference(x)
-  ]
+def _list_used_handles(operations: Iterable[Operation]) -> List[Tensor]:
+  inputs = (x for op in operations for x in op.inputs)
+  return variable_access.find_outermost_handles(
+    filter(variable_access.is_handle, inputs)
+  )
 
 
-def _carries_state(writer: Operation, handle: Tensor) -> bool:
-  """Whether a variable's new value depends on its old one, or on the batch."""
-  if writer.type in op_types.ASSIGN_IN_PLACE:
+def _list_sources(op: Operation) -> List[Operation]:
+  return [x.op for x in op.inputs]
+
+
+def _advances_state(writer: Operation, static_size: Optional[int]) -> bool:
+  """Whether a variable's new value depends on its old one, or on the batch.
+
+  The state of an RNN does not count; see `find_state_update`.
+  """
+  if op_types.writes_part_of_variable(writer.type):
     return True
-  sources = list(
-    traversal.walk([writer.inputs[1].op], lambda op: [x.op for x in op.inputs])
-  )
-  handles = variable_access.find_outermost_handles(_list_handles(sources))
-  return any(x is handle for x in handles) or any(
+  value = writer.inputs[-1]
+  sources = list(traversal.walk([value.op], _list_sources))
+  if any(
     op_types.starts_batch(op.type)
-    or (op.type == "Placeholder" and op.outputs[0].shape.ndims != 0)
+    or (op.type == "Placeholder" and _may_hold_examples(op.outputs[0]))
     for op in sources
+  ):
+    shape = value.shape.as_list() if value.shape.ndims else []
+    return not (len(shape) > 1 and shape[0] == static_size)
+  handle = variable_access.find_root_handle(writer.inputs[0])
+  return writer.type in op_types.ASSIGN_IN_PLACE or any(
+    x is handle for x in _list_used_handles(sources)
   )
+
+
+def _may_hold_examples(placeholder: Tensor) -> bool:
+  return placeholder.shape.ndims != 0 and placeholder.dtype != dtypes.resource
 
 
 def _runs_always(op: Operation) -> bool:
@@ -130,7 +135,12 @@ class TrainOpGuard:
   """
 
   def __init__(
-    self, start: Operation, outcome: Tensor, variables: Sequence[Variable]
+    self,
+    start: Operation,
+    outcome: Tensor,
+    variables: Sequence[Variable],
+    own_variables: Sequence[Variable],
+    static_size: Optional[int],
   ) -> None:
     """Starts to guard.
 
@@ -138,13 +148,27 @@ class TrainOpGuard:
       start: An op that was created just before the window's ops.
       outcome: The result of those ops.
       variables: The variables that the window trains.
+      own_variables: The window's sums and counters.
+      static_size: As in `find_state_update`.
     """
     self._graph: Graph = outcome.graph
     self._outcome = outcome.op
     self._own_ids = range(
       tf_graphs.op_id(start), tf_graphs.op_id(outcome.op) + 1
     )
-    self._variables = variables
+    self._variables, self._static_size = variables, static_size
+    own_ops = traversal.ops_created_since(start)
+    # The ops whose values go into the gradients or into the update.
+    self._sources = set(traversal.walk(own_ops, _list_sources))
+    managed = {
+      id(x) for v in (*variables, *own_variables) for x in self._find_handles(v)
+    }
+    self._other_handles = {
+      id(x): x
+      for op in self._sources
+      for x in op.inputs
+      if variable_access.is_handle(x) and id(x) not in managed
+    }
     self._contexts = tf_functions.list_enclosing_contexts()
     self._version = -1
     self._writes: List[_Write] = []
@@ -177,12 +201,11 @@ class TrainOpGuard:
 
   def _find_writes(self) -> List[_Write]:
     writes = [x for v in self._variables for x in self._find_weight_writes(v)]
-    step = training_util.get_global_step(self._graph)
-    if hasattr(step, "assign"):
-      writes += self._find_step_writes(step)
+    for handle in self._other_handles.values():
+      writes += self._find_state_writes(handle) + self._find_step_writes(handle)
     return [x for x in writes if not self._reads_outcome(x.op)]
 
-  def _list_handles(self, variable: Variable) -> List[Tensor]:
+  def _find_handles(self, variable: Variable) -> List[Tensor]:
     handles = map(variable_access.handle_of, tf_variables.components(variable))
     return [x for h in handles for x in tf_graphs.find_captures(self._graph, h)]
 
@@ -208,7 +231,7 @@ class TrainOpGuard:
         if op.type in op_types.BLENDS and op.outputs[0].shape == variable.shape
       ]
 
-    handles, writes = self._list_handles(variable), []
+    handles, writes = self._find_handles(variable), []
     for tensor in traversal.walk(handles, list_blends, key=id):
       for op in self._list_readers(tensor):
         if not (_builds_on_old_value(op) or op_types.applies_update(op.type)):
@@ -228,32 +251,52 @@ class TrainOpGuard:
         writes.append(_Write(op, message))
     return writes
 
-  def _find_step_writes(self, step: Variable) -> List[_Write]:
+  def _find_state_writes(self, handle: Tensor) -> List[_Write]:
+    """Like `find_state_update`, for ops that the gradients do not wait for."""
+    return [
+      _Write(
+        op,
+        f"The op `{op.name}` changes a variable with every micro-batch, and "
+        "the next one depends on it. Build it in `on_update`, or use "
+        f"`microbatch_gradients` or `enable_microbatching`. {_ON_PURPOSE}",
+      )
+      for op in self._list_readers(handle)
+      if _writes_floats(op)
+      and op.inputs[0] is handle
+      and _advances_state(op, self._static_size)
+    ]
+
+  def _find_step_writes(self, handle: Tensor) -> List[_Write]:
     """Finds the ops that count micro-batches in a schedule's step."""
-    handles = self._list_handles(step)
     writers = [
       op
-      for handle in handles
       for op in self._list_readers(handle)
-      if _builds_on_old_value(op) and op.inputs[0] is handle
+      if _builds_on_old_value(op)
+      and op.inputs[0] is handle
+      and op.inputs[1].dtype.is_integer
+      and op.inputs[1].shape.ndims == 0
     ]
     if not writers:
       return []
 
     def list_integer_results(tensor: Tensor) -> List[Tensor]:
       is_integer = not (tensor.dtype.is_floating or tensor.dtype.is_bool)
-      readers = self._list_readers(tensor) if is_integer else []
-      return [x for op in readers if op not in writers for x in op.outputs]
+      return [
+        x
+        for op in (self._list_readers(tensor) if is_integer else [])
+        if not op_types.is_random(op.type)  # A seed is meant to change.
+        for x in op.outputs
+      ]
 
-    needed = traversal.ancestors([self._outcome])
     is_scheduled = any(
-      x.op in needed and (x.dtype.is_floating or x.dtype.is_bool)
-      for x in traversal.walk(handles, list_integer_results, key=id)
+      x.op in self._sources and (x.dtype.is_floating or x.dtype.is_bool)
+      for x in traversal.walk([handle], list_integer_results, key=id)
     )
     message = (
-      "The op `{}` increments the global step with every micro-batch, so the "
-      "schedule that reads it runs too fast. Remove that op, and pass the step "
-      "to `minimize`. If the schedule counts micro-batches, pass `exact=False`."
+      "The op `{}` increments a step with every micro-batch, so the schedule "
+      "that reads it runs too fast. Remove that op, and pass the step to "
+      "`minimize`, or read the optimizer's `iterations` under Keras. If the "
+      "schedule counts micro-batches, pass `exact=False`."
     )
     return [
       _Write(op, message.format(op.name)) for op in writers if is_scheduled

@@ -5,9 +5,10 @@ gradients at once, each is stored in its sum's variable, which frees the result
 of the stage before. A run that fails in between leaves no sums, but its window
 is skipped anyway.
 
-Storing is the second choice. It gives the variable a new buffer, and glibc
-cannot put an aligned tensor into the gap that one of the same size has left. If
-all sums move at each update, the gaps grow to twice the size of the model.
+An update in place is preferred, because storing gives the variable a new
+buffer, and glibc cannot put an aligned tensor into the gap that one of the same
+size has left. If all sums move at each update, the gaps grow to twice the size
+of the model.
 """
 
 from typing import Callable, Container, Dict, List, Optional, Sequence

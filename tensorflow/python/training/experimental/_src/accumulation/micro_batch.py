@@ -93,9 +93,7 @@ class MicroBatch:
       # Waiting for the gradients would keep all of them in memory at once.
       return [*tensors, self.loss]
     for gradient, _ in self._pairs:
-      tensors.append(gradient_ops.values(gradient))
-      if gradient_ops.is_sparse(gradient):
-        tensors.append(gradient.indices)
+      tensors += gradient_ops.component_tensors(gradient)
     return tensors
 
   def find_scale(self, num_replicas: int) -> Optional[Tensor]:
@@ -129,7 +127,7 @@ class MicroBatch:
 
 
 def weigh_statistics(weight: Optional[Tensor]) -> weighting.Weighting:
-  """A statistic holds its own count, so its weight is only ever 0 or 1."""
+  """Returns a weighting by 0 or 1, since a statistic holds its own count."""
   if weight is None:
     return weighting.Weighting()
   return weighting.Weighting(

@@ -49,6 +49,7 @@ from ..offloading import host_update
 from . import apply, dynamic_embedding, large_sums, status, sums
 from . import counters as counters_lib
 from . import settings as settings_lib
+from .layout import Layout
 
 
 class _Step(NamedTuple):
@@ -71,7 +72,7 @@ class Update:
     self,
     settings: settings_lib.Settings,
     apply_fn: apply.ApplyFn,
-    layout: sums.Layout,
+    layout: Layout,
     reducer: all_reduce.Reducer,
     counters: counters_lib.Counters,
     window_sums: Optional[sums.WindowSums],

@@ -52,6 +52,7 @@ from . import (
   update,
 )
 from . import settings as settings_lib
+from .layout import Layout
 
 
 class Run:
@@ -132,7 +133,7 @@ class Window:
     self._reads_weights = False
     self.built = False
     self.flushes: Dict[Operation, Tensor] = {}
-    self._layout: sums.Layout
+    self._layout: Layout
     # This stays None with `steps=1`, where every micro-batch is an update.
     self._sums: Optional[sums.WindowSums] = None
     self._met_workers: Optional[Variable] = None
@@ -156,7 +157,7 @@ class Window:
       global_step: As in `add`, for a flush that comes before the first `add`.
     """
     self._global_step = global_step
-    layout = sums.Layout(variables, sparse, statistics)
+    layout = Layout(variables, sparse, statistics)
     if self.built:
       self._layout.check_same(layout)
       return
@@ -318,6 +319,7 @@ class Window:
     loss: Optional[Tensor] = None,
     statistics: Sequence[layer_statistics.Statistic] = (),
     global_step: Optional[Variable] = None,
+    static_size: Optional[int] = None,
     name: Optional[str] = None,
   ) -> Run:
     """Adds a micro-batch, and updates if the window is then full.
@@ -332,6 +334,7 @@ class Window:
         then added, and freed, as soon as it is computed.
       statistics: The values that layers sum beside the gradients.
       global_step: A variable that rises by 1 with each applied update.
+      static_size: The micro-batch's static size, if it is known.
       name: The name of the train op.
     """
     replicas.check_replica_context()
@@ -362,7 +365,9 @@ class Window:
       else:
         outcome = self._accumulate(batches, self._sums)
       if start is not None and self._settings.checks_exactness:
-        extra_writes.TrainOpGuard(start, outcome, self._layout.variables)
+        extra_writes.TrainOpGuard(
+          start, outcome, self._layout.variables, self.variables(), static_size
+        )
       train_op_name = name or self._variables.prefix + "/train"
       run = Run(self, outcome, batches, train_op_name)
       if self.steps is None and tf_graphs.outermost_graph() is not None:

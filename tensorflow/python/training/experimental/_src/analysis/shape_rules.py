@@ -11,7 +11,6 @@ from . import dims, facts
 from .dims import MINUS_ONE, ONE, ZERO, Dim, MaybeDim
 from .facts import Layout, Mixes, Pointer, require
 from .rules import Call, rule
-from .steps import Form
 
 # Ops that hand a tensor on.
 
@@ -155,9 +154,6 @@ def _squeeze(call: Call) -> None:
     squeezed = [a for a, size in sizes.items() if size == 1]
     axes = attr_value_pb2.AttrValue.ListValue(i=squeezed)
     call.step.attrs["squeeze_dims"] = attr_value_pb2.AttrValue(list=axes)
-    if layout and not squeezed:
-      # An empty list would mean every axis. The sum of one tensor is itself.
-      call.step.form = Form.ADD
   labels = [x for x in call.axes(0) if x not in squeezed]
   call.connect([call.axes(0)], [labels])
   _keep_pointer(call, len(shape) - 1 not in squeezed)

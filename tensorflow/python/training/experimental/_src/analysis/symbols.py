@@ -1,7 +1,8 @@
 """Gives unknown sizes their symbols, and finds the batch axis in a shape.
 
 Any tensor that exists whole can be sliced along any axis. So a layout that is
-guessed here can waste memory, but cannot change a result. If a later op shows
+guessed here can waste memory, but cannot change a result, provided that no op
+writes the tensor in place. If a later op shows
 that another choice would have been better, the proof starts over with a hint.
 """
 

@@ -36,7 +36,8 @@ cond_v2 = tf_compat.import_first("ops.cond_v2:cond_v2")
 case_v2 = tf_compat.import_first("ops.cond_v2:indexed_case")
 while_v2 = tf_compat.import_first("ops.while_v2:while_loop")
 
-_copy_handle_data = tf_compat.import_first(
+# It tells a copied handle or list the shapes of the tensors that it holds.
+copy_handle_data = tf_compat.import_first(
   "ops.handle_data_util:copy_handle_data",
   "ops.custom_gradient:copy_handle_data",
 )
@@ -52,6 +53,12 @@ def find_function(graph: Any, name: str) -> Any:
   return None
 
 
+def function_definition(graph: Graph, name: str) -> Any:
+  """Returns the `FunctionDef` of a branch, a loop's body or a function."""
+  function = find_function(graph, name)
+  return getattr(function, "cached_definition", None) or function.definition
+
+
 def function_graph(
   op: Operation, name: str, arguments: Sequence[Tensor]
 ) -> Any:
@@ -65,10 +72,9 @@ def function_graph(
   dtypes = [x.dtype.base_dtype for x in arguments]
   if graph is not None and [x.dtype for x in graph.inputs] == dtypes:
     return graph
-  definition = getattr(function, "cached_definition", None)
   with op.graph.as_default():
     return function_def_to_graph.function_def_to_graph(
-      definition or function.definition,
+      function_definition(op.graph, name),
       input_shapes=[x.shape for x in arguments],
     )
 
@@ -102,11 +108,6 @@ def create_op(
     return create(op_type, list(inputs), list(dtypes), name=name, attrs=attrs)
   with graph.device(device):
     return create(op_type, list(inputs), list(dtypes), name=name, attrs=attrs)
-
-
-def copy_handle_data(source: Tensor, target: Tensor) -> None:
-  """Tells a copied handle or list the shapes of the tensors that it holds."""
-  _copy_handle_data(source, target)
 
 
 def variable_shape(handle: Tensor) -> Optional[List[Optional[int]]]:

@@ -217,12 +217,6 @@ def find_captures(graph: Any, tensor: Tensor) -> List[Tensor]:
   return [inner for outer, inner in graph.captures if outer is tensor]
 
 
-def function_definition(graph: Graph, name: str) -> Any:
-  """Returns the `FunctionDef` of a branch, loop body or function of `graph`."""
-  function = graph._get_function(name)
-  return getattr(function, "cached_definition", None) or function.definition
-
-
 def is_if(op: Operation) -> bool:
   """Whether `op` is the functional form of a `cond`."""
   return op.type in ("If", "StatelessIf")

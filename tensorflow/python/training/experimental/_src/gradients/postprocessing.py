@@ -4,7 +4,7 @@ Clipping, noise and weight decay are examples. They matter because an op that is
 not linear commutes neither with a loss scale nor with a sum over micro-batches.
 """
 
-from typing import Callable, Iterable, List, Optional, Sequence, Set
+from typing import Callable, Iterable, List, Optional, Set
 
 from ..compat import tf_graphs
 from ..compat.type_aliases import Gradient, Operation
@@ -46,14 +46,33 @@ def ops_after_backward_pass(
   )
 
 
-def find_nonlinear_op(gradients: Sequence[Gradient]) -> Optional[Operation]:
-  """Returns the first such op that is not linear, as those of a clip are."""
-  later_ops = ops_after_backward_pass(gradients)
+def find_nonlinear_op(later_ops: Set[Operation]) -> Optional[Operation]:
+  """Returns the first op that is not linear, of `ops_after_backward_pass`."""
 
   def depends_on_gradient(op: Operation) -> bool:
     return op in later_ops or is_backward_op(op)
 
   found = (op for op in later_ops if is_nonlinear(op, depends_on_gradient))
+  return min(found, key=tf_graphs.op_id, default=None)
+
+
+def find_noise(later_ops: Set[Operation]) -> Optional[Operation]:
+  """Like `find_nonlinear_op`, for an op that adds random numbers."""
+
+  def list_other_terms(op: Operation) -> List[Operation]:
+    if op.type not in op_types.BLENDS | op_types.VIEW:
+      return []
+    sources = [x.op for x in traversal.float_tensors(op.inputs)]
+    return [x for x in sources if not (x in later_ops or is_backward_op(x))]
+
+  found = (
+    op
+    for op in later_ops
+    if op.type in op_types.ADD_OR_SUBTRACT
+    and any(
+      op_types.is_random(x.type) for x in traversal.walk([op], list_other_terms)
+    )
+  )
   return min(found, key=tf_graphs.op_id, default=None)
 
 

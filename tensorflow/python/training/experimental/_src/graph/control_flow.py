@@ -52,7 +52,7 @@ def cond(
   true_fn: Callable[[], Tensor],
   false_fn: Callable[[], Tensor],
   large: bool = False,
-  is_lowered: bool = False,
+  force_lowering: bool = False,
 ) -> Tensor:
   """Like `tf.cond`, for branches that return a tensor and may write variables.
 
@@ -62,12 +62,12 @@ def cond(
     false_fn: Builds the other branch.
     large: Whether a branch uses at least one tensor for each model variable.
       A v1 branch then gets no Switch op for each of those tensors.
-    is_lowered: Whether to rule out a functional `If`. That op cannot hold ops
-      that only a CPU can run, and starts only once all its inputs exist.
+    force_lowering: Whether to rule out a functional `If`. That op cannot hold
+      ops that only a CPU can run, and starts only once all its inputs exist.
   """
   if context.executing_eagerly() or isinstance(predicate, bool):
     return true_fn() if predicate else false_fn()
-  if not is_lowered and can_use_functional_if():
+  if not force_lowering and can_use_functional_if():
     return functional_cond(predicate, true_fn, false_fn)
   if ops.get_default_graph().building_function:
     return tf_compat.cond(predicate, true_fn, false_fn)
@@ -88,7 +88,7 @@ def run_if(
   predicate: Union[bool, Tensor],
   make_op: Callable[[], MaybeOp],
   large: bool = False,
-  is_lowered: bool = False,
+  force_lowering: bool = False,
 ) -> Tensor:
   """Runs the op of `make_op()` if `predicate` is true; see `cond`.
 
@@ -100,7 +100,7 @@ def run_if(
     lambda: control_deps.identity_after([make_op()], True),
     lambda: constant_op.constant(False),
     large,
-    is_lowered,
+    force_lowering,
   )
 
 
@@ -168,7 +168,7 @@ def functional_cond(
 
 
 def _disable_unused_writes(branch: Graph, result: Tensor) -> None:
-  """An `If` runs every write, where a Session runs only those that it needs."""
+  """Disables the writes that a Session would prune, and an `If` would run."""
   needed = traversal.ancestors([ops.convert_to_tensor(result).op])
   for op in branch.get_operations():
     if op not in needed and variable_access.handles_written_by([op]):

@@ -86,7 +86,7 @@ class GraphTest(lib.TestCase):
     needed = variable_access.handles_needed_by([total])
     changed = variable_access.handles_written_since(start)
     self.assertEqual(
-      [list(map(variable_access.variable_name, x)) for x in (needed, changed)],
+      [[x.name for x in each] for each in (needed, changed)],
       [["read:0", "written:0"], ["written:0"]],
     )
     (trainable,) = variable_access.trainable_variables(needed)

@@ -1,8 +1,8 @@
 """The families of op types that the library needs to tell apart.
 
-Every table of op types is here, so that a new op of TensorFlow is added in one
-place. The sets hold values of `Operation.type` (or `NodeDef.op`), and the
-functions take such a value.
+Every table of op types is here, apart from those of the analyses' rules. The
+sets hold values of `Operation.type` (or `NodeDef.op`), and the functions take
+such a value.
 """
 
 import re
@@ -177,6 +177,17 @@ def takes_only_indexed_rows(op_type: str) -> bool:
   return op_type == "ResourceGather" or bool(re.fullmatch(pattern, op_type))
 
 
+def writes_part_of_variable(op_type: str) -> bool:
+  """Whether the op changes some items of its first input, by its last."""
+  return bool(
+    re.fullmatch(
+      "(Resource)?(Scatter(Nd)?(Add|Div|Max|Min|Mul|Sub|Update)"
+      "|StridedSliceAssign)",
+      op_type,
+    )
+  )
+
+
 def applies_update(op_type: str) -> bool:
   """Whether the op is an optimizer's fused update of its first input."""
   return bool(re.match("(Resource)?(Sparse)?Apply", op_type))
@@ -309,8 +320,6 @@ COMBINES_INTEGERS = ADD_OR_SUBTRACT | _types(
 )
 # A loss goes through these ops from a division to its scalar.
 REDUCES_LOSS = (VIEW | SCALES) | _types("Cast Mean Neg Select SelectV2 Sum")
-# Towers meet in these ops, which join their gradients.
-JOINS_TOWERS = _types("AddN ConcatV2 Pack")
 COMPARES_OR_DIVIDES = _types("GreaterEqual RealDiv")
 # A moving average of a variable is made of these ops.
 BLENDS = (IDENTITY | ADD_OR_SUBTRACT | SCALES) | _types("Cast ReadVariableOp")

@@ -23,7 +23,7 @@ from tensorflow.core.framework import node_def_pb2
 from tensorflow.python.eager import context
 from tensorflow.python.framework import dtypes, ops
 
-from ..compat import tf_graphs, tf_tracing, tf_variables
+from ..compat import tf_functions, tf_graphs, tf_tracing, tf_variables
 from ..compat.type_aliases import DType, Graph, Operation, Tensor, Variable
 from . import op_types, placement, traversal
 
@@ -107,12 +107,6 @@ def handles_written_since(start: Operation) -> List[Tensor]:
   }
   new_ops = traversal.ops_created_since(start)
   return handles_written_by(op for op in new_ops if op not in initializers)
-
-
-def variable_name(handle: Tensor) -> str:
-  """Names the variable of a handle, for a message."""
-  variable = _list_variables_by_handle().get(id(handle))
-  return "a variable" if variable is None else variable.name
 
 
 def trainable_variables(handles: Iterable[Tensor]) -> List[Variable]:
@@ -256,7 +250,7 @@ def _node_may_write(
   if not function_names:
     return may_be_writer(node.op)
   for name in function_names:
-    function = tf_graphs.function_definition(graph, name)
+    function = tf_functions.function_definition(graph, name)
     # Pair them from the end, since a `cond` does not pass its predicate on.
     arguments = zip(reversed(function.signature.input_arg), reversed(is_marked))
     handles = {argument.name for argument, mark in arguments if mark}

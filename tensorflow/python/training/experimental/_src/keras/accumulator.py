@@ -62,7 +62,7 @@ class Accumulator(by_object.WindowTrackable):
     self._window = self._make_window()
     self._weigher = exactness.Weigher(exactness.KERAS_API)
     # Tells whether the trace that has last added to the window is going on.
-    self._is_in_last_trace: Callable[[], bool] = bool
+    self._is_in_last_trace: Callable[[], bool] = lambda: False
     self._strategy = tf_compat.distribute.get_strategy()
     # The Keras variables. A file refers to a variable by its index here.
     self._variables: List[Variable] = []
@@ -132,6 +132,7 @@ class Accumulator(by_object.WindowTrackable):
       # `weight` belongs to the plain mean.
       factor = math_ops.cast(1 if scale is None else scale, dtypes.float64)
       scale = factor / replicas.num_replicas_in_sync()
+    self._check_weight_swaps()
     chosen_weight = self._weigher.choose_weight(self._options, pairs, weight)
     self.build(variables)
     indices = {self._find_index(v) for _, v in pairs}
@@ -144,10 +145,22 @@ class Accumulator(by_object.WindowTrackable):
         self._find_index(v): gradient_ops.is_sparse(g) for g, v in pairs
       }
       replicas.merge_call(lambda _: self._build_window(sparse_by_index), 0)
-    self._window.add(pairs, weight=chosen_weight, scale=scale)
+    self._window.add(
+      pairs,
+      weight=chosen_weight,
+      scale=scale,
+      static_size=self._weigher.static_size,
+    )
     self._is_in_last_trace = tf_tracing.watch_outermost_trace()
     if self._scaled_graph_id == id(ops.get_default_graph()):
       self._scaled_graph_id = None
+
+  def _check_weight_swaps(self) -> None:
+    """Refuses at the first step what `end_fit` could only refuse at the end."""
+    steps = self._options.steps
+    for callback in compat.list_fit_callbacks("swap_on_epoch"):
+      if isinstance(steps, int) and (callback.params["steps"] or 0) % steps:
+        raise _swapped_weights_error()
 
   def flush(self) -> None:
     self._build_pending_window()
@@ -170,7 +183,10 @@ class Accumulator(by_object.WindowTrackable):
     self._window.check_compiled_skips()
     if not (self._window.built and self._window.counters().micro_step):
       return
-    keepers = compat.list_weight_keepers()
+    if compat.list_fit_callbacks("swap_on_epoch"):
+      self._window.open_window.drop_eagerly()
+      raise _swapped_weights_error()
+    keepers = compat.list_fit_callbacks("restore_best_weights")
     # Keras 2.15 has restored older weights already, and later versions will.
     if any(x.stopped_epoch for x in keepers):
       self._window.open_window.drop_eagerly()
@@ -353,3 +369,12 @@ class Accumulator(by_object.WindowTrackable):
         [(g, self._variables[self._find_index(v)]) for g, v in pairs]
       )
     return None
+
+
+def _swapped_weights_error() -> ValueError:
+  return ValueError(
+    "`SwapEMAWeights(swap_on_epoch=True)` overwrites the trained weights "
+    "before the last micro-batches of `fit` can update them. Make the number "
+    "of batches in an epoch a multiple of `steps`, or use "
+    "`hr.keras.enable_microbatching`."
+  )

@@ -5,7 +5,6 @@ Only this module and `batch_norm` test Keras's version or use its private names.
 function takes Keras from the object that it is given.
 """
 
-import contextlib
 import importlib
 import inspect
 import sys
@@ -14,7 +13,6 @@ from typing import (
   Any,
   Callable,
   ContextManager,
-  Iterator,
   List,
   Mapping,
   NamedTuple,
@@ -28,7 +26,7 @@ from tensorflow.python.framework import ops, sparse_tensor, tensor_util
 from tensorflow.python.ops import sparse_ops
 from tensorflow.python.util import nest
 
-from ..compat import call_stack, tf_compat, tf_graphs
+from ..compat import call_stack, patches, tf_compat, tf_graphs
 from ..compat.type_aliases import Protocol, Variable
 
 PACKAGES = ("keras", "tf_keras")
@@ -84,6 +82,8 @@ _RETRACE = "change the step of a model that has already been run"
 _REFUSE_SCALE = "refuse a `LossScaleOptimizer` around an AccumulatingOptimizer"
 _POOL_STATISTICS = "pool batch norm's statistics over micro-batches"
 _BUILD_OPTIMIZER = "make an inner optimizer's variables exactly once"
+_OFFLOAD = "offload an optimizer that was made under a strategy"
+_OPTIMIZER_3 = "backend.tensorflow.optimizer:TFOptimizer"
 _MODEL_3 = "models.model:Model"
 _SCALING_3 = "optimizers.loss_scale_optimizer:LossScaleOptimizer.__init__"
 _MODEL_2 = "engine.training:Model"
@@ -103,6 +103,7 @@ PRIVATE_NAMES = [
     (3, _MODEL_3, "test_function", _RETRACE),
     (3, "layers.layer:Layer", "_flatten_layers", _NAME_LAYER),
     (3, _SCALING_3, SET_BY_SCALING[0], _REFUSE_SCALE),
+    (3, _OPTIMIZER_3, "_distribution_strategy", _OFFLOAD),
     (2, _MODEL_2, "train_function", _RETRACE),
     (2, _MODEL_2, "train_tf_function", _RETRACE),
     (2, _MODEL_2, "test_function", _RETRACE),
@@ -112,6 +113,7 @@ PRIVATE_NAMES = [
     (2, _BATCH_NORM_2, "_assign_new_value", _POOL_STATISTICS),
     (2, _BATCH_NORM_2, "fused", _POOL_STATISTICS),
     (2, _SCALING_2, SET_BY_SCALING[1], _REFUSE_SCALE),
+    (2, "optimizers.optimizer:Optimizer", "_distribution_strategy", _OFFLOAD),
     (2, "optimizers.optimizer:_BaseOptimizer", "_built", _BUILD_OPTIMIZER),
     (
       2,
@@ -313,18 +315,12 @@ def make_single_step(model: Model, name: str, make: OriginalFn) -> Any:
     return getattr(model, name)
 
 
-@contextlib.contextmanager
 def _replace_attributes(
   owner: object, changes: Mapping[str, object]
-) -> Iterator[None]:
+) -> ContextManager[None]:
   """In the block, those of the attributes that `owner` has take new values."""
-  state = vars(owner)
-  before = {key: state[key] for key in changes if key in state}
-  state.update((key, changes[key]) for key in before)
-  try:
-    yield
-  finally:
-    state.update(before)
+  present = {key: x for key, x in changes.items() if key in vars(owner)}
+  return patches.override_attributes(owner, **present)
 
 
 def convert_input(value: Any) -> Any:
@@ -364,11 +360,11 @@ def take_rows(data: Any, count: int) -> Any:
   return nest.map_structure(take, data)
 
 
-def list_weight_keepers() -> List[Any]:
-  """Returns the running `fit`'s callbacks that restore the best weights."""
+def list_fit_callbacks(option: str) -> List[Any]:
+  """Returns the running `fit`'s callbacks that have this option turned on."""
   fit = call_stack.find_locals(_FIT) or {}
   callbacks = getattr(fit.get("callbacks"), "callbacks", ())
-  return [x for x in callbacks if getattr(x, "restore_best_weights", False)]
+  return [x for x in callbacks if getattr(x, option, False)]
 
 
 def list_layers(model: Model) -> List[Layer]:

@@ -61,7 +61,7 @@ class Settings:
     self._chosen.clear()
 
   def _look_up(self, shapes: Shapes) -> Optional[Choice]:
-    # No batch is within an earlier one, so the first that fits is the tightest.
+    # An entry is added only if no earlier one covers its batch.
     return next(
       (x for known, x in self._chosen if _is_within(shapes, known)), None
     )

@@ -45,7 +45,7 @@ def run(
 ) -> object:
   """Returns what `step(data)` would return, and has the same effects.
 
-  The last two arguments are those of `splitting.Options`.
+  `log` and `note_plan` are those of `splitting.Options`.
   """
   leaves = nest.flatten(data, expand_composites=True)
   shard = _make_shard(data, size)

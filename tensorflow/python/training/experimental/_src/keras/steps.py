@@ -5,7 +5,8 @@ model's class, its config and its saved files stay as they were.
 """
 
 import functools
-from typing import Any, Callable, NamedTuple, Optional, Union
+import types
+from typing import Any, Callable, Dict, NamedTuple, Optional, Union
 
 from tensorflow.python.eager import backprop, context
 from tensorflow.python.platform import tf_logging
@@ -58,7 +59,7 @@ def enable(model: compat.Model, **changes: Any) -> None:
   if options.size == AUTO:
     _wrap(model, "compile", _forget_at_compile(model.compile, train, test))
   for step in train, test:
-    _wrap(model, step.kind + "_step", step.make_wrapper())
+    _wrap(model, step.kind + "_step", step.run, step)
     if options.size == AUTO:
       maker = dispatch.make_maker(model, step.kind, step.settings)
       _wrap(model, f"make_{step.kind}_function", maker)
@@ -67,10 +68,10 @@ def enable(model: compat.Model, **changes: Any) -> None:
 def disable(model: compat.Model) -> None:
   """Gives the model its own steps back."""
   for name in _WRAPPED_NAMES:
-    replaced = getattr(vars(model).get(name), "headroom_replaced", None)
-    if replaced is not None:
+    wrapper = _find_wrapper(model, name)
+    if wrapper is not None:
       del vars(model)[name]
-      vars(model).update(replaced)
+      vars(model).update(wrapper.replaced)
   compat.clear_traces(model)
 
 
@@ -79,11 +80,45 @@ def measure(model: compat.Model, data: Nest) -> report.PeakMemory:
   return _find_train_step(model).measure(data)
 
 
-def _wrap(model: compat.Model, name: str, wrapper: Callable[..., Any]) -> None:
-  # If the instance had a method of its own, `disable` must put that back.
+class _Wrapper(NamedTuple):
+  """A method that this module has given to a model.
+
+  Attributes:
+    function: The function that is bound to the model.
+    replaced: The instance's own earlier method, if it had one, by its name.
+    step: The step that the method runs, if it is one.
+  """
+
+  function: Callable[..., Any]
+  replaced: Dict[str, object]
+  step: Optional["_Step"]
+
+
+def _wrap(
+  model: compat.Model,
+  name: str,
+  replacement: Callable[..., Any],
+  step: Optional["_Step"] = None,
+) -> None:
+  def method(instance: compat.Model, *args: object, **kwargs: object) -> Any:
+    if instance is model:
+      return replacement(*args, **kwargs)
+    # A deep copy has bound this method anew, and must not train the original.
+    disable(instance)
+    return getattr(instance, name)(*args, **kwargs)
+
+  function = tf_tracing.skip_autograph(method)
   replaced = {name: vars(model)[name]} if name in vars(model) else {}
-  vars(wrapper)["headroom_replaced"] = replaced
-  vars(model)[name] = wrapper
+  vars(function)["headroom_wrapper"] = _Wrapper(function, replaced, step)
+  vars(model)[name] = types.MethodType(function, model)
+
+
+def _find_wrapper(model: compat.Model, name: str) -> Optional[_Wrapper]:
+  """Returns the model's method of that name, if it is one of this module's."""
+  function = getattr(vars(model).get(name), "__func__", None)
+  wrapper = getattr(function, "headroom_wrapper", None)
+  # A user's `functools.wraps` copies that attribute to another function.
+  return wrapper if wrapper and wrapper.function is function else None
 
 
 def _forget_at_compile(
@@ -91,7 +126,6 @@ def _forget_at_compile(
 ) -> Callable[..., Any]:
   """Other trainable weights, losses or optimizers need a new search."""
 
-  @functools.wraps(compile_model, updated=())
   def compile_anew(*args: object, **kwargs: object) -> Any:
     for step in steps:
       step.settings.forget()
@@ -101,8 +135,10 @@ def _forget_at_compile(
 
 
 def _find_train_step(model: compat.Model) -> "_Step":
-  step = getattr(vars(model).get("train_step"), "headroom_step", None)
-  return step or _Step(model, "train", Options(), warn.Log())
+  wrapper = _find_wrapper(model, "train_step")
+  if wrapper and wrapper.step and wrapper.step.model is model:
+    return wrapper.step
+  return _Step(model, "train", Options(), warn.Log())
 
 
 class _Step:
@@ -118,18 +154,14 @@ class _Step:
   ) -> None:
     self.kind, self.options = kind, options
     self.settings = dispatch.Settings(self._choose, training_settings)
-    self._model, self._log = model, log
+    self.model, self._log = model, log
     self._original = getattr(model, kind + "_step")
 
-  def make_wrapper(self) -> Callable[[Nest], object]:
-    def step(data: Nest) -> object:
-      if self.options.size is None and self.kind == "test":
-        return self._original(data)  # It has no backward pass to recompute for.
-      _check_traced(context.executing_eagerly())
-      return self._trace(data, self._find_setting(), lambda *_: None)
-
-    vars(step)["headroom_step"] = self
-    return tf_tracing.skip_autograph(step)
+  def run(self, data: Nest) -> object:
+    if self.options.size is None and self.kind == "test":
+      return self._original(data)  # It has no backward pass to recompute for.
+    _check_traced(context.executing_eagerly())
+    return self._trace(data, self._find_setting(), lambda *_: None)
 
   def measure(self, data: Nest) -> report.PeakMemory:
     step_meter, size = self._make_meter(data), self.options.size
@@ -137,7 +169,7 @@ class _Step:
       size if isinstance(size, int) else None, self.options.recomputes
     )
     if size == AUTO:
-      shapes = dispatch.list_shapes(self._model, data)
+      shapes = dispatch.list_shapes(self.model, data)
       setting = self.settings.find(data, shapes).setting
     return step_meter.report_on(setting)
 
@@ -153,8 +185,8 @@ class _Step:
     return self.settings.current
 
   def _make_meter(self, data: Nest) -> meter.Meter:
-    _check_traced(self._model.run_eagerly)
-    return meter.Meter(self._model, self._trace, data, self.kind == "train")
+    _check_traced(self.model.run_eagerly)
+    return meter.Meter(self.model, self._trace, data, self.kind == "train")
 
   def _choose(self, data: Nest) -> sizing.Choice:
     recomputes = self.options.recomputes and self.kind == "train"
@@ -169,7 +201,7 @@ class _Step:
     setting: Setting,
     note_plan: Callable[[planning.Plan, bool], None],
   ) -> object:
-    model, options = self._model, self.options
+    model, options = self.model, self.options
     step = tf_tracing.inline_function(self._original)
     if setting.recomputes and self.kind == "train":
       choose_budget = functools.partial(

@@ -1,5 +1,7 @@
 """Enabling and disabling, the memory budget, and batch norm."""
 
+import copy
+import functools
 import threading
 from unittest import mock
 
@@ -77,6 +79,27 @@ class StepsTest(lib.TestCase):
     self.assertEqual(largest(model.train_on_batch), 7)
     self.assertEqual(largest(model.test_on_batch), 7)
     self.assertNoCommonElements(vars(model), ["train_step", "test_step"])
+
+  @lib.each_keras
+  def test_a_users_wrapper_around_the_step_stays(self, keras):
+    model = split(lib.compiled(lib.dense(keras), keras))
+    inner = model.train_step
+    model.train_step = functools.wraps(inner)(
+      lambda data: inner((data[0], data[1] + 5))
+    )
+    want = model.test_on_batch(X, Y + 5)
+    keras_api.enable_recomputation(model).reset_metrics()
+    self.assertAllClose(model.train_on_batch(X, Y), want)
+
+  @lib.each_keras
+  def test_a_deep_copy_does_not_train_the_original(self, keras):
+    layer = keras.layers.Dense(2, kernel_initializer="zeros")
+    original = split(keras.Sequential([layer]))
+    twin = lib.compiled(copy.deepcopy(original), keras)
+    lib.compiled(original, keras)(X)
+    twin.train_on_batch(X, Y)
+    self.assertFalse(original.get_weights()[0].any())
+    self.assertAllClose(twin.get_weights()[0], 0.1 * X.T @ Y / len(X))
 
   @lib.each_keras
   def test_bad_arguments(self, keras):

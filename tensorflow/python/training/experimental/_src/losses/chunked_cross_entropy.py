@@ -204,7 +204,9 @@ class _ChunkLoop:
       shape: List[Any] = [size, self._inputs.hidden.shape.as_list()[1]]
       by_name["hidden_grad"] = accumulators.FixedSizeConcat(shape, dtype, count)
       if self._wanted.table:
-        by_name["table_grad"] = accumulators.MatmulSum(self._table, dtype)
+        by_name["table_grad"] = accumulators.MatmulSum(
+          self._table, dtype, count
+        )
       if self._inputs.bias is not None:
         zeros = array_ops.zeros_like(self._inputs.bias, dtype)
         by_name["bias_grad"] = accumulators.Sum(zeros)
@@ -216,6 +218,8 @@ class _ChunkLoop:
       _slice_rows(x, index * self._chunk_size, self._chunk_size)
       for x in self._padded
     )
+    if self._inputs.bias is not None:
+      labels = _avoid_banned_words(labels, weights, self._inputs.bias)
     losses, logit_grads = self._compute_cross_entropy(hidden, labels)
     terms: Dict[str, Any] = {"losses": losses}
     if not self._wanted.gradients:
@@ -289,6 +293,18 @@ class _ChunkLoop:
     factors = 2 * z_loss * log_sums[:, None]
     grads = grads * (1 + factors) + targets * factors
     return losses + z_loss * math_ops.square(log_sums), grads
+
+
+def _avoid_banned_words(
+  labels: Tensor, weights: Tensor, bias: Tensor
+) -> Tensor:
+  """Relabels ignored tokens whose loss would be infinite: Inf * 0 is NaN."""
+  bias = gradient_ops.upcast(bias)
+  is_banned = math_ops.is_inf(array_ops.gather(bias, labels))
+  likeliest = math_ops.cast(math_ops.argmax(bias), labels.dtype)
+  return array_ops.where_v2(
+    is_banned & math_ops.equal(weights, 0), likeliest, labels
+  )
 
 
 def _divide_rounding_up(dividend: Tensor, divisor: Any) -> Tensor:

@@ -210,8 +210,9 @@ class MatmulSum(Accumulator):
 
   is_optional = True
 
-  def __init__(self, like: Tensor, dtype: DType) -> None:
-    """Takes a matrix with the shape of each product, and the sum's dtype."""
+  def __init__(self, like: Tensor, dtype: DType, count: Tensor) -> None:
+    """Takes a matrix like each product, the dtype, and the number of terms."""
+    self._count = count
     self._like = like
     self._dtype = dtype
     self._static_rows, self._width = like.shape.as_list()
@@ -220,13 +221,15 @@ class MatmulSum(Accumulator):
   def init(self) -> Tensor:
     if tf_graphs.in_xla_function():
       return array_ops.zeros_like(self._like, self._dtype)
-    # In-place adds need a buffer that nothing else shares, and no result of
-    # `Empty` is ever folded or shared. But a function always runs that op, so
-    # it makes only a scalar.
+    # In-place adds need a buffer that nothing else shares. Grappler neither
+    # folds nor merges a result of `Empty`, but a function always runs that op,
+    # so it makes only a scalar. The buffer also depends on the loop's count, so
+    # that a split step makes a new one for each micro-batch.
     shape = [_NUM_BLOCKS, self._block_size, self._width]
     with tf_graphs.outside_xla():
       scalar_shape = array_ops.zeros([0], dtypes.int32)
       zero = gen_array_ops.empty(scalar_shape, self._dtype, init=True)
+      zero += math_ops.cast(math_ops.minimum(self._count, 0), self._dtype)
       return array_ops.fill(tf_compat.stack(shape), zero)
 
   def update(

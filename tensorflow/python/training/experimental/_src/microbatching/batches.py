@@ -131,11 +131,6 @@ def _slice_rows(x: Tensor, start: Tensor, size: int) -> Tensor:
   return rows
 
 
-def count_rows(x: Tensor) -> Union[int, Tensor]:
-  size = x.shape.as_list()[0] if x.shape else None
-  return array_ops.shape(x)[0] if size is None else size
-
-
 def convert_outputs(outputs: Nest, description: str) -> Nest:
   """Converts what a user's function returns to dense tensors of known rank."""
 

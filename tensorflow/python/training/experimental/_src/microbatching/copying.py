@@ -168,7 +168,7 @@ class Scope:
     node = step.node
     if node.type == "Squeeze" and "squeeze_dims" in step.attrs:
       if not step.attrs["squeeze_dims"].list.i:
-        return "Identity"
+        return "Identity"  # An empty list would mean every axis.
     # Reading a reference variable makes no copy, so a later write would show.
     if node.type == "Identity" and node.reads & self.proof.program.written:
       return "DeepCopy"

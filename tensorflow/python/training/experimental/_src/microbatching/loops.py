@@ -329,6 +329,8 @@ class _Rewriter:
     outputs = []
     for step in self._steps:
       tensors = [self._scope.tensors[x] for x in step.outputs]
+      # A loop hands an eager variable's handle back as it has got it.
+      tensors = list(filter(tf_graphs.is_symbolic, tensors))
       self._positions.update((x.op, step.node.position) for x in tensors)
       if (
         step.is_activation

@@ -175,7 +175,7 @@ class ScanTest(lib.TestCase):
     total = scan.scan(
       3,
       lambda i: (tf.gather(a, i), tf.gather(b, i)),
-      accumulators.MatmulSum(like, tf.float32),
+      accumulators.MatmulSum(like, tf.float32, tf.constant(3)),
     )
     with lib.start() as session:
       for _ in range(2):  # The second run must not add to the first's buffer.

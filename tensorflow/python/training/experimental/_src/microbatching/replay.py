@@ -17,12 +17,12 @@ from typing import (
   Union,
 )
 
-from tensorflow.python.framework import dtypes
+from tensorflow.python.framework import dtypes, random_seed
 from tensorflow.python.ops import array_ops, gen_random_ops, math_ops, sort_ops
 from tensorflow.python.ops import gen_stateless_random_ops as stateless
 
 from ..analysis.program import Node
-from ..compat import tf_compat
+from ..compat import tf_compat, tf_graphs
 from ..compat.type_aliases import DType, Tensor
 from ..graph import op_types, placement, traversal
 
@@ -72,10 +72,12 @@ class RandomStream:
     """Takes the nodes that draw numbers, themselves or in their bodies."""
     every_node = list_with_inner_nodes(nodes)
     seeds = next(filter(any, map(read_seeds, every_node)), (0, 0))
+    # Keras 3's dropout has its seed in a variable, and none in its ops.
+    default_seeds = [x or 0 for x in random_seed.get_seed(None)]
     with placement.on_host():
       keys = [
         gen_random_ops.random_uniform_int([2], 0, _SEED_LIMIT, *x)
-        for x in [(0, 0), seeds]
+        for x in [default_seeds, seeds]
       ]
       self.keys = tf_compat.stack(keys)
     self._positions: Dict[Hashable, int] = {}
@@ -113,12 +115,16 @@ class RandomStream:
     return _STATELESS_FORMS[node.type](inputs, seed, node.outputs[0].dtype)
 
   def _find_position(self, node: Node) -> int:
-    """Numbers a random op. Ops with the same explicit seed get one number.
+    """Numbers a random op. Ops that would draw alike get one number.
 
-    Such ops must draw alike, as when an image and its mask are flipped.
+    Those have one seed and one shape, as when an image and its mask are
+    flipped. Ops of two inner functions may have one seed by chance, and drift
+    apart if their shapes differ. XLA ignores the seeds.
     """
     seeds = read_seeds(node)
-    identity = seeds if any(seeds) else node
+    identity: Hashable = node
+    if any(seeds) and not tf_graphs.in_xla_function():
+      identity = seeds, str(node.outputs[0].tensor.shape[1:])
     return self._positions.setdefault(identity, len(self._positions))
 
 

@@ -29,6 +29,7 @@ from . import (
   all_replicas,
   backward,
   batches,
+  copying,
   results,
   side_effects,
   splitting,
@@ -68,7 +69,7 @@ def compute_gradients(
     nonlocal has_own_weight
     start, size = (
       control_flow_ops.no_op(),
-      batches.count_rows(nest.flatten(batch)[0]),
+      copying.read_size(nest.flatten(batch)[0], 0),
     )
     with side_effects.divert_collections(batch) as collected:
       returned = loss_fn(batch)

@@ -58,7 +58,7 @@ def find_host(variables: Sequence[Variable]) -> Optional[str]:
 
 
 def _is_away(variable: Variable) -> bool:
-  """A variable that names no device will be on a GPU, if there is one."""
+  """Whether a variable may be on an accelerator, as one with no device may."""
   copies = tf_redirection.list_copies(variable)
   return not all(placement.is_host(copy.device) for copy in copies)
 

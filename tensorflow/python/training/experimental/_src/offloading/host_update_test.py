@@ -301,6 +301,31 @@ class SessionTest(TestCase):
           session.run(train_ops)
         self.assertEqual(set(session.run(weight)), {-150})
 
+  @parameterized.named_parameters(lib.MAIN_MODES)
+  def test_with_a_loop_of_micro_batches_and_with_batch_norm(self, *mode):
+    def in_a_loop(opt, batch, weights):
+      _, pairs, _ = hr.microbatch_gradients(
+        lambda part: lib.mean_loss(part, weights), batch, 2, optimizer=opt
+      )
+      return opt.apply_gradients(pairs)
+
+    def normalized(opt, batch, weights):
+      x = hr.batch_normalization(batch[0], opt, training=True)
+      return opt.minimize(lib.mean_loss((x, *batch[1:]), weights))
+
+    def train_with(make_train_op, steps, offload):
+      with lib.graph(*mode), tf.device(ACCELERATOR):
+        batch, inner = lib.placeholders(), INNER["adam"]()
+        opt = hr.AccumulatingOptimizer(inner, steps, offload=offload)
+        train_op = make_train_op(opt, batch, lib.weights())
+        with lib.start() as session:
+          for each in BATCHES[:4]:
+            session.run(train_op, {batch: tuple(each)})
+          return lib.values(session)
+
+    for case in (in_a_loop, 1), (normalized, 2):
+      self.assertSameBits(train_with(*case, "all"), train_with(*case, None))
+
   def test_the_finder_suggests_offloading(self):
     def plan(device):
       with lib.graph(), tf.device(device):

@@ -4,12 +4,12 @@ A stack is an optimizer with all the optimizers that it wraps. A window is the
 micro-batches that an `AccumulatingOptimizer` adds up to one update.
 """
 
-from typing import Iterator, Optional
+from typing import Iterator
 
 from tensorflow.python.training import optimizer
 
 from ..compat import call_stack, tf_compat, tf_optimizers
-from ..compat.type_aliases import LossScalePolicy, Variable
+from ..compat.type_aliases import Variable
 from . import wrapper
 
 
@@ -37,20 +37,6 @@ def scales_loss(opt: optimizer.Optimizer) -> bool:
     wrapper.traits_of(layer).scales_loss
     for layer in wrapper.walk_optimizers(opt)
   )
-
-
-def loss_scale_of(
-  opt: Optional[optimizer.Optimizer],
-) -> Optional[LossScalePolicy]:
-  """Returns the loss scale that the stack `opt` has in the default graph."""
-  if opt is None:
-    return None
-  for traits in map(wrapper.traits_of, wrapper.walk_optimizers(opt)):
-    if traits.scales_loss:
-      return (
-        traits.get_loss_scale() if traits.get_loss_scale else traits.skip_policy
-      )
-  return None
 
 
 def two_scales_error() -> ValueError:

@@ -72,8 +72,6 @@ class Traits(NamedTuple):
       micro-batch which an outer optimizer has skipped.
     base_class: The library's class whose `apply_gradients` the optimizer
       inherits or overrides.
-    get_loss_scale: For an `AccumulatingOptimizer`, a function that returns its
-      loss scale in the default graph, or None.
   """
 
   graph_states: object = None
@@ -82,7 +80,6 @@ class Traits(NamedTuple):
   accumulates: bool = False
   record_drop: Optional[Callable[[GradsAndVars], MaybeOp]] = None
   base_class: Optional[type] = None
-  get_loss_scale: Optional[Callable[[], Optional[LossScalePolicy]]] = None
 
 
 class Wrapper(optimizer.Optimizer):

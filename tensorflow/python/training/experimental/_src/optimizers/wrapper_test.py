@@ -70,10 +70,8 @@ class StackTest(lib.TestCase):
 
   def test_a_loss_scale_is_found_and_refused_inside_a_window(self):
     stack = Foreign(stock.MixedPrecisionLossScaleOptimizer(self.sgd, 8))
-    policy = nesting.loss_scale_of(stack)
-    self.assertEqual(policy.get_config(), {"loss_scale_value": 8})
-    self.assertIsNone(nesting.loss_scale_of(self.sgd))
-    self.assertIsNone(nesting.loss_scale_of(None))
+    self.assertTrue(nesting.scales_loss(stack))
+    self.assertFalse(nesting.scales_loss(self.sgd))
     with self.assertRaisesRegex(ValueError, "hides a loss-scale optimizer"):
       nesting.check_inside_window(stack)
 

@@ -93,13 +93,13 @@ def _combine(
     state = batch_axis.reduce(context, node, value, inputs, state)
   else:
     state = batch_axis.line_up(context, node, value, state)
-  return batch_axis.add_count(context, node, value, state)
+  return batch_axis.add_count(context, value, state)
 
 
 def _find_multiplied_size(
   node: Node, inputs: Sequence[State]
 ) -> Optional[Count]:
-  """The divisor `2.0 * size` gives the weight `size`, as a static one does."""
+  """Returns the count `size` for a product such as `2.0 * size`."""
   if node.type != "Mul" or not any(x.number for x in inputs):
     return None
   return next(

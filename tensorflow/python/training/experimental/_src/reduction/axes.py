@@ -91,7 +91,7 @@ def interpret(subgraph: Subgraph, axes: Axes) -> Attempt:
       if value in cut and value not in layouts:
         finding = Finding(node, f"reads `{value.tensor.name}`, of unknown rank")
         inputs[value] = inputs[value].add_findings(Findings(unknown=finding))
-  assumption = steps.Assumption(batch, shared, is_doubtful)
+  assumption = steps.Assumption(batch, is_doubtful)
   interpreter = Interpreter(proof, assumption, inputs)
   return Attempt(axes, interpreter, interpreter.run())
 

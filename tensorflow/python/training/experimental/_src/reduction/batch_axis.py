@@ -84,15 +84,19 @@ def reduce(
 def line_up(context: Context, node: Node, value: Value, state: State) -> State:
   """Accounts for an output that has an axis of examples."""
   fact, kinds = context.fact(value), {x.kind for x in state.terms}
-  if fact.layout is None:
-    return _count_constants(context, node, state)
-  if context.static_size == 1 and node.type == "AddN":
-    return state  # A weight's gradient may seem to have the one example.
-  if node.type in op_types.BROADCASTS and state.is_simple:
+  # In a branch or a loop, the prover guesses no layout from a static size.
+  rows = dims.as_int(fact.shape[0]) if fact.shape else None
+  has_size = rows and context.static_size and rows % context.static_size == 0
+  is_spread = node.type in op_types.BROADCASTS and state.is_simple
+  if is_spread and (fact.layout or (has_size and context.is_inside)):
     context.spreads[node] = None
     state = state._replace(
       terms=constants.note_spread(context, node, state.terms)
     )
+  if fact.layout is None:
+    return _count_constants(context, node, state)
+  if context.static_size == 1 and node.type == "AddN":
+    return state  # A weight's gradient may seem to have the one example.
   has_rows = not fact.layout.batch.is_static or Kind.ROWS in kinds
   if has_rows and Kind.TOTAL in kinds:
     refuse(node, SHARES_TOTAL, [state.terms])
@@ -126,9 +130,8 @@ def _count_reduced_items(context: Context, node: Node) -> dims.MaybeDim:
   return dims.divide(before, after)
 
 
-def add_count(
-  context: Context, node: Node, value: Value, state: State
-) -> State:
+def add_count(context: Context, value: Value, state: State) -> State:
+  """Marks a scalar that is a sum over the examples as a possible divisor."""
   if state.as_count or state.kind <= Kind.ROWS or len(state.terms) != 1:
     return state
   (term,) = state.terms

@@ -82,8 +82,9 @@ def note_spread(context: Context, node: Node, found: Terms) -> Terms:
   An earlier broadcast to a size that only looks like the batch's is undone.
   """
   fact, source = context.fact(node.outputs[0]), context.fact(node.inputs[0])
-  if not (context.static_size and fact.layout and fact.shape):
+  if not (context.static_size and fact.shape):
     return found
+  axis = fact.layout.axis if fact.layout else 0
   before = source.shape or ()
   before = (dims.ONE,) * (len(fact.shape) - len(before)) + before
   items = dims.as_int(
@@ -96,7 +97,7 @@ def note_spread(context: Context, node: Node, found: Terms) -> Terms:
     is_first = (
       not is_spread or dims.as_int(fact.shape[0]) == context.static_size
     )
-    is_batch = dims.ONE in (before[fact.layout.axis], is_first and before[0])
+    is_batch = dims.ONE in (before[axis], is_first and before[0])
   if not (is_batch and items):
     return found
   context.batch_spreads.add(node)
@@ -133,10 +134,9 @@ def find_constant_count(powers: Powers, sizes: Sequence[int]) -> Optional[int]:
     sizes: The batch's static size, if any, and then those of earlier traces.
   """
   stated = _list_keys(powers, terms.STATED_SIZE, -1)
-  multiples = [
-    x
-    for x in _list_keys(powers, terms.CONSTANT, -1)
-    if any(x % size == 0 for size in sizes)
+  divisors = _list_keys(powers, terms.CONSTANT, -1)
+  multiples = [x for x in divisors for size in sizes[:1] if x % size == 0] or [
+    x for x in divisors for size in sizes[1:] if x % size == 0
   ]
   # A mean times its number of items is a sum.
   factors = _list_keys(powers, terms.CONSTANT)

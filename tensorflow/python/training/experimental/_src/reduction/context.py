@@ -38,10 +38,12 @@ class Context:
     sizes: Knows which sizes count the batch.
     numbering: Knows which counts are in proportion.
     divisions: For each factor that counts the batch, the ops that divide by it.
+    guards: The comparisons of counts of the batch.
     spreads: The ops that hand the gradient of a sum to each example.
     batch_spreads: Those of them that make the axis of a static batch.
     has_fallback: Whether a guard gives another gradient if a count is 0.
-    is_in_loop: Whether the current op is in a loop.
+    is_inside: Whether the current op is in a branch or a loop.
+    is_in_loop: Whether it is in a loop.
     is_trusted: Whether the library vouches for the current op. Such an op is
       taken to be linear, and to keep the examples apart.
   """
@@ -57,10 +59,11 @@ class Context:
     self.static_size = assumption.static_size
     self.sizes, self.numbering = sizes, numbering
     self.divisions: Dict[Factor, Dict[Node, Division]] = {}
+    self.guards: Dict[Node, terms.Guard] = {}
     self.spreads: Dict[Node, None] = {}
     self.batch_spreads: Set[Node] = set()
     self.has_fallback = False
-    self.is_in_loop = self.is_trusted = False
+    self.is_inside = self.is_in_loop = self.is_trusted = False
 
   def fact(self, value: Value) -> Fact:
     return self.proof.facts.get(value, Fact())
@@ -69,6 +72,11 @@ class Context:
     return value.tensor.shape.num_elements() == 1 or (
       self.fact(value).shape is not None
       and dims.product(self.fact(value).shape or ()) == dims.ONE
+    )
+
+  def find_factor(self, count: Count) -> Factor:
+    return count.factor or Factor(
+      terms.SUM, self.numbering.number_sum(count.value)
     )
 
   def record_division(self, node: Node, factor: Factor, count: Count) -> None:

@@ -8,7 +8,6 @@ from tensorflow.python.ops import array_ops, math_ops
 
 from ..analysis import dims
 from ..analysis.dims import MaybeDim, Symbol
-from ..analysis.facts import Fact
 from ..analysis.program import Value
 from ..compat import tf_compat, tf_functions, tf_graphs
 from ..compat.type_aliases import Operation, Tensor
@@ -124,7 +123,13 @@ class Divisor:
     A detector divides the loss of all anchors by the number of positive ones.
     No weight gives a micro-batch without positives its share of that loss.
     """
-    floor = max(x.divisor.floor for x in self._divisions)
+    divisors = [x.divisor for x in self._divisions]
+    thresholds = [
+      x.threshold
+      for x in self._interpreter.context.guards.values()
+      if x.count.value is divisors[0].value
+    ]
+    floor = max([x.floor for x in divisors] + thresholds)
     is_lost = (count > 0) & (count < floor)
     if self._interpreter.context.has_fallback:
       return count < floor if floor else math_ops.equal(count, 0)
@@ -235,7 +240,7 @@ class _Builder:
 
   def build_size(self, count: Count) -> Tensor:
     """Returns a size as a float64 scalar, without lengths that are hidden."""
-    size, fact = count.size, self._fact(count.value)
+    size, fact = count.size, self._interpreter.context.fact(count.value)
     assert size
     tensor = self._subgraph.find_tensor(count.value)
     if tensor is not None and fact.items == (size,):
@@ -250,9 +255,6 @@ class _Builder:
       if x.batch or self._subgraph.find_tensor(x.value) is not None
     ]
     return _to_scalar(self._evaluate(size._replace(symbols=tuple(symbols))))
-
-  def _fact(self, value: Value) -> Fact:
-    return self._interpreter.proof.facts.get(value, Fact())
 
   def _build(self, value: Value) -> Tensor:
     for x in traversal.postorder([value], self._list_sources):
@@ -278,7 +280,7 @@ class _Builder:
 
   def _find_sizes(self, value: Value) -> Optional[Sequence[MaybeDim]]:
     """Returns the sizes that give a shape or a filled tensor, if they do."""
-    node, fact = value.node, self._fact(value)
+    node, fact = value.node, self._interpreter.context.fact(value)
     if node is None or node.type not in op_types.READS_ONLY_SHAPE:
       return None
     return fact.items if node.type in op_types.SHAPE_OPS else fact.shape

@@ -1,7 +1,9 @@
 """Recognizes the ways in which a loss guards against a count of 0.
 
 `count + 1e-5`, `maximum(count, 1)` and `where(count > 0, mean, 0)` are not
-linear in the count. But they are as good as linear wherever it is not 0.
+linear in the count. But they are as good as linear wherever it is not 0. A
+comparison is such a guard only if its count is the loss's divisor, which
+`reading.py` checks at the end.
 """
 
 import operator
@@ -9,6 +11,7 @@ from typing import Optional, Sequence
 
 from ..analysis.program import Node
 from . import terms
+from .context import Context
 from .terms import Role, State
 
 # Each micro-batch adds its own epsilon, so a larger one would change the mean.
@@ -52,7 +55,9 @@ def fold_numbers(node: Node, inputs: Sequence[State]) -> Optional[float]:
   return None if function is None else function(*numbers)  # type: ignore[operator]
 
 
-def apply(node: Node, inputs: Sequence[State]) -> Optional[State]:
+def apply(
+  context: Context, node: Node, inputs: Sequence[State]
+) -> Optional[State]:
   """Returns the state of an op's output, if the op is a part of a guard."""
   truths = list(map(find_usual_truth, inputs))
   if node.type in _FINITENESS_TESTS and not inputs[0].is_plain:
@@ -63,7 +68,9 @@ def apply(node: Node, inputs: Sequence[State]) -> Optional[State]:
     return None
   for i, (own, other) in enumerate(zip(inputs, inputs[::-1])):
     if own.as_count is not None and other.number is not None:
-      return _compare_or_bound(node, own, other.number, is_first=i == 0)
+      return _compare_or_bound(
+        context, node, own, other.number, is_first=i == 0
+      )
   return None
 
 
@@ -84,20 +91,26 @@ def _use_guard(
 
 
 def _compare_or_bound(
-  node: Node, state: State, number: float, is_first: bool
+  context: Context, node: Node, state: State, number: float, is_first: bool
 ) -> Optional[State]:
   count = state.as_count
   assert count
-  if node.type in _COMPARISONS and 0 <= number <= 1:
+  # No sum is below 1 if it counts anything, whereas a mean may be.
+  limit = _MAX_EPSILON if count.powers else 1
+  if node.type in _COMPARISONS and 0 <= number <= limit:
     results = [
       _COMPARISONS[node.type](*((x, number) if is_first else (number, x)))
       for x in (1, 2)
     ]
-    return _make_guard(results[0]) if results[0] == results[1] else None
+    if results[0] != results[1]:
+      return None
+    if state.has_data or count.size:
+      context.guards[node] = terms.Guard(node, count, number)
+    return _make_guard(results[0])
   is_bound = node.type == "Maximum"
   if 0 < number <= _MAX_EPSILON and (is_bound or node.type.startswith("Add")):
     return state._replace(as_count=count._replace(nonzero=node.outputs[0]))
-  if is_bound and 0 < number <= 1:
+  if is_bound and 0 < number <= limit:
     return state._replace(as_count=count._replace(floor=number))
   return state if node.type == "Minimum" and number >= _HUGE else None
 

@@ -80,6 +80,9 @@ class Interpreter:
     self.states.update(zip(body.inputs, inputs))
     for node in body.nodes:
       if node.outputs:
+        self.context.is_inside = (
+          node.is_inside or body is not self.proof.program
+        )
         self.states.update(zip(node.outputs, self._run_node(node)))
     return list(map(self._find, body.outputs))
 
@@ -242,7 +245,7 @@ class Interpreter:
 
 
 def _is_in_dynamic_rnn(extreme: Node) -> bool:
-  """That function masks each step by the lengths that bound its loop."""
+  """Whether a maximum bounds `dynamic_rnn`'s loop, which masks each step."""
   source = extreme.inputs[0].node
   return source is not None and "CheckSeqLen" in source.name
 

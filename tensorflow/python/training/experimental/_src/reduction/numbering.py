@@ -23,6 +23,7 @@ class Numbering:
     self._facts, self._outer_values = facts, outer_values
     self._numbers: Dict[Value, int] = {}
     self._by_key: Dict[Hashable, int] = {}
+    self._summands: Dict[Hashable, Value] = {}
 
   def number_sum(self, value: Value) -> int:
     """Numbers the sum of a value's items."""
@@ -30,7 +31,16 @@ class Numbering:
     for x in traversal.postorder([summand], self._list_inputs):
       if x not in self._numbers:
         self._numbers[x] = self._make_number(x)
+    self._summands[self._numbers[summand]] = summand
     return self._numbers[summand]
+
+  def number_nonzeros(self, number: Hashable) -> Hashable:
+    """Maps the numbers of `sum(mask)` and of `sum(mask > 0)` to one number."""
+    node = self._summands[number].node if number in self._summands else None
+    if node and node.type in ("Greater", "NotEqual"):
+      if _is_filled_with(0, node.inputs[1].node):
+        return self.number_nonzeros(self.number_sum(node.inputs[0]))
+    return number
 
   def _list_same_sum(self, value: Value) -> List[Value]:
     """Returns the input whose sum is in proportion to the value's, if any."""
@@ -40,7 +50,8 @@ class Numbering:
     varying = [
       x for x in node.inputs[: 1 + _is_binary(node)] if self._varies(x)
     ]
-    return varying if len(varying) == 1 else []
+    is_inverse = node.type == "RealDiv" and node.inputs[1] in varying
+    return varying if len(varying) == 1 and not is_inverse else []
 
   def _list_same_items(self, value: Value) -> List[Value]:
     """Returns the input that has the value's items, if any."""
@@ -51,7 +62,9 @@ class Numbering:
       is_same = value.dtype.is_floating or node.inputs[0].dtype.is_bool
     elif node.type == "Mul":
       return [
-        x for x, y in (node.inputs, node.inputs[::-1]) if _is_all_ones(y.node)
+        x
+        for x, y in (node.inputs, node.inputs[::-1])
+        if _is_filled_with(1, y.node)
       ][:1]
     else:
       is_same = node.type in op_types.IDENTITY | op_types.ENTER_OR_SWITCH
@@ -60,7 +73,7 @@ class Numbering:
   def _varies(self, value: Value) -> bool:
     fact = self._facts.get(value, Fact(origin=Origin.BATCH))
     is_scalar = fact.shape == () and Origin.BATCH not in fact.origin
-    return not (is_scalar or _is_all_ones(value.node))
+    return not (is_scalar or _is_filled_with(1, value.node))
 
   def _list_inputs(self, value: Value) -> List[Value]:
     if value in self._numbers:
@@ -102,13 +115,13 @@ def _is_binary(node: Node) -> bool:
   return node.type in op_types.SCALES
 
 
-def _is_all_ones(node: object) -> bool:
+def _is_filled_with(number: int, node: object) -> bool:
   if not isinstance(node, Node):
     return False
   if node.type == "Fill":
-    return _is_all_ones(node.inputs[1].node)
+    return _is_filled_with(number, node.inputs[1].node)
   if node.type == "Const":
     return bool(
-      (tensor_util.MakeNdarray(node.attrs["value"].tensor) == 1).all()
+      (tensor_util.MakeNdarray(node.attrs["value"].tensor) == number).all()
     )
-  return node.type == "OnesLike"
+  return node.type == ("OnesLike" if number else "ZerosLike")

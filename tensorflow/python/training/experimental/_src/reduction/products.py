@@ -87,7 +87,7 @@ def divide(context: Context, node: Node, inputs: Sequence[State]) -> Terms:
     return _divide_by_unclear_size(context, node, numerator, count)
   if count is not None and count.factor != Factor(terms.FED, count.value):
     (term,) = _as_factor(context, divisor)
-    context.record_division(node, _find_factor(context, count), count)
+    context.record_division(node, context.find_factor(count), count)
     inverse = terms.multiply_powers(terms.NO_POWERS, term.powers, -1)
     return _multiply_terms(
       context, node, numerator.terms, frozenset([Term(Kind.FIXED, inverse)])
@@ -113,19 +113,13 @@ def _divide_by_unclear_size(
   return terms.scale(numerator.terms, terms.power_of(*factor, -1))
 
 
-def _find_factor(context: Context, count: Count) -> Factor:
-  return count.factor or Factor(
-    terms.SUM, context.numbering.number_sum(count.value)
-  )
-
-
 def _as_factor(context: Context, state: State) -> Terms:
   """Returns the terms of a count, with the count itself as their factor."""
   count = state.as_count
   assert count
   if not state.has_data:
     return state.terms
-  powers = terms.power_of(*_find_factor(context, count))
+  powers = terms.power_of(*context.find_factor(count))
   return frozenset(
     [Term(Kind.FIXED, terms.multiply_powers(powers, count.powers))]
   )

@@ -14,7 +14,7 @@ differentiated it, and a clip or a custom gradient is seen like any other op.
 import enum
 from typing import Collection, List, NamedTuple, Optional, Sequence, Set
 
-from ..analysis.facts import Fact
+from ..analysis.facts import Batch, Fact
 from ..analysis.program import Node
 from ..compat.type_aliases import Gradient, Operation, Tensor
 from ..gradients import gradient_ops, postprocessing
@@ -26,6 +26,7 @@ from .subgraph import Subgraph
 from .terms import Division, Finding, Findings, Kind, Powers, Term
 
 _SCALES_PENALTY = "scales a penalty on the weights by a count of the batch"
+_TESTS_TOTAL = "tests a sum over the whole batch that is not the loss's divisor"
 
 
 class Form(enum.Enum):
@@ -59,7 +60,7 @@ class Reading(NamedTuple):
     operations: The ops that compute them.
     cause: For `Form.OTHER`, the kind of the cause.
     description: For `Form.OTHER` the cause, and for `Form.SUM` the summing op,
-      as a sentence without its ends.
+      as a clause with no capital letter or full stop.
     op_names: The names of the ops in that description.
     unknown: The first op that could not be proved either way, if any.
     divisor: For `Form.MEAN`, the divisor.
@@ -68,7 +69,7 @@ class Reading(NamedTuple):
     static_size: The batch's size, if it is static.
     has_penalty: Whether a term of a gradient does not depend on the examples.
     surprise: What was assumed of an input that seems to have examples on its
-      first axis, but is not taken to. It is a sentence without its ends.
+      first axis, but is not taken to. It is a clause too.
   """
 
   form: Form
@@ -136,7 +137,7 @@ def read(
     x.bodies or x.type in op_types.BROADCASTS for x in subgraph.program.nodes
   ):
     reading = reading._replace(form=Form.ONE_EXAMPLE)
-  return _check_for_clip(reading, gradients)
+  return _check_postprocessing(reading, gradients)
 
 
 def _has_backward_pass(subgraph: Subgraph) -> bool:
@@ -147,23 +148,33 @@ def _has_backward_pass(subgraph: Subgraph) -> bool:
   )
 
 
-def _check_for_clip(reading: Reading, gradients: Sequence[Gradient]) -> Reading:
-  """Finds a clip by the ops' names, where the terms may not have shown it."""
+def _check_postprocessing(
+  reading: Reading, gradients: Sequence[Gradient]
+) -> Reading:
+  """Finds noise and clips by the ops' names, since the terms may hide them."""
   is_proved = reading.form in (Form.MEAN, Form.STATIC_MEAN, Form.SUM) and not (
     reading.unknown or reading.static_size == 1
   )
-  clip = None if is_proved else postprocessing.find_nonlinear_op(gradients)
-  if clip is None:
-    return reading
   later_ops = postprocessing.ops_after_backward_pass(gradients)
+  culprit = None if is_proved else postprocessing.find_nonlinear_op(later_ops)
+  reason = (
+    "clips each micro-batch's gradient, or changes it in another way that "
+    "is not linear"
+  )
+  if culprit is None:
+    culprit = postprocessing.find_noise(later_ops)
+    reason = (
+      "adds noise to each micro-batch's gradient, which a mean would weaken"
+    )
+  if culprit is None:
+    return reading
   if reading.cause and not any(op.name in reading.op_names for op in later_ops):
     return reading  # The loss has a fault of its own, which comes first.
   return reading._replace(
     form=Form.OTHER,
     cause=Cause.CLIPPING,
-    description=f"the op `{clip.name}` ({clip.type}) clips each micro-batch's "
-    "gradient, or changes it in another way that is not linear",
-    op_names=[clip.name],
+    description=f"the op `{culprit.name}` ({culprit.type}) {reason}",
+    op_names=[culprit.name],
   )
 
 
@@ -231,12 +242,26 @@ class _Classifier:
     if not data:
       return reading._replace(form=Form.NO_BATCH)
     divisors = {x.batch_powers for x in data}
+    guard = self._find_false_guard(divisors)
+    if guard is not None:
+      return _fail(reading, Cause.MIXING, Finding(guard.node, _TESTS_TOTAL))
     if divisors == {terms.NO_POWERS}:
       return self._read_constants(reading, [x.powers for x in data])
     divisions = [self._list_divisions(x) for x in divisors if x]
     if len(divisors) > 1:
       return self._fail_divisors(reading, [x[0] for x in divisions])
     return self._read_mean(reading, divisions[0])
+
+  def _find_false_guard(self, divisors: Set[Powers]) -> Optional[terms.Guard]:
+    """Finds a test of a count that may be 0 although the weight is not."""
+    context = self._interpreter.context
+    number = context.numbering.number_nonzeros
+    divided = {number(x.key) for powers in divisors for x, _ in powers}
+    for guard in context.guards.values():
+      key = context.find_factor(guard.count).key
+      if not (isinstance(key, Batch) or number(key) in divided):
+        return guard
+    return None
 
   def _check_powers(self, term: Term) -> Optional[Finding]:
     """Returns a finding unless a term has at most one count, as a divisor."""
@@ -307,7 +332,7 @@ class _Classifier:
     return reading._replace(
       form=Form.SUM,
       is_divided=bool(fed or constants.list_divisors(common)),
-      description="it" if node is None else terms.describe(node),
+      description="an op" if node is None else terms.describe(node),
       op_names=[] if node is None else [terms.find_name(node)],
     )
 

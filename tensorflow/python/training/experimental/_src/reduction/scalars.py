@@ -40,7 +40,9 @@ def apply_special_rule(
   if node.type in op_types.VIEW and inputs[0].kind is not Kind.ROWS:
     if inputs[0].role is not Role.SIZES or value.dtype.is_floating:
       return inputs[0]
-  guarded = guard_rules.apply(node, _list_guard_inputs(context, node, inputs))
+  guarded = guard_rules.apply(
+    context, node, _list_guard_inputs(context, node, inputs)
+  )
   if guarded is not None and node.type.startswith("Select"):
     context.has_fallback |= not guarded.terms and any(
       x.terms for x in inputs[1:]
@@ -115,5 +117,5 @@ def _describe_constant(node: Node) -> State:
 
 
 def _is_self_comparison(node: Node) -> bool:
-  """`tf.recompute_grad` uses such an op to wait for the incoming gradient."""
+  """Whether the op is `x == x`, by which `tf.recompute_grad` waits for `x`."""
   return node.type == "Equal" and node.inputs[0] is node.inputs[1]

@@ -9,7 +9,7 @@ from typing import NamedTuple, Optional, Sequence
 
 from ..analysis import facts, prover
 from ..analysis.facts import Fact, Origin
-from ..analysis.program import Node, Value
+from ..analysis.program import Node
 from ..analysis.steps import Form, Step
 from ..graph import name_scopes, op_types
 from .terms import NO_FINDINGS, Finding, Findings, Kind, Role, State
@@ -28,12 +28,11 @@ class Assumption(NamedTuple):
 
   Attributes:
     batch: The batch.
-    shared_inputs: The inputs of rank 1 or more that have no axis of examples.
-    is_doubtful: Whether one of those could have had such an axis, by its shape.
+    is_doubtful: Whether an input that is taken to have no axis of examples
+      could have one, by its shape.
   """
 
   batch: facts.Batch
-  shared_inputs: Sequence[Value]
   is_doubtful: bool
 
   @property

@@ -32,7 +32,7 @@ class Subgraph:
   """
 
   def __init__(
-    self, gradients: Sequence[Tensor], fed: Optional[Sequence[Tensor]] = None
+    self, gradients: Sequence[Tensor], fed: Optional[Sequence[Tensor]]
   ) -> None:
     """If `fed` is given, the search also ends at those tensors."""
     self._captures: Dict[object, Dict[int, Tensor]] = {}
@@ -178,9 +178,8 @@ class Subgraph:
         cuts.update(op for op, _ in uses)
       elif source.shape.ndims != 0:
         has_whole_input = True
-    if (
-      has_whole_input
-    ):  # A scalar then belongs to one of that input's examples.
+    if has_whole_input:
+      # A scalar then belongs to one of that input's examples.
       cuts = {op for op in cuts if op.outputs[0].shape.ndims != 0}
     return cuts if _are_separate_batches(cuts, readers) else set()
 
@@ -200,7 +199,7 @@ def _are_separate_batches(
     return [
       x
       for op in readers[id(tensor)]
-      if op.type not in op_types.JOINS_TOWERS | op_types.READS_ONLY_SHAPE
+      if op.type not in op_types.JOINS_TENSORS | op_types.READS_ONLY_SHAPE
       and not postprocessing.is_backward_op(op)
       for x in op.outputs
       if x.shape.ndims != 0

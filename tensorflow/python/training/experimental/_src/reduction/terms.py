@@ -194,6 +194,20 @@ class Division(NamedTuple):
   is_safe: bool
 
 
+class Guard(NamedTuple):
+  """A comparison that has been taken to fail only if its count is 0.
+
+  Attributes:
+    node: The comparison.
+    count: The count.
+    threshold: The number that the count is compared with.
+  """
+
+  node: Node
+  count: Count
+  threshold: float
+
+
 class Role(enum.Enum):
   """What a tensor that is not differentiated tells about the batch."""
 

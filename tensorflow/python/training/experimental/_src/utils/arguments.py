@@ -1,6 +1,6 @@
 """Checks of a user's arguments.
 
-Each function takes the argument's name and value. It returns the value in its
+Each function returns the argument's value in its
 plain Python form, or raises a ValueError that says what the argument takes.
 """
 
@@ -8,6 +8,8 @@ import math
 import numbers
 import re
 from typing import Optional, TypeVar, cast
+
+import numpy as np
 
 T = TypeVar("T")
 
@@ -52,9 +54,9 @@ def check_choice(name: str, value: object, *options: str) -> str:
 
 
 def check_bool(name: str, value: object) -> bool:
-  if not isinstance(value, bool):
+  if not isinstance(value, (bool, np.bool_)):
     raise ValueError(f"`{name}` must be True or False, got {value!r}.")
-  return value
+  return bool(value)
 
 
 def check_callable(name: str, value: T) -> T:
