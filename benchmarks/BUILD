@@ -112,7 +112,7 @@ cuda_py_test(
     name = "memory_test",
     srcs = ["memory_test.py"],
     data = [":memory"],
-    tags = ["benchmark"],
+    tags = ["extended"],
     deps = ["//tensorflow:tensorflow_py"],
 )
 
@@ -149,7 +149,7 @@ cuda_py_test(
     name = "packing_test",
     srcs = ["packing_test.py"],
     data = [":packing"],
-    tags = ["benchmark"],
+    tags = ["extended"],
     deps = ["@absl_py//absl/testing:absltest"],
 )
 
@@ -188,7 +188,7 @@ cuda_py_test(
         ":process",
         ":window",
     ],
-    tags = ["benchmark"],
+    tags = ["extended"],
     deps = [
         "@absl_py//absl/testing:absltest",
         "@absl_py//absl/testing:parameterized",

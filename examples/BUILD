@@ -134,7 +134,7 @@ py_library(
 cuda_py_test(
     name = "byte_lm_language_model_test",
     srcs = ["byte_lm/language_model_test.py"],
-    tags = ["newest"],
+    tags = ["extended"],
     deps = [
         ":byte_lm_language_model",
         ":shared_recipe_testlib",
@@ -289,7 +289,7 @@ py_library(
 py_test(
     name = "keras_recomputation_keras_classifier_test",
     srcs = ["keras_recomputation/keras_classifier_test.py"],
-    tags = ["newest"],
+    tags = ["extended"],
     deps = [
         ":keras_recomputation_keras_classifier",
         ":shared_recipe_testlib",

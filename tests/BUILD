@@ -101,7 +101,10 @@ py_test(
     name = "real_models_no_onednn_test",
     size = "large",
     srcs = ["real_models_no_onednn_test.py"],
-    tags = ["models"],
+    tags = [
+        "extended",
+        "models",
+    ],
     deps = [
         ":keras_models_testlib",
         ":real_models_testlib",
@@ -145,7 +148,10 @@ py_test(
     size = "large",
     srcs = ["real_models_xla_test.py"],
     shard_count = 2,
-    tags = ["models"],
+    tags = [
+        "extended",
+        "models",
+    ],
     deps = [
         ":keras_models_testlib",
         ":real_models_testlib",

@@ -266,6 +266,7 @@ py_library(
 cuda_py_test(
     name = "integration_accumulation_check_models_test",
     srcs = ["integration/accumulation_check_models_test.py"],
+    tags = ["newest"],
     deps = [
         ":src_testing_exactness_testlib",
         ":src_testing_training_testlib",
@@ -294,7 +295,7 @@ cuda_py_test(
     name = "integration_budget_test",
     size = "large",
     srcs = ["integration/budget_test.py"],
-    tags = ["newest"],
+    tags = ["extended"],
     deps = [
         ":accumulating_optimizer",
         ":clipping",
@@ -316,6 +317,7 @@ cuda_py_test(
 cuda_py_test(
     name = "integration_chunked_loss_test",
     srcs = ["integration/chunked_loss_test.py"],
+    tags = ["newest"],
     deps = [
         ":accumulating_optimizer",
         ":accumulation_check",
@@ -373,6 +375,7 @@ cuda_py_test(
 cuda_py_test(
     name = "integration_devices_test",
     srcs = ["integration/devices_test.py"],
+    tags = ["newest"],
     deps = [
         ":accumulating_optimizer",
         ":adaptive_clipping",
@@ -453,6 +456,7 @@ cuda_py_test(
     name = "integration_exactness_test",
     size = "large",
     srcs = ["integration/exactness_test.py"],
+    tags = ["newest"],
     deps = [
         ":accumulating_optimizer",
         ":src_testing_training_testlib",
@@ -510,7 +514,7 @@ cuda_py_test(
     name = "integration_keras_budget_test",
     size = "large",
     srcs = ["integration/keras_budget_test.py"],
-    tags = ["newest"],
+    tags = ["extended"],
     deps = [
         ":keras_api",
         ":src_diagnostics",
@@ -541,7 +545,7 @@ cuda_py_test(
     name = "integration_keras_losses_test",
     size = "large",
     srcs = ["integration/keras_losses_test.py"],
-    tags = ["between"],
+    tags = ["newest"],
     deps = [
         ":keras_api",
         ":src_testing_keras_testlib",
@@ -584,7 +588,7 @@ cuda_py_test(
     name = "integration_keras_sweep_test",
     size = "large",
     srcs = ["integration/keras_sweep_test.py"],
-    tags = ["newest"],
+    tags = ["extended"],
     deps = [
         ":keras_api",
         ":src_testing_keras_testlib",
@@ -673,6 +677,7 @@ cuda_py_test(
 cuda_py_test(
     name = "integration_open_ended_test",
     srcs = ["integration/open_ended_test.py"],
+    tags = ["newest"],
     deps = [
         ":accumulating_optimizer",
         ":loss_scale_optimizer",
@@ -702,7 +707,7 @@ cuda_py_test(
 cuda_py_test(
     name = "integration_packing_streams_test",
     srcs = ["integration/packing_streams_test.py"],
-    tags = ["newest"],
+    tags = ["extended"],
     deps = [
         ":packing",
         ":src_testing_packing_testlib",
@@ -742,7 +747,7 @@ cuda_py_test(
 cuda_py_test(
     name = "integration_recompute_graphs_test",
     srcs = ["integration/recompute_graphs_test.py"],
-    tags = ["newest"],
+    tags = ["extended"],
     deps = [
         ":microbatch",
         ":recompute",
@@ -757,7 +762,7 @@ cuda_py_test(
 cuda_py_test(
     name = "integration_recompute_plan_test",
     srcs = ["integration/recompute_plan_test.py"],
-    tags = ["newest"],
+    tags = ["extended"],
     deps = [
         ":recompute",
         ":src_testing_recompute_testlib",
@@ -843,6 +848,7 @@ cuda_py_test(
 cuda_py_test(
     name = "integration_stacking_test",
     srcs = ["integration/stacking_test.py"],
+    tags = ["newest"],
     deps = [
         ":accumulating_optimizer",
         ":clipping",
@@ -958,6 +964,7 @@ cuda_py_test(
 cuda_py_test(
     name = "integration_window_losses_test",
     srcs = ["integration/window_losses_test.py"],
+    tags = ["newest"],
     deps = [
         ":src_testing_training_testlib",
         ":src_testing_window_testlib",
@@ -1247,6 +1254,7 @@ py_library(
 cuda_py_test(
     name = "packing_test",
     srcs = ["packing_test.py"],
+    tags = ["newest"],
     deps = [
         ":packing",
         ":src_testing_packing_testlib",
@@ -1463,6 +1471,7 @@ cuda_py_test(
     name = "src_analysis_rules_test",
     size = "large",
     srcs = ["_src/analysis/rules_test.py"],
+    tags = ["newest"],
     deps = [
         ":src_analysis",
         ":src_testing_rules_testlib",
@@ -1959,6 +1968,7 @@ py_library(
 cuda_py_test(
     name = "src_offloading_host_update_test",
     srcs = ["_src/offloading/host_update_test.py"],
+    tags = ["newest"],
     deps = [
         ":headroom",
         ":src_testing_training_testlib",

@@ -42,6 +42,15 @@ def two_weights(**options):
   return [a, b], a * a * b
 
 
+class HandlesTest(lib.TestCase):
+  def test_sums_and_slots_start_together_and_weights_are_left_alone(self):
+    with lib.graph():
+      weights, loss = two_weights()
+      AccumulatingOptimizer(tf.train.AdamOptimizer(), 2).minimize(loss)
+      roots = [v for v in tf.global_variables() if not v.op.control_inputs]
+      self.assertEqual([v.op for v in roots[:-1]], [v.op for v in weights])
+
+
 @lib.cpu_only("A machine with a GPU builds no `If`.")
 class FormTest(lib.TestCase):
   @parameterized.parameters(

@@ -344,6 +344,8 @@ class Window:
     local_batch = micro_batch.MicroBatch(pairs, weight, scale, statistics, loss)
 
     def add_all(batches: Sequence[micro_batch.MicroBatch]) -> Run:
+      graph = tf_graphs.outermost_graph()
+      num_old_ops = 0 if graph is None else len(graph.get_operations())
       for batch in batches:
         self.build(
           batch.variables(),
@@ -370,8 +372,12 @@ class Window:
         )
       train_op_name = name or self._variables.prefix + "/train"
       run = Run(self, outcome, batches, train_op_name)
-      if self.steps is None and tf_graphs.outermost_graph() is not None:
-        run.flush = self._create_slots()
+      if graph is not None:
+        if self.steps is None:
+          run.flush = self._create_slots()
+        control_deps.start_handles_together(
+          graph.get_operations()[num_old_ops:]
+        )
       return run
 
     return replicas.merge_call(add_all, local_batch)
