@@ -127,7 +127,7 @@ class Divisor:
     thresholds = [
       x.threshold
       for x in self._interpreter.context.guards.values()
-      if x.count.value is divisors[0].value
+      if x.compared.value is divisors[0].value
     ]
     floor = max([x.floor for x in divisors] + thresholds)
     is_lost = (count > 0) & (count < floor)

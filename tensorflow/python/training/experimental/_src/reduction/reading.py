@@ -258,7 +258,7 @@ class _Classifier:
     number = context.numbering.number_nonzeros
     divided = {number(x.key) for powers in divisors for x, _ in powers}
     for guard in context.guards.values():
-      key = context.find_factor(guard.count).key
+      key = context.find_factor(guard.compared).key
       if not (isinstance(key, Batch) or number(key) in divided):
         return guard
     return None

@@ -199,12 +199,12 @@ class Guard(NamedTuple):
 
   Attributes:
     node: The comparison.
-    count: The count.
+    compared: The count.
     threshold: The number that the count is compared with.
   """
 
   node: Node
-  count: Count
+  compared: Count
   threshold: float
 
 
