@@ -1390,6 +1390,7 @@ py_library(
         "_src/accumulation/micro_batch.py",
         "_src/accumulation/settings.py",
         "_src/accumulation/sparse_sums.py",
+        "_src/accumulation/startup.py",
         "_src/accumulation/status.py",
         "_src/accumulation/sums.py",
         "_src/accumulation/update.py",
@@ -1731,6 +1732,7 @@ py_library(
         "_src/graph/split_traces.py",
         "_src/graph/tensor_sizes.py",
         "_src/graph/traversal.py",
+        "_src/graph/value_sources.py",
         "_src/graph/variable_access.py",
     ],
     deps = [

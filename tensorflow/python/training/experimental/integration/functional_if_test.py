@@ -43,12 +43,18 @@ def two_weights(**options):
 
 
 class HandlesTest(lib.TestCase):
-  def test_sums_and_slots_start_together_and_weights_are_left_alone(self):
+  def test_sums_and_slots_start_together_and_no_export_needs_them(self):
     with lib.graph():
-      weights, loss = two_weights()
-      AccumulatingOptimizer(tf.train.AdamOptimizer(), 2).minimize(loss)
-      roots = [v for v in tf.global_variables() if not v.op.control_inputs]
-      self.assertEqual([v.op for v in roots[:-1]], [v.op for v in weights])
+      (weights, loss), inner = two_weights(), tf.train.AdamOptimizer()
+      average = tf.train.ExponentialMovingAverage(0.5)
+      opt = AccumulatingOptimizer(
+        inner, 2, on_update=lambda: average.apply(weights)
+      )
+      opt.minimize(loss)
+      for weight in weights:
+        self.assertLen(inner.get_slot(weight, "m").op.control_inputs, 1)
+        self.assertEmpty(weight.op.control_inputs)
+        self.assertEmpty(average.average(weight).op.control_inputs)
 
 
 @lib.cpu_only("A machine with a GPU builds no `If`.")

@@ -182,8 +182,8 @@ class WeightTest(TestCase):
 
   def test_a_count_below_its_threshold_fails_the_run(self):
     self.start()
-    count = tf.reduce_sum(self.x)
-    loss = tf.where(count >= 1, total(self.w, self.x**2) / count, 0.0)
+    quotient = total(self.w, self.x**2) / tf.reduce_sum(self.x)
+    loss = tf.where(tf.reduce_sum(self.x) >= 1, quotient, 0.0)
     train_op = Acc(lib.SGD(1.0), 2).minimize(loss)
     self.assertEqual(self.train(train_op, [1], [3]), -10 / 4)
     with self.assertRaisesRegex(tf.errors.OpError, "microbatch_gradients"):
@@ -482,6 +482,65 @@ class RefusalTest(TestCase):
     loss = mean(self.w, self.x * tf.sign(noise + 1))
     train_op = Acc(lib.SGD(1.0), 2).minimize(loss)
     self.assertEqual(self.train([train_op, step.assign_add(1)], [1], [3]), -2)
+
+  @in_main_modes
+  def test_a_callable_rate_that_counts_micro_batches(self, *mode):
+    self.start(*mode)
+    step = tf.Variable(0, False)
+    inner = lib.SGD(lambda: 0.5 ** tf.to_float(step))
+    train_op = Acc(inner, 2).minimize(mean(self.w, self.x))
+    with self.assertRaisesRegex(ValueError, "schedule that reads it"):
+      self.train([train_op, step.assign_add(1)], [1])
+
+  def test_a_callable_rate_in_a_function_of_eager_variables(self):
+    if lib.IS_TF1:
+      self.skipTest("1.15 has no hook at the end of a trace.")
+    w, step = tf.Variable(0.0), tf.Variable(0)
+    opt = Acc(lib.SGD(tf.train.exponential_decay(1.0, step, 1, 0.5)), 2)
+
+    def train(x):
+      opt.minimize(lambda: mean(w, x), var_list=[w])
+      step.assign_add(1)
+
+    with self.assertRaisesRegex(ValueError, "schedule that reads it"):
+      tf.function(train, autograph=False)(tf.ones([2]))
+
+  def test_state_that_an_inner_function_advances(self):
+    self.start()
+    baseline, seen = tf.Variable(0.0, False), tf.Variable(0.0, False)
+
+    def train_with(variable):
+      @tf.function(autograph=False)
+      def center(x):
+        centered = x - baseline
+        variable.assign_add(tf.reduce_sum(x), name="advance")
+        return centered
+
+      loss = mean(self.w, center(self.x))
+      return self.train(Acc(lib.SGD(1.0), 2).minimize(loss), [1], [3])
+
+    self.assertEqual(train_with(seen), -2)
+    with self.assertRaisesRegex(ValueError, "`advance`.*on_update"):
+      train_with(baseline)
+
+  @in_main_modes
+  def test_writes_that_leave_the_update_exact_are_taken(self, *mode):
+    self.start(*mode, size=2)
+    logged, rate = tf.Variable(0.0, False), tf.Variable(1.0, False)
+    table, cursor = tf.Variable([0.0, 1.0], False), tf.Variable(0, False)
+    rnn_state = tf.Variable(tf.ones([3, 2, 1]), False)
+    factors = tf.ones([9, 1])[cursor] * table[1]
+    loss = mean(self.w, self.x * factors * rnn_state[0, :, 0])
+    opt = Acc(lib.SGD(rate), 2, on_update=lambda: logged.assign(0.0))
+    with tf.control_dependencies([opt.minimize(loss)]):
+      writes = [
+        logged.assign_add(loss),
+        rate.assign(tf.placeholder_with_default(1.0, None)),
+        table[0].assign(0.0),
+        cursor.assign_add(2),
+        rnn_state.assign(rnn_state + 0 * self.x[:, None]),
+      ]
+    self.assertEqual(self.train(writes, [1, 1], [3, 3]), -2)
 
   def test_noise_on_the_gradients(self):
     self.start()

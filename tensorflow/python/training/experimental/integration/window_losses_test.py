@@ -132,6 +132,12 @@ def a_masked_mean_with_a_floor(b):
 
 
 @exact
+def a_floor_on_a_multiple_of_the_count(b):
+  count = tf.reduce_sum(b.mask) * to_float(tf.shape(b.x)[1])
+  return b.token_sum() / tf.maximum(count, 1.0)
+
+
+@exact
 def a_masked_mean_by_div_no_nan(b):
   return tf.div_no_nan(b.token_sum(), tf.reduce_sum(b.mask))
 

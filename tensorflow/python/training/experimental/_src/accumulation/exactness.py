@@ -188,9 +188,7 @@ def find_refusal(
   if reading.form is Form.OTHER:
     remedy = f"{_suggest_remedy(reading, api)} {_ON_PURPOSE}"
     return Refusal(reading.description, remedy, reading.op_names)
-  writer = extra_writes.find_state_update(
-    reading.operations, gradients, reading.static_size
-  )
+  writer = extra_writes.find_state_update(gradients, reading.static_size)
   if writer is not None:
     remedy = f"Use `{api.micro_batches}`"
     if api.has_on_update:
@@ -230,6 +228,11 @@ def find_refusal(
 def _suggest_remedy(reading: Reading, api: Api) -> str:
   if reading.cause is Cause.CLIPPING:
     return "Pass that work as `transform`, which runs once per update."
+  if reading.cause is Cause.TEST_OF_SUM:
+    return (
+      "If that test only skips a term that would be 0, remove it. Otherwise "
+      f"use `{api.micro_batches}`, which is exact for any loss."
+    )
   if any(x in reading.description.lower() for x in _BATCH_NORM_WORDS):
     return (
       f"Batch norm must see the whole batch: use `{api.recomputation}` with "

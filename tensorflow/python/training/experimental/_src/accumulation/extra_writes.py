@@ -5,9 +5,18 @@ A moving average of the weights then moves `steps` times as often as it would
 with the large batch, and so does a schedule whose step is counted there.
 """
 
-from typing import Dict, Iterable, List, NamedTuple, Optional, Sequence, Set
+from typing import (
+  Dict,
+  Iterable,
+  Iterator,
+  List,
+  NamedTuple,
+  Optional,
+  Sequence,
+  Set,
+)
 
-from tensorflow.python.framework import dtypes, ops
+from tensorflow.python.framework import ops
 from tensorflow.python.training import moving_averages
 
 from ..compat import (
@@ -19,17 +28,28 @@ from ..compat import (
 )
 from ..compat.type_aliases import Gradient, Graph, Operation, Tensor, Variable
 from ..gradients import gradient_ops, postprocessing
-from ..graph import op_types, traversal, variable_access
+from ..graph import op_types, traversal, value_sources, variable_access
+from ..graph.value_sources import Source
 
 _ON_PURPOSE = "If it is meant for each micro-batch, pass `exact=False`."
 _AVERAGE_REMEDY = (
   "Put the averaging optimizer inside the AccumulatingOptimizer, or pass "
   "`on_update=lambda: average.apply(variables)`."
 )
+_ADVANCES_STATE = (
+  "The op `{}` changes a variable with every micro-batch, and the next one "
+  "depends on it. Build it in `on_update`, or use `microbatch_gradients` or "
+  "`enable_microbatching`. " + _ON_PURPOSE
+)
+_COUNTS_MICRO_BATCHES = (
+  "The op `{}` increments a step with every micro-batch, so the schedule that "
+  "reads it runs too fast. Remove that op, and pass the step to `minimize`, or "
+  "read the optimizer's `iterations` under Keras. If the schedule counts "
+  "micro-batches, pass `exact=False`."
+)
 
 
 def find_state_update(
-  operations: Set[Operation],
   gradients: Sequence[Gradient],
   static_size: Optional[int],
 ) -> Optional[Operation]:
@@ -38,10 +58,10 @@ def find_state_update(
   Spectral normalization has one, and so has a baseline that is averaged.
 
   Args:
-    operations: The ops that compute the gradients.
     gradients: The gradients.
-    static_size: The batch's static size, if any. A variable with that many rows
-      is the state of an RNN, which is meant to go from one run to the next.
+    static_size: The batch's static size, if any. A variable that holds a vector
+      for each of that many examples is the state of an RNN, which is meant to
+      go from one run to the next.
   """
   graph = ops.get_default_graph()
   if graph.building_function:  # It runs every write.
@@ -53,10 +73,14 @@ def find_state_update(
   writers = [op for op in candidates if _writes_floats(op) and _runs_always(op)]
   if not writers:
     return None
-  read = set(map(id, _list_used_handles(operations)))
+  finder = value_sources.Finder()
+  sources = finder.walk(Source(gradient_ops.values(x)) for x in gradients)
+  read = set(map(id, _list_root_handles(sources)))
   for op in sorted(writers, key=tf_graphs.op_id):
-    is_read = id(variable_access.find_root_handle(op.inputs[0])) in read
-    if is_read and _advances_state(op, static_size):
+    handle = variable_access.find_root_handle(op.inputs[0])
+    if id(handle) in read and _advances_state(
+      finder, op, (), handle, static_size
+    ):
       return op
   return None
 
@@ -68,41 +92,61 @@ def _writes_floats(op: Operation) -> bool:
   return is_write and op.inputs[-1].dtype.is_floating
 
 
-def _list_used_handles(operations: Iterable[Operation]) -> List[Tensor]:
-  inputs = (x for op in operations for x in op.inputs)
+def _list_root_handles(sources: Iterable[Source]) -> List[Tensor]:
+  tensors = (x.tensor for x in sources if not x.calls)
   return variable_access.find_outermost_handles(
-    filter(variable_access.is_handle, inputs)
+    filter(variable_access.is_handle, tensors)
   )
 
 
-def _list_sources(op: Operation) -> List[Operation]:
-  return [x.op for x in op.inputs]
-
-
-def _advances_state(writer: Operation, static_size: Optional[int]) -> bool:
+def _advances_state(
+  finder: value_sources.Finder,
+  writer: Operation,
+  calls: value_sources.Calls,
+  root_handle: Tensor,
+  static_size: Optional[int],
+) -> bool:
   """Whether a variable's new value depends on its old one, or on the batch.
 
   The state of an RNN does not count; see `find_state_update`.
   """
-  if op_types.writes_part_of_variable(writer.type):
-    return True
-  value = writer.inputs[-1]
-  sources = list(traversal.walk([value.op], _list_sources))
+  sources = finder.walk(Source(x, calls) for x in writer.inputs[1:])
   if any(
-    op_types.starts_batch(op.type)
-    or (op.type == "Placeholder" and _may_hold_examples(op.outputs[0]))
-    for op in sources
+    op_types.starts_batch(x.tensor.op.type)
+    or (finder.is_fed(x) and x.tensor.shape.ndims)
+    for x in sources
   ):
-    shape = value.shape.as_list() if value.shape.ndims else []
-    return not (len(shape) > 1 and shape[0] == static_size)
-  handle = variable_access.find_root_handle(writer.inputs[0])
-  return writer.type in op_types.ASSIGN_IN_PLACE or any(
-    x is handle for x in _list_used_handles(sources)
+    shape = writer.inputs[-1].shape
+    sizes = shape.as_list()[:-1] if shape.ndims else []
+    is_partial = op_types.writes_part_of_variable(writer.type)
+    return is_partial or static_size is None or static_size not in sizes
+  return not op_types.overwrites(writer.type) or any(
+    x is root_handle for x in _list_root_handles(sources)
   )
 
 
-def _may_hold_examples(placeholder: Tensor) -> bool:
-  return placeholder.shape.ndims != 0 and placeholder.dtype != dtypes.resource
+def _find_schedule_steps(
+  finder: value_sources.Finder, sources: Sequence[Source]
+) -> Set[int]:
+  """Returns the ids of the integer handles that become a rate or a flag.
+
+  A step that becomes a seed, or a position in the data, is meant to change with
+  each micro-batch.
+  """
+
+  def is_integer(x: Tensor) -> bool:
+    is_exact = not (x.dtype.is_floating or x.dtype.is_bool)
+    return is_exact and not op_types.is_random(x.op.type)
+
+  scalars = [
+    x
+    for x in sources
+    if (x.tensor.dtype.is_floating or x.tensor.dtype.is_bool)
+    and not (x.tensor.shape.ndims or op_types.is_random(x.tensor.op.type))
+  ]
+  inputs = (x for scalar in scalars for x in finder.list_inputs(scalar))
+  integers = finder.walk(inputs, is_integer)
+  return set(map(id, _list_root_handles(integers)))
 
 
 def _runs_always(op: Operation) -> bool:
@@ -138,6 +182,7 @@ class TrainOpGuard:
     self,
     start: Operation,
     outcome: Tensor,
+    results: Sequence[Tensor],
     variables: Sequence[Variable],
     own_variables: Sequence[Variable],
     static_size: Optional[int],
@@ -147,6 +192,7 @@ class TrainOpGuard:
     Args:
       start: An op that was created just before the window's ops.
       outcome: The result of those ops.
+      results: The gradients, and what `transform` and the optimizer compute.
       variables: The variables that the window trains.
       own_variables: The window's sums and counters.
       static_size: As in `find_state_update`.
@@ -157,18 +203,18 @@ class TrainOpGuard:
       tf_graphs.op_id(start), tf_graphs.op_id(outcome.op) + 1
     )
     self._variables, self._static_size = variables, static_size
-    own_ops = traversal.ops_created_since(start)
-    # The ops whose values go into the gradients or into the update.
-    self._sources = set(traversal.walk(own_ops, _list_sources))
+    finder = value_sources.Finder()
+    sources = finder.walk(map(Source, results))
     managed = {
       id(x) for v in (*variables, *own_variables) for x in self._find_handles(v)
     }
-    self._other_handles = {
-      id(x): x
-      for op in self._sources
-      for x in op.inputs
-      if variable_access.is_handle(x) and id(x) not in managed
-    }
+    self._other_handles = [
+      x
+      for root in _list_root_handles(sources)
+      for x in tf_graphs.find_captures(self._graph, root)
+      if id(x) not in managed
+    ]
+    self._step_ids = _find_schedule_steps(finder, sources)
     self._contexts = tf_functions.list_enclosing_contexts()
     self._version = -1
     self._writes: List[_Write] = []
@@ -201,8 +247,9 @@ class TrainOpGuard:
 
   def _find_writes(self) -> List[_Write]:
     writes = [x for v in self._variables for x in self._find_weight_writes(v)]
-    for handle in self._other_handles.values():
-      writes += self._find_state_writes(handle) + self._find_step_writes(handle)
+    finder = value_sources.Finder()
+    for handle in self._other_handles:
+      writes += self._find_state_writes(finder, handle)
     return [x for x in writes if not self._reads_outcome(x.op)]
 
   def _find_handles(self, variable: Variable) -> List[Tensor]:
@@ -251,56 +298,18 @@ class TrainOpGuard:
         writes.append(_Write(op, message))
     return writes
 
-  def _find_state_writes(self, handle: Tensor) -> List[_Write]:
-    """Like `find_state_update`, for ops that the gradients do not wait for."""
-    return [
-      _Write(
-        op,
-        f"The op `{op.name}` changes a variable with every micro-batch, and "
-        "the next one depends on it. Build it in `on_update`, or use "
-        f"`microbatch_gradients` or `enable_microbatching`. {_ON_PURPOSE}",
-      )
-      for op in self._list_readers(handle)
-      if _writes_floats(op)
-      and op.inputs[0] is handle
-      and _advances_state(op, self._static_size)
-    ]
-
-  def _find_step_writes(self, handle: Tensor) -> List[_Write]:
-    """Finds the ops that count micro-batches in a schedule's step."""
-    writers = [
-      op
-      for op in self._list_readers(handle)
-      if _builds_on_old_value(op)
-      and op.inputs[0] is handle
-      and op.inputs[1].dtype.is_integer
-      and op.inputs[1].shape.ndims == 0
-    ]
-    if not writers:
-      return []
-
-    def list_integer_results(tensor: Tensor) -> List[Tensor]:
-      is_integer = not (tensor.dtype.is_floating or tensor.dtype.is_bool)
-      return [
-        x
-        for op in (self._list_readers(tensor) if is_integer else [])
-        if not op_types.is_random(op.type)  # A seed is meant to change.
-        for x in op.outputs
-      ]
-
-    is_scheduled = any(
-      x.op in self._sources and (x.dtype.is_floating or x.dtype.is_bool)
-      for x in traversal.walk([handle], list_integer_results, key=id)
-    )
-    message = (
-      "The op `{}` increments a step with every micro-batch, so the schedule "
-      "that reads it runs too fast. Remove that op, and pass the step to "
-      "`minimize`, or read the optimizer's `iterations` under Keras. If the "
-      "schedule counts micro-batches, pass `exact=False`."
-    )
-    return [
-      _Write(op, message.format(op.name)) for op in writers if is_scheduled
-    ]
+  def _find_state_writes(
+    self, finder: value_sources.Finder, handle: Tensor
+  ) -> Iterator[_Write]:
+    """Finds the ops that advance a variable on which the update depends."""
+    root_handle = variable_access.find_root_handle(handle)
+    for reader in self._list_readers(handle):
+      for op, calls in finder.list_users(reader, handle):
+        if _writes_floats(op):
+          if _advances_state(finder, op, calls, root_handle, self._static_size):
+            yield _Write(reader, _ADVANCES_STATE.format(op.name))
+        elif id(root_handle) in self._step_ids and _builds_on_old_value(op):
+          yield _Write(reader, _COUNTS_MICRO_BATCHES.format(op.name))
 
   def _reads_outcome(self, writer: Operation) -> bool:
     """Whether a write depends on the window's status, and so may be idle."""

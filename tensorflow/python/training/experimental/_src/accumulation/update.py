@@ -43,6 +43,7 @@ from ..graph import (
   graph_collections,
   name_scopes,
   ordering,
+  traversal,
   variable_access,
 )
 from ..offloading import host_update
@@ -92,6 +93,16 @@ class Update:
     )
     self._name = name
     self._name_scope = name_scopes.current_scope()
+    self._optimizer_ops: Optional[List[Operation]] = None
+
+  @contextlib.contextmanager
+  def record_optimizer_ops(self) -> Iterator[List[Operation]]:
+    """Yields a list for the ops that `transform` and the optimizer build."""
+    self._optimizer_ops = []
+    try:
+      yield self._optimizer_ops
+    finally:
+      self._optimizer_ops = None
 
   def build(
     self, per_replica: Sequence[Totals], global_step: Optional[Variable]
@@ -288,7 +299,7 @@ class Update:
     variables = self._layout.variables
     pairs = list(map(dynamic_embedding.to_trainable_pair, gradients, variables))
     index_of = {id(variable): i for i, (_, variable) in enumerate(pairs)}
-    with self._user_code_scope():
+    with self._optimizer_scope():
       pairs = apply.run_transforms(step.transforms, pairs)
     return {index_of[id(pair[1])]: pair for pair in pairs}
 
@@ -300,7 +311,7 @@ class Update:
   ) -> Tuple[MaybeOp, Set[Operation]]:
     """Like `apply.apply_gradients`, but then updates the layers' statistics."""
     pairs = [(gradient_ops.capture_locally(g), v) for g, v in pairs]
-    with self._user_code_scope():
+    with self._optimizer_scope():
       applied, delayed = apply.apply_gradients(
         self._apply_fn,
         pairs,
@@ -343,6 +354,15 @@ class Update:
     )
     with self._user_code_scope(), tf_variables.bypass_snapshots(cached):
       return apply.build_on_update(on_update)
+
+  @contextlib.contextmanager
+  def _optimizer_scope(self) -> Iterator[None]:
+    """Surrounds the calls of `transform` and the optimizer."""
+    list_new_ops = traversal.watch_new_ops()
+    with self._user_code_scope():
+      yield
+    if self._optimizer_ops is not None:
+      self._optimizer_ops += list_new_ops()
 
   @contextlib.contextmanager
   def _user_code_scope(self) -> Iterator[None]:

@@ -29,6 +29,7 @@ from ..compat.type_aliases import (
   Variable,
 )
 from ..distribute import all_reduce, replicas
+from ..gradients import gradient_ops
 from ..gradients.weighting import ReadWeight, Totals
 from ..graph import (
   control_deps,
@@ -37,6 +38,7 @@ from ..graph import (
   locking,
   ordering,
   shared_variables,
+  traversal,
 )
 from ..offloading import host_update
 from ..optimizers import scaling
@@ -47,6 +49,7 @@ from . import (
   extra_writes,
   layer_statistics,
   micro_batch,
+  startup,
   status,
   sums,
   update,
@@ -344,8 +347,7 @@ class Window:
     local_batch = micro_batch.MicroBatch(pairs, weight, scale, statistics, loss)
 
     def add_all(batches: Sequence[micro_batch.MicroBatch]) -> Run:
-      graph = tf_graphs.outermost_graph()
-      num_old_ops = 0 if graph is None else len(graph.get_operations())
+      list_new_ops = traversal.watch_new_ops()
       for batch in batches:
         self.build(
           batch.variables(),
@@ -362,21 +364,30 @@ class Window:
           'step, call `tf.config.optimizer.set_jit("autoclustering")`.'
         )
       start = ordering.mark_position()
-      if self._sums is None:
-        outcome = self._update_directly(batches)
-      else:
-        outcome = self._accumulate(batches, self._sums)
-      if start is not None and self._settings.checks_exactness:
-        extra_writes.TrainOpGuard(
-          start, outcome, self._layout.variables, self.variables(), static_size
-        )
-      train_op_name = name or self._variables.prefix + "/train"
-      run = Run(self, outcome, batches, train_op_name)
-      if graph is not None:
-        if self.steps is None:
+      with self._update.record_optimizer_ops() as optimizer_ops:
+        if self._sums is None:
+          outcome = self._update_directly(batches)
+        else:
+          outcome = self._accumulate(batches, self._sums)
+        train_op_name = name or self._variables.prefix + "/train"
+        run = Run(self, outcome, batches, train_op_name)
+        if self.steps is None and tf_graphs.outermost_graph() is not None:
           run.flush = self._create_slots()
-        control_deps.start_handles_together(
-          graph.get_operations()[num_old_ops:]
+      if start is not None and self._settings.checks_exactness:
+        gradients = [x for batch in batches for x in batch.gradients()]
+        results = [x for op in optimizer_ops for x in op.outputs]
+        results += map(gradient_ops.values, gradients)
+        extra_writes.TrainOpGuard(
+          start,
+          outcome,
+          results,
+          self._layout.variables,
+          self.variables(),
+          static_size,
+        )
+      if tf_graphs.in_session_graph():
+        startup.start_handles_together(
+          list_new_ops(), self.variables(), optimizer_ops
         )
       return run
 

@@ -3,7 +3,7 @@
 An op that runs eagerly returns None, so these functions accept None for an op.
 """
 
-from typing import ContextManager, Dict, Iterable, List, Optional
+from typing import ContextManager, Iterable, List, Optional
 
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import array_ops, control_flow_ops
@@ -36,20 +36,6 @@ def identity_after(
   """Returns a tensor that holds `value` once all of `inputs` have run."""
   with wait_for(inputs):
     return array_ops.identity(value)
-
-
-def start_handles_together(new_ops: Iterable[Operation]) -> None:
-  """Makes the variables' handles among new ops wait for one on their device.
-
-  An executor hands each op that has no inputs to its thread pool by itself,
-  which costs more than making a handle does. An op that waits runs inline.
-  """
-  first_by_device: Dict[str, Operation] = {}
-  for op in new_ops:
-    if op.type == "VarHandleOp":
-      first = first_by_device.setdefault(op.device, op)
-      if first is not op:
-        tf_graphs.add_control_input(op, first)
 
 
 def _as_control_inputs(inputs: Iterable[MaybeOp]) -> List[MaybeOp]:

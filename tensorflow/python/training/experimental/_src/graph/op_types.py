@@ -188,6 +188,11 @@ def writes_part_of_variable(op_type: str) -> bool:
   )
 
 
+def overwrites(op_type: str) -> bool:
+  """Whether a write ignores the old values of the items that it changes."""
+  return op_type in ASSIGN or op_type.endswith(("Assign", "Update"))
+
+
 def applies_update(op_type: str) -> bool:
   """Whether the op is an optimizer's fused update of its first input."""
   return bool(re.match("(Resource)?(Sparse)?Apply", op_type))

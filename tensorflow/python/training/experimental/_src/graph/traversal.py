@@ -22,7 +22,8 @@ from typing import (
 
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
-from tensorflow.python.framework import dtypes
+from tensorflow.python.eager import context
+from tensorflow.python.framework import dtypes, ops
 
 from ..compat import tf_graphs
 from ..compat.type_aliases import Operation, Tensor
@@ -221,6 +222,20 @@ def ops_created_since(start: Operation) -> List[Operation]:
   first = tf_graphs.op_id(start)
   every = start.graph.get_operations()
   return [op for op in every if tf_graphs.op_id(op) > first]
+
+
+def watch_new_ops() -> Callable[[], List[Operation]]:
+  """Returns a function that lists the default graph's ops from now on.
+
+  Unlike the mark for `ops_created_since`, this adds no op.
+  """
+  if context.executing_eagerly():
+    return list
+  graph = ops.get_default_graph()
+  last_id = graph.version
+  return lambda: [
+    op for op in graph.get_operations() if tf_graphs.op_id(op) > last_id
+  ]
 
 
 def skip_identities(tensor: Tensor) -> Tensor:

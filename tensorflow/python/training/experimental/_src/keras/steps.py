@@ -67,12 +67,16 @@ def enable(model: compat.Model, **changes: Any) -> None:
 
 def disable(model: compat.Model) -> None:
   """Gives the model its own steps back."""
+  _unwrap(model)
+  compat.clear_traces(model)
+
+
+def _unwrap(model: compat.Model) -> None:
   for name in _WRAPPED_NAMES:
     wrapper = _find_wrapper(model, name)
     if wrapper is not None:
       del vars(model)[name]
       vars(model).update(wrapper.replaced)
-  compat.clear_traces(model)
 
 
 def measure(model: compat.Model, data: Nest) -> report.PeakMemory:
@@ -104,7 +108,7 @@ def _wrap(
     if instance is model:
       return replacement(*args, **kwargs)
     # A deep copy has bound this method anew, and must not train the original.
-    disable(instance)
+    _unwrap(instance)
     return getattr(instance, name)(*args, **kwargs)
 
   function = tf_tracing.skip_autograph(method)

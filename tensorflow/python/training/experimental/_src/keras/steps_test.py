@@ -100,6 +100,7 @@ class StepsTest(lib.TestCase):
     twin.train_on_batch(X, Y)
     self.assertFalse(original.get_weights()[0].any())
     self.assertAllClose(twin.get_weights()[0], 0.1 * X.T @ Y / len(X))
+    self.assertIsNotNone(twin.train_function)
 
   @lib.each_keras
   def test_bad_arguments(self, keras):

@@ -12,6 +12,7 @@ from typing import (
   Hashable,
   Iterable,
   List,
+  Optional,
   Sequence,
   Tuple,
   Union,
@@ -81,6 +82,7 @@ class RandomStream:
       ]
       self.keys = tf_compat.stack(keys)
     self._positions: Dict[Hashable, int] = {}
+    self._first_sizes: Dict[Tuple[int, ...], Optional[int]] = {}
 
   def draw(
     self,
@@ -117,14 +119,17 @@ class RandomStream:
   def _find_position(self, node: Node) -> int:
     """Numbers a random op. Ops that would draw alike get one number.
 
-    Those have one seed and one shape, as when an image and its mask are
-    flipped. Ops of two inner functions may have one seed by chance, and drift
-    apart if their shapes differ. XLA ignores the seeds.
+    Those have one seed, and as many numbers for each example, as when an image
+    and its mask are flipped. Ops of two inner functions may have one seed by
+    chance, and drift apart if their sizes differ. XLA ignores the seeds.
     """
     seeds = read_seeds(node)
     identity: Hashable = node
     if any(seeds) and not tf_graphs.in_xla_function():
-      identity = seeds, str(node.outputs[0].tensor.shape[1:])
+      size = node.outputs[0].tensor.shape[1:].num_elements()
+      first_size = self._first_sizes.setdefault(seeds, size)
+      is_alike = size == first_size or None in (size, first_size)
+      identity = seeds if is_alike else (seeds, size)
     return self._positions.setdefault(identity, len(self._positions))
 
 

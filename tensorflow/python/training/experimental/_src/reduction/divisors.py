@@ -123,15 +123,16 @@ class Divisor:
     A detector divides the loss of all anchors by the number of positive ones.
     No weight gives a micro-batch without positives its share of that loss.
     """
+    context = self._interpreter.context
     divisors = [x.divisor for x in self._divisions]
     thresholds = [
       x.threshold
-      for x in self._interpreter.context.guards.values()
-      if x.compared.value is divisors[0].value
+      for x in context.guards.values()
+      if context.find_factor(x.compared) == context.find_factor(divisors[0])
     ]
     floor = max([x.floor for x in divisors] + thresholds)
     is_lost = (count > 0) & (count < floor)
-    if self._interpreter.context.has_fallback:
+    if context.has_fallback:
       return count < floor if floor else math_ops.equal(count, 0)
     for division in self._divisions:
       for total in self._list_divided_sums(division):

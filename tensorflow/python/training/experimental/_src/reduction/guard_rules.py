@@ -96,7 +96,8 @@ def _compare_or_bound(
   count = state.as_count
   assert count
   # No sum is below 1 if it counts anything, whereas a mean may be.
-  limit = _MAX_EPSILON if count.powers else 1
+  is_mean = any(exponent < 0 for _, exponent in count.powers)
+  limit = _MAX_EPSILON if is_mean else 1
   if node.type in _COMPARISONS and 0 <= number <= limit:
     results = [
       _COMPARISONS[node.type](*((x, number) if is_first else (number, x)))

@@ -48,6 +48,7 @@ class Cause(enum.Enum):
   """Why gradients cannot be accumulated exactly."""
 
   MIXING = enum.auto()
+  TEST_OF_SUM = enum.auto()
   CLIPPING = enum.auto()
   DIVISORS = enum.auto()
 
@@ -244,7 +245,9 @@ class _Classifier:
     divisors = {x.batch_powers for x in data}
     guard = self._find_false_guard(divisors)
     if guard is not None:
-      return _fail(reading, Cause.MIXING, Finding(guard.node, _TESTS_TOTAL))
+      return _fail(
+        reading, Cause.TEST_OF_SUM, Finding(guard.node, _TESTS_TOTAL)
+      )
     if divisors == {terms.NO_POWERS}:
       return self._read_constants(reading, [x.powers for x in data])
     divisions = [self._list_divisions(x) for x in divisors if x]
