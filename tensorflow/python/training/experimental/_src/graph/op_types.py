@@ -325,6 +325,8 @@ COMBINES_INTEGERS = ADD_OR_SUBTRACT | _types(
 )
 # A loss goes through these ops from a division to its scalar.
 REDUCES_LOSS = (VIEW | SCALES) | _types("Cast Mean Neg Select SelectV2 Sum")
+# With 0 as their second input, these ops tell which items of a mask are set.
+TESTS_FOR_NONZERO = _types("Greater NotEqual")
 COMPARES_OR_DIVIDES = _types("GreaterEqual RealDiv")
 # A moving average of a variable is made of these ops.
 BLENDS = (IDENTITY | ADD_OR_SUBTRACT | SCALES) | _types("Cast ReadVariableOp")

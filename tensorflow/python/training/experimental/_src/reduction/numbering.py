@@ -37,7 +37,7 @@ class Numbering:
   def number_nonzeros(self, number: Hashable) -> Hashable:
     """Maps the numbers of `sum(mask)` and of `sum(mask > 0)` to one number."""
     node = self._summands[number].node if number in self._summands else None
-    if node and node.type in ("Greater", "NotEqual"):
+    if node and node.type in op_types.TESTS_FOR_NONZERO:
       if _is_filled_with(0, node.inputs[1].node):
         return self.number_nonzeros(self.number_sum(node.inputs[0]))
     return number
