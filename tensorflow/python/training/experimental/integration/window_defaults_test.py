@@ -463,6 +463,15 @@ class RefusalTest(TestCase):
       self.train([train_op, moved], [1])
 
   @in_main_modes
+  def test_a_queue_of_earlier_examples(self, *mode):
+    self.start(*mode)
+    queue = tf.Variable(tf.ones([4, 1]), False)
+    train_op = Acc(lib.SGD(1.0), 2).minimize(mean(self.w, self.x * queue[0, 0]))
+    rows = tf.concat([self.x[:, None], queue], 0)[:4]
+    with self.assertRaisesRegex(ValueError, "`enqueue`.*on_update"):
+      self.train([train_op, queue.assign(rows, name="enqueue")], [1])
+
+  @in_main_modes
   def test_state_of_one_row_is_taken_only_if_the_example_gives_it(self, *mode):
     self.start(*mode, size=1)
     state = tf.Variable([[1.0]], False)

@@ -116,13 +116,24 @@ def _advances_state(
     or (finder.is_fed(x) and x.tensor.shape.ndims)
     for x in sources
   ):
-    shape = writer.inputs[-1].shape
-    sizes = shape.as_list()[:-1] if shape.ndims else []
     is_partial = op_types.writes_part_of_variable(writer.type)
-    return is_partial or static_size is None or static_size not in sizes
+    return is_partial or not _has_rows_of_batch(root_handle, static_size)
   return not op_types.overwrites(writer.type) or any(
     x is root_handle for x in _list_root_handles(sources)
   )
+
+
+def _has_rows_of_batch(handle: Tensor, static_size: Optional[int]) -> bool:
+  """Whether a variable's shape follows the batch.
+
+  So it is with the state of an RNN, and with the rows that a dynamic embedding
+  has looked up.
+  """
+  if variable_access.is_reference(handle):
+    sizes = None if handle.shape.ndims is None else handle.shape.as_list()
+  else:
+    sizes = tf_functions.variable_shape(handle)
+  return sizes is None or any(x in (None, static_size) for x in sizes[:-1])
 
 
 def _find_schedule_steps(
