@@ -50,8 +50,7 @@ _COUNTS_MICRO_BATCHES = (
 
 
 def find_state_update(
-  gradients: Sequence[Gradient],
-  static_size: Optional[int],
+  gradients: Sequence[Gradient], static_size: Optional[int]
 ) -> Optional[Operation]:
   """Returns an op that advances a float variable which the gradients read.
 
@@ -146,8 +145,9 @@ def _find_schedule_steps(
   """
 
   def is_integer(x: Tensor) -> bool:
-    is_exact = not (x.dtype.is_floating or x.dtype.is_bool)
-    return is_exact and not op_types.is_random(x.op.type)
+    """The handle of an integer variable counts too."""
+    is_other = x.dtype.is_floating or x.dtype.is_bool
+    return not (is_other or op_types.is_random(x.op.type))
 
   scalars = [
     x
@@ -217,13 +217,15 @@ class TrainOpGuard:
     finder = value_sources.Finder()
     sources = finder.walk(map(Source, results))
     managed = {
-      id(x) for v in (*variables, *own_variables) for x in self._find_handles(v)
+      id(variable_access.handle_of(copy))
+      for variable in (*variables, *own_variables)
+      for copy in tf_variables.components(variable)
     }
     self._other_handles = [
       x
       for root in _list_root_handles(sources)
+      if id(root) not in managed
       for x in tf_graphs.find_captures(self._graph, root)
-      if id(x) not in managed
     ]
     self._step_ids = _find_schedule_steps(finder, sources)
     self._contexts = tf_functions.list_enclosing_contexts()
