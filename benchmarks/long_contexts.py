@@ -87,7 +87,10 @@ def measure_budget_use(
   loss = model.loss(inputs, lambda layer, h: layer(h))
   opt = tf.train.AdamOptimizer(1e-4)
   opt = hr.RecomputingOptimizer(opt) if recompute else opt
-  opt = hr.AccumulatingOptimizer(opt, 2, transform=hr.clip_by_global_norm(1.0))
+  # The convolutional model has batch norm, which an exact window refuses.
+  opt = hr.AccumulatingOptimizer(
+    opt, 2, transform=hr.clip_by_global_norm(1.0), exact=False
+  )
   train_op, pairs = opt.minimize(loss), opt.compute_gradients(loss)
   with tf.Session() as session:
     session.run(tf.global_variables_initializer())
