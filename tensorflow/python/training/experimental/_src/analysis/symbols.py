@@ -2,8 +2,8 @@
 
 Any tensor that exists whole can be sliced along any axis. So a layout that is
 guessed here can waste memory, but cannot change a result, provided that no op
-writes the tensor in place. If a later op shows
-that another choice would have been better, the proof starts over with a hint.
+writes the tensor in place. If a later op shows that another choice would have
+been better, the proof starts over with a hint.
 """
 
 from typing import Dict, List, Optional, Sequence, Set, Tuple

@@ -56,6 +56,10 @@ def find_first_copy(variable: Variable) -> Variable:
   )[0]
 
 
+def _is_replica_copy(variable: Variable) -> bool:
+  return tf_variables.distributed_container(variable) is not variable
+
+
 def list_copies(variable: Variable) -> List[Variable]:
   """Returns the plain variable of each local replica."""
   container = tf_variables.distributed_container(find_first_copy(variable))
@@ -124,9 +128,8 @@ def redirect(variable: Variable, storage: Optional[Storage]) -> Iterator[None]:
     "_distributed_container": patches.ABSENT,
   }
   subclass = _make_subclass(type(first))
-  is_mirrored = tf_variables.distributed_container(first) is not first
   with contextlib.ExitStack() as undo:
-    for each in [variable, first] if is_mirrored else [variable]:
+    for each in [variable, first] if _is_replica_copy(first) else [variable]:
       undo.enter_context(patches.override_attributes(each, **fields))
       undo.callback(object.__setattr__, each, "__class__", type(each))
       object.__setattr__(each, "__class__", subclass)
@@ -140,12 +143,8 @@ def pass_first_copies(variables: Sequence[Variable]) -> Iterator[None]:
   A strategy does the same, and an optimizer may look that copy up in a list.
   Enter this before `redirect`.
   """
-  copies = {id(x): find_first_copy(x) for x in variables}
-  copies = {
-    key: copy
-    for key, copy in copies.items()
-    if tf_variables.distributed_container(copy) is not copy
-  }
+  pairs = zip(variables, map(find_first_copy, variables))
+  copies = {id(x): first for x, first in pairs if _is_replica_copy(first)}
 
   def get_processor(original: Any, variable: Variable) -> object:
     return original(copies.get(id(variable), variable))

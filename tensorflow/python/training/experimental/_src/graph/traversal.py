@@ -132,6 +132,11 @@ def descendants(
   return set(walk(roots, reverse_edges(among, parents).__getitem__))
 
 
+def map_captures(graph: object) -> Dict[int, Tensor]:
+  """Maps the id of each of a function's captures to the outer tensor."""
+  return {id(inner): outer for outer, inner in getattr(graph, "captures", ())}
+
+
 def captured_tensor(tensor: Tensor) -> Optional[Tensor]:
   """Returns the outer tensor that `tensor` stands for in a function, if any."""
   if tensor.op.type != "Placeholder":

@@ -99,6 +99,5 @@ class Finder:
   def _find_captured(self, tensor: Tensor) -> Any:
     graph = tensor.graph
     if graph not in self._captures:
-      pairs = getattr(graph, "captures", ())
-      self._captures[graph] = {id(inner): outer for outer, inner in pairs}
+      self._captures[graph] = traversal.map_captures(graph)
     return self._captures[graph].get(id(tensor))

@@ -130,8 +130,7 @@ def find_source_variable(
   """
   if not tf_graphs.is_symbolic(tensor):
     return None
-  captures = getattr(tensor.graph, "captures", ())
-  outer_tensors = {id(inner): outer for outer, inner in captures}
+  outer_tensors = traversal.map_captures(tensor.graph)
   by_handle = _index_by_handle(variables)
 
   def value_inputs(x: Tensor) -> Sequence[Tensor]:
