@@ -356,13 +356,7 @@ class Window:
           global_step,
         )
         batch.sort_like(self._layout.owners())
-      if self._is_offloaded and tf_graphs.in_xla_function():
-        raise ValueError(
-          "XLA cannot reach the host's variables, so a step with `offload` "
-          "cannot be compiled as a whole. Pass `jit_compile=False` to "
-          "`compile` or `tf.function`. To have XLA compile the rest of the "
-          'step, call `tf.config.optimizer.set_jit("autoclustering")`.'
-        )
+      self._check_host_is_reachable()
       start = ordering.mark_position()
       with self._update.record_optimizer_ops() as optimizer_ops:
         if self._sums is None:
@@ -374,17 +368,7 @@ class Window:
         if self.steps is None and tf_graphs.outermost_graph() is not None:
           run.flush = self._create_slots()
       if start is not None and self._settings.checks_exactness:
-        gradients = [x for batch in batches for x in batch.gradients()]
-        results = [x for op in optimizer_ops for x in op.outputs]
-        results += map(gradient_ops.values, gradients)
-        extra_writes.TrainOpGuard(
-          start,
-          outcome,
-          results,
-          self._layout.variables,
-          self.variables(),
-          static_size,
-        )
+        self._guard_train_op(start, run, batches, optimizer_ops, static_size)
       if tf_graphs.in_session_graph():
         startup.start_handles_together(
           list_new_ops(), self.variables(), optimizer_ops
@@ -392,6 +376,36 @@ class Window:
       return run
 
     return replicas.merge_call(add_all, local_batch)
+
+  def _check_host_is_reachable(self) -> None:
+    if self._is_offloaded and tf_graphs.in_xla_function():
+      raise ValueError(
+        "XLA cannot reach the host's variables, so a step with `offload` "
+        "cannot be compiled as a whole. Pass `jit_compile=False` to "
+        "`compile` or `tf.function`. To have XLA compile the rest of the "
+        'step, call `tf.config.optimizer.set_jit("autoclustering")`.'
+      )
+
+  def _guard_train_op(
+    self,
+    start: Operation,
+    run: Run,
+    batches: Sequence[micro_batch.MicroBatch],
+    optimizer_ops: Sequence[Operation],
+    static_size: Optional[int],
+  ) -> None:
+    """Refuses ops beside the train op that write with every micro-batch."""
+    gradients = [x for batch in batches for x in batch.gradients()]
+    results = [x for op in optimizer_ops for x in op.outputs]
+    results += map(gradient_ops.values, gradients)
+    extra_writes.TrainOpGuard(
+      start,
+      run.outcome,
+      results,
+      self._layout.variables,
+      self.variables(),
+      static_size,
+    )
 
   def record_drop(self, pairs: Iterable[MaybeGradAndVar]) -> MaybeOp:
     """Counts a micro-batch that overflowed even at the lowest loss scale."""

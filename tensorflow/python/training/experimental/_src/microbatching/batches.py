@@ -14,6 +14,7 @@ from ..compat import tf_compat, tf_graphs
 from ..compat.type_aliases import MaybeOp, Nest, Tensor, TensorLike
 from ..graph import assertions, control_deps, placement
 from ..utils import arguments
+from . import slicing
 
 _UNEQUAL_SIZES = (
   "Give every tensor the same number of examples. The tensors of `batch` must "
@@ -90,9 +91,8 @@ class Batch:
     if not self._is_compiled:
       slices = [self._slice_between(x, start, end) for x in self.tensors]
     elif self.static_micro_size is not None:
-      slices = [
-        _slice_rows(x, start, self.static_micro_size) for x in self.tensors
-      ]
+      size = self.static_micro_size
+      slices = [slicing.slice_axis(x, 0, start, size) for x in self.tensors]
     else:
       raise ValueError(
         "With exact=False, XLA compiles micro-batches of one size only. Give "
@@ -116,19 +116,6 @@ class Batch:
     if x.shape:
       rows.set_shape([self.static_micro_size, *x.shape.as_list()[1:]])
     return rows
-
-
-def _slice_rows(x: Tensor, start: Tensor, size: int) -> Tensor:
-  # Each axis gets its length. For a length of -1, or a slice by `[a:b]`, XLA
-  # pads the whole batch to twice its size on every axis.
-  row_shape = array_ops.shape(x)[1:]
-  rows = array_ops.slice(
-    x,
-    array_ops.concat([[start], array_ops.zeros_like(row_shape)], 0),
-    array_ops.concat([[size], row_shape], 0),
-  )
-  rows.set_shape([size, *x.shape.as_list()[1:]])
-  return rows
 
 
 def convert_outputs(outputs: Nest, description: str) -> Nest:

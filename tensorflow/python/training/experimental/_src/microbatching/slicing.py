@@ -48,11 +48,12 @@ def take_slice(
   if dims.divide(size, layout.batch.size) is None:
     is_broadcast = math_ops.equal(length, 1) & math_ops.greater(span.total, 1)
     count += math_ops.cast(is_broadcast, dtypes.int32)
-  rows = _slice_axis(whole, axis, span.start * per_example, count)
+  rows = slice_axis(whole, axis, span.start * per_example, count)
   return _merge_with_next(rows, axis - 1) if is_folded else rows
 
 
-def _slice_axis(whole: Tensor, axis: int, start: Size, count: Size) -> Tensor:
+def slice_axis(whole: Tensor, axis: int, start: Size, count: Size) -> Tensor:
+  """Returns `count` entries of one axis, and keeps the other static sizes."""
   # Each axis gets its length. For a length of -1, or a slice by `[a:b]`, XLA
   # pads the whole batch to twice its size on every axis.
   sizes = _read_shape(whole)

@@ -51,6 +51,20 @@ class RandomNumbersTest(lib.TestCase):
     self.assertAllEqual(first, second)
     self.assertLen(set(first.ravel()), 20)
 
+  def test_ops_with_one_seed_draw_alike_despite_an_axis_of_1(self):
+    """An image has an axis of channels, and its mask may have none."""
+    self.enter(lib.graph())
+    w = tf.Variable(1.0)
+    add_noise = lambda h: h + tf.random.normal(tf.shape(h), seed=3)  # noqa: E731
+    noisy = splitting_testlib.split(
+      lambda x: (add_noise(w * x), add_noise(w * x[..., None])),
+      [tf.zeros([5, 4])],
+      2,
+    )
+    mask, image = self.enter(lib.start()).run(noisy)
+    self.assertAllEqual(mask, image[..., 0])
+    self.assertLen(set(mask.ravel()), 20)
+
   def test_a_counter_that_a_branch_draws_by_is_still_written(self):
     self.enter(lib.graph())
     w, limit, step = tf.Variable(1.0), tf.Variable(2), tf.Variable(5)
