@@ -62,6 +62,44 @@ def build(keras, inner, steps=2, jit_compile=False, **options):
   return model
 
 
+def as_it_is(opt, model):
+  return opt
+
+
+def built_already(opt, model):
+  opt.build(model.trainable_weights)
+  return opt
+
+
+def build_pruned(keras, ready, offload):
+  """Returns a model whose optimizer refers to a mask and to a bias of its."""
+
+  class Pruned(keras.layers.Layer):
+    def build(self, _):
+      ones = keras.initializers.Constant([1.0, 0.0, 1.0, 1.0])
+      self.mask = self.add_weight(shape=[4], initializer=ones, trainable=False)
+
+    def call(self, x):
+      return x * tf.reduce_sum(self.mask)
+
+  class MaskedSGD(keras.optimizers.SGD):
+    def __init__(self, mask, slow):
+      super().__init__(0.1, momentum=0.5)
+      self.mask, self.slow = mask, slow
+
+    def update_step(self, gradient, variable, *args):
+      if variable.shape == self.slow[0].shape:
+        gradient = 0.5 * gradient * self.mask
+      super().update_step(gradient, variable, *args)
+
+  keras.utils.set_random_seed(1)
+  model = lib.tagger(keras, Pruned())
+  inner = MaskedSGD(model.layers[1].mask, [model.layers[2].bias])
+  opt = Accumulating(ready(inner, model), 2, offload=offload)
+  model.compile(opt, lib.entropy(keras), jit_compile=False)
+  return model
+
+
 def fit(model):
   model.fit(IDS, TAGS, 4, verbose=0, shuffle=False)
   return model
@@ -160,6 +198,47 @@ class OffloadTest(lib.TestCase):
       first = strategy.experimental_local_results(mirrored)[0]
       self.assertIn(id(first), list(map(id, given)))
       self.assertNotIn(id(mirrored), list(map(id, given)))
+
+  @lib.each_keras_and([as_it_is, built_already])
+  def test_variables_that_the_optimizer_only_refers_to_stay(self, keras, ready):
+    """Keras 3 lists them among the optimizer's variables."""
+    with tf.device("CPU:1"):
+      want, got = (
+        fit(build_pruned(keras, ready, offload)) for offload in (None, "slots")
+      )
+    self.assertSameBits(got, want)
+    self.assertEqual({x.handle.device[-5:] for x in got.weights}, {"CPU:1"})
+    momentums = got.optimizer.inner_optimizer.momentums
+    self.assertEqual({x.handle.device[-5:] for x in momentums}, {"CPU:0"})
+
+  @lib.each_keras
+  def test_the_optimizer_may_refer_to_mirrored_variables(self, keras):
+    with lib.strategy().scope():
+      want, got = (build_pruned(keras, as_it_is, x) for x in (None, "slots"))
+    self.assertSameBits(fit(got), fit(want))
+
+  @lib.each_keras
+  def test_a_slot_that_the_step_has_read_is_not_moved_under_it(self, keras):
+    def train(offload):
+      w, inner = tf.Variable([1.0, 2.0]), keras.optimizers.SGD(0.1, 0.5)
+      inner.build([w])
+      opt = Accumulating(inner, 1, offload=offload)
+
+      def step():
+        speed = tf.reduce_sum(inner.momentums[0])
+        opt.apply_gradients([(w + speed, w)])
+
+      if offload:
+        with self.assertRaisesRegex(ValueError, "has used it already"):
+          tf.function(step)()
+        opt.build([w])
+      traced = tf.function(step)
+      for _ in range(3):
+        traced()
+      return w.numpy()
+
+    with tf.device("CPU:1"):
+      self.assertAllEqual(train("slots"), train(None))
 
   @lib.each_keras
   def test_a_file_in_mid_window_opens_either_way(self, keras):

@@ -1,7 +1,7 @@
 """The private parts of TensorFlow's graphs, ops and control flow."""
 
 import contextlib
-from typing import TYPE_CHECKING, Any, Callable, Iterator, List, Optional
+from typing import TYPE_CHECKING, Any, Callable, Iterator, List, Optional, Set
 
 from tensorflow.core.framework import attr_value_pb2
 from tensorflow.python.eager import context
@@ -215,6 +215,16 @@ def find_captures(graph: Any, tensor: Tensor) -> List[Tensor]:
   ):
     return [tensor]
   return [inner for outer, inner in graph.captures if outer is tensor]
+
+
+def find_captured_ids() -> Set[int]:
+  """Returns the ids of the outer tensors that the current traces have used."""
+  graph = ops.get_default_graph()
+  ids: Set[int] = set()
+  while graph.building_function:
+    ids |= {id(outer) for outer, _ in graph.captures}
+    graph = graph.outer_graph
+  return ids
 
 
 def is_if(op: Operation) -> bool:

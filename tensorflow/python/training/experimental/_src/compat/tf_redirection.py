@@ -203,7 +203,7 @@ def outside_strategy() -> Iterator[None]:
 
 
 def move_variable(variable: Variable, device: str) -> None:
-  """Moves an eager variable for good. A trace that has used it will fail."""
+  """Moves an eager variable for good. An earlier trace cannot update it."""
   with ops.device(device):
     moved = resource_variable_ops.ResourceVariable(variable.read_value())
   tf_variables.destroy(variable)

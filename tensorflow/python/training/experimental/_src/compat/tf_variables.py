@@ -169,7 +169,10 @@ def register_alias_with_layer(variable: Any, alias: Tensor) -> None:
 
 
 def destroy(variable: Variable) -> None:
-  """Frees an eager variable at once, so that any later use of it fails."""
+  """Frees an eager variable at once, so that any later update of it fails.
+
+  An earlier trace that only reads the variable may get an empty tensor.
+  """
   for copy in components(variable):
     # Since TensorFlow 2.7, a trace keeps a destroyed variable alive and usable.
     with ops.device(copy.device):

@@ -82,6 +82,12 @@ class Accumulator(by_object.WindowTrackable):
       return
     with ops.init_scope():
       self._build_inner(variables)
+    if self._is_offloaded:
+      host_update.move_state(
+        compat.list_own_state(self._inner),
+        list(map(compat.unwrap_variable, variables)),
+      )
+    with ops.init_scope():
       self._variables = list(variables)
       self._index_by_id = {
         id(compat.unwrap_variable(variable)): i
@@ -98,7 +104,6 @@ class Accumulator(by_object.WindowTrackable):
     self._is_offloaded = True
     with host_update.create_state_on_host(weights, host), self._inner_scope():
       compat.build_optimizer(self._inner, variables)
-    host_update.move_state(self._inner_variables(), weights)
 
   def _inner_scope(self) -> ContextManager[None]:
     if self._is_offloaded:

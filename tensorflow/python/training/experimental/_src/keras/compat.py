@@ -414,6 +414,20 @@ def optimizer_variables(optimizer: Optimizer) -> List[Variable]:
   return list(variables() if callable(variables) else variables)
 
 
+def list_own_state(optimizer: Optimizer) -> List[Variable]:
+  """Returns the `tf.Variable`s that an optimizer has made for itself.
+
+  Keras 3 also lists any variable that is kept in an attribute, such as a
+  model's weight. It makes the optimizer's own in a scope of that one's name.
+  """
+  return [
+    unwrap_variable(v)
+    for v in optimizer_variables(optimizer)
+    if not is_keras_3_variable(v)
+    or v.path.split("/")[-2:-1] == [optimizer.name]
+  ]
+
+
 def optimizer_bases(keras: ModuleType) -> Tuple[type, ...]:
   """Returns base classes that keep `compile` from adding a loss scale."""
   scaling_class = keras.mixed_precision.LossScaleOptimizer

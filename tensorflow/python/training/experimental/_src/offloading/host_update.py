@@ -75,10 +75,16 @@ def create_state_on_host(
 
 
 def move_state(state: Iterable[Variable], weights: Sequence[Variable]) -> None:
-  """Moves the eager slots to the host that a restore or a build has made."""
+  """Moves the eager slots to the host that a restore or a build has made.
+
+  Args:
+    state: The optimizer's own variables, which nothing else may depend on.
+    weights: The variables that it trains.
+  """
   host = find_host(weights)
   if host is None:
     return
+  traced = tf_graphs.find_captured_ids()
   for variable in state:
     if not (variable.shape.ndims and _is_away(variable)):
       continue
@@ -87,6 +93,13 @@ def move_state(state: Iterable[Variable], weights: Sequence[Variable]) -> None:
         f"With `offload`, {variable.name} must be on the host, and the inner "
         "optimizer has mirrored it already. Pass an optimizer that has not "
         "been built, and restore after the wrapper has been built."
+      )
+    if id(variable_access.handle_of(variable)) in traced:
+      raise ValueError(
+        f"With `offload`, {variable.name} must move to the host, and this "
+        "`tf.function` has used it already. Read the slots only after you "
+        "apply the gradients. Under Keras, you may instead call the wrapper's "
+        "`build(model.trainable_weights)` before the function."
       )
     with control_flow.at_top_level():
       tf_redirection.move_variable(variable, host)
