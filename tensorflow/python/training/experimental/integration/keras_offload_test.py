@@ -72,7 +72,7 @@ def built_already(opt, model):
 
 
 def build_pruned(keras, ready, offload):
-  """Returns a model whose optimizer refers to a mask and to a bias of its."""
+  """Returns a model whose mask and bias are also kept by its optimizer."""
 
   class Pruned(keras.layers.Layer):
     def build(self, _):
@@ -216,6 +216,19 @@ class OffloadTest(lib.TestCase):
     with lib.strategy().scope():
       want, got = (build_pruned(keras, as_it_is, x) for x in (None, "slots"))
     self.assertSameBits(fit(got), fit(want))
+
+  @lib.each_keras
+  def test_a_rule_that_writes_a_mirrored_variable_is_refused(self, keras):
+    class Counting(keras.optimizers.SGD):
+      def update_step(self, gradient, variable, *args):
+        calls.assign_add(1.0)
+        super().update_step(gradient, variable, *args)
+
+    with lib.strategy().scope():
+      calls = tf.Variable(0.0)
+      model = build(keras, lambda *_: Counting(0.1), offload="slots")
+    with self.assertRaisesRegex(ValueError, "runs once for all replicas"):
+      fit(model)
 
   @lib.each_keras
   def test_a_slot_that_the_step_has_read_is_not_moved_under_it(self, keras):

@@ -136,6 +136,21 @@ def redirect(variable: Variable, storage: Optional[Storage]) -> Iterator[None]:
     yield
 
 
+class _NoReplica:
+  """The replica of a rule that runs once for all of them.
+
+  A mirrored variable uses it as an index, to pick the copy that it updates.
+  """
+
+  def __index__(self) -> int:
+    raise ValueError(
+      "With `offload`, the inner optimizer's rule runs once for all replicas, "
+      "so it cannot update a mirrored variable other than its weight. Create "
+      "that variable in the optimizer's `build`, and pass an optimizer that "
+      "has not been built. Or leave `offload` out."
+    )
+
+
 @contextlib.contextmanager
 def pass_first_copies(variables: Sequence[Variable]) -> Iterator[None]:
   """Gives an optimizer's rule for one variable the first replica's copy.
@@ -154,11 +169,17 @@ def pass_first_copies(variables: Sequence[Variable]) -> Iterator[None]:
   ) -> object:
     return original(self, copies.get(id(var), var), *args, **kwargs)
 
+  def run_rule(
+    original: Any, self: object, _: object, *args: Any, **kwargs: Any
+  ) -> object:
+    return original(self, _NoReplica(), *args, **kwargs)
+
   with outside_strategy():
     extended = type(tf_compat.distribute.get_strategy().extended)
   with patches.intercept(optimizer, "_get_processor", get_processor):
     with patches.intercept(extended, "update", update):
-      yield
+      with patches.intercept(extended, "_update_non_slot", run_rule):
+        yield
 
 
 @functools.lru_cache(maxsize=None)
