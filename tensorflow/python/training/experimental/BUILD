@@ -558,6 +558,7 @@ cuda_py_test(
 
 cuda_py_test(
     name = "integration_keras_offload_test",
+    size = "large",
     srcs = ["integration/keras_offload_test.py"],
     tags = ["newest"],
     deps = [

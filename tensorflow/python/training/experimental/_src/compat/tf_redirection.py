@@ -145,7 +145,7 @@ class _NoReplica:
   def __index__(self) -> int:
     raise ValueError(
       "With `offload`, the inner optimizer's rule runs once for all replicas, "
-      "so it cannot update a mirrored variable other than its weight. Create "
+      "so it cannot update a mirrored variable other than its weight. Make "
       "that variable in the optimizer's `build`, and pass an optimizer that "
       "has not been built. Or leave `offload` out."
     )
