@@ -26,7 +26,7 @@ from tensorflow.python.framework import (
 )
 from tensorflow.python.ops import control_flow_util, resource_variable_ops
 
-from . import tf_compat
+from . import tf_compat, tf_graphs
 from .type_aliases import DType, Graph, Operation, Tensor
 
 Attributes = Dict[str, attr_value_pb2.AttrValue]
@@ -45,11 +45,10 @@ copy_handle_data = tf_compat.import_first(
 
 def find_function(graph: Any, name: str) -> Any:
   """Returns a function of `graph` or of a graph around it, or else None."""
-  while graph is not None:
-    function = graph._get_function(name)
+  for owner in tf_graphs.walk_outward(graph):
+    function = owner._get_function(name)
     if function is not None:
       return function
-    graph = getattr(graph, "outer_graph", None)
   return None
 
 

@@ -32,6 +32,19 @@ def list_creating_graphs() -> List[Graph]:
     return list(dict.fromkeys([ops.get_default_graph(), inner]))
 
 
+def walk_outward(graph: Any) -> Iterator[Any]:
+  """Yields `graph`, and then each graph around it."""
+  while graph is not None:
+    yield graph
+    graph = getattr(graph, "outer_graph", None)
+
+
+def list_open_traces() -> List[Any]:
+  """Returns the graphs of the functions being traced, innermost first."""
+  graphs = walk_outward(ops.get_default_graph())
+  return [graph for graph in graphs if graph.building_function]
+
+
 def current_control_flow() -> Any:
   """Returns the branch or loop that is being built, v1 or v2, or else None."""
   if context.executing_eagerly():
@@ -219,12 +232,7 @@ def find_captures(graph: Any, tensor: Tensor) -> List[Tensor]:
 
 def find_captured_ids() -> Set[int]:
   """Returns the ids of the outer tensors that the current traces have used."""
-  graph = ops.get_default_graph()
-  ids: Set[int] = set()
-  while graph.building_function:
-    ids |= {id(outer) for outer, _ in graph.captures}
-    graph = graph.outer_graph
-  return ids
+  return {id(outer) for x in list_open_traces() for outer, _ in x.captures}
 
 
 def is_if(op: Operation) -> bool:

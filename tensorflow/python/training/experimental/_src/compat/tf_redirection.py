@@ -137,9 +137,9 @@ def redirect(variable: Variable, storage: Optional[Storage]) -> Iterator[None]:
 
 
 class _NoReplica:
-  """The replica of a rule that runs once for all of them.
+  """Stands for the replica id while an optimizer runs once for all replicas.
 
-  A mirrored variable uses it as an index, to pick the copy that it updates.
+  A mirrored variable uses that id as an index, to pick the copy to update.
   """
 
   def __index__(self) -> int:
@@ -156,6 +156,7 @@ def pass_first_copies(variables: Sequence[Variable]) -> Iterator[None]:
   """Gives an optimizer's rule for one variable the first replica's copy.
 
   A strategy does the same, and an optimizer may look that copy up in a list.
+  A rule that writes another mirrored variable is refused.
   Enter this before `redirect`.
   """
   pairs = zip(variables, map(find_first_copy, variables))
@@ -169,7 +170,7 @@ def pass_first_copies(variables: Sequence[Variable]) -> Iterator[None]:
   ) -> object:
     return original(self, copies.get(id(var), var), *args, **kwargs)
 
-  def run_rule(
+  def update_without_replica(
     original: Any, self: object, _: object, *args: Any, **kwargs: Any
   ) -> object:
     return original(self, _NoReplica(), *args, **kwargs)
@@ -178,7 +179,9 @@ def pass_first_copies(variables: Sequence[Variable]) -> Iterator[None]:
     extended = type(tf_compat.distribute.get_strategy().extended)
   with patches.intercept(optimizer, "_get_processor", get_processor):
     with patches.intercept(extended, "update", update):
-      with patches.intercept(extended, "_update_non_slot", run_rule):
+      with patches.intercept(
+        extended, "_update_non_slot", update_without_replica
+      ):
         yield
 
 

@@ -24,7 +24,7 @@ from tensorflow.python.framework import ops
 from tensorflow.python.ops import control_flow_util_v2
 from tensorflow.python.util import nest
 
-from . import call_stack, tf_compat
+from . import call_stack, tf_compat, tf_graphs
 from .type_aliases import Operation, Tensor, Variable
 
 # Makes a context manager that surrounds one call of a `tf.function`.
@@ -142,12 +142,8 @@ def watch_outermost_trace() -> Callable[[], bool]:
   """Returns a test of whether the present trace, if any, is still going on."""
 
   def find_trace() -> Any:
-    graph = ops.get_default_graph()
-    while getattr(
-      getattr(graph, "outer_graph", None), "building_function", False
-    ):
-      graph = graph.outer_graph
-    return graph if graph.building_function else None
+    traces = tf_graphs.list_open_traces()
+    return traces[-1] if traces else None
 
   trace = find_trace()
   if trace is None:

@@ -9,6 +9,7 @@ import contextlib
 from typing import Any, Iterator, List, MutableMapping, Optional, Sequence, Set
 import weakref
 
+from ..compat import tf_graphs
 from ..compat.type_aliases import Graph, Operation, Protocol, Tensor
 
 
@@ -79,6 +80,4 @@ def was_traced(op: Operation) -> bool:
 
 def is_traced(graph: Any) -> bool:
   """Whether `graph`, or a graph around it, holds such a trace."""
-  while graph is not None and graph not in _rewrites:
-    graph = getattr(graph, "outer_graph", None)
-  return graph is not None
+  return any(x in _rewrites for x in tf_graphs.walk_outward(graph))

@@ -80,13 +80,7 @@ class Accumulator(by_object.WindowTrackable):
     """Builds the inner optimizer. The window waits for the first gradients."""
     if self._variables:
       return
-    with ops.init_scope():
-      self._build_inner(variables)
-    if self._is_offloaded:
-      host_update.move_state(
-        compat.list_own_state(self._inner),
-        list(map(compat.unwrap_variable, variables)),
-      )
+    self._build_inner(variables)
     with ops.init_scope():
       self._variables = list(variables)
       self._index_by_id = {
@@ -97,13 +91,16 @@ class Accumulator(by_object.WindowTrackable):
 
   def _build_inner(self, variables: Sequence[Variable]) -> None:
     weights = list(map(compat.unwrap_variable, variables))
-    host = host_update.find_host(weights) if self._options.offload else None
-    if host is None:
-      compat.build_optimizer(self._inner, variables)
-      return
-    self._is_offloaded = True
-    with host_update.create_state_on_host(weights, host), self._inner_scope():
-      compat.build_optimizer(self._inner, variables)
+    with ops.init_scope():
+      host = host_update.find_host(weights) if self._options.offload else None
+      if host is None:
+        compat.build_optimizer(self._inner, variables)
+        return
+      self._is_offloaded = True
+      with host_update.create_state_on_host(weights, host), self._inner_scope():
+        compat.build_optimizer(self._inner, variables)
+    # This is outside `init_scope`, so that it sees what the trace has used.
+    host_update.move_state(compat.list_own_state(self._inner), weights)
 
   def _inner_scope(self) -> ContextManager[None]:
     if self._is_offloaded:

@@ -418,7 +418,8 @@ def list_own_state(optimizer: Optimizer) -> List[Variable]:
   """Returns the `tf.Variable`s that an optimizer has made for itself.
 
   Keras 3 also lists any variable that is kept in an attribute, such as a
-  model's weight. It makes the optimizer's own in a scope of that one's name.
+  model's weight. Those from `add_variable` have the optimizer's name as the
+  last scope of their path.
   """
   return [
     unwrap_variable(v)
